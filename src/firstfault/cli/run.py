@@ -1,0 +1,83 @@
+"""Run a program unchanged, and name its first NaN, bad index or crash."""
+
+from __future__ import annotations
+
+import argparse
+import tempfile
+from pathlib import Path
+
+from firstfault.errors import UsageError
+from firstfault.findings import Severity
+from firstfault.findings.report import Report, write_report
+from firstfault.launch import command as commands
+from firstfault.launch import output_folder
+from firstfault.launch.child import die_of
+from firstfault.launch.run import Options, run
+from firstfault.render.summary import summary
+from firstfault.render.terminal import Terminal
+
+
+def configure(parser: argparse.ArgumentParser) -> None:
+    parser.usage = "%(prog)s [OPTIONS] SCRIPT [ARGS...] | -m MODULE [ARGS...] | -- COMMAND..."
+    add = parser.add_argument
+    add("--out", metavar="DIR", type=Path, help="folder for report.json (.firstfault/run-N)")
+    add("--python", metavar="PATH", help="interpreter for SCRIPT or MODULE")
+    add("--fail-on", choices=["error", "warning"], help="exit 1, not 0, on such a finding")
+    add("--deep", dest="deep_from", action="store_const", const=0, help="check every operation")
+    add("--deep-from", metavar="STEP", type=_step, help="check every operation from STEP on")
+    add("--like-cuda", action="store_true", help="use the CUDA index guard and checks on the CPU")
+    add("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as `python -m` does")
+    add("target", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+
+
+def execute(options: argparse.Namespace) -> int:
+    command = _command(options)
+    folder = output_folder.prepare(options.out)
+    terminal = Terminal(stderr=True)
+    result = run(
+        command,
+        Options(
+            deep_from=options.deep_from,
+            like_cuda=options.like_cuda,
+            fail_on=Severity(options.fail_on) if options.fail_on else None,
+        ),
+        on_finding=terminal.show_finding,
+        on_detached=lambda error: terminal.say(
+            f"a fault of our own ({error}) ended the watching; the program goes on"
+        ),
+    )
+    terminal.say(f"{summary(result.report)} {_store(result.report, folder)}")
+    if result.fatal_signal:
+        die_of(result.fatal_signal)
+    return result.report.outcome.status
+
+
+def _command(options: argparse.Namespace) -> list[str]:
+    target = options.target
+    if options.module:  # argparse leaves what follows a `--` to `target`.
+        module, *arguments = [*options.module, *target]
+        return commands.for_module(module, arguments, options.python)
+    if target[:1] == ["--"] and target[1:]:
+        if options.python:
+            raise UsageError("--python applies to SCRIPT or -m MODULE, not to -- COMMAND")
+        return commands.for_command(target[1:])
+    if target in ([], ["--"]):
+        raise UsageError("nothing to run; give SCRIPT, -m MODULE or -- COMMAND")
+    return commands.for_script(target[0], target[1:], options.python)
+
+
+def _step(text: str) -> int:
+    if not text.isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a step; steps count from 0")
+    return int(text)
+
+
+def _store(report: Report, folder: Path) -> str:
+    try:
+        return f"Report: {write_report(report, folder)}"
+    except OSError as error:
+        problem = f"{folder} could not be written ({error.strerror})"
+    try:
+        return f"{problem}. Report: {write_report(report, Path(tempfile.mkdtemp()))}"
+    except OSError:
+        return f"{problem}; there is no report."

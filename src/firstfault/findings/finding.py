@@ -1,0 +1,136 @@
+"""One cause of trouble, and its form in report.json."""
+
+from __future__ import annotations
+
+import math
+import zlib
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from enum import Enum
+from typing import Any
+
+
+class Severity(str, Enum):
+    ERROR = "error"
+    WARNING = "warning"
+    NOTE = "note"
+
+
+@dataclass(frozen=True)
+class Location:
+    """A line of source. It carries its text, so that a report reads without the file."""
+
+    file: str
+    line: int
+    source: str | None = field(default=None, compare=False)
+    column: int | None = field(default=None, compare=False)
+    end_column: int | None = field(default=None, compare=False)
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Location:
+        return cls(
+            typed(data, "file", str),
+            typed(data, "line", int),
+            optional(data, "source", str),
+            optional(data, "column", int),
+            optional(data, "end_column", int),
+        )
+
+
+@dataclass(frozen=True)
+class Related:
+    location: Location
+    role: str
+
+
+@dataclass(frozen=True)
+class Fix:
+    text: str
+    verified: bool | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Finding:
+    rule: str
+    severity: Severity
+    title: str
+    cause: str
+    op: str | None = None
+    module: str | None = None
+    step: int | None = None
+    ranks: tuple[int, ...] | None = None
+    count: int = 1
+    location: Location | None = None
+    label: str | None = None  # Shown under the marked expression.
+    related: tuple[Related, ...] = ()
+    fix: Fix | None = None
+    aftermath: str | None = None  # What became of the program.
+    reproduced: bool | None = None
+    capsule: str | None = None
+    evidence: Mapping[str, Any] = field(default_factory=dict)
+
+    @property
+    def id(self) -> str:
+        """The same for the same cause, in any run of the same source."""
+        place = f"{self.location.file}:{self.location.line}" if self.location else ""
+        key = "|".join([self.rule, place, self.op or "", self.module or ""])
+        return f"{zlib.crc32(key.encode(errors='backslashreplace')):08x}"
+
+    def to_json(self) -> dict[str, Any]:
+        data = {"id": self.id, **asdict(self), "severity": self.severity.value}
+        data["related"] = [{**asdict(item.location), "role": item.role} for item in self.related]
+        return {key: strict_json(value) for key, value in data.items()}
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Finding:
+        location, fix = optional(data, "location", dict), optional(data, "fix", dict)
+        ranks = optional(data, "ranks", list)
+        return cls(
+            rule=typed(data, "rule", str),
+            severity=Severity(typed(data, "severity", str)),
+            title=typed(data, "title", str),
+            cause=typed(data, "cause", str),
+            op=optional(data, "op", str),
+            module=optional(data, "module", str),
+            step=optional(data, "step", int),
+            ranks=None if ranks is None else tuple(ranks),
+            count=optional(data, "count", int) or 1,
+            location=Location.from_json(location) if location else None,
+            label=optional(data, "label", str),
+            related=tuple(
+                Related(Location.from_json(item), optional(item, "role", str) or "")
+                for item in optional(data, "related", list) or ()
+            ),
+            fix=Fix(typed(fix, "text", str), optional(fix, "verified", bool)) if fix else None,
+            aftermath=optional(data, "aftermath", str),
+            reproduced=optional(data, "reproduced", bool),
+            capsule=optional(data, "capsule", str),
+            evidence=optional(data, "evidence", dict) or {},
+        )
+
+
+def strict_json(value: Any) -> Any:
+    """JSON has no NaN or infinity, so those become strings."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return str(value)
+    if isinstance(value, Mapping):
+        return {key: strict_json(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [strict_json(item) for item in value]
+    return value
+
+
+def optional(data: Mapping[str, Any], key: str, kind: type) -> Any:
+    if not isinstance(data, Mapping):
+        raise ValueError(f"expected an object with `{key}`")
+    value = data.get(key)
+    if value is not None and not isinstance(value, kind):
+        raise ValueError(f"`{key}` is of type {type(value).__name__}, not {kind.__name__}")
+    return value
+
+
+def typed(data: Mapping[str, Any], key: str, kind: type) -> Any:
+    value = optional(data, key, kind)
+    if value is None:
+        raise ValueError(f"`{key}` is missing")
+    return value

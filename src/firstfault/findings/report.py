@@ -1,0 +1,150 @@
+"""report.json: its contents, and reading and writing it safely."""
+
+from __future__ import annotations
+
+import itertools
+import json
+import os
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import Any
+
+from firstfault import __version__
+from firstfault.errors import UsageError
+from firstfault.findings.finding import Finding, optional, strict_json, typed
+
+SCHEMA = 1
+FILE_NAME = "report.json"
+LARGEST_BYTES = 64 * 2**20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outcome:
+    status: int
+    signal: str | None = None
+    stopped: bool = False
+    complete: bool = False
+    exception: Mapping[str, Any] | None = None
+
+
+@dataclass(frozen=True)
+class Check:
+    rule: str
+    state: str  # "passed", "failed" or "skipped"
+    reason: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Watched:
+    """How much of the program was seen."""
+
+    processes: int = 0
+    framework: str | None = None
+    updates: int = 0
+    model_calls: int = 0
+    gaps: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Report:
+    command: str
+    outcome: Outcome
+    version: str = __version__
+    environment: Mapping[str, Any] = field(default_factory=dict)
+    watched: Watched = Watched()
+    checks: tuple[Check, ...] = ()
+    findings: tuple[Finding, ...] = ()
+
+    def to_json(self) -> dict[str, Any]:
+        return {
+            "schema": SCHEMA,
+            "version": self.version,
+            "command": self.command,
+            "environment": strict_json(self.environment),
+            "outcome": asdict(self.outcome),
+            "watched": strict_json(asdict(self.watched)),
+            "checks": [asdict(check) for check in self.checks],
+            "findings": [finding.to_json() for finding in self.findings],
+        }
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Report:
+        outcome, watched = typed(data, "outcome", dict), optional(data, "watched", dict) or {}
+        return cls(
+            command=typed(data, "command", str),
+            version=typed(data, "version", str),
+            environment=optional(data, "environment", dict) or {},
+            outcome=Outcome(
+                status=typed(outcome, "status", int),
+                signal=optional(outcome, "signal", str),
+                stopped=typed(outcome, "stopped", bool),
+                complete=typed(outcome, "complete", bool),
+                exception=optional(outcome, "exception", dict),
+            ),
+            watched=Watched(
+                processes=optional(watched, "processes", int) or 0,
+                framework=optional(watched, "framework", str),
+                updates=optional(watched, "updates", int) or 0,
+                model_calls=optional(watched, "model_calls", int) or 0,
+                gaps=tuple(map(str, optional(watched, "gaps", list) or ())),
+            ),
+            checks=tuple(
+                Check(typed(c, "rule", str), typed(c, "state", str), optional(c, "reason", str))
+                for c in optional(data, "checks", list) or ()
+            ),
+            findings=tuple(map(Finding.from_json, typed(data, "findings", list))),
+        )
+
+
+def write_report(report: Report, folder: Path) -> Path:
+    """Write the whole report or none of it, and never over another one."""
+    folder.mkdir(parents=True, exist_ok=True)
+    draft = folder / f".report-{os.getpid()}.part"
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            json.dump(report.to_json(), file, indent=2, allow_nan=False)
+            file.write("\n")
+            file.flush()
+            os.fsync(file.fileno())
+        names = itertools.chain([FILE_NAME], (f"report-{n}.json" for n in itertools.count(2)))
+        return next(folder / name for name in names if _claim(draft, folder / name))
+    finally:
+        draft.unlink(missing_ok=True)
+
+
+def _claim(draft: Path, target: Path) -> bool:
+    try:
+        os.link(draft, target)  # Unlike a rename, this fails if the name is taken.
+    except FileExistsError:
+        return False
+    except OSError:  # A file system without hard links.
+        if target.exists():
+            return False
+        draft.rename(target)
+    return True
+
+
+def read_report(path: Path) -> Report:
+    """Read a report, given its file or its folder."""
+    file = path / FILE_NAME if path.is_dir() else path
+    try:
+        with file.open("rb") as stream:
+            raw = stream.read(LARGEST_BYTES + 1)
+    except OSError as error:
+        raise UsageError(f"cannot read {file}: {error.strerror}") from None
+    if len(raw) > LARGEST_BYTES:
+        raise UsageError(f"{file} is over {LARGEST_BYTES // 2**20} MiB, too large for a report")
+    try:
+        data = json.loads(raw)  # From bytes, json detects a BOM and UTF-16.
+    except (ValueError, RecursionError) as error:
+        raise UsageError(f"{file} is cut short or is not JSON: {error}") from None
+    try:
+        schema = typed(data, "schema", int)
+        if schema > SCHEMA:
+            raise UsageError(
+                f"{file} has format {schema}, and this firstfault reads up to {SCHEMA}; upgrade it"
+            )
+        return Report.from_json(data)
+    except ValueError as error:
+        raise UsageError(f"{file} is not a firstfault report: {error}") from None

@@ -1,0 +1,260 @@
+"""Every patch that we make to PyTorch.
+
+Each wrapper first asks whether Dynamo is tracing it. If so it only calls through, and adds nothing
+to the graph.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.compiler import is_dynamo_compiling
+
+from firstfault.frameworks.torch import loaders, private
+from firstfault.frameworks.torch.functions import Function, Kind
+from firstfault.frameworks.torch.watcher import Watcher
+
+__tracebackhide__ = True  # For pytest.
+
+Callee = Callable[..., Any]
+_MODULE = Function("forward", Kind.MODULE)
+
+
+def install(watcher: Watcher) -> None:
+    for patch in (
+        _modules,
+        _fused_inference,
+        _functions,
+        _compile,
+        _optimizers,
+        _scaler,
+        _gradient_edits,
+    ):
+        patch(watcher)
+    _parameters(watcher)
+    loaders.install(watcher)
+    watcher.start()
+
+
+def _replace(owner: Any, name: str) -> Callable[[Callee], Callee]:
+    def decorate(wrapper: Callee) -> Callee:
+        setattr(owner, name, functools.wraps(getattr(owner, name))(wrapper))
+        return wrapper
+
+    return decorate
+
+
+def _modules(watcher: Watcher) -> None:
+    call, local = nn.Module.__call__, watcher.local
+
+    @_replace(nn.Module, "__call__")
+    def call_module(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return call(*args, **kwargs)
+        recorder = local.recorder
+        if not recorder.depth:
+            return recorder.outermost(call, _MODULE, args, kwargs)
+        if recorder.tracer is None:
+            return call(*args, **kwargs)
+        return recorder.tracer.call_module(call, args, kwargs)
+
+
+def _fused_inference(watcher: Watcher) -> None:
+    """These take a fused path, with other bits, only when no function mode is on."""
+    for layer in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
+        layer.forward = _without_modes(watcher, layer.forward)  # type: ignore[method-assign]
+
+
+def _without_modes(watcher: Watcher, original: Any) -> Any:
+    compiling, function = is_dynamo_compiling, _MODULE
+
+    def forward(*args: Any, **kwargs: Any) -> Any:
+        if compiling():
+            return original(*args, **kwargs)
+        recorder = watcher.local.recorder
+        callee = recorder.tracer.unnamed(original, args[0]) if recorder.tracer else original
+        if recorder.depth:
+            return callee(*args, **kwargs)
+        return recorder.outermost(callee, function, args, kwargs)
+
+    # TorchScript compiles the source of `__wrapped__`, but looks its names up in our globals.
+    rehomed = types.FunctionType(
+        forward.__code__, original.__globals__, closure=forward.__closure__
+    )
+    return functools.wraps(original)(rehomed)
+
+
+def _functions(watcher: Watcher) -> None:
+    apply = vars(torch.autograd.Function)["apply"].__func__
+
+    @functools.wraps(apply)
+    def apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return apply(cls, *args, **kwargs)
+        recorder = watcher.local.recorder
+        if recorder.tracer:
+            recorder.tracer.name_next_node(cls.__name__)
+        if recorder.depth:
+            return apply(cls, *args, **kwargs)
+        return recorder.outermost(cls.apply, Function(cls.__name__, Kind.OPAQUE), args, kwargs)
+
+    torch.autograd.Function.apply = classmethod(apply_function)  # type: ignore[method-assign,assignment]
+
+
+def _compile(watcher: Watcher) -> None:
+    compile_ = torch.compile
+
+    @_replace(torch, "compile")
+    def compile_and_tape(*args: Any, **kwargs: Any) -> Any:
+        compiled = compile_(*args, **kwargs)
+        model = args[0] if args else kwargs.get("model")
+        if is_dynamo_compiling() or model is None or compiled is model:
+            return compiled
+        watcher.after_compile()
+        if not isinstance(compiled, types.FunctionType):
+            return compiled  # A module, which is taped when it is called.
+        function = Function(compiled.__name__, Kind.OPAQUE)
+
+        @functools.wraps(compiled)
+        def call_compiled(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or watcher.local.recorder.depth:
+                return compiled(*args, **kwargs)
+            return watcher.local.recorder.outermost(compiled, function, args, kwargs)
+
+        return call_compiled
+
+
+def _optimizers(watcher: Watcher) -> None:
+    optimizer_class = torch.optim.Optimizer
+    add_hooks, initialise = optimizer_class.profile_hook_step, optimizer_class.__init__
+
+    # PyTorch passes each class's `step` through this. We go inside its hooks, so that we see the
+    # gradients after the user's own pre-step hooks have dealt with them.
+    @functools.wraps(add_hooks)
+    def profile_hook_step(step: Callee) -> Callee:
+        @functools.wraps(step)
+        def checked_step(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return step(*args, **kwargs)
+            compiler = private.set_frame_compiler(None)  # Or Dynamo would compile our checks.
+            try:
+                return watcher.updates.step(step, compiler, args, kwargs)
+            finally:
+                private.set_frame_compiler(compiler)
+
+        return add_hooks(checked_step)
+
+    optimizer_class.profile_hook_step = staticmethod(profile_hook_step)  # type: ignore[method-assign,assignment]
+
+    @_replace(optimizer_class, "__init__")
+    def create_optimizer(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        if not is_dynamo_compiling():
+            with watcher.process.shield:
+                watcher.updates.register(self, sys._getframe(1))
+
+
+def _scaler(watcher: Watcher) -> None:
+    scaler_class = torch.amp.GradScaler
+    scale, step = scaler_class.scale, scaler_class.step
+    unscale = getattr(scaler_class, private.UNSCALE)
+
+    @_replace(scaler_class, "scale")
+    def scale_loss(self: Any, outputs: Any) -> Any:
+        if not is_dynamo_compiling() and watcher.active:
+            recorder = watcher.local.recorder
+            with watcher.process.shield:
+                if not recorder.depth and not recorder.stands_aside():
+                    recorder.note_losses(outputs)
+                    recorder.loss_was_scaled = True
+        return scale(self, outputs)
+
+    @_replace(scaler_class, private.UNSCALE)
+    def unscale_untaped(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return unscale(*args, **kwargs)
+        recorder = watcher.local.recorder
+        place = recorder.enter()
+        try:
+            return unscale(*args, **kwargs)
+        finally:
+            recorder.leave(place)
+
+    @_replace(scaler_class, "step")
+    def step_or_skip(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or not self.is_enabled():
+            return step(self, optimizer, *args, **kwargs)
+        applied = watcher.updates.applied
+        result = step(self, optimizer, *args, **kwargs)
+        if watcher.updates.applied == applied:
+            compiler = private.set_frame_compiler(None)
+            try:
+                watcher.updates.skipped(optimizer, private.scale_of(self))
+            finally:
+                private.set_frame_compiler(compiler)
+        return result
+
+
+def _gradient_edits(watcher: Watcher) -> None:
+    """Tape these as one call each; as loose operations they are several per parameter."""
+    for owner in (torch.optim.Optimizer, nn.Module):
+        _tape_zero_grad(watcher, owner)
+    for name in ("clip_grad_norm_", "clip_grad_value_"):
+        _tape_clipping(watcher, name)
+        setattr(nn.utils.clip_grad, name, getattr(nn.utils, name))
+
+
+def _tape_zero_grad(watcher: Watcher, owner: Any) -> None:
+    original, function = owner.zero_grad, Function("zero_grad", Kind.GRADIENT_EDIT)
+
+    @_replace(owner, "zero_grad")
+    def zero_grad(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or watcher.local.recorder.depth:
+            return original(self, *args, **kwargs)
+        return watcher.local.recorder.edit_gradients(original, function, (self, *args), kwargs)
+
+
+def _tape_clipping(watcher: Watcher, name: str) -> None:
+    original, function = getattr(nn.utils, name), Function(name, Kind.GRADIENT_EDIT)
+
+    @_replace(nn.utils, name)
+    def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling() or watcher.local.recorder.depth:
+            return original(parameters, *args, **kwargs)
+        seen: Any = parameters
+        if isinstance(parameters, types.GeneratorType):  # PyTorch warns of an empty one.
+            seen = []
+            parameters = _noting(parameters, seen)
+        elif isinstance(parameters, Iterator):
+            seen = parameters = list(parameters)
+        recorder = watcher.local.recorder
+        return recorder.edit_gradients(original, function, (parameters, *args), kwargs, seen)
+
+
+def _noting(parameters: Iterable[Tensor], seen: list[Tensor]) -> Iterator[Tensor]:
+    for parameter in parameters:
+        seen.append(parameter)
+        yield parameter
+
+
+def _parameters(watcher: Watcher) -> None:
+    swap, register = torch.utils.swap_tensors, nn.Module.register_parameter
+
+    @_replace(torch.utils, "swap_tensors")
+    def swap_tensors(*args: Any, **kwargs: Any) -> Any:
+        with watcher.process.shield:
+            watcher.forget_tensors()  # It refuses a tensor that has a weak reference.
+        return swap(*args, **kwargs)
+
+    @_replace(nn.Module, "register_parameter")
+    def register_parameter(self: nn.Module, name: str, param: Any) -> None:
+        register(self, name, param)
+        if not is_dynamo_compiling() and watcher.active and param is not None:
+            with watcher.process.shield:
+                watcher.parameters.created(self, name, watcher.local.recorder, sys._getframe(1))

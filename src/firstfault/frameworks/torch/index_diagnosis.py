@@ -1,0 +1,312 @@
+"""Find the bad index behind an exception or a guard's flag, and gather what explains it."""
+
+from __future__ import annotations
+
+import inspect
+import re
+import sys
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import replace
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from firstfault.frameworks.torch import private, text_models, values
+from firstfault.frameworks.torch.loaders import Batch
+from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.replay import Replay, tracing
+from firstfault.frameworks.torch.sandbox import Sandbox
+from firstfault.frameworks.torch.sources import RELOAD_SECONDS, batch_of
+from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.tracer import ActiveModule, Tracer, Violation, invoke
+from firstfault.observations.common import Maker, Shape
+from firstfault.observations.index import BadIndex, SentinelUse, Use
+from firstfault.watch import sites
+from firstfault.watch.endings import message_of
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.watcher import Watcher
+
+_OF_LENGTH = re.compile(r"overflow|too (big|large)|num_samples=0", re.IGNORECASE)
+_SHORTEST_COUNT = 4
+_LABELS_SAMPLED = 2048
+
+
+def diagnose_exception(
+    watcher: Watcher, error: BaseException, call: Call | None
+) -> BadIndex | None:
+    frames = [entry.tb_frame for entry in sites.traceback_entries(error.__traceback__)]
+    batch = next((b for b in watcher.batches if b.error_id == id(error) and b.indices), None)
+    if not call and not batch and not _functional_frame(frames):
+        return None
+    names = Names(frames)
+    fault = _in_replay(watcher, names, [call], message_of(error)) if call else None
+    if fault is None and batch:
+        return _in_data_set(watcher, names, batch)
+    fault = fault or _in_frames(watcher, names, frames)
+    places = list(dict.fromkeys(sites.user_locations(error.__traceback__)))
+    if fault and places and (fault.location is None or fault.location in places):
+        places = places[places.index(fault.location) :] if fault.location else places
+        return replace(fault, location=places[0], callers=tuple(places[1:3]))
+    return fault
+
+
+def diagnose_clamped(watcher: Watcher, step: int) -> BadIndex | None:
+    calls = [call for call in watcher.local.recorder.tape.calls if not call.error_id]
+    fault = _in_replay(watcher, Names(sites.frames_from(sys._getframe())), calls, "")
+    return replace(fault, step=step) if fault else None
+
+
+def diagnose_sentinel(watcher: Watcher, error: BaseException) -> SentinelUse | None:
+    if not _OF_LENGTH.search(f"{type(error).__name__} {message_of(error)}"):
+        return None
+    frames = [entry.tb_frame for entry in sites.traceback_entries(error.__traceback__)]
+    names = Names(frames)
+    places = sites.user_locations(error.__traceback__)
+    sentinel = text_models.sentinel_in(frames) or text_models.sentinel_passed(frames, places, names)
+    if sentinel is None:
+        return None
+    return SentinelUse(
+        step=watcher.step,
+        sentinel=sentinel,
+        error=type(error).__name__,
+        location=places[0] if places else None,
+        tokenizer=text_models.tokenizer(names, None),
+        config=text_models.config(names.modules),
+    )
+
+
+def _in_replay(watcher: Watcher, names: Names, roots: list[Call], message: str) -> BadIndex | None:
+    for prefer_live in (False, True):
+        with Sandbox() as sandbox:
+            replay = Replay(watcher.local.recorder, names, sandbox, prefer_live)
+            replay.run(roots, stop_at_violation=True)
+            tracer = replay.tracer
+            violation = _explaining_clip(tracer, names, message) or tracer.violation
+            if violation:
+                fault = _describe(watcher, names, tracer, violation)
+                return _with_data(fault, watcher, replay)
+    return None
+
+
+def _explaining_clip(tracer: Tracer, names: Names, message: str) -> Violation | None:
+    """A slice past a table's end is cut short in silence; the error comes later, as two sizes."""
+    sizes = set(re.findall(r"\d+", message))
+    for clipped in reversed(tracer.clipped):
+        lookup = clipped.lookup
+        asked, got = len(lookup.index), int((lookup.index < lookup.size).sum())
+        if (
+            {str(asked), str(got)} <= sizes
+            and lookup.table is not None
+            and names.tensor(lookup.table)
+        ):
+            return clipped
+    return None
+
+
+def _attempt(watcher: Watcher, names: Names, work: Callable[[], Any]) -> BadIndex | None:
+    with Sandbox() as sandbox:
+        tracer = Tracer(lambda module: names, sandbox)
+        with suppress(Exception), tracing(watcher.local.recorder, tracer):
+            invoke(work, (), {})
+        return _describe(watcher, names, tracer, tracer.violation) if tracer.violation else None
+
+
+def _in_data_set(watcher: Watcher, names: Names, batch: Batch) -> BadIndex | None:
+    assert batch.indices
+    groups = [*([index] for index in batch.indices), batch.indices]
+    deadline = time.monotonic() + 5 * RELOAD_SECONDS
+    for position, indices in enumerate(groups):
+        if batch.feed.dataset() is None or time.monotonic() > deadline:
+            break
+        if fault := _attempt(watcher, names, lambda: batch.feed.load(indices)):  # noqa: B023
+            return replace(
+                fault, sample=batch.sample(position if position < len(batch.indices) else None)
+            )
+    return None
+
+
+def _functional_frame(frames: list[FrameType]) -> FrameType | None:
+    return frames[0] if frames and frames[0].f_globals is vars(nn.functional) else None
+
+
+def _in_frames(watcher: Watcher, names: Names, frames: list[FrameType]) -> BadIndex | None:
+    """Without a tape: the function that raised still has its arguments."""
+    frame = _functional_frame(frames)
+    function = frame and vars(nn.functional).get(frame.f_code.co_name)
+    if frame is None or not inspect.isfunction(function):
+        return None
+    arguments = {name: frame.f_locals[name] for name in inspect.signature(function).parameters}
+    owners = (f.f_locals.get("self") for f in frames)
+    modules = [owner for owner in owners if issubclass(type(owner), nn.Module)]
+    fault = _attempt(watcher, names, lambda: function(**arguments))
+    if fault is None or not modules:
+        return fault
+    return replace(fault, module=names.module(modules[0]), config=text_models.config(modules))  # type: ignore[arg-type]
+
+
+def _describe(watcher: Watcher, names: Names, tracer: Tracer, violation: Violation) -> BadIndex:
+    lookup, place, active = violation
+    index, outside = lookup.index, lookup.violations()
+    element = values.first_true(outside)
+    value = int(index[element])
+    counted = index if lookup.ignore_index is None else index[index != lookup.ignore_index]
+    named = None if lookup.table is None else names.tensor(lookup.table)
+    table_memory = None if lookup.table is None else tracer.taint.memory(lookup.table)
+    named = named or (table_memory.named if table_memory else None)
+    index_memory = tracer.taint.memory(index)
+    modules = [entry.module for entry in reversed(active)]
+    twin = (
+        _embedding_of_size(named.module, lookup.size) if named and lookup.use is Use.OTHER else None
+    )
+    embedding = twin or (named.module if named else None)
+    creation = named and watcher.parameters.creation(
+        embedding, "weight" if twin else named.attribute
+    )
+    is_table = named and named.attribute == "weight" and lookup.use is Use.EMBEDDING
+    padding = getattr(embedding, "padding_idx", None)
+    return BadIndex(
+        step=watcher.step,
+        use=lookup.use,
+        value=value,
+        size=lookup.size,
+        element=element,
+        shape=tuple(index.shape),
+        count=int(outside.sum()),
+        low=int(counted.min()),
+        high=int(counted.max()),
+        counted=counted.numel(),
+        dim=lookup.dim,
+        sliced=lookup.clipped,
+        first_position=0 if padding is None else padding + 1,
+        ignore_index=lookup.ignore_index,
+        table=(names.module(named.module) if is_table else named.name)
+        if named
+        else _variable(names, lookup.table),
+        table_shape=() if lookup.table is None else tuple(lookup.table.shape),
+        table_created_at=creation.location
+        if creation
+        else table_memory.maker.maker().location
+        if table_memory and table_memory.maker
+        else None,
+        twin_table=None if twin is None else names.module(twin),
+        argument=_argument(index, active),
+        counts_from=int(index[0]) if lookup.clipped else _counts_from(index, element, padding),
+        maker=index_memory.maker.maker() if index_memory and index_memory.maker else None,
+        config=text_models.config(modules),
+        tokenizer=text_models.tokenizer(names, value),
+        sentinel=text_models.sentinel_in(names.frames),
+        cast_from_nonfinite=value in (-(2**63), -(2**31), 2**63 - 1)
+        or bool(tracer.taint.cast_to_integer and abs(value) > 2**60),
+        **place.describe(names),
+    )
+
+
+def _variable(names: Names, table: Tensor | None) -> str | None:
+    """A replay's tensor is not the program's, so go by its shape and type."""
+    if table is None:
+        return None
+    tensors = (
+        (name, v) for name, v in names.variables if type(v) in values.PLAIN and not v.is_nested
+    )
+    alike = {name: v for name, v in tensors if v.shape == table.shape and v.dtype == table.dtype}
+    same = (
+        name
+        for name, v in alike.items()
+        if values.dense(v) is v and v.device == table.device and torch.equal(v, table)
+    )
+    return next(same, None)
+
+
+def _embedding_of_size(module: nn.Module, size: int) -> nn.Module | None:
+    children = private.children_of(module).values()
+    return next(
+        (c for c in children if isinstance(c, nn.Embedding) and c.num_embeddings == size), None
+    )
+
+
+def _argument(index: Tensor, active: tuple[ActiveModule, ...]) -> str | None:
+    key = private.storage_key(index)
+    for entry in active:
+        for name, value in entry.kwargs.items():
+            if (
+                isinstance(value, Tensor)
+                and values.dense(value) is value
+                and private.storage_key(value) == key
+            ):
+                return name
+    return None
+
+
+def _counts_from(index: Tensor, element: Shape, padding: int | None) -> int | None:
+    """The first number, if the indices go up by one along a dimension, through the bad one."""
+    for dim in reversed(range(index.dim())):
+        line = index[(*element[:dim], slice(None), *element[dim + 1 :])].tolist()
+        start = at = element[dim]
+        while start and line[start - 1] == line[start] - 1 and line[start - 1] != padding:
+            start -= 1
+        if at - start + 1 >= _SHORTEST_COUNT and len(set(line[:start])) <= 1:
+            return int(line[start])
+    return None
+
+
+def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay) -> BadIndex:
+    """Look for the bad value in the data that entered the step."""
+    recorder = watcher.local.recorder
+    holders = []
+    for ref in {id(r): r for call in replay.calls for r in call.inputs}.values():
+        tensor = replay.made(ref)
+        if tensor is not None and values.dense(tensor) is tensor and not tensor.is_floating_point():
+            holders.append((ref, tensor))
+    for ref, tensor in holders:
+        batch = batch_of(watcher, recorder, ref)
+        if batch and fault.counts_from is None and (matches := tensor == fault.value).any():
+            position = batch.position_of(tuple(tensor.shape), values.first_true(matches))
+            population = (
+                _labels_of_loader(batch, batch.field_of(ref), fault)
+                if fault.use is not Use.OTHER
+                else None
+            )
+            return replace(
+                fault,
+                sample=batch.sample(position),
+                population=population,
+                maker=None if fault.maker and fault.maker.op == "to" else fault.maker,
+            )
+    containing = [
+        (ref, t) for ref, t in holders if t.dtype is not torch.bool and (t == fault.value).any()
+    ]
+    if not containing or fault.counts_from is not None:
+        return fault
+    ref, largest = max(containing, key=lambda pair: pair[1].numel())
+    live = ref()
+    if live is not None and (base := private.base_of(live)) is not None:
+        largest = base
+    if fault.maker is None and (call := recorder.tape.maker_of(ref)):
+        fault = replace(fault, maker=Maker(call.function.name, sites.location_of(call.site)))
+    return replace(fault, population=_extent([largest], fault))
+
+
+def _labels_of_loader(
+    batch: Batch, field: int | None, fault: BadIndex
+) -> tuple[int, int, int] | None:
+    """One batch can lack a 0 by chance, so look at samples from across the data set."""
+    dataset, deadline, seen = batch.feed.dataset(), time.monotonic() + RELOAD_SECONDS / 2, []
+    if field is None or not batch.indices or not hasattr(dataset, "__len__"):
+        return None
+    with suppress(Exception):
+        for index in range(0, len(dataset), max(1, len(dataset) // _LABELS_SAMPLED)):
+            seen.append(values.tensors_in(batch.feed.load([index]))[field])
+            if time.monotonic() > deadline:
+                break
+    return _extent(seen, fault) if seen else None
+
+
+def _extent(tensors: list[Tensor], fault: BadIndex) -> tuple[int, int, int] | None:
+    labels = torch.cat([tensor.flatten() for tensor in tensors])
+    labels = labels if fault.ignore_index is None else labels[labels != fault.ignore_index]
+    return (int(labels.min()), int(labels.max()), labels.numel()) if labels.numel() else None

@@ -1,0 +1,304 @@
+"""Follow a non-finite value back to its birth, and hand the observation to the rules."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from firstfault.findings import Finding, Location
+from firstfault.frameworks.torch import private, sources, values
+from firstfault.frameworks.torch.encoding import Ref
+from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Kind
+from firstfault.frameworks.torch.growth import growth_before
+from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.recorder import Recorder, parameters_of
+from firstfault.frameworks.torch.replay import Replay
+from firstfault.frameworks.torch.sandbox import Sandbox
+from firstfault.frameworks.torch.taint import Origin, Rank
+from firstfault.frameworks.torch.tape import Call, dependencies
+from firstfault.frameworks.torch.tracer import Tracer
+from firstfault.observations.common import Maker
+from firstfault.observations.nonfinite import NonfiniteFault, Outlier, Trail, Training
+from firstfault.rules.nonfinite import birth_of, is_worth_reporting, judge_nonfinite
+from firstfault.watch import isolation, sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.updates import Update
+    from firstfault.frameworks.torch.watcher import Watcher
+
+
+@dataclass(frozen=True)
+class Diagnosis:
+    finding: Finding
+    matters: bool  # False for a value that was meant, or that no model had a part in.
+    birth: object
+    explains: tuple[object, ...] = ()
+
+
+def investigate_aside(
+    watcher: Watcher,
+    recorder: Recorder,
+    update: Update | None,
+    inquire: Callable[[Investigation], Diagnosis],
+) -> Diagnosis | None:
+    """For a program that will go on. Where possible the replay runs in a fork, and leaves no trace."""
+
+    def work() -> Diagnosis:
+        if watcher.process.scratch:
+            torch.set_num_threads(1)  # OpenMP's threads did not come along.
+        return inquire(Investigation(watcher, recorder, update, ending=False))
+
+    # Once autograd has started threads for a device, it refuses to run in a fork.
+    has_device = (
+        torch.accelerator.current_accelerator() is not None and torch.accelerator.device_count()
+    )
+    if has_device or watcher.like_cuda or watcher.deep or not isolation.can_fork():
+        return work()
+    try:
+        return isolation.in_fork(watcher.process, work)
+    except isolation.IsolationError as error:
+        watcher.process.gap(f"the cause of a non-finite value, as {error}")
+        return None
+
+
+class Investigation:
+    def __init__(
+        self,
+        watcher: Watcher,
+        recorder: Recorder,
+        update: Update | None,
+        *,
+        ending: bool,
+        frames: Iterable[FrameType] | None = None,
+        noticed_at: Location | None = None,
+    ) -> None:
+        self._watcher = watcher
+        self._recorder = recorder
+        self._update = update
+        self._ending = ending  # Only then may the program's data set be asked for samples again.
+        self._noticed_at = noticed_at or sites.location_of(sites.user_site(sys._getframe()))
+        self.names = Names(frames or sites.frames_from(sys._getframe()))
+
+    def gradients(self, parameters: list[Tensor] | None) -> Diagnosis:
+        """Of these parameters; with None, of whichever have bad ones."""
+        tape = self._recorder.tape
+        steps = (
+            s
+            for s in [tape.calls, *reversed(tape.earlier)]
+            if any(c.function.kind in GRADIENT_KINDS for c in s)
+        )
+        step = next(steps, [])
+        roots = [call for call in step if call.function.kind in (*GRADIENT_KINDS, Kind.GET_GRAD)]
+        edited = [
+            ref for call in roots if call.function.kind is Kind.GET_GRAD for ref in call.outputs
+        ]
+
+        def damaged(replay: Replay, sandbox: Sandbox) -> list[Tensor]:
+            return [p.grad for p in parameters or sandbox.leaves if p.grad is not None]
+
+        def prepare(sandbox: Sandbox) -> None:
+            for parameter in parameters or ():
+                sandbox.protect_gradient(parameter)
+
+        losses = [loss for loss, _ in self._recorder.losses if values.kinds_in(loss)]
+        live = losses or [p.grad for p in parameters or () if p.grad is not None]
+        return self._conclude(self._follow(roots, edited, damaged, live, prepare), True)
+
+    def value(self, ref: Ref) -> Diagnosis:
+        def damaged(replay: Replay, sandbox: Sandbox) -> list[Tensor]:
+            made = replay.made(ref)
+            return [made] if made is not None else [] if replay.calls else [replay.resolve(ref)]
+
+        live = ref()
+        fault = self._follow([], [ref], damaged, [] if live is None else [live])
+        maker = self._recorder.tape.maker_of(ref)
+        is_models = bool(maker and (maker.function.kind is Kind.MODULE or maker.function.is_loss))
+        return self._conclude(fault, is_worth_reporting(fault.trail) if fault.trail else is_models)
+
+    def buffers(self, slots: list[tuple[nn.Module, str, Tensor]]) -> Diagnosis:
+        def prepare(sandbox: Sandbox) -> None:
+            for _, _, buffer in slots:  # Or the old NaN would hide the new one.
+                sandbox.protect_values(buffer)
+                buffer.data.nan_to_num_(1.0, 1.0, 1.0)
+
+        def damaged(replay: Replay, sandbox: Sandbox) -> list[Tensor]:
+            return [private.buffers_of(module)[name] for module, name, _ in slots]
+
+        roots = [
+            c for c in self._recorder.tape.calls if c.function.kind is Kind.MODULE and c.training
+        ]
+        fault = self._follow(roots, [], damaged, [buffer for *_, buffer in slots], prepare)
+        spoiled = tuple(f"{self.names.module(module)}.{name}" for module, name, _ in slots)
+        statistics = any(name.startswith("running_") for _, name, _ in slots)
+        matters = is_worth_reporting(fault.trail, kept=True) if fault.trail else statistics
+        diagnosis = self._conclude(replace(fault, spoiled_buffers=spoiled), matters)
+        return replace(diagnosis, explains=tuple(("source", name) for name in spoiled))
+
+    def failure(self, call: Call) -> Diagnosis | None:
+        """The non-finite value that made a call raise, if there is one."""
+
+        def damaged(replay: Replay, sandbox: Sandbox) -> list[Tensor]:
+            if replay.error is None:
+                return []
+            entries = sites.traceback_entries(replay.error.__traceback__)
+            frames = [
+                e.tb_frame
+                for e in entries
+                if not e.tb_frame.f_code.co_filename.startswith(sites.OURS)
+            ]
+            return replay.tracer.failed_operands or bad_locals(frames)
+
+        fault = self._follow([call], [], damaged, [])
+        return self._conclude(fault, True) if fault.trail else None
+
+    def cast_to_index(self, call: Call) -> Diagnosis | None:
+        def damaged(replay: Replay, sandbox: Sandbox) -> list[Tensor]:
+            return replay.tracer.taint.cast_to_integer[-1:]
+
+        fault = self._follow([call], [], damaged, [])
+        return self._conclude(fault, True) if fault.trail else None
+
+    def _conclude(self, fault: NonfiniteFault, matters: bool) -> Diagnosis:
+        return Diagnosis(judge_nonfinite(fault), matters, birth_of(fault.trail))
+
+    def _follow(
+        self,
+        roots: list[Call],
+        wanted: list[Ref],
+        damaged: Callable[[Replay, Sandbox], list[Tensor]],
+        live: list[Tensor],
+        prepare: Callable[[Sandbox], None] = lambda sandbox: None,
+    ) -> NonfiniteFault:
+        watcher = self._watcher
+        fault = NonfiniteFault(
+            step=self._update.step if self._update else watcher.step,
+            trail=None,
+            noticed_at=self._noticed_at,
+            training=self._training(),
+        )
+        if watcher.deep and (trail := self._trail(watcher.deep.tracer, live)):
+            return replace(fault, trail=trail, replayed=False)
+        obstacles = []
+        for prefer_live in (False, True):
+            try:
+                with Sandbox() as sandbox:
+                    prepare(sandbox)
+                    replay = Replay(self._recorder, self.names, sandbox, prefer_live)
+                    replay.run(roots, wanted)
+                    trail = self._trail(replay.tracer, damaged(replay, sandbox))
+                    if trail:
+                        return replace(fault, trail=trail, outlier=_outlier(replay))
+                    obstacles.append(self._obstacle(replay))
+            except Exception as error:
+                obstacles.append(f"the replay failed with {type(error).__name__}")
+        return replace(
+            fault, obstacle=obstacles[0], last_seen_bad=self._earliest_bad(roots, wanted)
+        )
+
+    def _trail(self, tracer: Tracer, damaged: list[Tensor]) -> Trail | None:
+        traced = [(origin, t) for t in damaged if (origin := tracer.taint.origin_of(t))]
+        if not traced:
+            return None
+        origin, tensor = min(traced, key=lambda pair: (pair[0].rank, pair[0].serial))
+        memory = tracer.taint.memory(tensor)
+        trail = Trail(
+            turned=origin.turned,
+            from_model=bool(memory and memory.from_model),
+            through_loss=origin.through_loss,
+        )
+        if origin.birth:
+            growth = growth_before(
+                origin.birth, origin.chain, self.names, tracer.calls_of, self._watcher.parameters
+            )
+            return replace(trail, birth=origin.birth, growth=growth)
+        return self._from_outside(trail, origin)
+
+    def _from_outside(self, trail: Trail, origin: Origin) -> Trail | None:
+        source = sources.describe(
+            self._watcher, self._recorder, self.names, origin, reload=self._ending
+        )
+        if source is None:
+            return None
+        return replace(
+            trail, source=source, from_model=trail.from_model and origin.rank is not Rank.CONSTANT
+        )
+
+    def _obstacle(self, replay: Replay) -> str:
+        tape = self._recorder.tape
+        if replay.error is not None:
+            return f"the replay raised {type(replay.error).__name__}"
+        if replay.tracer.own_error is not None:
+            return f"tracing an operation failed with {type(replay.tracer.own_error).__name__}"
+        if replay.lost or tape.cut:
+            return "the step is larger than the tape"
+        if tape.blind or not replay.calls:
+            return "it came from code that is not taped, such as a torch.func transform"
+        if self._watcher.compiled:
+            return "the step is finite when replayed eagerly, so the compiled code or its random numbers differ"
+        return "the replay gave finite values, so the step depends on something that is not taped"
+
+    def _earliest_bad(self, roots: list[Call], wanted: list[Ref]) -> Maker | None:
+        for call in dependencies(self._recorder.tape.calls, roots, wanted):
+            alive = [tensor for ref in call.outputs if (tensor := ref()) is not None]
+            if any(values.NAN in values.kinds_in(tensor) for tensor in alive):
+                return Maker(call.function.name, sites.location_of(call.site))
+        return None
+
+    def _training(self) -> Training | None:
+        update = self._update
+        if update is None:
+            latest = self._watcher.updates.latest
+            return latest.training() if latest else None
+        backward = self._recorder.last_backward
+        trained = parameters_of(update.optimizer) if update.optimizer else []
+        labels = [self.names.label(p) or "a parameter" for p in update.bad]
+        return update.ledger.training(
+            update_at=sites.location_of(update.site),
+            backward_at=sites.location_of(backward.site) if backward else None,
+            evaluation=update.evaluation,
+            line_search=update.line_search,
+            trial_weight_norm=update.trial_weight_norm,
+            bad_gradients=tuple(labels),
+            parameters=sum(p.grad is not None for p in trained),
+        )
+
+
+def bad_locals(frames: Iterable[FrameType]) -> list[Tensor]:
+    """The tensors with a NaN or +inf in the innermost frame that has any."""
+    for frame in frames:
+        held: list[Any] = list(frame.f_locals.values())
+        tensors = [
+            v for v in held if issubclass(type(v), Tensor) and not isinstance(v, nn.Parameter)
+        ]
+        if bad := [t for t in tensors if set(values.kinds_in(t)) - {values.MINUS_INF}]:
+            return bad
+    return []
+
+
+def _outlier(replay: Replay) -> Outlier | None:
+    found = []
+    for tensor, call in replay.model_inputs:
+        memory = replay.tracer.taint.memory(tensor)
+        if (
+            values.floats(tensor) is tensor
+            and tensor.dim() > 1
+            and tensor.numel()
+            and not (memory and memory.from_model)
+        ):
+            rows = tensor.nan_to_num(0.0, 0.0, 0.0).abs().flatten(1).amax(1).float()
+            location = sites.location_of(call.site)
+            found.append(
+                Outlier(
+                    largest=rows.max().item(),
+                    typical=rows.median().item(),
+                    position=int(rows.argmax()),
+                    location=location,
+                )
+            )
+    return max(found, key=lambda outlier: outlier.largest, default=None)

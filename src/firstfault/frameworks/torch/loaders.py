@@ -1,0 +1,172 @@
+"""Which samples of which data set each batch holds."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import weakref
+from collections import deque
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+from torch.utils.data import IterableDataset, Subset
+
+from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.encoding import Ref
+from firstfault.observations.common import Sample, Shape
+from firstfault.watch import sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.watcher import Watcher
+
+__tracebackhide__ = True  # For pytest.
+
+RECENT_BATCHES = 128
+_MOST_PREFETCHED = 4096
+_FEED = "_firstfault_feed"
+
+
+class Feed:
+    """One pass over a loader. It keeps neither the loader nor its data set alive."""
+
+    def __init__(self, loader: Any) -> None:
+        dataset = loader.dataset
+        self._loader = weakref.ref(loader)
+        self._dataset: Ref | None = None
+        with suppress(TypeError):  # A list cannot be referred to weakly.
+            self._dataset = weakref.ref(dataset)
+        self.collate = loader.collate_fn
+        self.batched = loader.batch_sampler is not None
+        self.dataset_name = type(dataset).__name__
+        self.knows_indices = not isinstance(dataset, IterableDataset) and loader.in_order
+        self.requested: deque[Any] = deque(maxlen=_MOST_PREFETCHED)
+
+    def dataset(self) -> Any:
+        return self._dataset() if self._dataset else getattr(self._loader(), "dataset", None)
+
+    def load(self, indices: list[Any]) -> Any:
+        dataset = self.dataset()
+        if not self.batched:
+            return self.collate(dataset[indices[0]])
+        fetch = getattr(dataset, "__getitems__", None)
+        return self.collate(fetch(indices) if fetch else [dataset[index] for index in indices])
+
+
+@dataclass
+class Batch:
+    feed: Feed
+    indices: list[Any] | None
+    tensors: list[Ref]
+    site: sites.Site | None
+    error_id: int | None = None
+
+    def field_of(self, ref: Ref) -> int | None:
+        return next((n for n, other in enumerate(self.tensors) if other is ref), None)
+
+    def position_of(self, shape: Shape, element: Shape) -> int | None:
+        if not self.feed.batched:
+            return 0
+        if self.indices is None:
+            return element[0] if element else None
+        return next(
+            (at for size, at in zip(shape, element, strict=True) if size == len(self.indices)), None
+        )
+
+    def sample(self, position: int | None) -> Sample:
+        dataset, index = self.feed.dataset(), None
+        if self.indices is not None and position is not None:
+            index = self.indices[position]
+            while isinstance(
+                dataset, Subset
+            ):  # The user knows the samples by the whole set's index.
+                dataset, index = dataset.dataset, dataset.indices[index]
+            index = (
+                int(index)
+                if hasattr(index, "__index__") and not isinstance(index, Tensor)
+                else _plain(index)
+            )
+        return Sample(
+            position=position if self.feed.batched else None,
+            index=index,
+            dataset=self.feed.dataset_name if dataset is None else type(dataset).__name__,
+            loaded_at=sites.location_of(self.site),
+        )
+
+
+def _plain(index: Any) -> int | str:
+    return int(index) if isinstance(index, Tensor) and index.numel() == 1 else repr(index)[:60]
+
+
+def install(watcher: Watcher) -> None:
+    iterator_class, shield = private.LoaderIterator, watcher.process.shield
+    initialise, next_batch = iterator_class.__init__, iterator_class.__next__
+    next_index, reset = getattr(iterator_class, private.NEXT_INDEX), iterator_class._reset
+    set_handlers = getattr(private.worker_signals, private.WORKER_SIGNAL_SETUP)
+
+    @functools.wraps(initialise)
+    def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        with shield:
+            setattr(self, _FEED, Feed(loader))
+        initialise(self, loader, *args, **kwargs)
+
+    @functools.wraps(reset)
+    def _reset(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if feed := getattr(self, _FEED, None):
+            feed.requested.clear()
+        return reset(self, *args, **kwargs)
+
+    @functools.wraps(next_index)
+    def _next_index(self: Any) -> Any:
+        indices = next_index(self)
+        if feed := getattr(self, _FEED, None):
+            feed.requested.append(indices)
+        return indices
+
+    def note(iterator: Any, batch: Any, error: BaseException | None = None) -> None:
+        feed = getattr(iterator, _FEED, None)
+        if feed is None or not watcher.active:
+            return
+        indices = None
+        if feed.requested and feed.knows_indices:
+            asked = feed.requested.popleft()
+            indices = (
+                (list(asked) if hasattr(asked, "__len__") else None) if feed.batched else [asked]
+            )
+        refs = [weakref.ref(tensor) for tensor in values.tensors_in(batch)]
+        site = sites.user_site(sys._getframe())
+        watcher.batches.append(Batch(feed, indices, refs, site, id(error) if error else None))
+
+    @functools.wraps(next_batch)
+    def __next__(self: Any) -> Any:
+        recorder = watcher.local.recorder
+        place = recorder.enter()  # A data set's operations are many, and no part of the step.
+        try:
+            with shield:
+                watcher.process.mark(sites.user_site(sys._getframe(1)))
+            try:
+                batch = next_batch(self)
+            except StopIteration:
+                raise
+            except Exception as error:
+                with shield:
+                    note(self, None, error)
+                raise
+            with shield:
+                note(self, batch)
+            return batch
+        finally:
+            recorder.leave(place)
+
+    def start_worker() -> None:
+        """PyTorch calls this first in each worker, forked or spawned."""
+        with shield:
+            watcher.retire()
+            watcher.process.channel.send("worker", parent=os.getppid())
+        watcher.process.around_signal_setup(set_handlers)
+
+    for wrapper in (__init__, _reset, _next_index, __next__):
+        setattr(iterator_class, wrapper.__name__, wrapper)
+    setattr(private.worker_signals, private.WORKER_SIGNAL_SETUP, start_worker)

@@ -1,0 +1,127 @@
+"""Updates written by hand: a write to a parameter that has a fresh gradient and no optimizer."""
+
+from __future__ import annotations
+
+import math
+import re
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.encoding import Ref, modules_in
+from firstfault.frameworks.torch.functions import Kind
+from firstfault.frameworks.torch.ledger import Backup, Ledger
+from firstfault.frameworks.torch.recorder import Recorder, parameters_of
+from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.updates import Update
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.watcher import Watcher
+
+_ARITHMETIC = re.compile(r"(_foreach_)?(add|sub|mul|div|lerp)")
+_ASSIGNMENT = re.compile(r"(_foreach_)?copy_|data$|set_")
+
+
+class ManualUpdates:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._ledger = Ledger(None)
+        self._parameters: dict[int, Ref] = {}
+        self._recorder: Recorder | None = None
+        self.in_progress: Update | None = None
+
+    def forget_tensors(self) -> None:
+        self._parameters, self.in_progress = {}, None
+
+    def before_write(
+        self, recorder: Recorder, call: Call, targets: list[Tensor], operands: list[Tensor]
+    ) -> None:
+        assigns = _ASSIGNMENT.match(call.function.name)
+        if not assigns and not _ARITHMETIC.match(call.function.name):
+            return
+        if self.in_progress is None and not self._is_update(recorder, targets[0]):
+            return
+        with self._watcher.aside():
+            update = self.in_progress or self._begin(recorder, call, targets[0])
+            # On an accelerator, each of these would be one more wait.
+            if not update.bad and (self._watcher.like_cuda or not targets[0].is_cpu):
+                return
+            if math.isfinite(sum(values.read(values.start_norms(operands)))):
+                return
+            for operand in operands:
+                kinds = values.kinds_in(operand)
+                # Assigning an infinity is how a constraint is set.
+                if values.NAN in kinds or (kinds and (update.bad or not assigns)):
+                    if values.kinds_in(targets[0]) == kinds and not update.bad:
+                        continue
+                    if update.backup:
+                        update.backup.restore()
+                    self._watcher.updates.stop(
+                        recorder,
+                        update,
+                        before=bool(update.bad),
+                        operand=self._tape(recorder, operand),
+                    )
+
+    @staticmethod
+    def _tape(recorder: Recorder, operand: Tensor) -> Ref:
+        recorder.tape.capture_state(operand)
+        return weakref.ref(operand)
+
+    def _is_update(self, recorder: Recorder, parameter: Tensor) -> bool:
+        backward = recorder.last_backward
+        asked_for = backward and any(ref() is parameter for ref in backward.inputs)
+        if parameter.grad is None and not asked_for:
+            return False
+        optimizers = self._watcher.updates.ledgers.keys()
+        return not any(p is parameter for o in optimizers for p in parameters_of(o))
+
+    def _begin(self, recorder: Recorder, call: Call, first: Tensor) -> Update:
+        watcher = self._watcher
+        known = self._parameters.get(id(first))
+        if known is None or known() is not first:
+            self._parameters = {id(p): weakref.ref(p) for p in (first, *_leaves(recorder))}
+        parameters = [p for ref in self._parameters.values() if (p := ref()) is not None]
+        update = self.in_progress = Update(self._ledger, call.site)
+        self._recorder = recorder
+        self._ledger.baseline = None  # So that the weights are measured every time.
+        watcher.updates.latest = self._ledger
+        reading = watcher.updates.measure(recorder, update, parameters, [])
+        if reading.bad:
+            update.bad, update.backup = reading.bad, Backup(parameters)
+        else:
+            if not self._ledger.tolerated and update.step:
+                self._ledger.finite_at = update.step - 1
+            watcher.suspicions.after_clean_gradients(recorder, update, reading)
+        watcher.count_update(update.step)
+        return update
+
+    def before_forward(self, recorder: Recorder, args: Any) -> None:
+        with private.without_torch_function():
+            is_forward = any(t.requires_grad for t in values.tensors_in(args))
+        if is_forward:
+            self.finish(recorder)
+
+    def finish(self, recorder: Recorder) -> None:
+        """Nothing marks the end of such an update but the next use of the weights."""
+        if self.in_progress and recorder is self._recorder:
+            self.in_progress = None
+            self._ledger.step += 1
+            self._watcher.set_step(self._ledger.step)
+            recorder.end_step()
+            self._watcher.consider_deep()
+
+
+def _leaves(recorder: Recorder) -> list[Tensor]:
+    found: list[Tensor] = []
+    for call in recorder.tape.calls:
+        found += [tensor for ref in call.inputs if (tensor := ref()) is not None]
+        if call.function.kind is Kind.MODULE:
+            module: nn.Module
+            for module in modules_in(call.args[:1]):
+                found += module.parameters()
+    return [
+        t for t in found if t.requires_grad and private.base_of(t) is None and t.grad_fn is None
+    ]

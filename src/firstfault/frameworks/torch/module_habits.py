@@ -1,0 +1,112 @@
+"""What a model does besides computing its result, learnt on its first calls and then rarely.
+
+Saving everything before every call would be slow. Saving only what was seen to change is not.
+"""
+
+from __future__ import annotations
+
+import weakref
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor, nn
+
+from firstfault.frameworks.torch import private, randomness, values
+from firstfault.frameworks.torch.encoding import Ref
+
+_LARGEST_CHECKED_BUFFER = 2**16  # Larger ones are masks and tables, unless they are seen to change.
+_MOST_ATTRIBUTES = 64
+
+Slot = tuple[Ref, str]  # A submodule, and the name of an attribute or buffer.
+
+
+@dataclass
+class Audit:
+    attributes: list[tuple[nn.Module, dict[str, Any]]]
+    buffer_versions: dict[int, int]
+    inputs: list[tuple[Tensor, int]]
+    host_random: randomness.States
+
+
+class Habits:
+    def __init__(self, module: nn.Module) -> None:
+        self.calls = 0
+        self.has_parameters = next(module.parameters(), None) is not None
+        self.generators: list[Any] = []
+        self.attributes: dict[tuple[int, str], Slot] = {}
+        self.buffers: dict[tuple[int, str], Slot] = {}
+        self.writes_inputs = False
+        self._seen_buffers: set[tuple[int, str]] = set()
+        self._is_stock = type(module).__module__.startswith("torch.nn.") and not any(
+            module.children()
+        )
+
+    def audit_is_due(self) -> bool:
+        self.calls += 1
+        return self.calls & (self.calls - 1) == 0
+
+    def begin_audit(self, module: nn.Module, inputs: list[Tensor]) -> Audit:
+        submodules = list(module.modules())
+        versions = {}
+        for submodule in submodules:
+            for name, buffer in private.buffers_of(submodule).items():
+                if type(buffer) is Tensor and values.floats(buffer) is buffer:
+                    versions[id(buffer)] = private.version_of(buffer)
+                    if buffer.numel() <= _LARGEST_CHECKED_BUFFER:
+                        self._consider_buffer(submodule, name, buffer)
+        watched = [] if self._is_stock else submodules
+        attributes = [(submodule, state_of(submodule)) for submodule in watched]
+        for _, state in attributes:
+            self._add_generators(filter(randomness.is_generator, state.values()))
+        return Audit(
+            attributes,
+            versions,
+            [(tensor, private.version_of(tensor)) for tensor in inputs],
+            [] if self._is_stock else randomness.save(randomness.host_generators()),
+        )
+
+    def end_audit(self, audit: Audit) -> list[tuple[nn.Module, str, Any]]:
+        """Returns the attributes that this call replaced, with their old values."""
+        self._add_generators(randomness.host_generators_moved(audit.host_random))
+        self.writes_inputs |= any(private.version_of(t) != before for t, before in audit.inputs)
+        replaced = []
+        for submodule, before in audit.attributes:
+            for name, now in state_of(submodule).items():
+                if name in before and before[name] is not now and name != "training":
+                    replaced.append((submodule, name, before[name]))
+                    if len(self.attributes) < _MOST_ATTRIBUTES:
+                        self.attributes[id(submodule), name] = (weakref.ref(submodule), name)
+            for name, buffer in private.buffers_of(submodule).items():
+                version = audit.buffer_versions.get(id(buffer))
+                if version is not None and version != private.version_of(buffer):
+                    self._consider_buffer(submodule, name, buffer)
+        return replaced
+
+    def changing_state(self) -> list[tuple[nn.Module, str, Any]]:
+        slots = ((ref(), name) for ref, name in self.attributes.values())
+        return [(m, name, holder_of(m, name).get(name)) for m, name in slots if m is not None]
+
+    def live_buffers(self) -> list[tuple[nn.Module, str, Tensor]]:
+        slots = ((ref(), name) for ref, name in self.buffers.values())
+        found = ((m, name, private.buffers_of(m).get(name)) for m, name in slots if m is not None)
+        return [slot for slot in found if slot[2] is not None]
+
+    def _consider_buffer(self, module: nn.Module, name: str, buffer: Tensor) -> None:
+        key = (id(module), name)
+        if key not in self._seen_buffers:
+            self._seen_buffers.add(key)
+            if not values.kinds_in(buffer):  # One that starts out infinite is meant to.
+                self.buffers[key] = (weakref.ref(module), name)
+
+    def _add_generators(self, found: Any) -> None:
+        self.generators += [g for g in found if all(g is not known for known in self.generators)]
+
+
+def state_of(module: nn.Module) -> dict[str, Any]:
+    return {**vars(module), **dict(private.buffers_of(module).items())}
+
+
+def holder_of(module: nn.Module, name: str) -> Any:
+    """The dictionary in which a module keeps this attribute or buffer."""
+    buffers = private.buffers_of(module)
+    return buffers if isinstance(buffers, dict) and name in buffers else vars(module)

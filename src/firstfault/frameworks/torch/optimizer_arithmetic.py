@@ -1,0 +1,118 @@
+"""An update wrote non-finite weights from finite gradients: find out how."""
+
+from __future__ import annotations
+
+import inspect
+import sys
+from collections import defaultdict
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from firstfault.findings import Finding
+from firstfault.frameworks.torch import values
+from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.replay import tracing
+from firstfault.frameworks.torch.sandbox import Sandbox
+from firstfault.frameworks.torch.tracer import Tracer, invoke
+from firstfault.observations.nonfinite import Operation, SpoiledUpdate
+from firstfault.rules.optimizer import judge_update
+from firstfault.watch import sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.updates import Update
+    from firstfault.frameworks.torch.watcher import Watcher
+
+
+def diagnose_update(watcher: Watcher, update: Update, spoiled: list[Tensor]) -> Finding | None:
+    """None where the weights hold only infinities that the update cannot have made."""
+    names = Names(sites.frames_from(sys._getframe()))
+    optimizer, parameter = update.optimizer, spoiled[0]
+    group = next(g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
+    bad = values.bad_value(parameter)
+    try:
+        repeated = _repeat(watcher, optimizer, group, parameter, names)
+    except Exception:  # An optimizer that needs a closure, or cannot be copied.
+        repeated = None
+    earlier = [record.get("weight_norm") or 0 for record in list(update.ledger.history)[-2:-1]]
+    was_near_limit = earlier and earlier[0] > torch.finfo(parameter.dtype).max ** 0.5
+    if (
+        repeated is None
+        and not was_near_limit
+        and not any(values.NAN in values.kinds_in(p) for p in spoiled)
+    ):
+        return None
+
+    def at_element(tensor: Any) -> float | None:
+        is_aligned = (
+            isinstance(tensor, Tensor)
+            and values.floats(tensor) is tensor
+            and tensor.shape == bad.shape
+        )
+        return tensor[bad.element].item() if is_aligned else None
+
+    state = {key: at_element(value) for key, value in optimizer.state.get(parameter, {}).items()}
+    eps = group.get("eps") if isinstance(group.get("eps"), float | int) else None
+    written = watcher.parameters.last_write(parameter)
+    is_current = (
+        update.ledger.history[-1] is update.record and not watcher.like_cuda and parameter.is_cpu
+    )
+    return judge_update(
+        SpoiledUpdate(
+            step=update.step,
+            parameter=names.label(parameter) or "a parameter",
+            bad=bad,
+            spoiled=len(spoiled),
+            training=update.ledger.training(
+                update_at=sites.location_of(update.site), line_search=update.line_search
+            ),
+            gradient=at_element(parameter.grad) if is_current else None,
+            state={str(key): value for key, value in state.items() if value is not None},
+            eps=eps,
+            eps_as_stored=None
+            if eps is None
+            else torch.tensor(eps, dtype=parameter.dtype, device="cpu").item(),
+            repeated=repeated,
+            cast=written if written and written.op == "data" else None,
+        )
+    )
+
+
+def _repeat(
+    watcher: Watcher, optimizer: Any, group: dict[str, Any], parameter: Tensor, names: Names
+) -> Operation | None:
+    """Step a copy of this one parameter, with its non-finite numbers made finite again."""
+
+    def mended(value: Any) -> Any:
+        if not isinstance(value, Tensor):
+            return value
+        is_mendable = values.floats(value) is value
+        return value.detach().nan_to_num(0.0, 0.0, 0.0) if is_mendable else value.detach().clone()
+
+    copy = torch.nn.Parameter(mended(parameter))
+    copy.grad = mended(parameter.grad)
+    twin = object.__new__(type(optimizer))
+    vars(twin).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    twin.param_groups = [{**group, "params": [copy]}]
+    state = {key: mended(value) for key, value in optimizer.state.get(parameter, {}).items()}
+    twin.state = defaultdict(dict, {copy: state})
+    recorder = watcher.local.recorder
+    with Sandbox() as sandbox:
+        tracer = Tracer(lambda module: names, sandbox)
+        for tensor in values.tensors_in([copy, copy.grad, state]):
+            tracer.taint.admit(tensor, lambda: None, owned=True)  # type: ignore[arg-type]
+        with torch.no_grad(), tracing(recorder, tracer):
+            recorder.update = _NESTED
+            invoke(inspect.unwrap(type(optimizer).step), [twin], {})
+        origin = tracer.taint.origin_of(copy)
+    return origin.birth if origin else None
+
+
+class _Nested:
+    """Lets a subclass's call to `super().step()` through unchecked."""
+
+    backup = None
+
+
+_NESTED = _Nested()

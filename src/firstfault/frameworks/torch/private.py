@@ -1,0 +1,211 @@
+"""Every private PyTorch API that we use. Importing this module and `probe` are the start-up test."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.multiprocessing.reductions import StorageWeakRef
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.data import dataloader
+from torch.utils.data._utils import signal_handling
+
+__all__ = ["StorageWeakRef", "TorchDispatchMode"]
+
+_C: Any = torch._C
+
+function_modes = _C._len_torch_function_stack
+dispatch_modes = _C._len_torch_dispatch_stack
+is_jit_tracing = _C._is_tracing
+in_functorch_transform = _C._are_functorch_transforms_active
+is_functorch_tensor = _C._functorch.is_functorch_wrapped_tensor
+any_autocast_enabled = _C._is_any_autocast_enabled
+backward_task = _C._current_graph_task_id  # -1 outside backward.
+running_node = _C._current_autograd_node
+next_sequence_number = _C._autograd._get_sequence_nr
+set_frame_compiler = _C._dynamo.eval_frame.set_eval_frame
+without_torch_function = _C.DisableTorchFunction
+norms = torch._foreach_norm
+
+ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+LoaderIterator: Any = dataloader._BaseDataLoaderIter
+worker_signals: Any = signal_handling
+WORKER_SIGNAL_SETUP = "_set_worker_signal_handlers"
+NEXT_INDEX = "_next_index"
+UNSCALE = "_unscale_grads_"
+
+base_of = operator.attrgetter("_base")
+buffers_of = operator.attrgetter("_buffers")
+scale_of = operator.attrgetter("_scale")
+schema_of = operator.attrgetter("_schema")
+
+_function_mode_at = _C._get_function_stack_at
+_pop_function_mode = _C._pop_torch_function_stack
+_push_function_mode = _C._push_on_torch_function_stack
+_pop_dispatch_mode = _C._pop_torch_dispatch_stack
+_push_dispatch_mode = _C._push_on_torch_dispatch_stack
+_set_versions = _C._autograd._unsafe_set_version_counter
+_COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
+
+
+def probe() -> None:
+    """Raise AttributeError if something that is only looked up later has gone."""
+    for owner, name in [
+        (worker_signals, WORKER_SIGNAL_SETUP),
+        (LoaderIterator, NEXT_INDEX),
+        (torch.amp.GradScaler, UNSCALE),
+        (torch.optim.Optimizer, "profile_hook_step"),
+        (torch.library, "get_kernel"),
+        (torch.cuda, "_initialized"),
+        (torch.cuda, "_lazy_call"),
+        (LoaderIterator, "_reset"),
+        (Tensor, "_base"),
+        (Tensor, "_version"),
+        (Tensor, "_values"),
+    ]:
+        getattr(owner, name)
+
+
+def lift_function_mode(mode: object) -> int:
+    """Take `mode` off the stack, and leave the user's as they are. Returns its place, or -1."""
+    place: int = function_modes() - 1
+    if place >= 0 and _function_mode_at(place) is mode:
+        _pop_function_mode()
+        return place
+    place = next((n for n in range(place) if _function_mode_at(n) is mode), -1)
+    if place >= 0:
+        above = [_pop_function_mode() for _ in range(function_modes() - place)][:-1]
+        for other in reversed(above):
+            _push_function_mode(other)
+    return place
+
+
+def insert_function_mode(mode: object, place: int) -> None:
+    if place < 0:
+        return
+    if function_modes() <= place:
+        _push_function_mode(mode)
+        return
+    above = [_pop_function_mode() for _ in range(function_modes() - place)]
+    for other in (mode, *reversed(above)):
+        _push_function_mode(other)
+
+
+def place_under_users_modes() -> int:
+    """`torch.set_default_device` insists that its own mode is the lowest."""
+    default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
+    return int(default is not None and function_modes() > 0 and _function_mode_at(0) is default)
+
+
+def insert_lowest_dispatch_mode(mode: object) -> None:
+    with without_dispatch_modes(keeping=mode):
+        pass
+
+
+def remove_dispatch_mode(mode: object) -> None:
+    modes = [_pop_dispatch_mode(None) for _ in range(dispatch_modes())]
+    for other in reversed(modes):
+        if other is not mode:
+            _push_dispatch_mode(other)
+
+
+@contextmanager
+def without_dispatch_modes(keeping: object = None) -> Iterator[None]:
+    modes = [_pop_dispatch_mode(None) for _ in range(dispatch_modes())]
+    try:
+        yield
+    finally:
+        for mode in filter(None, (keeping, *reversed(modes))):
+            _push_dispatch_mode(mode)
+
+
+def cuda_in_use() -> bool:
+    return torch.cuda._initialized
+
+
+def when_cuda_starts(callback: Any) -> None:
+    torch.cuda._lazy_call(callback)
+
+
+def version_of(tensor: Tensor) -> int:
+    return -1 if tensor.is_inference() else tensor._version
+
+
+def set_version(tensor: Tensor, version: int) -> None:
+    if version >= 0:
+        _set_versions([tensor], [version])
+
+
+def sparse_values(tensor: Tensor) -> Tensor:
+    return tensor._values() if tensor.layout is torch.sparse_coo else tensor.values()
+
+
+def storage_key(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def sequence_number(node: Any) -> int:
+    return int(node._sequence_nr())
+
+
+def saved_tensor(node: Any, name: str) -> Tensor | None:
+    """What a backward node kept. Reading one that a checkpoint packed would rerun the forward."""
+    raw = getattr(node, f"_raw_saved_{name}", None)
+    if raw is None or getattr(raw, "unpack_hook", None) is not None:
+        return None
+    saved = getattr(node, f"_saved_{name}")
+    return saved if isinstance(saved, Tensor) else None
+
+
+def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    """Works on a module whose `__init__` has not run."""
+    children = vars(module).get("_modules") or {}
+    return {k: m for k, m in children.items() if isinstance(m, torch.nn.Module)}
+
+
+def tensors_of(module: torch.nn.Module) -> dict[str, dict[str, Any]]:
+    state = vars(module)
+    return {"parameter": state.get("_parameters") or {}, "buffer": state.get("_buffers") or {}}
+
+
+def wrapped_by(module: torch.nn.Module) -> torch.nn.Module | None:
+    """The model inside a wrapper that only compiles or distributes it."""
+    children = children_of(module)
+    if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
+        return children.get("module")
+    return children.get("_orig_mod")
+
+
+def is_composite(operation: Any) -> bool:
+    name = operation.name()
+    return bool(
+        _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
+    )
+
+
+def run_composite(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
+    return operation._op_dk(_COMPOSITE, *args, **kwargs)
+
+
+def overloads_of(kernel: str) -> list[Any]:
+    """Those with kernels of their own, whose index is not a name and whose result is not given."""
+    packet = getattr(torch.ops.aten, kernel)
+    overloads = (getattr(packet, name) for name in packet.overloads())
+    return [
+        operation
+        for operation in overloads
+        if _C._dispatch_has_kernel(operation.name())
+        and not is_composite(operation)
+        and not any(argument.is_out for argument in operation._schema.arguments)
+    ]
+
+
+def below_backend_select(operation: Any) -> Any:
+    def proceed(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        return operation.redispatch(keys.remove(_C.DispatchKey.BackendSelect), *args, **kwargs)
+
+    return proceed

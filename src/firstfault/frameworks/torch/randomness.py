@@ -1,0 +1,69 @@
+"""Save and restore random generators of every kind."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+
+from firstfault.frameworks.torch import private
+
+States = list[tuple[Any, Any]]
+
+
+def framework_generators() -> list[Any]:
+    if private.cuda_in_use():
+        return [torch.default_generator, torch.cuda.default_generators[torch.cuda.current_device()]]
+    return [torch.default_generator]
+
+
+def host_generators() -> list[Any]:
+    """Python's and NumPy's. These are slow to save, so the tape does so only where they are used."""
+    numpy_random = sys.modules.get("numpy.random")
+    return [random, numpy_random] if hasattr(numpy_random, "get_state") else [random]
+
+
+def is_generator(value: object) -> bool:
+    kind = type(value)
+    if kind in (torch.Generator, random.Random):
+        return True
+    return kind.__name__ in ("Generator", "RandomState") and kind.__module__.startswith("numpy.")
+
+
+def save(generators: Iterable[Any]) -> States:
+    return [(generator, _state_of(generator)) for generator in generators]
+
+
+def restore(states: States) -> None:
+    for generator, state in states:
+        if hasattr(generator, "set_state"):
+            generator.set_state(state)
+        elif hasattr(generator, "setstate"):
+            generator.setstate(state)
+        else:
+            generator.bit_generator.state = state
+
+
+def host_generators_moved(states: States) -> list[Any]:
+    return [g for g, state in states if _comparable(_state_of(g)) != _comparable(state)]
+
+
+def _state_of(generator: Any) -> Any:
+    if hasattr(generator, "get_state"):
+        return generator.get_state()
+    return generator.getstate() if hasattr(generator, "getstate") else generator.bit_generator.state
+
+
+def _comparable(state: Any) -> Any:
+    parts = state.values() if isinstance(state, dict) else state
+    return [
+        part.tobytes()
+        if hasattr(part, "tobytes")
+        else _comparable(part)
+        if type(part) is dict
+        else part
+        for part in parts
+    ]

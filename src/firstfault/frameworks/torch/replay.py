@@ -1,0 +1,261 @@
+"""Run taped calls again, under a tracer, on values that the program never sees."""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Iterable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from firstfault.frameworks.torch import private, randomness, values
+from firstfault.frameworks.torch.encoding import Missing, Ref, decode, modules_in
+from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Kind
+from firstfault.frameworks.torch.module_habits import holder_of
+from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.recorder import Recorder
+from firstfault.frameworks.torch.sandbox import Sandbox
+from firstfault.frameworks.torch.tape import Call, dependencies
+from firstfault.frameworks.torch.tracer import Tracer, invoke
+
+_OPAQUE = (Kind.MODULE, Kind.OPAQUE)
+_FIRST_INPUTS = 64
+
+
+@contextlib.contextmanager
+def tracing(recorder: Recorder, tracer: Tracer) -> Iterator[None]:
+    earlier, recorder.tracer = recorder.tracer, tracer
+    update, recorder.update = recorder.update, None
+    try:
+        with tracer.naming, tracer.dispatch:
+            yield
+    finally:
+        recorder.tracer, recorder.update = earlier, update
+
+
+class Replay:
+    """Use inside `Watcher.aside`. With `prefer_live`, loose results that still exist are not
+    computed again, which helps where something changed them behind the tape's back."""
+
+    def __init__(
+        self, recorder: Recorder, names: Names, sandbox: Sandbox, prefer_live: bool = False
+    ) -> None:
+        self.tracer = Tracer(lambda module: names, sandbox)
+        self.error: Exception | None = None  # Of the last call that failed.
+        self.lost = False  # Some call's input was no longer held.
+        self.model_inputs: list[tuple[Tensor, Call]] = []
+        self.calls: list[Call] = []
+        self._recorder = recorder
+        self._tape = recorder.tape
+        self._sandbox = sandbox
+        self._prefer_live = prefer_live
+        self._made: dict[int, Tensor] = {}
+        self._twins: dict[int, list[Ref]] = {}
+        self._given: dict[int, bool] = {}
+
+    def run(
+        self, roots: Iterable[Call], wanted: Iterable[Ref] = (), stop_at_violation: bool = False
+    ) -> None:
+        self.calls = self._plan(list(roots), list(wanted))
+        for call in self.calls:
+            self.tracer.site = call.site
+            try:
+                self._run_call(call)
+            except Missing:
+                self.lost = True
+            except Exception as error:
+                self.error = error
+            if stop_at_violation and self.tracer.violation:
+                return
+            if not call.error_id:
+                self.tracer.violation = None
+
+    def resolve(self, ref: Ref) -> Tensor:
+        if id(ref) not in self._made:
+            self._made[id(ref)] = self._admit(ref)
+        return self._made[id(ref)]
+
+    def made(self, ref: Ref) -> Tensor | None:
+        return self._made.get(id(ref))
+
+    def _admit(self, ref: Ref) -> Tensor:
+        live: Tensor | None = ref()
+        pin = self._tape.pins.get(id(ref))
+        if live is not None and _is_trained_leaf(live):
+            self._sandbox.protect_gradient(live)
+            self.tracer.taint.admit(live, ref, owned=False)
+            return live
+        source = pin.held if pin and pin.held is not None else live
+        if source is None:
+            raise Missing
+        is_copy = bool(pin and pin.is_copy)
+        tensor = source.detach().clone() if is_copy else source.detach()
+        if source.requires_grad or (pin and pin.node):
+            tensor.requires_grad_()
+        self.tracer.taint.admit(tensor, ref, owned=is_copy)
+        return tensor
+
+    def _plan(self, roots: list[Call], wanted: list[Ref]) -> list[Call]:
+        tape = self._tape
+        calls = [call for call in tape.everything() if call.function.kind is not Kind.FROM_HOST]
+        oldest_root = min(
+            (
+                n
+                for n, step in enumerate([*tape.earlier, tape.calls])
+                if any(c in roots for c in step)
+            ),
+            default=len(tape.earlier),
+        )
+        recent = [call for step in [*tape.earlier, tape.calls][oldest_root:] for call in step]
+        current = {id(ref): call for call in recent for ref in call.outputs}
+        for pin in tape.pins.values():  # Results that a module kept in an attribute or a hook.
+            if pin.node and id(pin.ref) not in current:
+                maker = next((c for c in recent if c.sequence and pin.node[0] in c.sequence), None)
+                if maker:
+                    self._twins.setdefault(id(maker), []).append(pin.ref)
+                    current[id(pin.ref)] = maker
+
+        def is_given(ref: Ref) -> bool:
+            if id(ref) not in self._given:
+                self._given[id(ref)] = self._is_given(ref, current.get(id(ref)))
+            return self._given[id(ref)]
+
+        chosen = dependencies(calls, roots, wanted, is_given, self._twins)
+        # Whatever reads a gradient needs the passes that made it.
+        readers = [c for c in chosen if c.function.kind in (Kind.GET_GRAD, Kind.GRADIENT_EDIT)]
+        if readers:
+            step = next(s for s in [*tape.earlier, tape.calls] if readers[-1] in s)
+            earlier = step[: step.index(readers[-1])]
+            passes = [
+                c
+                for c in earlier
+                if c.function.kind in (*GRADIENT_KINDS, Kind.GET_GRAD) and not c.error_id
+            ]
+            edited = [ref for c in passes if c.function.kind is Kind.GET_GRAD for ref in c.outputs]
+            chosen = dependencies(
+                calls, [*roots, *passes], [*wanted, *edited], is_given, self._twins
+            )
+        return chosen
+
+    def _is_given(self, ref: Ref, recent_maker: Call | None) -> bool:
+        """Whether to take this tensor as it is, and not compute it again."""
+        live: Tensor | None = ref()
+        pin = self._tape.pins.get(id(ref))
+        if live is not None and _is_trained_leaf(live):
+            return isinstance(live, nn.Parameter) or not values.kinds_in(live)
+        if recent_maker is not None:
+            is_loose = recent_maker.function.kind not in (*_OPAQUE, Kind.GET_GRAD)
+            return self._prefer_live and is_loose and live is not None and not live.requires_grad
+        held = pin.held if pin and pin.held is not None else live
+        if held is None or held.requires_grad or (pin and (pin.node or pin.is_copy)):
+            return False
+        return self._prefer_live or not values.kinds_in(held)
+
+    def _run_call(self, call: Call) -> None:
+        kind, tracer = call.function.kind, self.tracer
+        args, kwargs = decode(call.args, self.resolve), decode(call.kwargs, self.resolve) or {}
+        if kind is Kind.DECORATE and args[0] is call.inputs[0]():
+            return  # The program's own tensor, which has had this done to it already.
+        if kind is Kind.MODULE:
+            args = (_undistributed(args[0]), *args[1:])
+            self._prepare_module(call, args[0], values.tensors_in([*args[1:], kwargs]))
+        for module in modules_in(args):
+            self._sandbox.protect_module(module)
+        roots = values.tensors_in(args[0]) if kind is Kind.BACKWARD else []
+        for leaf in _leaves_under(roots):
+            self._sandbox.protect_gradient(leaf)
+        self._sandbox.protect_generators(generator for generator, _ in call.random)
+        randomness.restore(list(call.random))
+        tracer.on_result = self._twin_finder(call)
+        with _as_recorded(call), tracing(self._recorder, tracer):
+            if kind is Kind.MODULE:
+                result = tracer.call_module(lambda *a, **k: invoke(call.callee, a, k), args, kwargs)
+            else:
+                result = invoke(call.callee, args, kwargs)
+        for ref, tensor in zip(call.outputs, values.tensors_in(result), strict=False):
+            if not self._given.get(id(ref)):
+                self._made[id(ref)] = tensor
+        if call.function.name == "backward":
+            self._blame_loss(roots)
+
+    def _prepare_module(self, call: Call, module: nn.Module, inputs: list[Tensor]) -> None:
+        self._sandbox.protect_module(module)
+        if call.training is not None and module.training != call.training:
+            for submodule in module.modules():
+                submodule.training = call.training
+        with contextlib.suppress(Missing):
+            for submodule, name, value in decode(call.state, self.resolve):
+                holder_of(submodule, name)[name] = value
+        if len(self.model_inputs) < _FIRST_INPUTS:
+            self.model_inputs += [(tensor.detach(), call) for tensor in inputs]
+
+    def _blame_loss(self, roots: list[Tensor]) -> None:
+        """Backward from a bad loss meets faults of its own, but they are not the first."""
+        taint = self.tracer.taint
+        origin = next(filter(None, map(taint.origin_of, roots)), None)
+        for leaf in self._sandbox.leaves if origin else ():
+            own = None if leaf.grad is None else taint.origin_of(leaf.grad)
+            if origin and own and leaf.grad is not None and own.serial >= origin.serial:
+                taint.blame(leaf.grad, origin)
+
+    def _twin_finder(self, call: Call) -> Any:
+        """Autograd numbers its nodes in order, so a kept result recurs at the same offset."""
+        refs = self._twins.get(id(call))
+        if not refs or call.sequence is None:
+            return None
+        shift = private.next_sequence_number() - call.sequence.start
+        pins = [self._tape.pins[id(ref)] for ref in refs]
+        expected = {(pin.node[0] + shift, pin.node[1]): pin for pin in pins if pin.node}
+
+        def find(result: Any) -> None:
+            with self.tracer.own_work():
+                for tensor in values.tensors_in(result):
+                    if tensor.grad_fn is not None:
+                        pin = expected.get(
+                            (private.sequence_number(tensor.grad_fn), tensor.output_nr)
+                        )
+                        if pin and (pin.held is None or pin.held.shape == tensor.shape):
+                            self._made[id(pin.ref)] = tensor
+
+        return find
+
+
+@contextlib.contextmanager
+def _as_recorded(call: Call) -> Iterator[None]:
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.set_grad_enabled(call.grad))
+        dtypes = dict(call.autocast)
+        for device in ("cpu", "cuda", "xpu"):
+            if device in dtypes or torch.is_autocast_enabled(device):
+                # Without the cache: in an open region it belongs to the program.
+                stack.enter_context(
+                    torch.autocast(
+                        device, dtypes.get(device), device in dtypes, cache_enabled=False
+                    )
+                )
+        yield
+
+
+def _is_trained_leaf(tensor: Tensor) -> bool:
+    if isinstance(tensor, nn.Parameter):
+        return True
+    return tensor.requires_grad and private.base_of(tensor) is None and tensor.grad_fn is None
+
+
+def _undistributed(module: nn.Module) -> nn.Module:
+    is_replica = isinstance(module, nn.parallel.DistributedDataParallel)
+    return module.module if is_replica else module  # type: ignore[return-value]
+
+
+def _leaves_under(roots: list[Tensor]) -> list[Tensor]:
+    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
+    seen, leaves = set(pending), [root for root in roots if root.grad_fn is None]
+    while pending:
+        node = pending.pop()
+        if isinstance(leaf := getattr(node, "variable", None), Tensor):
+            leaves.append(leaf)
+        fresh = {following for following, _ in node.next_functions if following is not None} - seen
+        seen |= fresh
+        pending += fresh
+    return leaves

@@ -1,0 +1,115 @@
+"""Undo whatever a replay does to the program's state."""
+
+from __future__ import annotations
+
+import contextlib
+import io
+import logging
+import sys
+import warnings
+from collections import deque
+from collections.abc import Iterable
+from types import TracebackType
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from firstfault.frameworks.torch import private, randomness
+
+_CONTAINERS = (list, dict, set, deque)
+_LARGEST_CONTAINER = 100_000
+
+
+class Sandbox:
+    def __init__(self) -> None:
+        self._undo = contextlib.ExitStack()
+        self._seen: set[int] = set()
+        self._gradients: dict[int, Tensor] = {}
+
+    def __enter__(self) -> Sandbox:
+        undo = self._undo
+        generators = [*randomness.framework_generators(), *randomness.host_generators()]
+        undo.callback(randomness.restore, randomness.save(generators))
+        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
+        undo.enter_context(contextlib.redirect_stderr(io.StringIO()))
+        undo.callback(logging.disable, logging.root.manager.disable)
+        logging.disable()
+        filters: list[Any] = warnings.filters  # type: ignore[assignment]
+        filters.insert(0, quiet := ("ignore", None, Warning, None, 0))
+        undo.callback(filters.remove, quiet)
+        undo.enter_context(torch.autograd.set_detect_anomaly(False))
+        undo.enter_context(torch.inference_mode(False))
+        if (
+            "torch._dynamo" in sys.modules
+        ):  # One call under a dispatch mode would stay eager for good.
+            undo.enter_context(torch.compiler.set_stance("force_eager"))
+        return self
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> None:
+        with private.without_dispatch_modes(), private.without_torch_function():
+            self._undo.close()
+
+    @property
+    def leaves(self) -> list[Tensor]:
+        return list(self._gradients.values())
+
+    def protect_module(self, root: nn.Module) -> None:
+        for module in root.modules():
+            if id(module) in self._seen:
+                continue
+            self._seen.add(id(module))
+            attributes = vars(module)
+            self.protect_generators(filter(randomness.is_generator, attributes.values()))
+            for container in (attributes, *attributes.values()):
+                if (
+                    issubclass(type(container), _CONTAINERS)
+                    and len(container) <= _LARGEST_CONTAINER
+                ):
+                    self._undo.callback(_refill, container, _contents(container))
+            for parameter in module.parameters(recurse=False):
+                self.protect_gradient(parameter)
+
+    def protect_generators(self, generators: Iterable[Any]) -> None:
+        fresh = [generator for generator in generators if id(generator) not in self._seen]
+        self._seen.update(map(id, fresh))
+        self._undo.callback(randomness.restore, randomness.save(fresh))
+
+    def protect_gradient(self, leaf: Tensor) -> None:
+        """Set the program's gradient aside, so that the replay starts from none."""
+        if leaf.requires_grad and id(leaf) not in self._gradients:
+            self._gradients[id(leaf)] = leaf
+            self._undo.callback(setattr, leaf, "grad", leaf.grad)
+            leaf.grad = None
+
+    def protect_values(self, tensor: Tensor) -> None:
+        self._undo.callback(_put_back, tensor, tensor.detach().clone(), private.version_of(tensor))
+
+
+def _contents(container: Any) -> list[Any]:
+    return list(dict.items(container) if isinstance(container, dict) else container)
+
+
+def _refill(container: Any, contents: list[Any]) -> None:
+    now = _contents(container)
+    if isinstance(container, dict):
+        now, contents_flat = (
+            [part for pair in items for part in pair] for items in (now, contents)
+        )
+    else:
+        contents_flat = contents
+    if list(map(id, now)) != list(map(id, contents_flat)):
+        container.clear()
+        (container.update if isinstance(container, dict | set) else container.extend)(contents)
+
+
+def _put_back(tensor: Tensor, saved: Tensor, version: int) -> None:
+    """A changed version would break a backward pass that the program has yet to run."""
+    with torch.inference_mode(tensor.is_inference()):
+        if tensor.shape == saved.shape:
+            tensor.data.copy_(saved)
+        else:
+            tensor.data = saved
+    private.set_version(tensor, version)

@@ -1,0 +1,160 @@
+"""Describe a tensor that was bad before the step: data, a parameter or a buffer."""
+
+from __future__ import annotations
+
+import time
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.encoding import Ref
+from firstfault.frameworks.torch.functions import Kind
+from firstfault.frameworks.torch.loaders import Batch
+from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.recorder import Recorder, parameters_of
+from firstfault.frameworks.torch.replay import tracing
+from firstfault.frameworks.torch.sandbox import Sandbox
+from firstfault.frameworks.torch.taint import Found, Origin
+from firstfault.frameworks.torch.tracer import Tracer, invoke
+from firstfault.observations.common import Maker
+from firstfault.observations.nonfinite import Source, SourceKind
+from firstfault.watch import numpy_errors, sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.watcher import Watcher
+
+RELOAD_SECONDS = 2.0
+_MOST_RELOADS = 500
+_MOVES = (
+    "to",
+    "cuda",
+    "cpu",
+    "float",
+    "half",
+    "bfloat16",
+    "double",
+    "long",
+    "contiguous",
+    "pin_memory",
+)
+
+
+def describe(
+    watcher: Watcher, recorder: Recorder, names: Names, origin: Origin, *, reload: bool
+) -> Source | None:
+    """None if the tensor is only outside because we did not see it being made."""
+    found = origin.found
+    assert found is not None
+    local = values.floats(found.tensor)
+    assert local is not None
+    bad = replace(
+        values.bad_value(found.tensor), element=found.element, value=local[found.element].item()
+    )
+    named, live = names.tensor(found.tensor), found.ref() if found.ref else found.tensor
+    entered, place = origin.entered or (None, found.place)
+    source = Source(
+        kind=SourceKind.INPUT,
+        name=named.name if named else None if live is None else names.variable(live),
+        bad=bad,
+        used_at=place.maker().location if place else None,
+    )
+    if named and named.role == "buffer":
+        return replace(source, kind=SourceKind.BUFFER)
+    if (named and named.role == "parameter") or (
+        live is not None and watcher.parameters.last_write(live)
+    ):
+        parameter = named.tensor if named else live
+        assert parameter is not None
+        return replace(
+            source,
+            kind=SourceKind.PARAMETER,
+            maker=watcher.parameters.last_write(parameter),
+            creation=watcher.parameters.creation(named.module, named.attribute) if named else None,
+            finite_at_step=_finite_at(watcher, parameter),
+        )
+    maker = recorder.tape.maker_of(found.ref) if found.ref else None
+    batch = batch_of(watcher, recorder, found.ref, found.tensor)
+    pin = recorder.tape.pins.get(id(found.ref))
+    computed = (maker and maker.function.kind in (Kind.MODULE, Kind.OPAQUE)) or (pin and pin.node)
+    if not batch and (
+        computed or (recorder.tape.blind and not maker) or (not found.ref and not found.place)
+    ):
+        return None
+    source = replace(
+        source,
+        entered=entered,
+        entered_module=names.module(place.module)
+        if entered and place and place.module is not None
+        else None,
+        maker=Maker(maker.function.name, sites.location_of(maker.site))
+        if maker and not batch
+        else None,
+        numpy_warning=watcher.numpy_warnings.last,
+        early_birth=watcher.suspicions.early_birth,
+    )
+    return _from_loader(source, batch, found, recorder, names, reload) if batch else source
+
+
+def batch_of(
+    watcher: Watcher, recorder: Recorder, ref: Ref | None, tensor: Tensor | None = None
+) -> Batch | None:
+    """The loader's batch that this tensor is part of, or was moved from."""
+    while ref is not None:
+        if batch := next(
+            (b for b in reversed(watcher.batches) if b.field_of(ref) is not None), None
+        ):
+            return batch
+        maker = recorder.tape.maker_of(ref)
+        is_move = maker and maker.function.name in _MOVES and maker.inputs
+        ref = maker.inputs[0] if maker and is_move else None
+    if tensor is not None and values.dense(tensor) is tensor:
+        key = private.storage_key(tensor)
+        for batch in reversed(watcher.batches):
+            parts = (values.dense(part) for ref in batch.tensors if (part := ref()) is not None)
+            if any(part is not None and private.storage_key(part) == key for part in parts):
+                return batch
+    return None
+
+
+def _finite_at(watcher: Watcher, parameter: Tensor) -> int | None:
+    ledgers = watcher.updates.ledgers
+    owners = (o for o in ledgers.keys() if any(p is parameter for p in parameters_of(o)))  # noqa: SIM118
+    ledger = ledgers.get(next(owners, None)) or (
+        watcher.updates.latest if not len(ledgers) else None
+    )
+    return ledger.last_finite(parameter) if ledger else None
+
+
+def _from_loader(
+    source: Source, batch: Batch, found: Found, recorder: Recorder, names: Names, reload: bool
+) -> Source:
+    position = batch.position_of(source.bad.shape, found.element)
+    source = replace(source, sample=batch.sample(position))
+    if not reload or batch.indices is None or batch.feed.dataset() is None:
+        return source
+    # The fault may lie in the sample, or in how the batch is put together.
+    choices = (
+        [batch.indices] if position is None else [[batch.indices[position]]] * 7 + [batch.indices]
+    )
+    deadline, tries = time.monotonic() + RELOAD_SECONDS, 0
+    with Sandbox():
+        while tries < _MOST_RELOADS and time.monotonic() < deadline:
+            tracer = Tracer(lambda module: names, None)
+            indices, tries = choices[tries % len(choices)], tries + 1
+            try:
+                with numpy_errors.recording() as errors, tracing(recorder, tracer):
+                    loaded = invoke(batch.feed.load, [indices], {})
+            except Exception:
+                break
+            origins = (tracer.taint.origin_of(tensor) for tensor in values.tensors_in(loaded))
+            if origin := min(filter(None, origins), key=lambda o: o.rank, default=None):
+                return replace(
+                    source,
+                    reloaded=origin.birth,
+                    reload_numpy_error=errors[0] if errors and not origin.birth else None,
+                    stored_bad=not errors and not origin.birth,
+                    reload_tries=tries,
+                )
+    return replace(source, reload_tries=tries)

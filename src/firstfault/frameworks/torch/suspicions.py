@@ -1,0 +1,298 @@
+"""Non-finite values that ruin no weight: in an evaluation, a skipped update or a buffer."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections import Counter, deque
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+from weakref import ref as weak
+
+from torch import Tensor
+
+from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.encoding import Ref
+from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Kind
+from firstfault.frameworks.torch.recorder import Recorder
+from firstfault.frameworks.torch.tape import Call, dependencies
+from firstfault.observations.common import Maker
+from firstfault.watch import sites
+from firstfault.watch.verdicts import Weight, tested_nearby
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.investigation import Diagnosis, Investigation
+    from firstfault.frameworks.torch.updates import Reading, Update
+    from firstfault.frameworks.torch.watcher import Watcher
+
+_FREE_ATTEMPTS = 3  # After these, a place that yields no finding is replayed ever more rarely.
+_PROBED_OUTPUTS = 2
+_MOST_UNREAD_PROBES = 32
+_SET_UP_CHECKS = 200
+_SKIPS_IN_A_ROW = 8
+_UNSEEN = "The program was not seen to print it, test it or train on it."
+
+
+class Suspicions:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._attempts: Counter[object] = Counter()
+        self._last: dict[object, Diagnosis] = {}
+        self._tested: deque[tuple[Ref, int]] = deque(maxlen=8)
+        self._accounted: deque[Ref] = deque(maxlen=256)  # Values whose cause has been looked for.
+        self._probes: list[tuple[Recorder, Call, Ref, Tensor]] = []
+        self._whole_sample: str | None = None
+        self._set_up_checks = 0
+        self._last_read: tuple[Ref, int] | None = None
+        self.early_birth: Maker | None = None
+
+    def forget_tensors(self) -> None:
+        self._tested.clear()
+        self._accounted.clear()
+        self._probes, self._last_read = [], None
+
+    def probe(self, recorder: Recorder, call: Call, outputs: list[Tensor]) -> None:
+        """No update will check what is computed without gradients, so look for a NaN in it now."""
+        watcher = self._watcher
+        with private.without_torch_function():
+            candidates = [t for t in outputs if values.floats(t) is t and t.numel()]
+            for tensor in candidates[:_PROBED_OUTPUTS]:
+                largest = tensor.amax() if tensor.dim() else tensor  # NaN wins a maximum.
+                if watcher.like_cuda or not tensor.is_cpu:
+                    self._probes.append((recorder, call, weak(tensor), largest))
+                elif math.isnan(largest.item()):
+                    self._probes.append((recorder, call, weak(tensor), largest))
+                    break
+            else:
+                if len(self._probes) < _MOST_UNREAD_PROBES:
+                    return
+        self.settle_probes(recorder)
+
+    def settle_probes(self, recorder: Recorder) -> None:
+        if not self._probes:
+            return
+        probes, self._probes = self._probes, []
+        with self._watcher.aside():
+            numbers = values.read([probe[3] for probe in probes], together=self._watcher.like_cuda)
+            for (owner, call, ref, _), number in zip(probes, numbers, strict=True):
+                if math.isnan(number) and owner is recorder:
+                    self._on_bad_output(recorder, call, ref)
+
+    def _on_bad_output(self, recorder: Recorder, call: Call, ref: Ref) -> None:
+        inherited = self._is_accounted(dependencies(recorder.tape.calls, [call], []))
+        self._accounted.append(ref)
+        if inherited or self._was_tested(recorder):
+            return
+        found = self._hold(call.site, recorder, None, lambda i: i.value(ref), _UNSEEN, Weight.GRAVE)
+        tensor = ref()
+        if (
+            found
+            and tensor is not None
+            and tensor.dim()
+            and tensor.isnan().reshape(len(tensor), -1).all(1).any()
+        ):
+            self._whole_sample = found.finding.id
+
+    def after_operation(
+        self, recorder: Recorder, call: Call, args: Any, outputs: list[Tensor], frame: FrameType
+    ) -> None:
+        function, verdicts = call.function, self._watcher.verdicts
+        first = args[0] if args and isinstance(args[0], Tensor) else None
+        if first is None:
+            return
+        if function.kind is Kind.TEST:
+            if sites.is_users(frame):  # A library's test says nothing of what the user intends.
+                self._tested.append((weak(first), self._watcher.model_calls))
+                if verdicts.holding and self._was_tested(recorder):
+                    verdicts.drop_held()
+        elif function.is_loss:
+            if outputs and not outputs[0].requires_grad:
+                self.probe(recorder, call, outputs)
+        elif function.decides:
+            if self._whole_sample and verdicts.holding and values.NAN in values.kinds_in(first):
+                line = f" at line {call.site.line}" if call.site else ""
+                verdict = f"`{function.name}`{line} turned the NaN into an ordinary-looking answer."
+                verdicts.convict(self._whole_sample, verdict)
+        elif not self._watcher.model_calls and self._set_up_checks < _SET_UP_CHECKS:
+            self._check_set_up(call, first, outputs)
+
+    def _check_set_up(self, call: Call, first: Tensor, outputs: list[Tensor]) -> None:
+        """Data is prepared long before its bad row is drawn, and by then the tape has moved on."""
+        self._set_up_checks += 1
+        if outputs and outputs[0].is_cpu and not self._watcher.like_cuda:
+            with self._watcher.aside():
+                if values.kinds_in(outputs[0]) and (
+                    first is outputs[0] or not values.kinds_in(first)
+                ):
+                    self.early_birth = Maker(call.function.name, sites.location_of(call.site))
+
+    def after_read(self, recorder: Recorder, tensor: Tensor, result: Any, frame: FrameType) -> None:
+        self.settle_probes(recorder)
+        kind = type(result)
+        if kind is float:
+            if result < math.inf:
+                return
+        elif kind in (int, bool) or (kind is str and "nan" not in result and "inf" not in result):
+            return
+        with self._watcher.aside():
+            kinds = values.kinds_in(tensor)
+            # Minus infinity is a masked score, and infinity in an array a distance or a bound.
+            if values.NAN in kinds or (values.INF in kinds and tensor.numel() == 1):
+                self._on_bad_read(
+                    recorder, tensor, math.nan if values.NAN in kinds else math.inf, frame
+                )
+
+    def _on_bad_read(
+        self, recorder: Recorder, tensor: Tensor, value: float, frame: FrameType
+    ) -> None:
+        watcher, ref = self._watcher, weak(tensor)
+        self._last_read = (ref, watcher.model_calls)
+        if self._was_tested(recorder) or tested_nearby(frame):
+            watcher.verdicts.drop_held()
+            return
+        lineage = dependencies(recorder.tape.everything(), [], [ref])
+        kinds = {call.function.kind for call in lineage}
+        is_updated = watcher.updates.latest is not None or len(watcher.updates.ledgers) > 0
+        if is_updated and kinds & {Kind.GET_GRAD, *GRADIENT_KINDS}:
+            return  # A gradient norm, which overflows in any healthy run with a GradScaler.
+        if lineage and not self._is_accounted(lineage):
+            made = {id(output) for call in lineage for output in call.outputs}
+            trained_on = any(id(root) in made for _, root in recorder.losses)
+            if not (trained_on and is_updated):
+                watcher.updates.settle(stopping=False)
+                may_train = is_updated and any(
+                    call.grad and call.training is not False for call in lineage
+                )
+                weight = Weight.TENTATIVE if may_train and tensor.requires_grad else Weight.GRAVE
+                site = sites.user_site(frame)
+                self._hold(site, recorder, None, lambda i: i.value(ref), _UNSEEN, weight)
+                self._accounted.append(ref)
+        watcher.verdicts.listen_for(value)
+
+    def after_clean_gradients(self, recorder: Recorder, update: Update, reading: Reading) -> None:
+        if reading.buffers:
+            self._on_bad_buffers(recorder, update, reading)
+        if reading.bad_loss:
+            note = "The gradients were finite, so no weight was harmed and the program went on."
+            self._on_bad_loss(recorder, update, reading.bad_loss, note, Weight.MILD)
+
+    def after_skip(
+        self, recorder: Recorder, update: Update, reading: Reading, collapsed: bool
+    ) -> None:
+        verdicts, ledger = self._watcher.verdicts, update.ledger
+        if reading.buffers:
+            self._on_bad_buffers(recorder, update, reading)
+        ledger.skipped_bad_losses = ledger.skipped_bad_losses + 1 if reading.bad_loss else 0
+        found = None
+        if reading.bad_loss:
+            note = "The GradScaler skipped that update, and the program went on."
+            found = self._on_bad_loss(recorder, update, reading.bad_loss, note, Weight.GRAVE)
+        elif collapsed and reading.bad:
+            update.bad = reading.bad
+            found = self._hold(
+                update.site, recorder, update, lambda i: i.gradients(reading.bad), "", Weight.GRAVE
+            )
+        if found and (collapsed or ledger.skipped_bad_losses >= _SKIPS_IN_A_ROW):
+            verdicts.escalate(
+                found.finding.id,
+                "The GradScaler keeps skipping updates, and no scale cures this. The program went on.",
+            )
+
+    def _on_bad_loss(
+        self, recorder: Recorder, update: Update, loss: Ref, note: str, weight: Weight
+    ) -> Diagnosis | None:
+        lineage = dependencies(recorder.tape.calls, [], [loss])
+        self._accounted.extend(output for call in lineage[-16:] for output in call.outputs)
+        if self._was_tested(recorder):
+            return None
+        return self._hold(
+            (update.site, weight), recorder, update, lambda i: i.value(loss), note, weight
+        )
+
+    def _on_bad_buffers(self, recorder: Recorder, update: Update, reading: Reading) -> None:
+        for habits in recorder.trained.values():
+            for module, name, _ in reading.buffers:
+                habits.buffers.pop((id(module), name), None)  # It stays bad; once is enough.
+        found = self._investigate(recorder, update, lambda i: i.buffers(reading.buffers))
+        if found and found.matters:
+            verdicts = self._watcher.verdicts
+            verdicts.publish(
+                found.finding, "No weight was harmed, and the program went on.", found.birth
+            )
+            for birth in found.explains:
+                verdicts.explain(birth)
+
+    def diagnose_trial(self, recorder: Recorder, update: Update) -> Diagnosis | None:
+        if not self._is_due((update.site, "trial")):
+            return None
+        return self._investigate(recorder, update, lambda i: i.gradients(update.bad))
+
+    def last_noticed(self) -> Ref | None:
+        """A non-finite value that the program tested or read since it last called a model."""
+        now = self._watcher.model_calls
+        for ref, when in reversed(self._tested):
+            if when == now and (tensor := ref()) is not None and values.kinds_in(tensor):
+                return ref
+        return self._last_read[0] if self._last_read and self._last_read[1] == now else None
+
+    def before_failing_exit(self) -> None:
+        """The program gives up, as in `if not math.isfinite(loss): sys.exit(1)`."""
+        watcher = self._watcher
+        if not watcher.active or watcher.verdicts.stopped or not tested_nearby(sys._getframe()):
+            return
+        with watcher.aside():
+            ref = self.last_noticed()
+            found = ref and self._investigate(watcher.local.recorder, None, lambda i: i.value(ref))
+            if found:
+                watcher.verdicts.publish(found.finding, "The program tested the value and gave up.")
+
+    def _hold(
+        self,
+        place: object,
+        recorder: Recorder,
+        update: Update | None,
+        inquire: Callable[[Investigation], Diagnosis],
+        note: str,
+        weight: Weight,
+    ) -> Diagnosis | None:
+        verdicts = self._watcher.verdicts
+        found = self._last.get(place)
+        if found and verdicts.knows(found.finding.id):
+            verdicts.recurred(found.finding.id)
+            return found
+        found = self._investigate(recorder, update, inquire) if self._is_due(place) else None
+        if found is None or not found.matters:
+            return None
+        self._last[place] = found
+        verdicts.hold(found.finding, note, found.birth, weight)
+        return found
+
+    def _is_due(self, place: object) -> bool:
+        attempt = self._attempts[place] = self._attempts[place] + 1
+        return attempt <= _FREE_ATTEMPTS or attempt & (attempt - 1) == 0
+
+    def _investigate(
+        self,
+        recorder: Recorder,
+        update: Update | None,
+        inquire: Callable[[Investigation], Diagnosis],
+    ) -> Diagnosis | None:
+        from firstfault.frameworks.torch.investigation import investigate_aside
+
+        return investigate_aside(self._watcher, recorder, update, inquire)
+
+    def _is_accounted(self, lineage: list[Call]) -> bool:
+        accounted = set(map(id, self._accounted))
+        return any(
+            id(ref) in accounted for call in lineage for ref in (*call.inputs, *call.outputs)
+        )
+
+    def _was_tested(self, recorder: Recorder) -> bool:
+        """Whether the user tested a bad result. Masking the NaNs of a data set is not that."""
+        now = self._watcher.model_calls
+        recent = (
+            ref for ref, when in self._tested if when == now and id(ref) not in recorder.tape.pins
+        )
+        with self._watcher.aside():
+            return any((t := ref()) is not None and values.kinds_in(t) for ref in recent)

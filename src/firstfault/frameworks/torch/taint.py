@@ -1,0 +1,339 @@
+"""Carry each non-finite value's origin forward from operation to operation.
+
+The first infinity of a step is often a harmless mask. So nothing is blamed as it appears: every
+block of memory remembers where its NaNs and infinities came from, and the damaged tensor is asked.
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from firstfault.frameworks.torch import births, private, values
+from firstfault.frameworks.torch.encoding import Ref
+from firstfault.frameworks.torch.functions import is_loss
+from firstfault.frameworks.torch.growth import Link
+from firstfault.frameworks.torch.names import Named, Names
+from firstfault.frameworks.torch.places import Place
+from firstfault.frameworks.torch.values import INF, MINUS_INF, NAN
+from firstfault.observations.common import Maker, Shape
+from firstfault.observations.nonfinite import BadValue, Circumstance, Operation
+
+_LONGEST_CHAIN = 100_000
+
+
+class Rank(IntEnum):
+    """Where several origins meet, the lowest is blamed."""
+
+    ACCIDENT = 0
+    LOG_OF_ZERO = 1  # Often a mask, written as the logarithm of a prior.
+    OUTSIDE_MASK = 2
+    CONSTANT = 3
+
+
+class Found(NamedTuple):
+    """A bad element of a tensor that no traced operation made."""
+
+    tensor: Tensor
+    element: Shape
+    ref: Ref | None
+    place: Place | None
+
+
+@dataclass(frozen=True, slots=True)
+class Origin:
+    rank: Rank
+    serial: int
+    birth: Operation | None = None
+    found: Found | None = None
+    turned: Operation | None = None
+    chain: Link | None = None
+    entered: tuple[BadValue, Place] | None = None
+    through_loss: bool = False
+    place: Place | None = None
+
+
+@dataclass(slots=True)
+class Memory:
+    alive: Any  # A weak reference, which also keeps the address from being used again.
+    owned: bool = False
+    maker: Place | None = None
+    named: Named | None = None
+    whole: tuple[Tensor, Ref] | None = None
+    origins: dict[str, Origin] = field(default_factory=dict)
+    from_model: bool = False
+    from_backward: bool = False
+    uninitialised: bool = False
+    link: Link | None = None
+
+
+class Taint:
+    def __init__(self, names: Callable[[nn.Module | None], Names]) -> None:
+        self._names = names
+        self._memory: dict[int, Memory] = {}
+        self._serials = itertools.count()
+        self.cast_to_integer: list[Tensor] = []  # The last non-finite tensor that was.
+
+    def memory(self, tensor: Tensor) -> Memory | None:
+        local = values.dense(tensor)
+        if local is None:
+            return None
+        key = private.storage_key(local)
+        if key not in self._memory:
+            self._memory[key] = Memory(private.StorageWeakRef(local.untyped_storage()))
+        return self._memory[key]
+
+    def owns(self, tensor: Tensor) -> bool:
+        memory = self.memory(tensor)
+        return memory is None or memory.owned
+
+    def admit(self, tensor: Tensor, ref: Ref, *, owned: bool) -> None:
+        """Register an outside tensor, or our own copy of one."""
+        if memory := self.memory(tensor):
+            memory.owned |= owned
+            if memory.whole is None or memory.whole[0].numel() > tensor.numel():
+                memory.whole = (tensor, ref)
+
+    def forget_dead(self) -> None:
+        self._memory = {key: m for key, m in self._memory.items() if not m.alive.expired()}
+
+    def origin_of(self, tensor: Tensor) -> Origin | None:
+        """Of the tensor's NaNs, or else of its infinities."""
+        kinds = values.kinds_in(tensor)
+        if not kinds:
+            return None
+        origins = [
+            self._origin(tensor, kind, None) for kind in (kinds[:1] if NAN in kinds else kinds)
+        ]
+        return min(origins, key=_blame)
+
+    def blame(self, tensor: Tensor, origin: Origin) -> None:
+        if memory := self.memory(tensor):
+            memory.origins = dict.fromkeys(values.kinds_in(tensor), origin)
+
+    def note_entry(self, tensors: list[Tensor], place: Place) -> None:
+        """Where bad data meets a model, its place in the batch is plain to see."""
+        for tensor in tensors:
+            for kind in values.kinds_in(tensor):
+                origin, memory = self._origin(tensor, kind, place), self.memory(tensor)
+                if origin.found and not origin.entered and memory:
+                    bad = values.bad_value(tensor)
+                    memory.origins[kind] = replace(origin, entered=(bad, place))
+
+    def follow(
+        self,
+        operation: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        result: Any,
+        written: list[Tensor],
+        before: dict[int, Tensor],
+        place: Place,
+    ) -> None:
+        step = births.Step(operation, args, kwargs, before, place)
+        inputs = [(t, m) for t in values.tensors_in([*args, kwargs]) if (m := self.memory(t))]
+        if step.kernel == "lift_fresh":  # Python or NumPy data, which is outside data to us.
+            inputs[0][1].owned, inputs[0][1].maker = result.untyped_storage().resizable(), place
+            return
+        floating = [(t, m) for t, m in inputs if values.floats(t) is not None and step.reads(t)]
+        from_model = place.module is not None or any(
+            m.from_model or t.requires_grad for t, m in floating
+        )
+        outputs = {id(t): t for t in (*values.tensors_in(result), *written)}
+        updates = []
+        for output in outputs.values():
+            memory = self.memory(output)
+            is_written = any(output is tensor for tensor in written)
+            if memory is None or (not is_written and any(memory is m for _, m in inputs)):
+                continue  # A view in all but name.
+            memory.owned |= not is_written
+            memory.from_backward = place.backward or any(m.from_backward for _, m in floating)
+            is_copy = step.is_plain_copy and inputs
+            memory.maker = (
+                inputs[0][1].maker if is_copy and output.dtype == args[0].dtype else place
+            )
+            memory.named = self._named(*inputs[0]) if is_copy else memory.named
+            memory.uninitialised = "empty" in step.kernel or (
+                memory.uninitialised and not step.fills(output)
+            )
+            if values.floats(output) is None:
+                if step.is_plain_copy and floating and values.kinds_in(floating[0][0]):
+                    self.cast_to_integer = [floating[0][0]]
+            elif "empty" not in step.kernel:
+                peak, kinds = values.inspect(output)
+                parent = self._loudest(floating, place)
+                origins = {
+                    kind: self._explain(step, output, kind, floating, parent) for kind in kinds
+                }
+                weight = next(
+                    (n for t, m in floating if t.dim() > 1 and (n := self._named(t, m))), None
+                )
+                depth = parent.depth + 1 if parent else 0
+                link = Link(
+                    place,
+                    step.kernel,
+                    peak,
+                    parent if depth < _LONGEST_CHAIN else None,
+                    weight,
+                    depth % _LONGEST_CHAIN,
+                )
+                updates.append((memory, origins, link, step.fills(output) or not is_written))
+        for memory, origins, link, replaced in updates:
+            memory.origins = origins if replaced else {**memory.origins, **origins}
+            memory.link, memory.from_model = (
+                link,
+                from_model or (memory.from_model and not replaced),
+            )
+
+    def _named(self, tensor: Tensor, memory: Memory) -> Named | None:
+        if memory.named is None and not memory.owned:
+            memory.named = self._names(None).tensor(tensor)
+        return memory.named
+
+    @staticmethod
+    def _loudest(inputs: list[tuple[Tensor, Memory]], place: Place) -> Link | None:
+        links = [
+            m.link
+            for _, m in inputs
+            if m.link and not m.named and m.link.place.backward == place.backward
+        ]
+        return max(links, key=lambda link: link.peak, default=None)
+
+    def _explain(
+        self,
+        step: births.Step,
+        output: Tensor,
+        kind: str,
+        inputs: list[tuple[Tensor, Memory]],
+        chain: Link | None,
+    ) -> Origin:
+        local = values.floats(output)
+        assert local is not None
+        mask = unexplained = values.mask_of(local, kind)
+        inherited: dict[str, list[Origin]] = {NAN: [], INF: [], MINUS_INF: []}
+        for tensor, _ in inputs:
+            earlier = step.before.get(id(tensor), tensor)
+            for found in values.kinds_in(earlier):
+                if found == NAN and kind != NAN:
+                    continue
+                reach = step.reach(tensor, found, mask.shape)
+                if reach is None or (reach & mask).any():
+                    rows = step.selected_rows(tensor)
+                    inherited[found].append(self._origin(tensor, found, step.place, earlier, rows))
+                    unexplained = torch.zeros_like(mask) if reach is None else unexplained & ~reach
+        if "softmax" in step.kernel and inherited[INF]:
+            inherited[MINUS_INF] = []  # Only a whole row of -inf troubles softmax; one +inf does.
+        candidates = inherited[NAN] or [*inherited[INF], *inherited[MINUS_INF]]
+        if unexplained.any():
+            candidates = [*candidates, self._born(step, output, unexplained, inputs, chain)]
+        origin = min(candidates, key=_blame)
+        at_loss = is_loss(step.place.op) and not step.place.backward
+        if origin.place is not step.place and (
+            (kind == NAN and not inherited[NAN]) or (at_loss and origin.rank > Rank.LOG_OF_ZERO)
+        ):
+            here = self._born(step, output, mask, inputs, None)
+            assert here.birth
+            if self._is_mask(origin, here.birth):
+                origin = here
+            elif origin.turned is None and kind == NAN:
+                origin = replace(origin, rank=Rank.ACCIDENT, turned=here.birth)
+        return replace(origin, through_loss=True) if at_loss else origin
+
+    def _is_mask(self, origin: Origin, user: Operation) -> bool:
+        """An infinity that was put there on purpose is not the fault; its misuse is."""
+        if origin.rank is Rank.OUTSIDE_MASK and origin.found:
+            is_data = self._names(None).tensor(origin.found.tensor) is None
+            return user.circumstance is Circumstance.MASKED_ROW or not is_data
+        return origin.rank is Rank.CONSTANT
+
+    def _born(
+        self,
+        step: births.Step,
+        output: Tensor,
+        mask: Tensor,
+        inputs: list[tuple[Tensor, Memory]],
+        chain: Link | None,
+    ) -> Origin:
+        def about(tensor: Tensor) -> tuple[str | None, Maker | None]:
+            memory = self.memory(tensor)
+            named = memory and self._named(tensor, memory)
+            mask_origin = memory and memory.origins.get(MINUS_INF)
+            maker = (mask_origin and mask_origin.place) or (memory and memory.maker)
+            return named.name if named else None, maker.maker() if maker and not named else None
+
+        birth = births.describe(step, output, mask, about, self._names(step.place.module))
+        birth = replace(birth, on_gradients=any(memory.from_backward for _, memory in inputs))
+        rank = Rank.ACCIDENT
+        if birth.circumstance is Circumstance.CONSTANT:
+            rank = Rank.CONSTANT
+        elif step.kernel.startswith("log") and birth.result.value < 0:
+            rank = Rank.LOG_OF_ZERO
+        return Origin(rank, next(self._serials), birth=birth, chain=chain, place=step.place)
+
+    def _origin(
+        self,
+        tensor: Tensor,
+        kind: str,
+        place: Place | None,
+        earlier: Tensor | None = None,
+        rows: Tensor | None = None,
+    ) -> Origin:
+        memory = self.memory(tensor)
+        local = values.floats(tensor if earlier is None else earlier)
+        assert memory is not None and local is not None
+        if kind in memory.origins and (rows is None or memory.owned):
+            return memory.origins[kind]
+        mask = values.mask_of(local, kind)
+        if rows is not None and (mask & rows).any():
+            mask = mask & rows
+        if memory.uninitialised and memory.maker:
+            birth = Operation(
+                kernel="empty",
+                result=values.bad_value(local, mask),
+                circumstance=Circumstance.UNINITIALISED,
+                **memory.maker.describe(self._names(memory.maker.module)),
+            )
+            origin = Origin(Rank.ACCIDENT, next(self._serials), birth=birth)
+        else:
+            element = values.first_true(mask)
+            whole, ref = memory.whole or (tensor, None)
+            named = self._named(tensor, memory)
+            whole = named.tensor if named and named.role != "attribute" else whole
+            within = _element_in(whole, tensor, element)
+            found = (
+                Found(tensor, element, None, place)
+                if within is None
+                else Found(whole, within, ref, place)
+            )
+            rank = Rank.OUTSIDE_MASK if kind == MINUS_INF else Rank.ACCIDENT
+            if kind != NAN and not tensor.dim() and not named:
+                rank = Rank.CONSTANT
+            origin = Origin(rank, -1, found=found)  # It was there before anything else was born.
+        memory.origins[kind] = origin
+        return origin
+
+
+def _blame(origin: Origin) -> tuple[int, int]:
+    return origin.rank, origin.serial
+
+
+def _element_in(whole: Tensor, view: Tensor, element: Shape) -> Shape | None:
+    """The same element of memory, as an element of `whole`."""
+    if whole is view:
+        return element
+    if values.floats(whole) is not whole or values.floats(view) is not view:
+        return None
+    offset = view.storage_offset() - whole.storage_offset()
+    offset += sum(at * stride for at, stride in zip(element, view.stride(), strict=True))
+    found = [0] * whole.dim()
+    for dim in sorted(range(whole.dim()), key=whole.stride, reverse=True):
+        if whole.stride(dim) and whole.shape[dim] > 1:
+            found[dim], offset = divmod(offset, whole.stride(dim))
+    inside = not offset and all(0 <= at < size for at, size in zip(found, whole.shape, strict=True))
+    return tuple(found) if inside else None

@@ -1,0 +1,263 @@
+"""The outermost calls of the last few steps, and the outside tensors that entered them."""
+
+from __future__ import annotations
+
+import weakref
+from collections import deque
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.encoding import Ref, encode
+from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Function, Kind
+from firstfault.frameworks.torch.randomness import States
+from firstfault.watch.sites import Site
+
+BUDGET_BYTES = 128 * 2**20  # Accelerator memory counts double.
+MOST_CALLS = 8192
+_LEAST_CHARGE = BUDGET_BYTES // 1024  # Caps the number of small tensors too.
+_LARGEST_COPY = 16 * 2**20
+_ALWAYS_COPIED = 64 * 2**10
+_EARLIER_STEPS = 2
+_FIRST_SWEEP = 1024
+_RECENT_CALLS = 256
+_RECENT_GRADIENT_CALLS = 128
+_MOST_LASTING = 256
+
+
+class Call:
+    __slots__ = (
+        *("args", "autocast", "callee", "error_id", "function", "grad", "inputs", "kwargs"),
+        *("outputs", "random", "sequence", "site", "state", "training", "writes"),
+    )
+
+    def __init__(self, callee: Any, function: Function, site: Site | None) -> None:
+        self.callee = callee
+        self.function = function
+        self.site = site
+        self.grad = torch.is_grad_enabled()
+        self.autocast = _autocast() if private.any_autocast_enabled() else ()
+        self.args: Any = ()
+        self.kwargs: Any = None
+        self.inputs: list[Ref] = []
+        self.outputs: list[Ref] | tuple[()] = ()
+        self.writes: list[Ref] | tuple[()] = ()
+        self.random: States | tuple[()] = ()
+        self.state: Any = ()  # A module's changing attributes, before the call.
+        self.training: bool | None = None
+        self.sequence: range | None = None  # Of the autograd nodes that it made.
+        self.error_id: int | None = None
+
+
+def _autocast() -> tuple[tuple[str, torch.dtype], ...]:
+    devices = (device for device in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(device))
+    return tuple((device, torch.get_autocast_dtype(device)) for device in devices)
+
+
+@dataclass(slots=True)
+class Pin:
+    """Keeps an outside tensor's values for a replay."""
+
+    ref: Ref
+    step: int
+    held: Tensor | None = None
+    charge: int = 0
+    is_copy: bool = False
+    node: tuple[int, int] | None = None  # Sequence number and output, if autograd made it.
+
+
+class Tape:
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.earlier: deque[list[Call]] = deque(maxlen=_EARLIER_STEPS)
+        self.pins: dict[int, Pin] = {}
+        self.aliases: dict[int, tuple[Ref, Ref]] = {}
+        self.lasting: list[Call] = []  # Set-up calls whose results outlived the first step.
+        self.blind = False  # Something in this step ran where we stand aside.
+        self.cut = False
+        self._known: dict[int, Ref] = {}
+        self._step = 0
+        self._charged = 0
+        self._sweep_at = _FIRST_SWEEP
+        self._inputs: list[Ref] = []
+        self._may_copy = True
+        self._lost_input = False
+
+    def capture(self, call: Call, args: Any, kwargs: Any) -> None:
+        self._inputs, self._lost_input = call.inputs, False
+        # Indexing may touch a sliver of a large array; a copy would cost far more.
+        self._may_copy = call.function.name != "index"
+        call.args = encode(args, self._refer)
+        if kwargs:
+            call.kwargs = encode(kwargs, self._refer)
+
+    def capture_state(self, value: Any) -> Any:
+        self._inputs = []
+        return encode(value, self._refer)
+
+    def append(self, call: Call) -> None:
+        if len(self.calls) >= self._sweep_at:
+            self._sweep()
+        self.calls.append(call)
+
+    def produced(self, call: Call, outputs: Iterable[Tensor]) -> None:
+        call.outputs = refs = [weakref.ref(tensor) for tensor in outputs]
+        # Where the call might not replay, its results are pinned like outside tensors.
+        if call.function.kind is not Kind.FROM_HOST and not (
+            self._lost_input and not call.sequence
+        ):
+            for ref in refs:
+                self._known[id(ref)] = ref
+
+    def before_write(self, base: Tensor, written: int) -> None:
+        """Keep an outside tensor's old values, unless that costs much more than the write."""
+        pin = self.pins.get(id(weakref.ref(base)))
+        if pin is None or pin.held is None or pin.is_copy or pin.step != self._step:
+            return
+        size = base.numel() * base.element_size()
+        if size <= _ALWAYS_COPIED or (size <= _LARGEST_COPY and 4 * written >= base.numel()):
+            pin.held, pin.is_copy = pin.held.detach().clone(), True
+
+    def base_of(self, tensor: Tensor) -> Tensor:
+        """The tensor whose memory this view or alias shares."""
+        while True:
+            base = private.base_of(tensor)
+            if base is None and (alias := self.aliases.get(id(weakref.ref(tensor)))):
+                base = alias[1]()
+            if base is None:
+                return tensor
+            tensor = base
+
+    def end_step(self) -> None:
+        if self._step == 0:
+            self._keep_lasting(self.calls)
+        self._sweep_at = max(_FIRST_SWEEP, min(2 * len(self.calls), 2 * MOST_CALLS))
+        self.earlier.append(self.calls)
+        self.calls, self._known, self.aliases = [], {}, {}
+        self.blind = self.cut = False
+        self._step += 1
+        self._release(lambda pin: pin.step < self._step - _EARLIER_STEPS)
+
+    def everything(self) -> list[Call]:
+        return [call for calls in (*self.earlier, self.calls) for call in calls]
+
+    def maker_of(self, ref: Ref) -> Call | None:
+        """The last call that computed or wrote this tensor."""
+        for call in reversed([*self.lasting, *self.everything()]):
+            passed_through = any(ref is other for other in call.inputs)
+            if any(ref is other for other in (call.writes if passed_through else call.outputs)):
+                return call
+        return None
+
+    def _refer(self, tensor: Tensor) -> Ref:
+        ref = weakref.ref(tensor)
+        self._inputs.append(ref)
+        if id(ref) not in self._known:
+            self._known[id(ref)] = ref
+            if not isinstance(tensor, torch.nn.Parameter):
+                with private.without_torch_function():
+                    self._pin(tensor, ref)
+        return ref
+
+    def _pin(self, tensor: Tensor, ref: Ref) -> None:
+        earlier = self.pins.pop(id(ref), None)
+        self._charged -= earlier.charge if earlier else 0
+        pin = Pin(ref, self._step, charge=_LEAST_CHARGE)
+        if values.dense(tensor) is tensor:
+            size = tensor.numel() * tensor.element_size() * (1 if tensor.is_cpu else 2)
+            if tensor.requires_grad and (node := _node_of(tensor)) is not None:
+                pin.node = (private.sequence_number(node), tensor.output_nr)
+                tensor = tensor.detach()  # Or we would keep its whole graph.
+            storage = tensor.untyped_storage()
+            # Borrowed memory (NumPy's, a worker's, a mapped file's) must be free to go, and a
+            # view must not keep a much larger whole.
+            if storage.resizable() and storage.nbytes() <= BUDGET_BYTES >= size:
+                pin.held = tensor
+            elif size <= _LARGEST_COPY and self._may_copy and not earlier:
+                pin.held, pin.is_copy = tensor.detach().clone(), True
+            if pin.held is not None:
+                pin.charge = max(size, _LEAST_CHARGE)
+        self._lost_input |= pin.held is None and earlier is None
+        self._charged += pin.charge
+        self._release(lambda _: self._charged > BUDGET_BYTES)
+        self.pins[id(ref)] = pin
+
+    def _release(self, should_go: Callable[[Pin], bool]) -> None:
+        while self.pins and should_go(oldest := next(iter(self.pins.values()))):
+            self._charged -= self.pins.pop(id(oldest.ref)).charge
+
+    def _sweep(self) -> None:
+        """No update has come for a while: drop the calls that nothing can need any more."""
+        calls = self.calls
+        gradient_calls = [call for call in calls if call.function.kind in GRADIENT_KINDS]
+        roots = [*gradient_calls[-_RECENT_GRADIENT_CALLS:], *calls[-_RECENT_CALLS:]]
+        with private.without_torch_function():
+            pending = [
+                ref for call in calls if call.grad for ref in call.outputs if _needs_grad(ref)
+            ]
+        kept = dependencies(calls, roots, pending)
+        if self._step == 0:
+            self._keep_lasting(calls)
+        if len(kept) > MOST_CALLS:
+            self.cut = True
+            kept = kept[-(MOST_CALLS if any(map(_is_training, kept[-8:])) else _RECENT_CALLS) :]
+        self.calls = kept
+        self._sweep_at = max(_FIRST_SWEEP, 2 * len(kept))
+        refs = [ref for call in kept for ref in (*call.inputs, *call.outputs)]
+        used = {id(ref) for ref in refs}
+        self._known = {key: ref for key, ref in self._known.items() if key in used}
+        self.aliases = {key: pair for key, pair in self.aliases.items() if pair[0]() is not None}
+
+    def _keep_lasting(self, calls: list[Call]) -> None:
+        if self.lasting:
+            return
+        for call in calls:
+            if len(self.lasting) < _MOST_LASTING and any(ref() is not None for ref in call.outputs):
+                brief = Call(None, call.function, call.site)
+                brief.inputs, brief.outputs, brief.writes = call.inputs, call.outputs, call.writes
+                self.lasting.append(brief)
+
+
+def dependencies(
+    calls: list[Call],
+    roots: Iterable[Call],
+    wanted: Iterable[Ref],
+    is_given: Callable[[Ref], bool] = lambda ref: False,
+    also_makes: dict[int, list[Ref]] | None = None,
+) -> list[Call]:
+    """The roots, and the calls that they and the wanted tensors depend on, in order."""
+    chosen = {id(call) for call in roots}
+    needed = {id(ref) for ref in wanted}
+    expanded: set[int] = set()
+    size = -1
+    # A write to a view may come after the call that shows the view is needed, so go round again.
+    while size != len(expanded):
+        size = len(expanded)
+        for call in reversed(calls):
+            if id(call) in expanded:
+                continue
+            made = (*call.outputs, *call.writes, *(also_makes or {}).get(id(call), ()))
+            if id(call) in chosen or (not call.error_id and any(id(r) in needed for r in made)):
+                expanded.add(id(call))
+                needed.update(id(ref) for ref in call.inputs if not is_given(ref))
+    return [call for call in calls if id(call) in expanded]
+
+
+def _node_of(tensor: Tensor) -> Any:
+    try:
+        return tensor.grad_fn
+    except RuntimeError:  # A view that was made under no_grad and then changed.
+        return None
+
+
+def _needs_grad(ref: Ref) -> bool:
+    tensor = ref()
+    return tensor is not None and tensor.requires_grad
+
+
+def _is_training(call: Call) -> bool:
+    return call.grad

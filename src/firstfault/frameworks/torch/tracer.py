@@ -1,0 +1,283 @@
+"""Watch every operation, in a replay or under --deep, and know where each one ran."""
+
+from __future__ import annotations
+
+import sys
+from collections import Counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from types import CodeType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from firstfault.frameworks.torch import lookups, private, values
+from firstfault.frameworks.torch.functions import Kind, classify
+from firstfault.frameworks.torch.lookups import Lookup
+from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.places import Place
+from firstfault.frameworks.torch.recorder import caller_of_mode
+from firstfault.frameworks.torch.sandbox import Sandbox
+from firstfault.frameworks.torch.taint import Taint
+from firstfault.watch import sites
+
+_MOST_LINES = 3
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
+_RUNNING_STATISTICS = ("running_mean", "running_var")  # BatchNorm writes these without saying so.
+
+
+class ActiveModule(NamedTuple):
+    module: nn.Module
+    call: int
+    task: int
+    kwargs: dict[str, Any]
+
+
+class Violation(NamedTuple):
+    lookup: Lookup
+    place: Place
+    modules: tuple[ActiveModule, ...]
+
+
+def invoke(callee: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """A replay calls through this, which marks where its stack ends and the live one begins."""
+    return callee(*args, **kwargs)
+
+
+_BOUNDARIES: tuple[CodeType, ...] = (invoke.__code__, private.ENGINE_CODE)
+
+
+class Tracer:
+    def __init__(self, names: Callable[[nn.Module | None], Names], sandbox: Sandbox | None) -> None:
+        self.sandbox = sandbox  # None while the program itself is running.
+        self.taint = Taint(names)
+        self.naming = _Naming(self)
+        self.dispatch = _Dispatch(self)
+        self.site: sites.Site | None = None  # Of the taped call that is being replayed.
+        self.on_result: Callable[[Any], None] | None = None
+        self.violation: Violation | None = None
+        self.clipped: list[Violation] = []
+        self.failed_operands: list[Tensor] = []
+        self.own_error: Exception | None = None
+        self.op: str | None = None
+        self._modules: list[ActiveModule] = []
+        self._calls: Counter[int] = Counter()
+        self._nodes: dict[int, Place] = {}
+        self._earlier_nodes: dict[int, Place] = {}
+
+    def end_step(self) -> None:
+        self._earlier_nodes, self._nodes = self._nodes, {}
+        self._calls.clear()
+        self.taint.forget_dead()
+
+    def calls_of(self, module: nn.Module) -> int:
+        return self._calls[id(module)]
+
+    def call_module(self, callee: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        module, task = args[0], private.backward_task()
+        self._calls[id(module)] += task < 0
+        with self.own_work():
+            if self.sandbox:
+                self.sandbox.protect_module(module)
+            if not self._modules:
+                place = replace(self.here("forward"), module=module)
+                self.taint.note_entry(values.tensors_in([*args[1:], kwargs]), place)
+        self._modules.append(ActiveModule(module, self._calls[id(module)], task, kwargs))
+        try:
+            return callee(*args, **kwargs)
+        finally:
+            self._modules.pop()
+
+    def unnamed(self, forward: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
+        """`forward` without the naming mode, where that would turn its fused path off."""
+        if module.training:
+            return forward
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            place = private.lift_function_mode(self.naming)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                private.insert_function_mode(self.naming, place)
+
+        return call
+
+    def name_next_node(self, name: str) -> None:
+        self._nodes[private.next_sequence_number()] = replace(self.here(name), op=name)
+
+    def name_nodes_since(self, first: int, op: str) -> None:
+        unnamed = [n for n in range(first, private.next_sequence_number()) if n not in self._nodes]
+        if unnamed:
+            self._nodes.update(dict.fromkeys(unnamed, self.here(op)))
+
+    def here(self, kernel: str) -> Place:
+        lines, library = _stack()
+        node = private.running_node()
+        active = self._modules[-1] if self._modules else None
+        if node is not None and not (active and active.task == private.backward_task()):
+            kind = type(node).__name__
+            custom = (
+                isinstance(node, torch.autograd.function.BackwardCFunction)
+                and "Checkpoint" not in kind
+            )
+            if custom or not (lines and torch.is_grad_enabled()):  # Else a checkpoint recomputes.
+                return self._in_backward(node, kernel, lines, library)
+        if self.site and self.site not in lines:
+            lines.append(self.site)
+        module, call = (active.module, active.call) if active else (None, 1)
+        return Place(self.op or kernel, tuple(lines), module, call, library)
+
+    def _in_backward(
+        self, node: Any, kernel: str, lines: list[sites.Site], library: sites.Site | None
+    ) -> Place:
+        number = private.sequence_number(node)
+        forward = self._nodes.get(number) or self._earlier_nodes.get(number)
+        if forward is None:  # Made outside the trace, or only adding a gradient to `.grad`.
+            name = node.name().rpartition(":")[2].partition("Backward")[0].lower()
+            forward = Place(name or kernel, (self.site,) if self.site else ())
+        return replace(
+            forward,
+            lines=(*lines[:1], *forward.lines),
+            library=library or forward.library,
+            backward=True,
+            hand_written=bool(lines),
+        )
+
+    @contextmanager
+    def own_work(self) -> Iterator[None]:
+        """An odd tensor may defeat us. That loses part of a trail; it must not end the run."""
+        try:
+            with private.without_torch_function(), private.without_dispatch_modes():
+                yield
+        except Exception as error:
+            self.own_error = error
+
+    def check_lookups(self, found: list[Lookup], op: str) -> None:
+        for lookup in found:
+            if lookup.clipped:
+                self.clipped.append(Violation(lookup, self.here(op), tuple(self._modules)))
+            elif lookup.violations().any():
+                self.violation = Violation(lookup, self.here(op), tuple(self._modules))
+                return
+
+    def operate(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not hasattr(operation, "overloadpacket"):  # A higher-order operator.
+            return operation(*args, **kwargs)
+        kernel = operation.overloadpacket.__name__
+        written = _written(operation, kernel, args, kwargs)
+        if self.sandbox:
+            if operation.namespace in _COLLECTIVES:
+                raise RuntimeError("a replay never enters a collective")
+            if private.is_composite(operation):  # Arrives whole when its inputs skip autograd.
+                with self.dispatch:
+                    return private.run_composite(operation, args, kwargs)
+            if kernel in lookups.KERNELS:
+                self._refuse_bad_index(kernel, args)
+            if outside := [tensor for tensor in written if not self.taint.owns(tensor)]:
+                if not self._modules and private.backward_task() < 0:
+                    return outside[0] if private.schema_of(operation).returns else None
+                for tensor in outside:
+                    self.sandbox.protect_values(tensor)
+        before = {}
+        with self.own_work():
+            before = {id(t): t.detach().clone() for t in written if values.floats(t) is not None}
+        try:
+            result = operation(*args, **kwargs)
+        except Exception:
+            self.failed_operands = values.tensors_in([*args, kwargs])
+            raise
+        if not operation.is_view or kernel == "lift_fresh":
+            with self.own_work():
+                place = self.here(kernel.strip("_"))
+                self._nodes.setdefault(private.next_sequence_number() - 1, place)
+                self.taint.follow(operation, args, kwargs, result, written, before, place)
+        return result
+
+    def _refuse_bad_index(self, kernel: str, args: Any) -> None:
+        earlier = self.violation
+        with self.own_work():
+            self.check_lookups(lookups.of_kernel(kernel, args), kernel)
+        if self.violation is not earlier:
+            raise IndexError("index out of range")
+
+
+class _Dispatch(private.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()
+        self._tracer = tracer
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import Dynamo, which takes seconds. We force eager instead.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        with private.without_torch_function():
+            return self._tracer.operate(func, args, kwargs or {})
+
+
+class _Naming(TorchFunctionMode):
+    """Kernels have names like `addmm`. This notes the function that the user called."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tracer, function, kwargs = self._tracer, classify(func), kwargs or {}
+        relay = sites.relay_for(caller_of_mode(sys._getframe(1)))
+        if function.kind in (Kind.IGNORED, Kind.BACKWARD):
+            return relay(func, args, kwargs)
+        outer, tracer.op = tracer.op, function.name
+        first = private.next_sequence_number()
+        try:
+            if tracer.sandbox and function.name in ("one_hot", "index", "index_put"):
+                with tracer.own_work():
+                    tracer.check_lookups(
+                        lookups.of_function(function.name, args, kwargs), function.name
+                    )
+                if tracer.violation and tracer.violation.place.op == "one_hot" == function.name:
+                    raise IndexError("class out of range")
+            result = relay(func, args, kwargs)
+            tracer.name_nodes_since(first, function.name)
+            if tracer.on_result:
+                tracer.on_result(result)
+            return result
+        finally:
+            tracer.op = outer
+
+
+def _stack() -> tuple[list[sites.Site], sites.Site | None]:
+    """The user's lines, and the library's line if that lies further in."""
+    lines: list[sites.Site] = []
+    library = None
+    for frame in sites.frames_from(sys._getframe(2)):
+        code = frame.f_code
+        if code is _BOUNDARIES[0] or code is _BOUNDARIES[1] or len(lines) == _MOST_LINES:
+            break
+        owner = sites.owner(code.co_filename)
+        if owner != sites.PLUMBING and not sites.is_relay(code):
+            if owner == sites.USER:
+                lines.append(sites.site_of(frame))
+            elif not lines and library is None:
+                library = sites.site_of(frame)
+    return lines, library
+
+
+def _written(operation: Any, kernel: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    schema = private.schema_of(operation)
+    updates_statistics = "batch_norm" in kernel and "backward" not in kernel
+    if not schema.is_mutable and not updates_statistics:
+        return []
+    given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
+    updates_statistics &= bool(given.get("training"))
+    changed = [
+        given.get(argument.name)
+        for argument in schema.arguments
+        if (argument.alias_info and argument.alias_info.is_write)
+        or (updates_statistics and argument.name in _RUNNING_STATISTICS)
+    ]
+    return values.tensors_in(changed)

@@ -1,0 +1,226 @@
+"""Ties the parts of the adapter together, one per process."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firstfault.frameworks.torch import private
+from firstfault.frameworks.torch.identity import IdentityMap
+from firstfault.frameworks.torch.index_guard import IndexGuard
+from firstfault.frameworks.torch.loaders import RECENT_BATCHES, Batch
+from firstfault.frameworks.torch.manual_updates import ManualUpdates
+from firstfault.frameworks.torch.module_habits import Habits
+from firstfault.frameworks.torch.provenance import Provenance
+from firstfault.frameworks.torch.recorder import Recorder
+from firstfault.frameworks.torch.suspicions import Suspicions
+from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.updates import Updates
+from firstfault.watch import pulse
+from firstfault.watch.numpy_errors import ShownWarnings
+from firstfault.watch.process import Process
+from firstfault.watch.verdicts import Verdicts
+
+_CALLS_PER_MEMORY_SAMPLE = 4  # In a loop with no update.
+
+
+class _PerThread(threading.local):
+    def __init__(self, watcher: Watcher) -> None:
+        self.recorder = Recorder(watcher)
+        self.mode_remover: _ModeRemover | None = None
+        watcher.recorders.add(self.recorder)
+
+
+class _ModeRemover:
+    """Takes the mode off when its thread ends; PyTorch would do so after Python has let go."""
+
+    def __init__(self, recorder: Recorder) -> None:
+        self._recorder = recorder
+
+    def __del__(self) -> None:
+        self._recorder.stop()
+
+
+class Watcher:
+    def __init__(self, process: Process) -> None:
+        self.process = process
+        self.active = True
+        self.like_cuda = process.settings.like_cuda
+        self.verdicts = Verdicts(process)
+        self.numpy_warnings = ShownWarnings()
+        self.habits: IdentityMap[Habits] = IdentityMap()
+        self.parameters = Provenance()
+        self.batches: deque[Batch] = deque(maxlen=RECENT_BATCHES)
+        self.updates = Updates(self)
+        self.manual = ManualUpdates(self)
+        self.suspicions = Suspicions(self)
+        self.guard = IndexGuard(self)
+        self.deep: Any = None
+        self.recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
+        self.local = _PerThread(self)
+        self.compiled = False
+        self._cuda_seen = False
+        self._calls_since_update = 0
+
+    @property
+    def step(self) -> int:
+        return self.process.pulse.cells[pulse.STEP]
+
+    @property
+    def model_calls(self) -> int:
+        return self.process.pulse.cells[pulse.MODEL_CALLS]
+
+    def start(self) -> None:
+        process = self.process
+        process.on_exception.append(self._on_exception)
+        process.on_failure.append(self.suspicions.before_failing_exit)
+        process.on_end.append(self._finish)
+        process.on_detach.append(self.retire)
+        process.on_fork.append(self._after_fork)
+        process.channel.send("runtime", cuda=torch.version.cuda, hip=torch.version.hip)
+        if self.like_cuda:
+            self.guard.install("CPU")
+        private.when_cuda_starts(self._on_cuda)
+        self.adopt_thread(self.local.recorder)
+        self.consider_deep()
+
+    def adopt_thread(self, recorder: Recorder) -> None:
+        recorder.start()
+        if threading.current_thread() is not threading.main_thread():
+            self.local.mode_remover = _ModeRemover(recorder)
+
+    def retire(self) -> None:
+        """Do nothing more in this process."""
+        self.active = False
+        self.local.recorder.stop()
+        if self.deep:
+            self.deep.stop()
+        self.forget_tensors()
+
+    def forget_tensors(self) -> None:
+        for recorder in list(self.recorders):
+            recorder.forget()
+        self.batches.clear()
+        self.parameters.forget_tensors()
+        self.manual.forget_tensors()
+        self.suspicions.forget_tensors()
+
+    @contextmanager
+    def aside(self) -> Iterator[None]:
+        """For our own work: nothing in it is taped, traced or differentiated."""
+        recorder = self.local.recorder
+        place = recorder.enter()
+        tracer, recorder.tracer = recorder.tracer, None
+        own_modes, recorder.own_dispatch_modes = recorder.own_dispatch_modes, 0
+        naming = private.lift_function_mode(tracer.naming) if tracer else -1
+        try:
+            with private.without_dispatch_modes(), torch.no_grad():
+                yield
+        finally:
+            if tracer:
+                private.insert_function_mode(tracer.naming, naming)
+            recorder.tracer, recorder.own_dispatch_modes = tracer, own_modes
+            recorder.leave(place)
+
+    def before_model_call(self, module: torch.nn.Module | None) -> None:
+        if self.deep:
+            with self.aside():
+                self.deep.before_model_call(module)
+        cells = self.process.pulse.cells
+        cells[pulse.MODEL_CALLS] += 1
+        if cells[pulse.MODEL_CALLS] == 1:
+            self.process.report_libraries()
+        self._calls_since_update += 1
+        if self._calls_since_update % _CALLS_PER_MEMORY_SAMPLE == 0:
+            self.sample_memory()
+
+    def after_model_call(self) -> None:
+        if self.guard.is_full:
+            self.guard.settle()
+
+    def before_read(self) -> None:
+        if self.guard.pending:
+            self.guard.settle()
+
+    def _on_cuda(self) -> None:
+        """Runs as CUDA starts, so before any index can reach it."""
+        if not self.active:
+            return
+        with self.process.shield:
+            self._cuda_seen = True
+            self.guard.install("CUDA")
+            cards = map(torch.cuda.get_device_properties, range(torch.cuda.device_count()))
+            found = [
+                {"type": "cuda", "name": c.name, "memory_bytes": c.total_memory} for c in cards
+            ]
+            self.process.channel.send("runtime", devices=found)
+
+    def before_parameter_write(
+        self, recorder: Recorder, call: Call, parameters: list[Tensor], operands: list[Tensor]
+    ) -> None:
+        if recorder.last_backward:
+            self.manual.before_write(recorder, call, parameters, operands)
+        for parameter in parameters:
+            self.parameters.written(parameter, call)
+
+    def set_step(self, step: int) -> None:
+        self.process.pulse.cells[pulse.STEP] = step
+
+    def count_update(self, next_step: int) -> None:
+        self.set_step(next_step)
+        self.process.pulse.cells[pulse.UPDATES] += 1
+        self._calls_since_update = 0
+        self.sample_memory()
+
+    def sample_memory(self) -> None:
+        if self.process.pulse.sample_is_due():
+            self.process.pulse.sample_memory(
+                torch.cuda.memory_allocated() if self._cuda_seen else 0
+            )
+
+    def consider_deep(self) -> None:
+        first = self.process.settings.deep_from
+        if self.deep:
+            self.deep.end_step()
+        elif first is not None and self.step >= first:
+            from firstfault.frameworks.torch.deep import Deep
+
+            self.deep = Deep(self)
+
+    def after_compile(self) -> None:
+        self.compiled = True
+        if self.deep:
+            torch.compiler.set_stance("force_eager")
+
+    def _on_exception(self, error: BaseException) -> None:
+        if self.active:
+            from firstfault.frameworks.torch.post_mortem import examine
+
+            with self.aside():
+                examine(self, error)
+
+    def _after_fork(self) -> None:
+        self.forget_tensors()
+        self.verdicts = Verdicts(self.process)
+
+    def _finish(self) -> None:
+        if not self.active:
+            return
+        if not self.verdicts.stopped:
+            self.guard.settle(raising=False)
+            self.updates.settle(stopping=False)
+            self.suspicions.settle_probes(self.local.recorder)
+        self.verdicts.finish()
+        if self.compiled and self.updates.has_unseen_steps():
+            self.process.gap("updates made inside compiled code")
+        first = self.process.settings.deep_from
+        if first and not self.deep and self.process.pulse.cells[pulse.UPDATES]:
+            self.process.gap(f"every operation, as step {first} of --deep-from was not reached")
+        self.retire()

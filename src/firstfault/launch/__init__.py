@@ -1,0 +1,1 @@
+"""Start the program in its real interpreter, gather what its processes say, and see it end."""

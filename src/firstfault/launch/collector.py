@@ -1,0 +1,183 @@
+"""Read each watched process's events as they arrive."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from firstfault.findings import Finding
+from firstfault.native.signal_recorder import FRAMES_SUFFIX
+from firstfault.watch import channel
+from firstfault.watch.pulse import Reading, read_pulse, resident_bytes
+
+_DEPARTED_KEPT = 256
+_SUFFIXES = (channel.EVENTS, channel.PULSE, channel.PYTHON_STACK)
+
+
+@dataclass
+class ProcessRecord:
+    stem: str
+    pid: int = 0
+    offset: int = 0
+    python: dict[str, str] = field(default_factory=dict)
+    worker: bool = False
+    parent: int | None = None
+    ended: bool = False
+    sites: dict[int, tuple[str, int]] = field(default_factory=dict)
+    exception: dict[str, Any] | None = None
+    pulse: Reading = field(default_factory=Reading)
+    resident_bytes: int = 0  # At the launcher's last look.
+    python_stack: str = ""
+    native_details: bytes = b""
+    native_frames: bytes = b""
+
+    @property
+    def crashed(self) -> bool:
+        return bool(self.python_stack or self.native_details)
+
+
+class Collector:
+    def __init__(
+        self,
+        folder: Path,
+        on_finding: Callable[[Finding], None],
+        on_detached: Callable[[str], None],
+    ) -> None:
+        self._folder = folder
+        self._on_finding = on_finding
+        self._on_detached = on_detached
+        self._live: dict[str, ProcessRecord] = {}
+        # Loaders start new workers every epoch, so a long run has no end of processes.
+        self._departed: deque[ProcessRecord] = deque(maxlen=_DEPARTED_KEPT)
+        self._failed: deque[ProcessRecord] = deque(maxlen=_DEPARTED_KEPT)
+        self._counts: dict[str, dict[str, int]] = {}
+        self._findings: dict[str, Finding] = {}
+        self.processes = 0
+        self.updates = 0
+        self.model_calls = 0
+        self.python: dict[str, str] = {}
+        self.frameworks: dict[str, str] = {}
+        self.unsupported: str | None = None
+        self.libraries: dict[str, str] = {}
+        self.runtime: dict[str, Any] = {}
+        self.gaps: list[str] = []
+        self.detached: dict[str, str] | None = None
+        self.killed_children: set[int] = set()
+        self.stopped = False
+        self.stopped_in_thread = False
+
+    @property
+    def records(self) -> list[ProcessRecord]:
+        """Oldest first. Complete after the final poll."""
+        return sorted([*self._failed, *self._departed], key=lambda record: record.stem)
+
+    @property
+    def findings(self) -> list[Finding]:
+        return [
+            replace(finding, count=sum(self._counts[key].values()))
+            for key, finding in self._findings.items()
+        ]
+
+    def poll(self, final: bool = False) -> None:
+        for path in sorted(self._folder.glob("*" + channel.EVENTS)):
+            stem = str(path).removesuffix(channel.EVENTS)
+            record = self._live.setdefault(stem, ProcessRecord(stem))
+            gone = final or not _is_running(record.pid)  # Asked first, so that no line is missed.
+            self._read(record)
+            if gone:
+                self._retire(record)
+            elif record.pid:
+                record.resident_bytes = resident_bytes(record.pid) or record.resident_bytes
+
+    def _read(self, record: ProcessRecord) -> None:
+        raw = _contents(record.stem + channel.EVENTS, record.offset)
+        whole = raw[: raw.rfind(b"\n") + 1]
+        record.offset += len(whole)
+        for line in whole.splitlines():
+            with suppress(ValueError):  # A line that a full disk cut short.
+                self._handle(record, json.loads(line))
+
+    def _handle(self, record: ProcessRecord, event: dict[str, Any]) -> None:
+        match event.pop("event"):
+            case "start":
+                record.pid = event["pid"]
+                record.python = {"version": event["python"], "executable": event["executable"]}
+                self.python = self.python or record.python
+                self.processes += 1
+            case "framework":
+                self.frameworks[event["name"]] = event["version"]
+                self.unsupported = self.unsupported or event["problem"]
+                self.python = record.python
+            case "libraries":
+                self.libraries.update(event["versions"])
+            case "runtime":
+                self.runtime.update(event)
+            case "worker":
+                record.worker, record.parent = True, event["parent"]
+            case "site":
+                record.sites[event["number"]] = (event["file"], event["line"])
+            case "finding":
+                self._add(record, Finding.from_json(event["finding"]))
+            case "count" if event["id"] in self._counts:
+                self._counts[event["id"]][record.stem] = event["count"]
+            case "gap" if event["text"] not in self.gaps:
+                self.gaps.append(event["text"])
+            case "detached" if self.detached is None:
+                self.detached = event
+                self._on_detached(event["error"])
+            case "exception":
+                record.exception = event
+            case "child-killed":
+                self.killed_children.add(event["pid"])
+            case "stopped":
+                self.stopped = True
+            case "stopped-in-thread":
+                self.stopped_in_thread = True
+            case "end":
+                record.ended = True
+
+    def _add(self, record: ProcessRecord, finding: Finding) -> None:
+        self._counts.setdefault(finding.id, {})[record.stem] = finding.count
+        if finding.id not in self._findings:
+            self._findings[finding.id] = finding
+            self._on_finding(finding)
+
+    def _retire(self, record: ProcessRecord) -> None:
+        stem, native = record.stem, record.stem + channel.NATIVE
+        record.pulse = read_pulse(stem + channel.PULSE)
+        record.python_stack = _contents(stem + channel.PYTHON_STACK).decode(errors="replace")
+        record.native_details = _contents(native)
+        record.native_frames = _contents(native + FRAMES_SUFFIX)
+        self.updates += record.pulse.updates
+        self.model_calls += record.pulse.model_calls
+        (self._failed if record.crashed or record.exception else self._departed).append(record)
+        del self._live[stem]
+        for path in (*(stem + suffix for suffix in _SUFFIXES), native, native + FRAMES_SUFFIX):
+            with suppress(OSError):
+                os.unlink(path)
+
+
+def _contents(path: str, offset: int = 0) -> bytes:
+    try:
+        with open(path, "rb") as file:
+            file.seek(offset)
+            return file.read()
+    except OSError:
+        return b""
+
+
+def _is_running(pid: int) -> bool:
+    if pid and os.name == "posix":  # On Windows, this would end the process.
+        try:
+            os.kill(pid, 0)
+        except ProcessLookupError:
+            return False
+        except OSError:
+            pass
+    return True

@@ -1,0 +1,143 @@
+"""Work out, from what they left behind, which processes died and how."""
+
+from __future__ import annotations
+
+import re
+import signal
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from firstfault.findings import Location
+from firstfault.launch import machine
+from firstfault.launch.collector import Collector, ProcessRecord
+from firstfault.native import crash_files
+from firstfault.observations.crash import Death, FailedAllocation, MemorySample
+from firstfault.watch import sites
+
+FATAL = ("SIGFPE", "SIGSEGV", "SIGBUS", "SIGILL", "SIGABRT", "SIGKILL")
+_SIGKILL = 9
+_HEADLINES = {
+    "Floating": "SIGFPE",
+    "Segmentation": "SIGSEGV",
+    "Bus": "SIGBUS",
+    "Illegal": "SIGILL",
+    "Aborted": "SIGABRT",
+}
+_HEADLINE = re.compile(r"Fatal Python error: (\w+)")
+_FRAME = re.compile(r'^ *File "(.*)", line (\d+)', re.MULTILINE)
+_ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
+_REQUEST = re.compile(r"allocate ([\d.]+) ?(bytes|[KMGTPE]iB)")
+_UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ending:
+    pid: int
+    returncode: int
+    signals_received: tuple[str, ...]
+    kernel_killed: bool | None
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
+
+
+def deaths(collector: Collector, ending: Ending) -> Iterator[Death]:
+    records = collector.records
+    by_pid = {record.pid: record for record in records}
+    dead = [(r, name) for r in records if r.crashed and (name := _recorded_signal(r))]
+    dead += [
+        (by_pid.get(pid) or ProcessRecord("", pid), "SIGKILL") for pid in collector.killed_children
+    ]
+    unfinished = [r for r in records if not (r.ended or r.worker or r.crashed)]
+    if ending.returncode < 0 and (name := signal_name(-ending.returncode)) in FATAL:
+        if all(name != seen for _, seen in dead):  # Some wrappers die as their child did.
+            dead.append((by_pid.get(ending.pid) or ProcessRecord("", ending.pid), name))
+    # A shell reports 128 plus the signal; a Python wrapper that passes on -9 exits with 247.
+    elif ending.returncode in (128 + _SIGKILL, 256 - _SIGKILL) and not dead:
+        if children := [record for record in unfinished if record.pid != ending.pid]:
+            dead.append((max(children, key=lambda r: (r.pulse.model_calls, r.stem)), "SIGKILL"))
+    for record, name in dead:
+        yield _death(record, name, by_pid.get(record.parent or -1), ending)
+
+
+def failed_allocations(collector: Collector) -> Iterator[FailedAllocation]:
+    for record in collector.records:
+        if record.exception and record.exception["out_of_memory"]:
+            message = record.exception["message"]
+            places = [Location.from_json(place) for place in record.exception["locations"]]
+            places[:0] = reversed(_users_lines(_FRAME.findall(message)))  # Raised in a worker.
+            request = _REQUEST.search(message)
+            yield FailedAllocation(
+                step=record.exception["step"] if record.pulse.site else None,
+                location=places[0] if places else None,
+                callers=tuple(places[1:3]),
+                on_device=bool(re.search(r"CUDA|HIP|MPS|XPU", message)),
+                requested_bytes=(
+                    int(float(request[1]) * 1024 ** _UNITS.index(request[2])) if request else None
+                ),
+                memory=tuple(MemorySample(*sample) for sample in record.pulse.samples),
+                memory_limit=machine.memory_limit(),
+            )
+
+
+def _recorded_signal(record: ProcessRecord) -> str | None:
+    if number := crash_files.signal_number(record.native_details):
+        return signal_name(number)
+    headline = _HEADLINE.search(record.python_stack)
+    return _HEADLINES.get(headline[1]) if headline else None
+
+
+def _death(record: ProcessRecord, name: str, parent: ProcessRecord | None, ending: Ending) -> Death:
+    frames = _running_frames(record.python_stack)
+    running = _users_lines(frames)
+    library = next((f for f in frames if sites.owner(f[0]) == sites.LIBRARY), None)
+    last_seen = record.sites.get(record.pulse.site)
+    if last_seen is None and parent:
+        last_seen = parent.sites.get(parent.pulse.site)
+    counter = (parent or record).pulse
+    memory = [MemorySample(*sample) for sample in record.pulse.samples]
+    if record.resident_bytes > (memory[-1].host_bytes if memory else 0):
+        memory.append(MemorySample(counter.step, counter.model_calls, record.resident_bytes))
+    return Death(
+        signal=name,
+        pid=record.pid,
+        worker=record.worker,
+        step=counter.step if counter.site else None,
+        location=running[0] if running else sites.locate(*last_seen) if last_seen else None,
+        exact=bool(running),
+        callers=tuple(running[1:3]),
+        library_line=(
+            sites.library_line(library[0], int(library[1]))
+            if library and library == frames[0]
+            else None
+        ),
+        native=crash_files.decode(record.native_details, record.native_frames),
+        memory=tuple(memory),
+        memory_limit=machine.memory_limit(),
+        kernel_killed=ending.kernel_killed,
+        asked_to_end=next(iter(ending.signals_received), None),
+        survived=ending.returncode == 0,
+    )
+
+
+def _running_frames(dump: str) -> list[tuple[str, str]]:
+    """Of the thread that got the signal; if that one runs no Python, of the main thread."""
+    threads = [block for block in dump.split("\n\n") if _FRAME.search(block)]
+    current = next((block for block in threads if "Current thread" in block), None)
+    frames = _FRAME.findall(current or (threads[-1] if threads else ""))
+    return [(_ESCAPE.sub(_unescape, file), line) for file, line in frames]
+
+
+def _unescape(found: re.Match[str]) -> str:
+    return chr(int(next(filter(None, found.groups())), 16))
+
+
+def _users_lines(frames: list[tuple[str, str]]) -> list[Location]:
+    own = (
+        sites.locate(file, int(line)) for file, line in frames if sites.owner(file) == sites.USER
+    )
+    return list(dict.fromkeys(own))

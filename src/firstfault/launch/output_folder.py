@@ -1,0 +1,44 @@
+"""The folder that gets the report."""
+
+from __future__ import annotations
+
+import itertools
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+from firstfault.errors import UsageError
+from firstfault.findings.report import FILE_NAME
+
+DEFAULT_PARENT = Path(".firstfault")
+
+
+def prepare(chosen: Path | None) -> Path:
+    """Fail now, and not after a week's run, if the report could not be written."""
+    try:
+        folder = chosen or _new_folder()
+        folder.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryFile(dir=folder) as probe:
+            probe.write(b"{}")
+            probe.flush()
+    except OSError as error:
+        reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
+        where = chosen or DEFAULT_PARENT
+        raise UsageError(f"cannot write to {where}: {reason}; choose another --out") from None
+    if (folder / FILE_NAME).exists():
+        raise UsageError(f"{folder} already holds a report; move it or choose another --out")
+    return folder
+
+
+def _new_folder() -> Path:
+    if not DEFAULT_PARENT.is_dir():
+        DEFAULT_PARENT.mkdir(exist_ok=True)
+        (DEFAULT_PARENT / ".gitignore").write_text("*\n")
+    suffixes = (path.name.removeprefix("run-") for path in DEFAULT_PARENT.glob("run-*"))
+    latest = max((int(suffix) for suffix in suffixes if suffix.isdecimal()), default=0)
+    numbers = itertools.count(latest + 1)
+    while True:
+        folder = DEFAULT_PARENT / f"run-{next(numbers)}"
+        with suppress(FileExistsError):  # Another run took it first.
+            folder.mkdir()
+            return folder

@@ -1,0 +1,1 @@
+"""Native code: what a dying process can tell about itself."""

@@ -1,0 +1,1 @@
+"""Plain data that adapters hand to rules: no tensors, no framework."""

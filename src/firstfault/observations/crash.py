@@ -1,0 +1,66 @@
+"""The death of a process."""
+
+from dataclasses import dataclass
+
+from firstfault.findings import Location
+
+
+@dataclass(frozen=True)
+class MemorySample:
+    step: int
+    model_calls: int
+    host_bytes: int
+    device_bytes: int = 0
+
+
+@dataclass(frozen=True)
+class Region:
+    """One mapping of the address space."""
+
+    start: int
+    end: int
+    permissions: str
+    path: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class NativeFault:
+    """What the kernel said about a fatal signal."""
+
+    code: int  # si_code
+    sender: int | None  # The process that sent the signal, if it was sent.
+    address: int | None
+    writing: bool | None
+    region: Region | None  # The mapping that holds `address`.
+    near_stack_pointer: bool
+    library: str | None  # Where the failing instruction is.
+    calling_library: str | None  # The nearest caller outside the C runtime.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Death:
+    signal: str
+    pid: int | None = None
+    worker: bool = False
+    step: int | None = None
+    location: Location | None = None
+    exact: bool = False  # `location` was running; otherwise it is the last line seen.
+    callers: tuple[Location, ...] = ()
+    library_line: str | None = None
+    native: NativeFault | None = None
+    memory: tuple[MemorySample, ...] = ()
+    memory_limit: int | None = None
+    kernel_killed: bool | None = None  # Whether the out-of-memory killer acted during the run.
+    asked_to_end: str | None = None  # An earlier signal, such as a scheduler's SIGTERM.
+    survived: bool = False  # The command as a whole still ended well.
+
+
+@dataclass(frozen=True, kw_only=True)
+class FailedAllocation:
+    step: int | None
+    location: Location | None
+    callers: tuple[Location, ...] = ()
+    on_device: bool = False
+    requested_bytes: int | None = None
+    memory: tuple[MemorySample, ...] = ()
+    memory_limit: int | None = None

@@ -1,0 +1,185 @@
+"""The life of a NaN or an infinity: where it was born, and where it was noticed."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from firstfault.findings import Location
+from firstfault.observations.common import Maker, Sample, Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class BadValue:
+    """The first non-finite element of a tensor."""
+
+    value: float
+    dtype: str
+    shape: Shape
+    element: Shape
+    count: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operand:
+    value: float | None  # At the bad element, where the operation works element by element.
+    dtype: str | None = None  # None for a Python number.
+    shape: Shape = ()
+    low: float | None = None  # Of the finite elements.
+    high: float | None = None
+    name: str | None = None  # Of a parameter or buffer.
+    maker: Maker | None = None
+
+
+class Circumstance(Enum):
+    """Something measured about an operation's inputs that their values alone do not show."""
+
+    ALL_LABELS_IGNORED = "every label is ignored"
+    EMPTY = "no elements"
+    SINGLE_ELEMENT = "one element"
+    MASKED_ROW = "a whole row is masked"
+    UNINITIALISED = "uninitialised memory"
+    CONSTANT = "written on purpose"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation:
+    op: str  # As the user wrote it.
+    kernel: str  # The framework's operation that wrote the value.
+    result: BadValue
+    operands: tuple[Operand, ...] = ()
+    backward: bool = False
+    hand_written: bool = False  # In a backward function or hook of the user's.
+    on_gradients: bool = False  # After backward, as in clipping or a hand-written update.
+    forward_input: float | None = None  # For a backward operation, at the bad element.
+    exact: float | None = None  # The same element, computed in float64.
+    circumstance: Circumstance | None = None
+    ignore_index: int | None = None
+    module: str | None = None
+    module_type: str | None = None
+    call: int = 1  # Which call of the module this was.
+    location: Location | None = None
+    callers: tuple[Location, ...] = ()
+    library_line: str | None = None
+
+
+class SourceKind(Enum):
+    INPUT = "input"
+    PARAMETER = "parameter"
+    BUFFER = "buffer"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source:
+    """A tensor that was already bad when the step began."""
+
+    kind: SourceKind
+    name: str | None
+    bad: BadValue
+    used_at: Location | None = None
+    entered: BadValue | None = None  # As part of the batch that a model was given.
+    entered_module: str | None = None
+    sample: Sample | None = None
+    maker: Maker | None = None
+    creation: Maker | None = None
+    finite_at_step: int | None = None  # The last update after which it was seen finite.
+    reloaded: Operation | None = None  # What made the value when its sample was loaded again.
+    reload_tries: int = 0
+    reload_numpy_error: Maker | None = None
+    stored_bad: bool = False  # Loaded again it was bad too, and no operation made it so.
+    numpy_warning: Maker | None = None  # This and the next are leads, with no proved link.
+    early_birth: Maker | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Growth:
+    """Magnitudes along one pass, up to an overflow."""
+
+    stages: tuple[tuple[str, float], ...]  # In the order computed: calls of one module, or layers.
+    repeated: bool  # The stages are calls of `amplifier`.
+    calls: int
+    amplifier: str | None
+    amplifier_type: str | None
+    location: Location | None
+    weight: str | None = None
+    weight_std: float | None = None
+    weight_set_at: Location | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Trail:
+    """A bad value, followed back. It has a birth or a source."""
+
+    birth: Operation | None = None
+    source: Source | None = None
+    turned: Operation | None = None  # Where an infinity became NaN.
+    growth: Growth | None = None
+    from_model: bool = False  # Computed from a model's floating-point outputs, or inside it.
+    through_loss: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class StepRecord:
+    step: int
+    loss: float | None = None
+    gradient_norm: float | None = None
+    weight_norm: float | None = None  # After the update.
+    rate: float | None = None
+    batch_shape: Shape | None = None
+    model_calls: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Outlier:
+    """How far the largest input of the step stands above the rest."""
+
+    largest: float
+    typical: float  # The median, over samples, of each one's largest value.
+    position: int
+    location: Location | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Training:
+    """The optimizer concerned, and its past."""
+
+    optimizer: str | None  # None for hand-written updates.
+    history: tuple[StepRecord, ...] = ()  # Ends with the failing step.
+    first_weight_norm: float | None = None  # Before the first update.
+    created_at: Location | None = None
+    update_at: Location | None = None
+    backward_at: Location | None = None
+    evaluation: int = 0  # Of the closure, within this step.
+    line_search: bool | None = None  # None where the optimizer has no such option.
+    trial_weight_norm: float | None = None  # At this evaluation of the closure.
+    bad_gradients: tuple[str, ...] = ()
+    parameters: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class NonfiniteFault:
+    step: int
+    trail: Trail | None  # None where the value could not be followed.
+    noticed_at: Location | None
+    training: Training | None = None
+    outlier: Outlier | None = None
+    spoiled_buffers: tuple[str, ...] = ()
+    obstacle: str | None = None  # Why there is no trail.
+    last_seen_bad: Maker | None = None  # The earliest call whose live result is bad.
+    replayed: bool = True  # False where the operations were checked as they ran.
+
+
+@dataclass(frozen=True, kw_only=True)
+class SpoiledUpdate:
+    """An update that turned finite weights and gradients into non-finite weights."""
+
+    step: int
+    parameter: str
+    bad: BadValue
+    spoiled: int
+    training: Training
+    gradient: float | None  # At the bad element, as is `state`.
+    state: Mapping[str, float] = field(default_factory=dict)
+    eps: float | None = None
+    eps_as_stored: float | None = None  # In the parameter's dtype.
+    repeated: Operation | None = None  # What failed when the update was repeated on a copy.
+    cast: Maker | None = None  # Where the parameter was given its dtype.

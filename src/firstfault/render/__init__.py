@@ -1,0 +1,1 @@
+"""Show findings and rules to people."""

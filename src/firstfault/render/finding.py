@@ -1,0 +1,129 @@
+"""Lay out one finding on one screen."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Iterator
+from typing import Any
+
+from firstfault.findings import Finding, Fix, Location, Severity
+
+Line = list[tuple[str, str]]  # Pieces of text, each with a style.
+
+_COLOURS = {Severity.ERROR: "red", Severity.WARNING: "yellow", Severity.NOTE: "cyan"}
+_MARGIN = 9
+_RELATED_SHOWN = 3
+_VERDICTS = {True: "Verified.", False: "Tried; the fault remained.", None: "Not tested."}
+
+
+def finding_lines(finding: Finding, width: int) -> Iterator[Line]:
+    colour = _COLOURS[finding.severity]
+    yield [
+        (f"{finding.severity.value}[{finding.rule}]", f"bold {colour}"),
+        (f": {finding.title}", "bold"),
+    ]
+    if place := _place(finding):
+        yield [("  --> ", "blue"), (place, "")]
+    yield from _excerpt(finding, colour, width)
+    yield []
+    yield from _section("cause", finding.cause, width)
+    if table := _table(finding.evidence.get("table")):
+        yield []
+        yield from _labelled(str(finding.evidence.get("table_title", "history")), table)
+    if finding.fix:
+        yield []
+        yield from _section("fix", _fix_text(finding.fix), width)
+    yield []
+    if finding.aftermath:
+        yield from _section("then", finding.aftermath, width)
+    yield from _section("more", f"firstfault explain {finding.rule}", width)
+
+
+def _place(finding: Finding) -> str:
+    location = finding.location
+    parts = [
+        f"{location.file}:{location.line}" if location else None,
+        None if finding.step is None else f"step {finding.step}",
+        f"{finding.count} times" if finding.count > 1 else None,
+    ]
+    return ", ".join(filter(None, parts))
+
+
+def _excerpt(finding: Finding, colour: str, width: int) -> Iterator[Line]:
+    marks = [(item.location, item.role, "-", "blue") for item in finding.related[:_RELATED_SHOWN]]
+    if finding.location:
+        marks.insert(0, (finding.location, finding.label or "", "^", colour))
+    if not marks:
+        return
+    current = marks[0][0].file if finding.location else None
+    marks.sort(key=lambda mark: (mark[0].file != current, mark[0].file, mark[0].line))
+    gutter = max(len(str(location.line)) for location, *_ in marks)
+    for location, label, underline, style in marks:
+        if location.file != current:
+            current = location.file
+            yield [("  ::: ", "blue"), (current, "")]
+        number = (f"{location.line:>{gutter}} | ", "blue")
+        if not location.source:
+            yield [number, (label, style)]
+            continue
+        text, start, end = _window(location, width - gutter - 3)
+        yield [number, (text, "")]
+        blank = (" " * gutter + " | ", "blue")
+        marker = " " * start + underline * (end - start)
+        if len(marker) + len(label) + gutter + 4 <= width:
+            yield [blank, (f"{marker} {label}".rstrip(), style)]
+        elif len(label) < start:
+            yield [blank, (label.rjust(start - 1) + marker[start - 1 :], style)]
+        else:
+            room = max(3, width - gutter - 4 - len(label) - start)
+            yield [blank, (f"{marker[: start + room]} {label}", style)]
+
+
+def _window(location: Location, room: int) -> tuple[str, int, int]:
+    """The line without its indentation, cut to fit, and the span to mark in it."""
+    source = (location.source or "").replace("\t", " ")
+    text = source.lstrip()
+    indent = len(source) - len(text)
+    start = min(max(0, (location.column or 0) - indent), len(text))
+    end = len(text) if location.end_column is None else location.end_column - indent
+    if len(text) > room and start > room // 2:
+        cut = start - room // 4
+        text, start, end = "..." + text[cut + 3 :], start - cut, end - cut
+    if len(text) > room:
+        text = text[: room - 3] + "..."
+    return text, start, max(start + 1, min(end, len(text)))
+
+
+def _fix_text(fix: Fix) -> str:
+    ends_in_code = fix.text.rpartition("\n")[2].startswith(" ")
+    return fix.text + ("\n" if ends_in_code else " ") + _VERDICTS[fix.verified]
+
+
+def _section(label: str, text: str, width: int) -> Iterator[Line]:
+    """Indented lines are code, and are left as they are."""
+    lines: list[str] = []
+    for paragraph in text.split("\n"):
+        is_code = paragraph.startswith(" ")
+        wrapped = textwrap.wrap(
+            paragraph, width - _MARGIN, break_long_words=False, break_on_hyphens=False
+        )
+        lines += [paragraph] if is_code else wrapped
+    return _labelled(label, lines)
+
+
+def _labelled(label: str, lines: list[str]) -> Iterator[Line]:
+    for number, line in enumerate(lines):
+        yield [((label if number == 0 else "").ljust(_MARGIN), "bold"), (line, "")]
+
+
+def _table(rows: Any) -> list[str]:
+    if not isinstance(rows, list | tuple) or not all(
+        r and isinstance(r, list | tuple) for r in rows
+    ):
+        return []
+    columns = [[str(cell) for cell in column] for column in zip(*rows, strict=False)]
+    widths = [max(map(len, column)) for column in columns]
+    return [
+        "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])
+        for name, *cells in zip(*columns, strict=True)
+    ]

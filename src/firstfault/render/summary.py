@@ -1,0 +1,47 @@
+"""The line that ends a run: what was found, what was watched, and what could not be."""
+
+from __future__ import annotations
+
+from collections import Counter
+
+from firstfault.findings.report import Report
+
+
+def summary(report: Report) -> str:
+    return " ".join(filter(None, [_found(report), _ending(report), _watched(report)]))
+
+
+def _found(report: Report) -> str:
+    if not report.watched.processes and not report.findings:
+        return ""
+    counts = Counter(finding.severity.value for finding in report.findings)
+    return (", ".join(_count(n, name) for name, n in counts.items()) or "no fault found") + "."
+
+
+def _ending(report: Report) -> str:
+    outcome = report.outcome
+    if outcome.stopped:
+        return "The program was stopped."
+    if outcome.signal:
+        return f"The program ended with {outcome.signal}."
+    if outcome.exception:
+        step = outcome.exception.get("step")
+        when = "" if step is None else f" at step {step}"
+        return f"The program ended with {outcome.exception.get('type')}{when}."
+    return ""
+
+
+def _watched(report: Report) -> str:
+    watched = report.watched
+    gaps = "; ".join(watched.gaps)
+    if not watched.processes:
+        return f"Nothing was watched: {gaps}."
+    if not watched.framework:
+        return f"Watched for crashes only: {gaps}."
+    seen = f"{_count(watched.updates, 'update')} and {_count(watched.model_calls, 'model call')}"
+    text = f"Watched {seen} ({watched.framework}) for NaNs, bad indices and crashes."
+    return f"{text} Not watched: {gaps}." if gaps else text
+
+
+def _count(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -1,0 +1,60 @@
+"""Write to the terminal. Users' text stays text, and a closed stream is no error."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Iterable
+from contextlib import suppress
+
+from firstfault.findings import Finding
+from firstfault.render.finding import Line, finding_lines
+
+_WIDEST, _NARROWEST = 100, 60
+_CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class Terminal:
+    def __init__(self, *, stderr: bool) -> None:
+        self._stream = sys.stderr if stderr else sys.stdout
+
+    def say(self, text: str) -> None:
+        """One line."""
+        self._print([[("firstfault: ", "bold"), (text, "")]])
+
+    def write(self, text: str) -> None:
+        self._print([(line, "")] for line in text.splitlines())
+
+    def show_finding(self, finding: Finding) -> None:
+        width = _WIDEST
+        with suppress(OSError, ValueError, AttributeError):
+            width = os.get_terminal_size(self._stream.fileno()).columns or _WIDEST
+        self._print([[], *finding_lines(finding, max(_NARROWEST, min(_WIDEST, width))), []])
+
+    def _print(self, lines: Iterable[Line]) -> None:
+        if self._stream is None:
+            return
+        safe = [[(self._printable(text), style) for text, style in line] for line in lines]
+        try:
+            if self._stream.isatty() or os.environ.get("FORCE_COLOR"):
+                self._print_in_colour(safe)
+            else:  # Spares a logged run the time that importing rich takes.
+                self._stream.write("".join("".join(t for t, _ in line) + "\n" for line in safe))
+                self._stream.flush()
+        except (OSError, ValueError):
+            # Otherwise Python's own flush at exit fails too, and changes the exit status.
+            with suppress(OSError, ValueError):
+                os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
+
+    def _print_in_colour(self, lines: list[Line]) -> None:
+        from rich.console import Console
+        from rich.text import Text
+
+        text = Text("\n").join(Text.assemble(*line) for line in lines)
+        Console(file=self._stream).print(text, soft_wrap=True)
+
+    def _printable(self, text: str) -> str:
+        text = _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+        encoding = self._stream.encoding or "utf-8"
+        return text.encode(encoding, "backslashreplace").decode(encoding)

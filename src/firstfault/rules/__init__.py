@@ -1,0 +1,1 @@
+"""Observations in, findings out. Pure functions, written once for every framework."""

@@ -1,0 +1,233 @@
+"""A NaN or an infinity, blamed on its birth."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import asdict, replace
+from typing import Any
+
+from firstfault.findings import Finding, Fix, Location, Severity
+from firstfault.observations.nonfinite import Circumstance, NonfiniteFault, Operation, Trail
+from firstfault.rules import explosion, mechanisms, words
+from firstfault.rules.mechanisms import Mechanism
+from firstfault.rules.outside import judge_source
+from firstfault.rules.words import number
+
+_OUTLIER_RATIO = 20
+_UNSCALED = 1e3
+
+
+def judge_nonfinite(fault: NonfiniteFault) -> Finding:
+    trail = fault.trail
+    if trail is None:
+        finding = _unlocated(fault)
+    elif trail.source:
+        finding = judge_source(fault, trail.source)
+    else:
+        assert trail.birth
+        finding = (
+            explosion.judge_divergence(fault, trail.birth)
+            or explosion.judge_growth(fault, trail.birth, trail.growth)
+            or _operation(fault, trail, trail.birth)
+        )
+    if fault.spoiled_buffers:
+        finding = _as_buffer_fault(fault, finding)
+    evidence = {**_evidence(fault), **finding.evidence}
+    reproduced = (trail is not None) if fault.replayed else None
+    return replace(finding, step=fault.step, reproduced=reproduced, evidence=evidence)
+
+
+def birth_of(trail: Trail | None) -> object:
+    """Equal for two trails that lead to one cause."""
+    if trail is None:
+        return None
+    if trail.source:
+        return "source", trail.source.name or trail.source.used_at
+    assert trail.birth
+    return trail.birth.location, trail.birth.op, trail.birth.module
+
+
+def is_worth_reporting(trail: Trail, kept: bool = False) -> bool:
+    """Of a value that was only read, or `kept` in a buffer.
+
+    A precision of 0 / 0 counts, a best score that starts at infinity and the PSNR of a perfect
+    copy are all non-finite, and all are meant.
+    """
+    birth = trail.birth
+    if not trail.from_model or (birth and birth.circumstance is Circumstance.CONSTANT):
+        return False
+    value = birth.result.value if birth else trail.source.bad.value if trail.source else math.nan
+    is_nan = math.isnan(value) or trail.turned is not None
+    overflowed = birth is not None and mechanisms.is_overflow(birth)
+    return is_nan or overflowed or (trail.through_loss and not kept)
+
+
+def _operation(fault: NonfiniteFault, trail: Trail, birth: Operation) -> Finding:
+    mechanism, turned, training = mechanisms.explain(birth), trail.turned, fault.training
+    loss = explosion.current_loss(fault)
+    spares_loss = (
+        bool(training and training.bad_gradients) and loss is not None and math.isfinite(loss)
+    )
+    in_backward = birth.backward or spares_loss
+    title = mechanism.headline + words.inside(birth.module, birth.module_type)
+    fix, consequence = mechanism.fix, _turning(birth, turned)
+    if birth.hand_written:
+        title = f"{mechanism.headline} in the hand-written backward of `{birth.op}`"
+    elif in_backward and not birth.backward and not birth.on_gradients:
+        title += ", which spoils the gradient"
+        consequence = (
+            f"The loss does not use that element and stays finite, but backward multiplies it by a gradient of 0, "
+            f"and 0 * {number(birth.result.value)} is NaN."
+        )
+        fix = (
+            f"`torch.where` and masks do not stop this; make the input of `{birth.op}` safe. {fix}"
+        )
+    maker = mechanism.culprit.maker if mechanism.culprit else None
+    jump = explosion.weight_jump(fault)
+    candidates: list[tuple[Location | None, str]] = [
+        (
+            maker.location if maker else None,
+            f"the operand is made here, by `{maker.op}`" if maker else "",
+        ),
+        (training.created_at if training and jump else None, "the optimizer is set up here"),
+        *words.called_from(birth.callers[:1]),
+        (turned.location if turned else None, "the infinity turns into NaN here"),
+        *words.called_from(birth.callers[1:]),
+        _noticed(fault, spares_loss),
+    ]
+    return Finding(
+        rule="nonfinite/backward" if in_backward else "nonfinite/forward",
+        severity=Severity.ERROR,
+        title=title,
+        cause=words.sentences(
+            mechanism.why,
+            consequence,
+            _library(birth),
+            _outlier(fault, mechanism),
+            jump,
+            explosion.unusual_batch(fault) if mechanism.overflow else None,
+            explosion.damage(fault),
+        ),
+        op=birth.op,
+        module=birth.module,
+        location=birth.location or fault.noticed_at,
+        label=f"{'its gradient' if birth.backward and not birth.hand_written else 'this'} is {number(birth.result.value)}"
+        if not birth.library_line
+        else f"`{birth.op}` gives {number(birth.result.value)} in here",
+        related=words.related(birth.location, candidates),
+        fix=Fix(
+            f"Lower the learning rate. If the fault stays: {fix[0].lower()}{fix[1:]}"
+            if jump
+            else fix
+        ),
+    )
+
+
+def _turning(birth: Operation, turned: Operation | None) -> str | None:
+    if turned is None or turned.backward != birth.backward:
+        return None
+    name = turned.kernel if turned.backward else turned.op
+    if turned.backward and not turned.hand_written:
+        return None
+    place = words.line(turned.location, birth.location)
+    how = {"mul": " (0 * inf)", "div": " (inf / inf)", "sub": " (inf - inf)", "add": " (inf - inf)"}
+    return f"`{name}`{place} then turns it into NaN{how.get(turned.kernel, '')}."
+
+
+def _library(birth: Operation) -> str | None:
+    return f"The operation is at {birth.library_line}." if birth.library_line else None
+
+
+def _outlier(fault: NonfiniteFault, mechanism: Mechanism | None) -> str | None:
+    outlier = fault.outlier
+    if outlier is None or (mechanism and not mechanism.overflow):
+        return None
+    if outlier.largest >= _OUTLIER_RATIO * outlier.typical > 0:
+        return (
+            f"The input at position {outlier.position} of the batch reaches {number(outlier.largest)}, "
+            f"where a typical one reaches {number(outlier.typical)}."
+        )
+    return (
+        f"The model's inputs reach {number(outlier.largest)}."
+        if outlier.largest >= _UNSCALED
+        else None
+    )
+
+
+def _noticed(fault: NonfiniteFault, spares_loss: bool) -> tuple[Location | None, str]:
+    if fault.training and fault.training.bad_gradients:
+        role = (
+            f"the loss was still finite: {number(explosion.current_loss(fault))}"
+            if spares_loss
+            else "backward is called here"
+        )
+        return fault.training.backward_at, role
+    return fault.noticed_at, "noticed here"
+
+
+def _as_buffer_fault(fault: NonfiniteFault, origin: Finding) -> Finding:
+    buffers = words.some(fault.spoiled_buffers)
+    is_statistic = ".running_" in fault.spoiled_buffers[0]
+    effect = (
+        "BatchNorm's running statistics are written in forward, so skipping the update does not protect them. "
+        "Training does not read them; evaluation and saved models do."
+        if is_statistic
+        else "It is written in forward, so skipping the update does not protect it."
+    )
+    advice = "Keep such a batch from reaching the model in train mode."
+    return replace(
+        origin,
+        rule="nonfinite/buffer",
+        title=f"buffer {buffers} turned non-finite",
+        cause=f"It was finite before step {fault.step}. In that step, {origin.title}. {origin.cause} {effect}",
+        module=fault.spoiled_buffers[0].rpartition(".")[0],
+        fix=Fix(words.sentences(advice, origin.fix.text if origin.fix and fault.trail else None)),
+    )
+
+
+def _unlocated(fault: NonfiniteFault) -> Finding:
+    training, seen, loss = fault.training, fault.last_seen_bad, explosion.current_loss(fault)
+    has_gradients = bool(training and training.bad_gradients)
+    location = (seen.location if seen else None) or (
+        training.backward_at if training and has_gradients else None
+    )
+    return Finding(
+        rule="nonfinite/unlocated",
+        severity=Severity.ERROR,
+        title=f"non-finite {'gradient' if has_gradients else 'value'}, whose origin was not found",
+        cause=words.sentences(
+            explosion.damage(fault),
+            f"The loss was {number(loss)}." if loss is not None and has_gradients else None,
+            f"The earliest result that still exists and holds a NaN is that of `{seen.op}`{words.line(seen.location)}."
+            if seen
+            else None,
+            f"It could not be followed back: {fault.obstacle}.",
+        ),
+        location=location or fault.noticed_at,
+        label="seen here",
+        related=words.related(location or fault.noticed_at, [(fault.noticed_at, "noticed here")]),
+        fix=Fix(
+            f"Run again with `--deep-from {max(0, fault.step - 1)}`, which checks each operation as it runs."
+        ),
+    )
+
+
+def _evidence(fault: NonfiniteFault) -> dict[str, Any]:
+    evidence: dict[str, Any] = {}
+    if fault.trail and (birth := fault.trail.birth):
+        evidence |= {
+            "pass": "backward" if birth.backward else "forward",
+            "kernel": birth.kernel,
+            "result": asdict(birth.result),
+            "exact": birth.exact,
+            "operands": [
+                {key: value for key, value in asdict(operand).items() if key != "maker"}
+                for operand in birth.operands
+            ],
+            "library_line": birth.library_line,
+        }
+    if fault.training and fault.training.bad_gradients:
+        evidence["bad_gradients"] = list(fault.training.bad_gradients[:20])
+    if fault.spoiled_buffers:
+        evidence["buffers"] = list(fault.spoiled_buffers[:20])
+    return evidence

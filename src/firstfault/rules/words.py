@@ -1,0 +1,99 @@
+"""How numbers, tensors and lines read in a finding."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+
+from firstfault.findings import Location, Related
+from firstfault.observations.common import Sample, Shape
+
+LARGEST = {"float16": 65504.0, "bfloat16": 3.39e38, "float32": 3.40e38, "float64": 1.79e308}
+_MOST_RELATED = 4
+
+
+def number(value: float | None) -> str:
+    if value is None:
+        return "-"
+    if math.isnan(value):
+        return "NaN"
+    if math.isfinite(value) and 1e3 <= abs(value) < 1e5:
+        return f"{value:.0f}"
+    return f"{value + 0.0:.3g}"
+
+
+def precise(value: float) -> str:
+    """For a value whose small distance from a limit is the point."""
+    return f"{value:.9g}"
+
+
+def tensor(dtype: str | None, shape: Shape) -> str:
+    return f"{dtype or ''}{list(shape)}"
+
+
+def at_element(element: Shape) -> str:
+    return f" at element {list(element)}" if element else ""
+
+
+def count(how_many: int, noun: str) -> str:
+    return f"{how_many:,} {noun}{'' if how_many == 1 else 's'}"
+
+
+def size(n_bytes: float) -> str:
+    for unit in ("bytes", "KiB", "MiB", "GiB", "TiB"):
+        if n_bytes < 1000:
+            return f"{n_bytes:.3g} {unit}"
+        n_bytes /= 1024
+    return f"{number(n_bytes)} PiB"
+
+
+def inside(module: str | None, module_type: str | None = None) -> str:
+    if not module:
+        return ""
+    return f" in `{module}`" + (f" ({module_type})" if module_type not in (None, module) else "")
+
+
+def line(location: Location | None, near: Location | None = None) -> str:
+    """ " at line 5", with the file where it is not that of `near`."""
+    if location is None:
+        return ""
+    is_elsewhere = near is not None and near.file != location.file
+    return f" at {location.file}:{location.line}" if is_elsewhere else f" at line {location.line}"
+
+
+def some(names: Sequence[str]) -> str:
+    return f"`{names[0]}`" + (f" and {len(names) - 1} more" if len(names) > 1 else "")
+
+
+def sample(found: Sample) -> str:
+    parts = [
+        None if found.position is None else f"position {found.position} of the batch",
+        None if found.index is None else f"sample {found.index} of the dataset ({found.dataset})",
+    ]
+    return ", ".join(filter(None, parts)) or f"a batch of the dataset ({found.dataset})"
+
+
+def sentences(*parts: str | None) -> str:
+    return " ".join(filter(None, parts))
+
+
+def related(
+    location: Location | None, candidates: Iterable[tuple[Location | None, str]]
+) -> tuple[Related, ...]:
+    """Each line once, with the first role that it was given."""
+    roles: dict[Location, str] = {}
+    for place, role in candidates:
+        if place is not None and place != location:
+            roles.setdefault(place, role)
+    return tuple(Related(place, role) for place, role in roles.items())[:_MOST_RELATED]
+
+
+def called_from(callers: Iterable[Location]) -> list[tuple[Location | None, str]]:
+    return [(caller, "called from here") for caller in callers]
+
+
+def spaced(length: int, most: int) -> list[int]:
+    """Evenly spaced positions in a sequence, its ends included."""
+    if length <= most:
+        return list(range(length))
+    return [round(n * (length - 1) / (most - 1)) for n in range(most)]

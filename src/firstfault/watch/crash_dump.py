@@ -1,0 +1,53 @@
+"""Leave the Python stack and the native state behind when a signal kills this process."""
+
+from __future__ import annotations
+
+import faulthandler
+import os
+from contextlib import suppress
+
+from firstfault.native.signal_recorder import SignalRecorder
+from firstfault.watch import channel
+
+
+class CrashDump:
+    def __init__(self) -> None:
+        # Whoever switched faulthandler on before us expects its output where they sent it.
+        self._owns_faulthandler = not faulthandler.is_enabled()
+        self._recorder = SignalRecorder.create()
+        self._descriptor: int | None = None
+        self._stem = ""
+
+    def install(self, stem: str) -> None:
+        """Handlers run newest first: the fault's details, the Python stack, the native stack."""
+        if self._recorder:
+            self._recorder.install_backtrace()
+        self.redirect(stem)
+        if self._recorder:
+            self._recorder.install_details()
+
+    def uninstall(self) -> None:
+        if self._recorder:
+            self._recorder.remove_details()
+        if self._owns_faulthandler:
+            faulthandler.disable()
+        if self._recorder:
+            self._recorder.remove_backtrace()
+
+    def redirect(self, stem: str) -> None:
+        """Write to this process's own files, as a forked child must."""
+        if self._recorder:
+            self._recorder.write_to(stem + channel.NATIVE)
+        if not self._owns_faulthandler:
+            return
+        with suppress(OSError):
+            if stem != self._stem:
+                # An inherited descriptor stays open: the program may have reused its number.
+                self._descriptor = os.open(stem + channel.PYTHON_STACK, os.O_WRONLY | os.O_CREAT)
+                self._stem = stem
+            if self._descriptor is not None:
+                faulthandler.enable(self._descriptor, all_threads=True)
+
+    def allow_backtraces(self) -> None:
+        if self._recorder:
+            self._recorder.allow_backtraces()

@@ -1,0 +1,189 @@
+"""See how the program ends: an uncaught exception, a failing exit, or a plain one."""
+
+from __future__ import annotations
+
+import atexit
+import functools
+import re
+import sys
+from types import TracebackType
+from typing import Any, NoReturn
+
+from firstfault.watch import pulse, sites
+from firstfault.watch.imports import when_imported
+from firstfault.watch.process import Process
+
+_OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc")
+_WORKER_KILLED = re.compile(r"\(pid (\d+)\) is killed by signal: Killed")
+_SIGKILL = 9
+_LONGEST_MESSAGE = 500
+
+
+class Endings:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._examined: set[int] = set()
+        self._ended = False
+        process.on_fork.append(self._reset)
+
+    def install(self) -> None:
+        show_exception, leave = sys.excepthook, sys.exit
+
+        def excepthook(kind: type[BaseException], error: BaseException, trace: Any) -> None:
+            with self._process.shield:
+                trace = hide_our_frames(error)
+            show_exception(kind, error, trace)
+            self._examine(error)
+
+        @functools.wraps(leave)
+        def exit(status: Any = None, /) -> NoReturn:
+            if status not in (None, 0):
+                self._failing_exit(sys.exc_info()[1])
+            leave(status)
+
+        sys.excepthook, sys.exit = excepthook, exit
+        atexit.register(self._end)
+        when_imported("threading", self._watch_threads)
+        when_imported("multiprocessing.process", self._watch_children)
+
+    def _reset(self) -> None:
+        self._ended = False
+
+    def _watch_threads(self) -> None:
+        threading: Any = sys.modules["threading"]
+        show_exception = threading.excepthook
+
+        def excepthook(args: Any) -> None:
+            with self._process.shield:
+                trace = hide_our_frames(args.exc_value) if args.exc_value else None
+                args = type(args)((args.exc_type, args.exc_value, trace, args.thread))
+            show_exception(args)
+            if isinstance(args.exc_value, Exception):
+                self._examine(args.exc_value)
+
+        threading.excepthook = excepthook
+
+    def _watch_children(self) -> None:
+        """A multiprocessing child prints its own traceback and may leave without atexit."""
+        base: Any = sys.modules["multiprocessing.process"].BaseProcess
+        bootstrap = base._bootstrap
+
+        def _bootstrap(child: Any, *args: Any, **kwargs: Any) -> Any:
+            run = child.run
+
+            def run_and_examine() -> None:
+                del child.run
+                try:
+                    run()
+                except Exception as error:
+                    self._examine(error)
+                    with self._process.shield:
+                        hide_our_frames(error)
+                    raise
+
+            child.run = run_and_examine
+            try:
+                return bootstrap(child, *args, **kwargs)
+            finally:
+                self._end()
+
+        base._bootstrap = _bootstrap
+
+    def _failing_exit(self, handled: BaseException | None) -> None:
+        if isinstance(handled, Exception):
+            self._examine(handled)  # Caught only to be printed, as Hydra and Click do.
+        elif self._process.attached and not self._process.scratch:
+            for callback in self._process.on_failure:
+                with self._process.shield:
+                    callback()
+
+    def _examine(self, error: BaseException) -> None:
+        process = self._process
+        if id(error) in self._examined or process.scratch:
+            return
+        self._examined.add(id(error))
+        with process.shield:
+            self._describe(error)
+        if process.attached and isinstance(error, Exception):
+            for callback in process.on_exception:
+                with process.shield:
+                    callback(error)
+
+    def _describe(self, error: BaseException) -> None:
+        send = self._process.channel.send
+        for cause in causes(error):
+            if killed := _WORKER_KILLED.search(message_of(cause)):
+                send("child-killed", pid=int(killed[1]))
+            elif getattr(cause, "signal_name", None) == "SIGKILL":
+                send("child-killed", pid=getattr(cause, "pid", None))
+        for child in list(getattr(sys.modules.get("multiprocessing.process"), "_children", ())):
+            if child.exitcode == -_SIGKILL:
+                send("child-killed", pid=child.pid)
+        exhausted = next(filter(is_out_of_memory, causes(error)), None)
+        subject = exhausted or error
+        if exhausted:
+            self._process.pulse.sample_memory()
+        send(
+            "exception",
+            type=type(subject).__name__,
+            message=message_of(subject)[-_LONGEST_MESSAGE if exhausted is None else 0 :],
+            step=self._process.pulse.cells[pulse.STEP],
+            locations=[vars(place) for place in sites.user_locations(subject.__traceback__)[:3]],
+            out_of_memory=exhausted is not None,
+        )
+
+    def _end(self) -> None:
+        process = self._process
+        if self._ended or process.scratch:
+            return
+        self._ended = True
+        # Set when the program replaced our excepthook, and by pytest for a failed test.
+        last = getattr(sys, "last_value", None)
+        if isinstance(last, BaseException):
+            self._examine(last)
+        for callback in process.on_end:
+            with process.shield:
+                callback()
+        with process.shield:
+            process.report_libraries()
+        process.channel.send("end")
+
+
+def causes(error: BaseException) -> list[BaseException]:
+    """An exception and those that its traceback shows before it, last raised first."""
+    chain: list[BaseException] = []
+    link: BaseException | None = error
+    while link is not None and all(link is not seen for seen in chain):
+        chain.append(link)
+        link = link.__cause__ or (None if link.__suppress_context__ else link.__context__)
+    return chain
+
+
+def message_of(error: BaseException) -> str:
+    try:
+        return str(error)
+    except Exception:
+        return ""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
+        return True
+    return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(message_of(error)))
+
+
+def hide_our_frames(error: BaseException) -> TracebackType | None:
+    """Give the exception the traceback that it would have had without us."""
+    for cause in causes(error):
+        kept: list[TracebackType] = []
+        for entry in reversed(sites.traceback_entries(cause.__traceback__)):
+            code = entry.tb_frame.f_code
+            if not code.co_filename.startswith(sites.OURS) and not sites.is_relay(code):
+                kept.append(entry)
+            elif kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
+                del kept[-2:]  # The function handed itself to us, and we called it again.
+        trace = None
+        for entry in reversed(kept):
+            trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
+        cause.__traceback__ = trace
+    return error.__traceback__

@@ -1,0 +1,144 @@
+"""The state of one watched process, shared by the framework adapters."""
+
+from __future__ import annotations
+
+import os
+import sys
+import traceback
+from collections.abc import Callable
+from types import TracebackType
+
+from firstfault.watch import channel, pulse, sites
+from firstfault.watch.crash_dump import CrashDump
+from firstfault.watch.settings import Settings
+
+LIBRARIES = (
+    *("torch", "torchvision", "torchaudio", "triton", "numpy", "transformers", "tokenizers"),
+    *("datasets", "accelerate", "peft", "deepspeed", "lightning", "pytorch_lightning", "timm"),
+    *("diffusers", "paddle", "tensorflow", "jax", "onnxruntime"),
+)
+_MOST_ANNOUNCED_SITES = 20_000
+
+
+class Process:
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self.attached = True
+        self.scratch = False  # True in a fork of ours that lives for one replay.
+        self.on_exception: list[Callable[[BaseException], None]] = []
+        self.on_failure: list[Callable[[], None]] = []
+        self.on_end: list[Callable[[], None]] = []
+        self.on_detach: list[Callable[[], None]] = []
+        self.on_fork: list[Callable[[], None]] = []
+        self.forking_scratch: int | None = None  # The thread that is making such a fork.
+        self._crash_dump = CrashDump()
+        self._open()
+        self._crash_dump.install(self.channel.stem)
+
+    def _open(self) -> None:
+        self.channel = channel.Channel(self.settings.events)
+        self.pulse = pulse.Pulse(self.channel.stem + channel.PULSE)
+        self._announced: set[int] = set()
+        self._gaps: set[str] = set()
+        self._libraries: dict[str, str] = {}
+        self.channel.send(
+            "start", pid=os.getpid(), python=sys.version.split()[0], executable=sys.executable
+        )
+
+    def after_fork(self) -> None:
+        from _thread import get_ident
+
+        if self.forking_scratch == get_ident():
+            self.scratch = True
+            self._crash_dump.uninstall()
+            self.pulse = pulse.Pulse(None)
+            return
+        self._open()
+        self._crash_dump.redirect(self.channel.stem)
+        for callback in self.on_fork:
+            with self.shield:
+                callback()
+
+    def around_signal_setup(self, set_handlers: Callable[[], None]) -> None:
+        """Let a framework install its fatal-signal handlers, and run ours before them."""
+        with self.shield:
+            self._crash_dump.uninstall()
+        set_handlers()
+        with self.shield:
+            self._crash_dump.install(self.channel.stem)
+
+    def framework_loaded(self, name: str, version: str, problem: str | None = None) -> None:
+        self._crash_dump.allow_backtraces()
+        self.channel.send("framework", name=name, version=version, problem=problem)
+        self.report_libraries()
+
+    def report_libraries(self) -> None:
+        modules = {name: sys.modules.get(name) for name in LIBRARIES}
+        versions = {n: getattr(m, "__dict__", {}).get("__version__") for n, m in modules.items()}
+        found = {name: str(version) for name, version in versions.items() if version}
+        if found != self._libraries:
+            self._libraries = found
+            self.channel.send("libraries", versions=found)
+
+    def mark(self, site: sites.Site | None) -> None:
+        """Leave the line that is running where the launcher finds it after a SIGKILL."""
+        if site is None:
+            return
+        if site.number not in self._announced:
+            if len(self._announced) >= _MOST_ANNOUNCED_SITES:
+                return
+            self._announced.add(site.number)
+            file = site.code.co_filename
+            self.channel.send("site", number=site.number, file=file, line=site.line)
+        self.pulse.cells[pulse.SITE] = site.number
+
+    def gap(self, text: str) -> None:
+        """Say, once, that something could not be watched."""
+        if text not in self._gaps:
+            self._gaps.add(text)
+            self.channel.send("gap", text=text)
+
+    def detach(self, error: BaseException) -> None:
+        """Our own code failed. Stop watching, say so once, and let the program go on."""
+        if not self.attached or self.scratch:
+            return
+        self.attached = False
+        details = "".join(traceback.format_exception(error))
+        self.channel.send("detached", error=type(error).__name__, details=details)
+        for callback in self.on_detach:
+            with self.shield:
+                callback()
+
+    @property
+    def shield(self) -> Shield:
+        return Shield(self)
+
+
+class Shield:
+    """Keeps a failure of ours from reaching the program."""
+
+    __slots__ = ("_process",)
+
+    def __init__(self, process: Process) -> None:
+        self._process = process
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> bool:
+        if not isinstance(error, Exception) or _raised_by_signal_handler(trace):
+            return False
+        self._process.detach(error)
+        return True
+
+
+def _raised_by_signal_handler(trace: TracebackType | None) -> bool:
+    """A handler's exception, such as a time-out, surfaces in whatever code is running."""
+    import signal
+
+    handlers = (signal.getsignal(number) for number in signal.valid_signals())
+    functions = (getattr(handler, "func", handler) for handler in handlers)  # Of a partial.
+    codes = {id(getattr(function, "__code__", None)) for function in functions}
+    return any(id(entry.tb_frame.f_code) in codes for entry in sites.traceback_entries(trace))

@@ -1,0 +1,23 @@
+"""What the launcher tells each watched process, through one environment variable."""
+
+from __future__ import annotations
+
+import json
+from typing import NamedTuple
+
+VARIABLE = "FIRSTFAULT_RUN"
+STOPPED_STATUS = 86
+
+
+class Settings(NamedTuple):
+    events: str  # The folder for each process's files.
+    root: str  # Source paths are given relative to it.
+    deep_from: int | None = None
+    like_cuda: bool = False
+
+    def encode(self) -> str:
+        return json.dumps(self._asdict())
+
+    @classmethod
+    def decode(cls, text: str) -> Settings:
+        return cls(**json.loads(text))

@@ -1,0 +1,178 @@
+"""Which line of the user's own code is running."""
+
+from __future__ import annotations
+
+import itertools
+import linecache
+import os
+import sys
+from collections.abc import Callable, Iterator
+from types import CodeType, FrameType, FunctionType, TracebackType
+from typing import Any
+
+from firstfault.findings import Location
+
+OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
+_STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
+_INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
+_MOST_SITES = 50_000  # Programs that generate code would otherwise grow the table for ever.
+_LONGEST_SOURCE = 400
+
+USER, LIBRARY, PLUMBING = range(3)
+
+_plumbing = [OURS]
+_owners: dict[str, int] = {}
+_sites: dict[tuple[int, int], Site] = {}
+_numbers = itertools.count(1)
+_root = ""
+
+_RELAY = (lambda _relayed, args, kwargs: _relayed(*args, **kwargs)).__code__
+
+
+class Site:
+    """One instruction of one function. Cheap to find; turned into a `Location` only when needed."""
+
+    __slots__ = ("code", "line", "number", "offset", "relay_code")
+
+    def __init__(self, code: CodeType, offset: int, line: int | None) -> None:
+        self.code = code
+        self.offset = offset
+        self.line = line or code.co_firstlineno
+        self.number = next(_numbers)
+        self.relay_code: CodeType | None = None
+
+    def location(self) -> Location:
+        column = end_column = None
+        if sys.version_info >= (3, 11) and not is_relay(self.code):
+            span = next(itertools.islice(self.code.co_positions(), self.offset // 2, None), None)
+            if span and span[0] == span[1] == self.line:
+                column, end_column = span[2:]
+        return locate(self.code.co_filename, self.line, column, end_column)
+
+
+def configure(root: str) -> None:
+    global _root
+    _root = os.path.join(root, "")
+
+
+def treat_as_plumbing(folder: str) -> None:
+    """Never point into this folder, even when the framework is not in site-packages."""
+    _plumbing.append(os.path.join(folder, ""))
+    _owners.clear()
+
+
+def owner(file: str) -> int:
+    known = _owners.get(file)
+    if known is None:
+        known = _owners[file] = _classify(file)
+    return known
+
+
+def _classify(file: str) -> int:
+    if file.startswith("<"):
+        typed_in = file == "<stdin>" or (file == "<string>" and sys.argv[:1] == ["-c"])
+        return USER if typed_in else PLUMBING
+    if file.startswith(tuple(_plumbing)):
+        return PLUMBING
+    if any(part in file for part in _INSTALLED):
+        return LIBRARY
+    if file.startswith(_STANDARD_LIBRARY):
+        return PLUMBING
+    # A console script such as `pytest` only starts the real program.
+    return PLUMBING if os.path.dirname(file) == os.path.dirname(sys.executable) else USER
+
+
+def site_at(code: CodeType, offset: int, line: int | None) -> Site:
+    if len(_sites) >= _MOST_SITES:
+        _sites.clear()
+    return _sites.setdefault((id(code), offset), Site(code, offset, line))
+
+
+def site_of(frame: FrameType) -> Site:
+    code, offset = frame.f_code, frame.f_lasti
+    return _sites.get((id(code), offset)) or site_at(code, offset, frame.f_lineno)
+
+
+def user_site(frame: FrameType | None) -> Site | None:
+    """The innermost line of the user's; in a program that is all installed, of a library's."""
+    fallback = None
+    while frame is not None:
+        file = frame.f_code.co_filename
+        kind = _owners.get(file)
+        if kind is None:
+            kind = owner(file)
+        if kind == USER:
+            return site_of(frame)
+        if kind == LIBRARY and fallback is None:
+            fallback = frame
+        frame = frame.f_back
+    return site_of(fallback) if fallback else None
+
+
+def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def is_users(frame: FrameType) -> bool:
+    return owner(frame.f_code.co_filename) == USER and not is_relay(frame.f_code)
+
+
+def traceback_entries(traceback: TracebackType | None) -> list[TracebackType]:
+    """Innermost first."""
+    entries = []
+    while traceback is not None:
+        entries.append(traceback)
+        traceback = traceback.tb_next
+    return entries[::-1]
+
+
+def user_locations(traceback: TracebackType | None) -> list[Location]:
+    """The user's lines in a traceback, innermost first."""
+    return [
+        site_at(entry.tb_frame.f_code, entry.tb_lasti, entry.tb_lineno).location()
+        for entry in traceback_entries(traceback)
+        if is_users(entry.tb_frame)
+    ]
+
+
+def location_of(site: Site | None) -> Location | None:
+    return site.location() if site else None
+
+
+def locate(
+    file: str, line: int, start_byte: int | None = None, end_byte: int | None = None
+) -> Location:
+    source = linecache.getline(file, line).rstrip()
+    column = end_column = None
+    if source and start_byte is not None and end_byte is not None:
+        raw = source.encode(errors="replace")
+        column, end_column = (len(raw[:n].decode(errors="replace")) for n in (start_byte, end_byte))
+    shown = file[len(_root) :] if _root and file.startswith(_root) else file
+    return Location(shown, line, source[:_LONGEST_SOURCE] or None, column, end_column)
+
+
+def library_line(file: str, line: int) -> str:
+    """A line of an installed package, without the path of the environment."""
+    for part in _INSTALLED:
+        file = file.rpartition(part)[2]
+    return f"{file}:{line}"
+
+
+def relay_for(frame: FrameType) -> Callable[[Callable[..., Any], Any, Any], Any]:
+    """A function that makes a call as if from `frame`'s current line.
+
+    A warning takes its file, line, filters and once-only memory from the calling frame. Were that
+    ours, the program's warnings would name our code and silence one another.
+    """
+    site = site_of(frame)
+    if site.relay_code is None:
+        site.relay_code = _RELAY.replace(
+            co_filename=site.code.co_filename, co_name=site.code.co_name, co_firstlineno=site.line
+        )
+    return FunctionType(site.relay_code, frame.f_globals)
+
+
+def is_relay(code: CodeType) -> bool:
+    return code.co_varnames == _RELAY.co_varnames

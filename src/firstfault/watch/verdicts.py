@@ -1,0 +1,209 @@
+"""Decide when a diagnosis becomes a finding.
+
+A NaN that ruins no weight may be one that the program deals with. Its diagnosis is held, and what
+the program does next settles it: a test drops it, printing the value publishes it, and at the end
+of the run it becomes a note.
+"""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from types import FrameType
+from typing import Any, NoReturn
+
+from firstfault.findings import Finding, Severity
+from firstfault.watch import sites
+from firstfault.watch.process import Process
+from firstfault.watch.settings import STOPPED_STATUS
+
+MOST_FINDINGS = 20
+MOST_NOTES = 3
+_TEST_REACH_LINES = 5
+_TEST = re.compile(r"is_?(nan|finite|inf)|nan_to_num|nan(mean|sum|m[ia])|\b([\w.]+) [!=]= \3\b")
+# As numbers print; "NaN" alone is more often a word in a message.
+_PRINTED_NAN = re.compile(r"(?<![A-Za-z_])nan(?![A-Za-z_])|[:=] ?NaN")
+_PRINTED_INF = re.compile(r"(?<![A-Za-z_-])inf(?![A-Za-z_])|[:=] ?Infinity")
+
+
+class Stop(SystemExit):
+    """Ends the program the way `sys.exit` does, so that its own clean-up runs."""
+
+
+class Weight(Enum):
+    """What it means if the program prints a held value."""
+
+    GRAVE = auto()  # A result is wrong: publish.
+    TENTATIVE = auto()  # It may yet be a training loss, which the update will judge.
+    MILD = auto()  # The update showed that it did no harm.
+
+
+@dataclass
+class Held:
+    finding: Finding
+    note: str  # What to say if nothing settles it.
+    birth: object
+    weight: Weight
+    verdict: str | None = None  # Makes it a warning at the end, unless a test clears it first.
+
+
+class Verdicts:
+    def __init__(self, process: Process) -> None:
+        self._process = process
+        self._counts: Counter[str] = Counter()
+        self._published: set[str] = set()
+        self._births: set[object] = set()
+        self._held: dict[str, Held] = {}
+        self._listening: list[tuple[Any, Callable[[str], Any]]] = []
+        self._printed: set[re.Pattern[str]] = set()
+        self.stopped = False
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
+
+    def publish(self, finding: Finding, aftermath: str | None = None, birth: object = None) -> None:
+        """One finding per cause: a second one only adds to the count."""
+        self._held = {
+            key: held
+            for key, held in self._held.items()
+            if key != finding.id and (birth is None or held.birth != birth)
+        }
+        self._births.add(birth)
+        if finding.id in self._published:
+            self.recurred(finding.id)
+        elif len(self._published) < MOST_FINDINGS:
+            self._published.add(finding.id)
+            self._counts[finding.id] = max(1, self._counts[finding.id])
+            finding = replace(finding, aftermath=aftermath, count=self._counts[finding.id])
+            self._process.report_libraries()
+            self._process.channel.send("finding", finding=finding.to_json())
+
+    def recurred(self, finding_id: str) -> int:
+        count = self._counts[finding_id] = self._counts[finding_id] + 1
+        if finding_id in self._published and count & (count - 1) == 0:  # Keeps the file bounded.
+            self._process.channel.send("count", id=finding_id, count=count)
+        return count
+
+    def knows(self, finding_id: str) -> bool:
+        return finding_id in self._published or finding_id in self._held
+
+    def explain(self, birth: object) -> None:
+        """A published finding accounts for this too."""
+        self._births.add(birth)
+
+    def hold(self, finding: Finding, note: str, birth: object, weight: Weight) -> None:
+        self.recurred(finding.id)
+        known = self.knows(finding.id) or (birth is not None and birth in self._births)
+        if not known and len(self._held) < MOST_FINDINGS:
+            self._held[finding.id] = Held(finding, note, birth, weight)
+
+    def escalate(self, finding_id: str, aftermath: str) -> None:
+        if held := self._held.get(finding_id):
+            self.publish(held.finding, aftermath, held.birth)
+
+    def convict(self, finding_id: str, verdict: str) -> None:
+        if held := self._held.get(finding_id):
+            held.verdict = verdict
+
+    def publish_held(self, aftermath: str) -> None:
+        for finding_id, held in list(self._held.items()):
+            if held.weight is Weight.GRAVE:
+                self.escalate(finding_id, aftermath)
+            elif held.weight is Weight.TENTATIVE:
+                held.verdict = aftermath
+        self._stop_listening()
+
+    def drop_tentative(self) -> None:
+        self._held = {k: h for k, h in self._held.items() if h.weight is not Weight.TENTATIVE}
+
+    def drop_held(self) -> None:
+        self._held.clear()
+        self._stop_listening()
+
+    def stop(self, finding: Finding | None, aftermath: str, birth: object = None) -> NoReturn:
+        self.drop_held()  # Earlier signs of the fault that has now struck.
+        if finding:
+            self.publish(finding, aftermath, birth)
+        self.stopped = True
+        self._process.channel.send("stopped")
+        threading = sys.modules.get("threading")
+        if threading and threading.current_thread() is not threading.main_thread():
+            self._process.channel.send("stopped-in-thread")
+        raise Stop(STOPPED_STATUS)
+
+    def listen_for(self, value: float) -> None:
+        """The program has read this non-finite value; see whether it prints it."""
+        if all(held.weight is Weight.MILD for held in self._held.values()):
+            return
+        self._printed.add(_PRINTED_NAN if value != value else _PRINTED_INF)
+        if not self._listening:
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(AttributeError, TypeError):
+                    self._listen_to(stream)
+
+    def _listen_to(self, stream: Any) -> None:
+        if "write" in vars(stream):
+            return
+        write = stream.write
+
+        def listening_write(text: str) -> Any:
+            written = write(text)
+            with self._process.shield:
+                if isinstance(text, str) and any(p.search(text) for p in self._printed):
+                    self._on_printed(sys._getframe(1))
+            return written
+
+        stream.write = listening_write
+        self._listening.append((stream, listening_write))
+
+    def _on_printed(self, frame: FrameType) -> None:
+        if tested_nearby(frame):
+            self.drop_held()
+            return
+        place = sites.location_of(sites.user_site(frame))
+        where = f" (line {place.line})" if place else ""
+        self.publish_held(f"The program printed the value{where} and went on.")
+
+    def _stop_listening(self) -> None:
+        for stream, write in self._listening:
+            if vars(stream).get("write") is write:
+                del stream.write
+        self._listening.clear()
+        self._printed.clear()
+
+    def finish(self) -> None:
+        self._stop_listening()
+        notes = 0
+        for held in list(self._held.values()):
+            if held.verdict:
+                self.publish(replace(held.finding, severity=Severity.WARNING), held.verdict)
+            elif notes < MOST_NOTES:
+                notes += 1
+                self.publish(replace(held.finding, severity=Severity.NOTE), held.note)
+        for finding_id in self._published:
+            if self._counts[finding_id] > 1:
+                self._process.channel.send("count", id=finding_id, count=self._counts[finding_id])
+
+
+def tested_nearby(frame: FrameType | None, line: int | None = None) -> bool:
+    """Whether the user's code around the running lines tests a number for NaN.
+
+    `math.isnan(x)` and `x != x` leave nothing to observe, so this reads the source. It is only
+    ever a reason to stay silent.
+    """
+    for caller in filter(sites.is_users, sites.frames_from(frame)):
+        code, here = caller.f_code, (line if caller is frame else None) or caller.f_lineno or 0
+        own_lines = {number for _, _, number in code.co_lines() if number}
+        for number in own_lines & set(
+            range(here - _TEST_REACH_LINES, here + _TEST_REACH_LINES + 1)
+        ):
+            if _TEST.search(linecache.getline(code.co_filename, number).partition("#")[0]):
+                return True
+    return False
