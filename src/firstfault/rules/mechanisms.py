@@ -99,7 +99,7 @@ def _circumstance(operation: Operation) -> Mechanism | None:
     match operation.circumstance:
         case Circumstance.ALL_LABELS_IGNORED:
             return Mechanism(
-                f"`{op}` averages over no labels",
+                "the loss is averaged over no labels",
                 f"Every label in this batch is the ignore index, {operation.ignore_index}, so the mean loss is 0 / 0.",
                 "Drop the samples that have no label left, or keep their labels from being truncated or masked away.",
             )

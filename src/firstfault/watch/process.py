@@ -51,7 +51,7 @@ class Process:
         if self.forking_scratch == get_ident():
             self.scratch = True
             self._crash_dump.uninstall()
-            self.pulse = pulse.Pulse(None)
+            self.pulse.cells = memoryview(bytearray(self.pulse.cells)).cast("q")  # Our own copy.
             return
         self._open()
         self._crash_dump.redirect(self.channel.stem)

@@ -15,8 +15,8 @@ _SIZE = 8 * (_SAMPLES_AT + _SAMPLE_FIELDS * _MOST_SAMPLES)
 
 
 class Pulse:
-    def __init__(self, path: str | None) -> None:
-        self.cells = memoryview(_map(path) if path else bytearray(_SIZE)).cast("q")
+    def __init__(self, path: str) -> None:
+        self.cells = memoryview(_map(path)).cast("q")
         self._ticks = 0
         self._stride = 1
 

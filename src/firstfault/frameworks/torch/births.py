@@ -79,6 +79,11 @@ class Step:
         except RuntimeError:
             return None
 
+    def all_ignored(self) -> int | None:
+        """The ignore index, if this is a loss and every label is that."""
+        is_loss = self.kernel in ("nll_loss_forward", "nll_loss2d_forward")
+        return self.args[4] if is_loss and (self.args[1] == self.args[4]).all() else None
+
     def selected_rows(self, tensor: Tensor) -> Tensor | None:
         """A mask of the rows that were picked, where the operation draws a batch from a table."""
         if tensor is not self.args[0] or values.floats(tensor) is not tensor:
@@ -147,7 +152,6 @@ def describe(
         forward_input=forward_input,
         exact=exact,
         circumstance=circumstance,
-        ignore_index=step.args[4] if circumstance is Circumstance.ALL_LABELS_IGNORED else None,
         module_type=None if place.module is None else type(place.module).__name__,
         call=place.call,
         **place.describe(names),
@@ -187,8 +191,7 @@ def _circumstance(step: Step, element: Shape) -> Circumstance | None:
         return None
     if not first.numel():
         return Circumstance.EMPTY
-    if kernel.startswith("nll_loss") and "forward" in kernel and (args[1] == args[4]).all():
-        return Circumstance.ALL_LABELS_IGNORED
+
     if _SPREADS.fullmatch(kernel):
         dims = args[1] if len(args) > 1 and isinstance(args[1], list) else range(first.dim())
         if math.prod(first.shape[dim] for dim in dims) == 1:

@@ -29,6 +29,7 @@ running_node = _C._current_autograd_node
 next_sequence_number = _C._autograd._get_sequence_nr
 set_frame_compiler = _C._dynamo.eval_frame.set_eval_frame
 without_torch_function = _C.DisableTorchFunction
+with_torch_function = _C._EnableTorchFunction
 norms = torch._foreach_norm
 
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__

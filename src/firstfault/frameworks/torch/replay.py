@@ -28,7 +28,7 @@ def tracing(recorder: Recorder, tracer: Tracer) -> Iterator[None]:
     earlier, recorder.tracer = recorder.tracer, tracer
     update, recorder.update = recorder.update, None
     try:
-        with tracer.naming, tracer.dispatch:
+        with private.with_torch_function(), tracer.naming, tracer.dispatch:
             yield
     finally:
         recorder.tracer, recorder.update = earlier, update
@@ -170,7 +170,7 @@ class Replay:
         tracer.on_result = self._twin_finder(call)
         with _as_recorded(call), tracing(self._recorder, tracer):
             if kind is Kind.MODULE:
-                result = tracer.call_module(lambda *a, **k: invoke(call.callee, a, k), args, kwargs)
+                result = invoke(tracer.call_module, (call.callee, args, kwargs), {})
             else:
                 result = invoke(call.callee, args, kwargs)
         for ref, tensor in zip(call.outputs, values.tensors_in(result), strict=False):

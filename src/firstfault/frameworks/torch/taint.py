@@ -69,6 +69,7 @@ class Memory:
     origins: dict[str, Origin] = field(default_factory=dict)
     from_model: bool = False
     from_backward: bool = False
+    all_ignored: int | None = None  # Comes from a loss whose every label was this ignore index.
     uninitialised: bool = False
     link: Link | None = None
 
@@ -154,6 +155,8 @@ class Taint:
                 continue  # A view in all but name.
             memory.owned |= not is_written
             memory.from_backward = place.backward or any(m.from_backward for _, m in floating)
+            inherited = (m.all_ignored for _, m in floating if m.all_ignored is not None)
+            memory.all_ignored = next(inherited, step.all_ignored())
             is_copy = step.is_plain_copy and inputs
             memory.maker = (
                 inputs[0][1].maker if is_copy and output.dtype == args[0].dtype else place
@@ -269,6 +272,15 @@ class Taint:
 
         birth = births.describe(step, output, mask, about, self._names(step.place.module))
         birth = replace(birth, on_gradients=any(memory.from_backward for _, memory in inputs))
+        ignored = (
+            inputs[0][1].all_ignored
+            if inputs and step.kernel.startswith("div")
+            else step.all_ignored()
+        )
+        if ignored is not None:  # The mean may be taken by the loss, or by hand after it.
+            birth = replace(
+                birth, circumstance=Circumstance.ALL_LABELS_IGNORED, ignore_index=ignored
+            )
         rank = Rank.ACCIDENT
         if birth.circumstance is Circumstance.CONSTANT:
             rank = Rank.CONSTANT

@@ -293,7 +293,10 @@ class Updates:
             model_calls=recorder.model_calls,
         )
         if update.optimizer is None and weights:
-            update.record["weight_norm"] = math.hypot(*weights)
+            norm = math.hypot(*weights)
+            update.record["weight_norm"] = (
+                norm if norm < math.inf else values.exact_norm(parameters)
+            )
         return reading
 
     def _after(self, recorder: Recorder, update: Update) -> None:
