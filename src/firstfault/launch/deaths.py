@@ -52,14 +52,15 @@ def deaths(collector: Collector, ending: Ending) -> Iterator[Death]:
     dead += [
         (by_pid.get(pid) or ProcessRecord("", pid), "SIGKILL") for pid in collector.killed_children
     ]
-    unfinished = [r for r in records if not (r.ended or r.worker or r.crashed)]
+    unfinished = [
+        r for r in records if not (r.ended or r.worker or r.crashed or r.pid == ending.pid)
+    ]
     if ending.returncode < 0 and (name := signal_name(-ending.returncode)) in FATAL:
         if all(name != seen for _, seen in dead):  # Some wrappers die as their child did.
             dead.append((by_pid.get(ending.pid) or ProcessRecord("", ending.pid), name))
     # A shell reports 128 plus the signal; a Python wrapper that passes on -9 exits with 247.
-    elif ending.returncode in (128 + _SIGKILL, 256 - _SIGKILL) and not dead:
-        if children := [record for record in unfinished if record.pid != ending.pid]:
-            dead.append((max(children, key=lambda r: (r.pulse.model_calls, r.stem)), "SIGKILL"))
+    elif ending.returncode in (128 + _SIGKILL, 256 - _SIGKILL) and unfinished and not dead:
+        dead.append((max(unfinished, key=lambda r: (r.pulse.model_calls, r.stem)), "SIGKILL"))
     for record, name in dead:
         yield _death(record, name, by_pid.get(record.parent or -1), ending)
 

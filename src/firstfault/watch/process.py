@@ -24,6 +24,7 @@ class Process:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.attached = True
+        self.shield = Shield(self)
         self.scratch = False  # True in a fork of ours that lives for one replay.
         self.on_exception: list[Callable[[BaseException], None]] = []
         self.on_failure: list[Callable[[], None]] = []
@@ -109,9 +110,11 @@ class Process:
             with self.shield:
                 callback()
 
-    @property
-    def shield(self) -> Shield:
-        return Shield(self)
+    def fail(self, error: Exception) -> None:
+        """What `shield` does, for code too hot for a `with` statement."""
+        if _raised_by_signal_handler(error.__traceback__):
+            raise error
+        self.detach(error)
 
 
 class Shield:

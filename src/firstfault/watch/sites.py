@@ -26,20 +26,22 @@ _sites: dict[tuple[int, int], Site] = {}
 _numbers = itertools.count(1)
 _root = ""
 
+Relay = Callable[[Callable[..., Any], Any, Any], Any]
 _RELAY = (lambda _relayed, args, kwargs: _relayed(*args, **kwargs)).__code__
 
 
 class Site:
     """One instruction of one function. Cheap to find; turned into a `Location` only when needed."""
 
-    __slots__ = ("code", "line", "number", "offset", "relay_code")
+    __slots__ = ("code", "is_users", "line", "number", "offset", "relay")
 
     def __init__(self, code: CodeType, offset: int, line: int | None) -> None:
         self.code = code
         self.offset = offset
         self.line = line or code.co_firstlineno
         self.number = next(_numbers)
-        self.relay_code: CodeType | None = None
+        self.is_users = owner(code.co_filename) == USER
+        self.relay: Relay | None = None
 
     def location(self) -> Location:
         column = end_column = None
@@ -160,18 +162,25 @@ def library_line(file: str, line: int) -> str:
     return f"{file}:{line}"
 
 
-def relay_for(frame: FrameType) -> Callable[[Callable[..., Any], Any, Any], Any]:
-    """A function that makes a call as if from `frame`'s current line.
+def caller(frame: FrameType) -> tuple[Site | None, Relay]:
+    """The user's line, and a function that makes a call as if from `frame`'s current line.
 
     A warning takes its file, line, filters and once-only memory from the calling frame. Were that
     ours, the program's warnings would name our code and silence one another.
     """
-    site = site_of(frame)
-    if site.relay_code is None:
-        site.relay_code = _RELAY.replace(
-            co_filename=site.code.co_filename, co_name=site.code.co_name, co_firstlineno=site.line
-        )
-    return FunctionType(site.relay_code, frame.f_globals)
+    site = _sites.get((id(frame.f_code), frame.f_lasti)) or site_of(frame)
+    return site if site.is_users else user_site(frame), site.relay or _relay(site, frame.f_globals)
+
+
+def _relay(site: Site, namespace: dict[str, Any]) -> Relay:
+    code = _RELAY.replace(
+        co_filename=site.code.co_filename, co_name=site.code.co_name, co_firstlineno=site.line
+    )
+    relay = FunctionType(code, namespace)
+    module = sys.modules.get(namespace.get("__name__", ""))
+    if getattr(module, "__dict__", None) is namespace:  # Any other namespace must be free to go.
+        site.relay = relay
+    return relay
 
 
 def is_relay(code: CodeType) -> bool:

@@ -121,7 +121,8 @@ class Verdicts:
         self._stop_listening()
 
     def drop_tentative(self) -> None:
-        self._held = {k: h for k, h in self._held.items() if h.weight is not Weight.TENTATIVE}
+        if self._held:
+            self._held = {k: h for k, h in self._held.items() if h.weight is not Weight.TENTATIVE}
 
     def drop_held(self) -> None:
         self._held.clear()

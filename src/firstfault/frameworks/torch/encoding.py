@@ -16,7 +16,7 @@ from torch import Tensor
 
 Ref = weakref.ref[Any]
 
-_ATOMS = frozenset(
+ATOMS = frozenset(
     {int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.Size, type}
 )
 _DEEPEST = 5
@@ -28,7 +28,7 @@ class Missing(Exception):
     """An argument that the tape no longer holds."""
 
 
-class _Weak(NamedTuple):
+class Weak(NamedTuple):
     """A module. Holding it would keep a deleted model's memory."""
 
     ref: Ref
@@ -49,7 +49,7 @@ class _Packed(NamedTuple):
 
 def encode(value: Any, refer: Callable[[Tensor], Ref], depth: int = 0) -> Any:
     kind = type(value)
-    if kind in _ATOMS:
+    if kind in ATOMS:
         return value
     if issubclass(kind, Tensor):
         return refer(value)
@@ -57,11 +57,11 @@ def encode(value: Any, refer: Callable[[Tensor], Ref], depth: int = 0) -> Any:
         if (
             depth > _DEEPEST
             or len(value) > _LONGEST
-            or (len(value) > 16 and type(value[0]) in _ATOMS)
+            or (len(value) > 16 and type(value[0]) in ATOMS)
         ):
             return _Packed(None, value)
         return kind(
-            [item if type(item) in _ATOMS else encode(item, refer, depth + 1) for item in value]
+            [item if type(item) in ATOMS else encode(item, refer, depth + 1) for item in value]
         )
     if depth > _DEEPEST:
         return _Packed(None, value)
@@ -70,11 +70,11 @@ def encode(value: Any, refer: Callable[[Tensor], Ref], depth: int = 0) -> Any:
     if kind is slice:
         return _Packed(slice, encode((value.start, value.stop, value.step), refer, depth + 1))
     if issubclass(kind, torch.nn.Module):
-        return _Weak(weakref.ref(value))
+        return Weak(weakref.ref(value))
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return _Packed(kind, encode(tuple(value), refer, depth + 1))
     if kind.__name__ == "ndarray":
-        return _Packed(None, value.copy()) if value.nbytes <= 2**16 else _Weak(weakref.ref(value))
+        return _Packed(None, value.copy()) if value.nbytes <= 2**16 else Weak(weakref.ref(value))
     return _freeze(value, refer, depth)
 
 
@@ -100,7 +100,7 @@ def decode(value: Any, resolve: Callable[[Ref], Tensor]) -> Any:
         return kind([decode(item, resolve) for item in value])
     if kind is dict:
         return {key: decode(item, resolve) for key, item in value.items()}
-    if kind is _Weak:
+    if kind is Weak:
         if (alive := value.ref()) is None:
             raise Missing
         return alive
@@ -121,5 +121,5 @@ def decode(value: Any, resolve: Callable[[Ref], Tensor]) -> Any:
 
 def modules_in(args: Any) -> list[torch.nn.Module]:
     """The live modules among a call's arguments, encoded or not."""
-    found = (arg.ref() if type(arg) is _Weak else arg for arg in args)
+    found = (arg.ref() if type(arg) is Weak else arg for arg in args)
     return [arg for arg in found if issubclass(type(arg), torch.nn.Module)]

@@ -38,6 +38,7 @@ class Function(NamedTuple):
     is_loss: bool = False
     decides: bool = False  # Turns scores into a choice, and so hides a NaN.
     partial: bool = False  # Can be undefined or overflow.
+    examined: bool = False  # One of the last three, or a test: `Suspicions` wants to see it.
 
 
 _BY_NAME = {
@@ -46,7 +47,7 @@ _BY_NAME = {
         Kind.IGNORED: (
             "size dim ndimension numel nelement stride storage_offset element_size data_ptr "
             "get_device is_contiguous is_floating_point is_complex is_shared is_pinned "
-            "untyped_storage storage share_memory_ __len__ __hash__ __dir__ __deepcopy__ "
+            "untyped_storage share_memory_ __len__ __hash__ __dir__ __deepcopy__ "
             "__reduce_ex__ __setstate__ __delete__ _set_grad_enabled _parse_to device "
             "_has_compatible_shallow_copy_type _record_function_enter_new _record_function_exit"
         ),
@@ -78,19 +79,15 @@ _DECIDES = re.compile(r"(arg)?(max|min|sort)|topk|[gl][te]|round|sign")
 _PARTIAL = re.compile(r"(div|true_divide|log|log2|log10|log1p|r?sqrt|pow|exp|acos|asin|half)_?")
 _MOST_KNOWN = 4096
 
-_known: dict[Any, Function] = {}
+KNOWN: dict[Any, Function] = {}
 
 
 def classify(function: Callable[..., Any]) -> Function:
-    try:
-        return _known[function]
-    except KeyError:
-        if len(_known) >= _MOST_KNOWN:
-            _known.clear()
-        described = _known[function] = _describe(function)
-        return described
-    except TypeError:  # Not hashable.
-        return _describe(function)
+    if function not in KNOWN:
+        if len(KNOWN) >= _MOST_KNOWN:
+            KNOWN.clear()
+        KNOWN[function] = _describe(function)
+    return KNOWN[function]
 
 
 def is_loss(name: str) -> bool:
@@ -108,7 +105,7 @@ def _describe(function: Callable[..., Any]) -> Function:
     if str(getattr(function, "__module__", "")).startswith(torch.distributed.__name__):
         kind = Kind.IGNORED  # A collective is never replayed.
     name = _users_name(raw)
-    return Function(
+    function = Function(
         name,
         kind,
         random=bool(_RANDOM.search(name)),
@@ -116,6 +113,8 @@ def _describe(function: Callable[..., Any]) -> Function:
         decides=bool(_DECIDES.fullmatch(name)),
         partial=bool(_PARTIAL.fullmatch(name)),
     )
+    examined = kind is Kind.TEST or function.is_loss or function.decides or function.partial
+    return function._replace(examined=examined)
 
 
 def _users_name(raw: str) -> str:

@@ -18,6 +18,7 @@ from torch.compiler import is_dynamo_compiling
 
 from firstfault.frameworks.torch import loaders, private
 from firstfault.frameworks.torch.functions import Function, Kind
+from firstfault.frameworks.torch.outermost import tape_call, tape_gradient_edit
 from firstfault.frameworks.torch.watcher import Watcher
 
 __tracebackhide__ = True  # For pytest.
@@ -59,7 +60,7 @@ def _modules(watcher: Watcher) -> None:
             return call(*args, **kwargs)
         recorder = local.recorder
         if not recorder.depth:
-            return recorder.outermost(call, _MODULE, args, kwargs)
+            return tape_call(recorder, call, _MODULE, args, kwargs)
         if recorder.tracer is None:
             return call(*args, **kwargs)
         return recorder.tracer.call_module(call, args, kwargs)
@@ -72,7 +73,7 @@ def _fused_inference(watcher: Watcher) -> None:
 
 
 def _without_modes(watcher: Watcher, original: Any) -> Any:
-    compiling, function = is_dynamo_compiling, _MODULE
+    compiling, tape, function = is_dynamo_compiling, tape_call, _MODULE
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if compiling():
@@ -81,7 +82,7 @@ def _without_modes(watcher: Watcher, original: Any) -> Any:
         callee = recorder.tracer.unnamed(original, args[0]) if recorder.tracer else original
         if recorder.depth:
             return callee(*args, **kwargs)
-        return recorder.outermost(callee, function, args, kwargs)
+        return tape(recorder, callee, function, args, kwargs)
 
     # TorchScript compiles the source of `__wrapped__`, but looks its names up in our globals.
     rehomed = types.FunctionType(
@@ -102,7 +103,7 @@ def _functions(watcher: Watcher) -> None:
             recorder.tracer.name_next_node(cls.__name__)
         if recorder.depth:
             return apply(cls, *args, **kwargs)
-        return recorder.outermost(cls.apply, Function(cls.__name__, Kind.OPAQUE), args, kwargs)
+        return tape_call(recorder, cls.apply, Function(cls.__name__, Kind.OPAQUE), args, kwargs)
 
     torch.autograd.Function.apply = classmethod(apply_function)  # type: ignore[method-assign,assignment]
 
@@ -125,7 +126,7 @@ def _compile(watcher: Watcher) -> None:
         def call_compiled(*args: Any, **kwargs: Any) -> Any:
             if is_dynamo_compiling() or watcher.local.recorder.depth:
                 return compiled(*args, **kwargs)
-            return watcher.local.recorder.outermost(compiled, function, args, kwargs)
+            return tape_call(watcher.local.recorder, compiled, function, args, kwargs)
 
         return call_compiled
 
@@ -148,7 +149,24 @@ def _optimizers(watcher: Watcher) -> None:
             finally:
                 private.set_frame_compiler(compiler)
 
-        return add_hooks(checked_step)
+        hooked = add_hooks(checked_step)
+
+        @functools.wraps(step)
+        def untaped_step(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling():
+                return hooked(*args, **kwargs)
+            recorder = watcher.local.recorder
+            compiler = private.set_frame_compiler(None)
+            place = recorder.mode_place = recorder.enter()
+            try:
+                private.set_frame_compiler(compiler)
+                return hooked(*args, **kwargs)
+            finally:
+                private.set_frame_compiler(None)
+                recorder.leave(place)
+                private.set_frame_compiler(compiler)
+
+        return untaped_step
 
     optimizer_class.profile_hook_step = staticmethod(profile_hook_step)  # type: ignore[method-assign,assignment]
 
@@ -217,7 +235,7 @@ def _tape_zero_grad(watcher: Watcher, owner: Any) -> None:
     def zero_grad(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or watcher.local.recorder.depth:
             return original(self, *args, **kwargs)
-        return watcher.local.recorder.edit_gradients(original, function, (self, *args), kwargs)
+        return tape_gradient_edit(watcher.local.recorder, original, function, (self, *args), kwargs)
 
 
 def _tape_clipping(watcher: Watcher, name: str) -> None:
@@ -234,7 +252,7 @@ def _tape_clipping(watcher: Watcher, name: str) -> None:
         elif isinstance(parameters, Iterator):
             seen = parameters = list(parameters)
         recorder = watcher.local.recorder
-        return recorder.edit_gradients(original, function, (parameters, *args), kwargs, seen)
+        return tape_gradient_edit(recorder, original, function, (parameters, *args), kwargs, seen)
 
 
 def _noting(parameters: Iterable[Tensor], seen: list[Tensor]) -> Iterator[Tensor]:

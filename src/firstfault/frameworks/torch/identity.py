@@ -22,9 +22,9 @@ class IdentityMap(Generic[Value]):
         entries[number] = (weakref.ref(key, lambda _: entries.pop(number, None)), value)
         return value
 
-    def keys(self) -> Iterator[Any]:
-        alive = (ref() for ref, _ in list(self._entries.values()))
-        return (key for key in alive if key is not None)
+    def items(self) -> Iterator[tuple[Any, Value]]:
+        alive = ((ref(), value) for ref, value in list(self._entries.values()))
+        return (item for item in alive if item[0] is not None)
 
     def clear(self) -> None:
         self._entries.clear()

@@ -47,9 +47,9 @@ class IndexGuard:
         self._inside = threading.local()
         self.pending: list[Clamp] = []
 
-    @property
-    def is_full(self) -> bool:
-        return len(self.pending) >= _SETTLE_AT
+    def settle_if_full(self) -> None:
+        if len(self.pending) >= _SETTLE_AT:
+            self.settle()
 
     def install(self, backend: str) -> None:
         """Clamp above autograd, which saves the index for backward, and again below it, since

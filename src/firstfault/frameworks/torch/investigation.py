@@ -29,7 +29,7 @@ from firstfault.rules.nonfinite import birth_of, is_worth_reporting, judge_nonfi
 from firstfault.watch import isolation, sites
 
 if TYPE_CHECKING:
-    from firstfault.frameworks.torch.updates import Update
+    from firstfault.frameworks.torch.ledger import Update
     from firstfault.frameworks.torch.watcher import Watcher
 
 

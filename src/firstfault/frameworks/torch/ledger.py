@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
 
 from firstfault.observations.nonfinite import StepRecord, Training
 from firstfault.watch import sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.investigation import Diagnosis
 
 STEPS_KEPT = 256
 
@@ -28,6 +31,8 @@ class Ledger:
     tolerated: dict[int, int | None] = field(default_factory=dict)
     baseline: tuple[int, int] | None = None  # When `tolerated` was last brought up to date.
     skipped_bad_losses: int = 0
+    on_host: bool = False  # Every parameter is an ordinary tensor on the CPU.
+    is_small: bool = False
 
     def tolerate(self, parameters: Iterable[Tensor]) -> None:
         self.tolerated = {id(p): self.last_finite(p) for p in parameters}
@@ -43,6 +48,40 @@ class Ledger:
             created_at=sites.location_of(self.created_at),
             **present,
         )
+
+
+class Update:
+    """One attempt at an update."""
+
+    evaluation = 0  # Of the closure.
+    skipped = False
+    bad: Sequence[Tensor] = ()  # Parameters whose gradients were not finite.
+    backup: Backup | None = None
+    diagnosis: Diagnosis | None = None
+    trial_weight_norm: float | None = None
+
+    def __init__(
+        self, ledger: Ledger, site: sites.Site | None, optimizer: Any = None, trusted: bool = True
+    ) -> None:
+        self.ledger = ledger
+        self.site = site
+        self.optimizer = optimizer
+        self.trusted = trusted  # PyTorch's own step, which is known to write a bad gradient.
+        self.step = ledger.step
+        self.record: dict[str, Any] = {}
+
+    @property
+    def place(self) -> str:
+        return f" at line {self.site.line}" if self.site else ""
+
+    @property
+    def line_search(self) -> bool | None:
+        group = self.optimizer.param_groups[0] if self.optimizer else {}
+        return group["line_search_fn"] is not None if "line_search_fn" in group else None
+
+    def note_rate(self) -> None:
+        rates = [group.get("lr") for group in self.optimizer.param_groups]
+        self.record["rate"] = max([r for r in rates if isinstance(r, (float, int))], default=None)
 
 
 class Backup:

@@ -5,17 +5,16 @@ from __future__ import annotations
 import math
 import re
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch import measuring, values
 from firstfault.frameworks.torch.encoding import Ref, modules_in
 from firstfault.frameworks.torch.functions import Kind
-from firstfault.frameworks.torch.ledger import Backup, Ledger
+from firstfault.frameworks.torch.ledger import Backup, Ledger, Update
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.frameworks.torch.tape import Call
-from firstfault.frameworks.torch.updates import Update
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
@@ -75,8 +74,8 @@ class ManualUpdates:
         asked_for = backward and any(ref() is parameter for ref in backward.inputs)
         if parameter.grad is None and not asked_for:
             return False
-        optimizers = self._watcher.updates.ledgers.keys()
-        return not any(p is parameter for o in optimizers for p in parameters_of(o))
+        optimizers = self._watcher.updates.ledgers.items()
+        return not any(p is parameter for o, _ in optimizers for p in parameters_of(o))
 
     def _begin(self, recorder: Recorder, call: Call, first: Tensor) -> Update:
         watcher = self._watcher
@@ -88,7 +87,7 @@ class ManualUpdates:
         self._recorder = recorder
         self._ledger.baseline = None  # So that the weights are measured every time.
         watcher.updates.latest = self._ledger
-        reading = watcher.updates.measure(recorder, update, parameters, [])
+        reading = measuring.measure(watcher, recorder, update, parameters, [], [])
         if reading.bad:
             update.bad, update.backup = reading.bad, Backup(parameters)
         else:
@@ -98,20 +97,13 @@ class ManualUpdates:
         watcher.count_update(update.step)
         return update
 
-    def before_forward(self, recorder: Recorder, args: Any) -> None:
-        with private.without_torch_function():
-            is_forward = any(t.requires_grad for t in values.tensors_in(args))
-        if is_forward:
-            self.finish(recorder)
-
     def finish(self, recorder: Recorder) -> None:
         """Nothing marks the end of such an update but the next use of the weights."""
         if self.in_progress and recorder is self._recorder:
             self.in_progress = None
             self._ledger.step += 1
             self._watcher.set_step(self._ledger.step)
-            recorder.end_step()
-            self._watcher.consider_deep()
+            self._watcher.end_step(recorder)
 
 
 def _leaves(recorder: Recorder) -> list[Tensor]:
@@ -122,6 +114,4 @@ def _leaves(recorder: Recorder) -> list[Tensor]:
             module: nn.Module
             for module in modules_in(call.args[:1]):
                 found += module.parameters()
-    return [
-        t for t in found if t.requires_grad and private.base_of(t) is None and t.grad_fn is None
-    ]
+    return [tensor for tensor in found if tensor.requires_grad and values.is_trained_leaf(tensor)]

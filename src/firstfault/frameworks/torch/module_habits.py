@@ -5,6 +5,7 @@ Saving everything before every call would be slow. Saving only what was seen to 
 
 from __future__ import annotations
 
+import re
 import weakref
 from dataclasses import dataclass
 from typing import Any
@@ -16,12 +17,14 @@ from firstfault.frameworks.torch.encoding import Ref
 
 _LARGEST_CHECKED_BUFFER = 2**16  # Larger ones are masks and tables, unless they are seen to change.
 _MOST_ATTRIBUTES = 64
+_DRAWING = re.compile(r"Dropout|RReLU|Fractional|Attention|Transformer|Lazy|(RNN|GRU|LSTM)$")
 
 Slot = tuple[Ref, str]  # A submodule, and the name of an attribute or buffer.
 
 
 @dataclass
 class Audit:
+    habits: Habits
     attributes: list[tuple[nn.Module, dict[str, Any]]]
     buffer_versions: dict[int, int]
     inputs: list[tuple[Tensor, int]]
@@ -31,6 +34,8 @@ class Audit:
 class Habits:
     def __init__(self, module: nn.Module) -> None:
         self.calls = 0
+        self.next_audit = 1
+        self.may_draw = True
         self.has_parameters = next(module.parameters(), None) is not None
         self.generators: list[Any] = []
         self.attributes: dict[tuple[int, str], Slot] = {}
@@ -41,12 +46,10 @@ class Habits:
             module.children()
         )
 
-    def audit_is_due(self) -> bool:
-        self.calls += 1
-        return self.calls & (self.calls - 1) == 0
-
     def begin_audit(self, module: nn.Module, inputs: list[Tensor]) -> Audit:
+        self.next_audit *= 2
         submodules = list(module.modules())
+        self.may_draw = not all(map(_never_draws, submodules))
         versions = {}
         for submodule in submodules:
             for name, buffer in private.buffers_of(submodule).items():
@@ -59,6 +62,7 @@ class Habits:
         for _, state in attributes:
             self._add_generators(filter(randomness.is_generator, state.values()))
         return Audit(
+            self,
             attributes,
             versions,
             [(tensor, private.version_of(tensor)) for tensor in inputs],
@@ -100,6 +104,12 @@ class Habits:
 
     def _add_generators(self, found: Any) -> None:
         self.generators += [g for g in found if all(g is not known for known in self.generators)]
+
+
+def _never_draws(module: nn.Module) -> bool:
+    kind = type(module)
+    is_stock = kind.__module__.startswith("torch.nn.") and "forward" not in vars(module)
+    return is_stock and not _DRAWING.search(kind.__name__) and not private.has_forward_hooks(module)
 
 
 def state_of(module: nn.Module) -> dict[str, Any]:

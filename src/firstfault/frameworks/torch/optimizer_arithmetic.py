@@ -21,7 +21,7 @@ from firstfault.rules.optimizer import judge_update
 from firstfault.watch import sites
 
 if TYPE_CHECKING:
-    from firstfault.frameworks.torch.updates import Update
+    from firstfault.frameworks.torch.ledger import Update
     from firstfault.frameworks.torch.watcher import Watcher
 
 

@@ -20,8 +20,7 @@ _C: Any = torch._C
 
 function_modes = _C._len_torch_function_stack
 dispatch_modes = _C._len_torch_dispatch_stack
-is_jit_tracing = _C._is_tracing
-in_functorch_transform = _C._are_functorch_transforms_active
+
 is_functorch_tensor = _C._functorch.is_functorch_wrapped_tensor
 any_autocast_enabled = _C._is_any_autocast_enabled
 backward_task = _C._current_graph_task_id  # -1 outside backward.
@@ -30,7 +29,9 @@ next_sequence_number = _C._autograd._get_sequence_nr
 set_frame_compiler = _C._dynamo.eval_frame.set_eval_frame
 without_torch_function = _C.DisableTorchFunction
 with_torch_function = _C._EnableTorchFunction
+set_grad_enabled = _C._set_grad_enabled
 norms = torch._foreach_norm
+flatten = _C._nn.flatten_dense_tensors
 
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 LoaderIterator: Any = dataloader._BaseDataLoaderIter
@@ -44,6 +45,9 @@ buffers_of = operator.attrgetter("_buffers")
 scale_of = operator.attrgetter("_scale")
 schema_of = operator.attrgetter("_schema")
 
+_is_jit_tracing = _C._is_tracing
+_in_functorch_transform = _C._are_functorch_transforms_active
+_compiler, _cuda = torch.compiler, torch.cuda
 _function_mode_at = _C._get_function_stack_at
 _pop_function_mode = _C._pop_torch_function_stack
 _push_function_mode = _C._push_on_torch_function_stack
@@ -62,6 +66,7 @@ def probe() -> None:
         (torch.optim.Optimizer, "profile_hook_step"),
         (torch.library, "get_kernel"),
         (torch.cuda, "_initialized"),
+        (torch.compiler, "_is_compiling_flag"),
         (torch.cuda, "_lazy_call"),
         (LoaderIterator, "_reset"),
         (Tensor, "_base"),
@@ -69,6 +74,17 @@ def probe() -> None:
         (Tensor, "_values"),
     ]:
         getattr(owner, name)
+
+
+def is_capturing(own_dispatch_modes: int) -> bool:
+    """Whether the program is capturing or transforming its code, not just running it."""
+    return bool(
+        _compiler._is_compiling_flag
+        or _is_jit_tracing()
+        or _in_functorch_transform()
+        or dispatch_modes() > own_dispatch_modes
+        or (_cuda._initialized and _cuda.is_current_stream_capturing())
+    )
 
 
 def lift_function_mode(mode: object) -> int:
@@ -166,6 +182,10 @@ def children_of(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
     """Works on a module whose `__init__` has not run."""
     children = vars(module).get("_modules") or {}
     return {k: m for k, m in children.items() if isinstance(m, torch.nn.Module)}
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
 def tensors_of(module: torch.nn.Module) -> dict[str, dict[str, Any]]:

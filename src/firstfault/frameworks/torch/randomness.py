@@ -37,6 +37,11 @@ def save(generators: Iterable[Any]) -> States:
     return [(generator, _state_of(generator)) for generator in generators]
 
 
+def save_for(generator: torch.Generator | None) -> States:
+    """Before a call that draws from this generator or, with None, from the default ones."""
+    return [(g, g.get_state()) for g in ((generator,) if generator else framework_generators())]
+
+
 def restore(states: States) -> None:
     for generator, state in states:
         if hasattr(generator, "set_state"):

@@ -82,7 +82,7 @@ class Replay:
     def _admit(self, ref: Ref) -> Tensor:
         live: Tensor | None = ref()
         pin = self._tape.pins.get(id(ref))
-        if live is not None and _is_trained_leaf(live):
+        if live is not None and values.is_trained_leaf(live):
             self._sandbox.protect_gradient(live)
             self.tracer.taint.admit(live, ref, owned=False)
             return live
@@ -111,7 +111,7 @@ class Replay:
         current = {id(ref): call for call in recent for ref in call.outputs}
         for pin in tape.pins.values():  # Results that a module kept in an attribute or a hook.
             if pin.node and id(pin.ref) not in current:
-                maker = next((c for c in recent if c.sequence and pin.node[0] in c.sequence), None)
+                maker = next((c for c in recent if c.first_node <= pin.node[0] < c.end_node), None)
                 if maker:
                     self._twins.setdefault(id(maker), []).append(pin.ref)
                     current[id(pin.ref)] = maker
@@ -142,7 +142,7 @@ class Replay:
         """Whether to take this tensor as it is, and not compute it again."""
         live: Tensor | None = ref()
         pin = self._tape.pins.get(id(ref))
-        if live is not None and _is_trained_leaf(live):
+        if live is not None and values.is_trained_leaf(live):
             return isinstance(live, nn.Parameter) or not values.kinds_in(live)
         if recent_maker is not None:
             is_loose = recent_maker.function.kind not in (*_OPAQUE, Kind.GET_GRAD)
@@ -202,9 +202,9 @@ class Replay:
     def _twin_finder(self, call: Call) -> Any:
         """Autograd numbers its nodes in order, so a kept result recurs at the same offset."""
         refs = self._twins.get(id(call))
-        if not refs or call.sequence is None:
+        if not refs:
             return None
-        shift = private.next_sequence_number() - call.sequence.start
+        shift = private.next_sequence_number() - call.first_node
         pins = [self._tape.pins[id(ref)] for ref in refs]
         expected = {(pin.node[0] + shift, pin.node[1]): pin for pin in pins if pin.node}
 
@@ -235,12 +235,6 @@ def _as_recorded(call: Call) -> Iterator[None]:
                     )
                 )
         yield
-
-
-def _is_trained_leaf(tensor: Tensor) -> bool:
-    if isinstance(tensor, nn.Parameter):
-        return True
-    return tensor.requires_grad and private.base_of(tensor) is None and tensor.grad_fn is None
 
 
 def _undistributed(module: nn.Module) -> nn.Module:

@@ -120,10 +120,10 @@ def batch_of(
 
 def _finite_at(watcher: Watcher, parameter: Tensor) -> int | None:
     ledgers = watcher.updates.ledgers
-    owners = (o for o in ledgers.keys() if any(p is parameter for p in parameters_of(o)))  # noqa: SIM118
-    ledger = ledgers.get(next(owners, None)) or (
-        watcher.updates.latest if not len(ledgers) else None
+    owners = (
+        ledger for o, ledger in ledgers.items() if any(p is parameter for p in parameters_of(o))
     )
+    ledger = next(owners, None if len(ledgers) else watcher.updates.latest)
     return ledger.last_finite(parameter) if ledger else None
 
 

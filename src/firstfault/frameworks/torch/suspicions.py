@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections import Counter, deque
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 from weakref import ref as weak
@@ -23,7 +23,8 @@ from firstfault.watch.verdicts import Weight, tested_nearby
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.investigation import Diagnosis, Investigation
-    from firstfault.frameworks.torch.updates import Reading, Update
+    from firstfault.frameworks.torch.ledger import Update
+    from firstfault.frameworks.torch.measuring import Reading
     from firstfault.frameworks.torch.watcher import Watcher
 
 _FREE_ATTEMPTS = 3  # After these, a place that yields no finding is replayed ever more rarely.
@@ -52,7 +53,7 @@ class Suspicions:
         self._accounted.clear()
         self._probes, self._last_read = [], None
 
-    def probe(self, recorder: Recorder, call: Call, outputs: list[Tensor]) -> None:
+    def probe(self, recorder: Recorder, call: Call, outputs: Sequence[Tensor]) -> None:
         """No update will check what is computed without gradients, so look for a NaN in it now."""
         watcher = self._watcher
         with private.without_torch_function():
@@ -95,7 +96,7 @@ class Suspicions:
             self._whole_sample = found.finding.id
 
     def after_operation(
-        self, recorder: Recorder, call: Call, args: Any, outputs: list[Tensor], frame: FrameType
+        self, recorder: Recorder, call: Call, args: Any, output: Tensor, frame: FrameType
     ) -> None:
         function, verdicts = call.function, self._watcher.verdicts
         first = args[0] if args and isinstance(args[0], Tensor) else None
@@ -107,24 +108,22 @@ class Suspicions:
                 if verdicts.holding and self._was_tested(recorder):
                     verdicts.drop_held()
         elif function.is_loss:
-            if outputs and not outputs[0].requires_grad:
-                self.probe(recorder, call, outputs)
+            if not output.requires_grad:
+                self.probe(recorder, call, [output])
         elif function.decides:
             if self._whole_sample and verdicts.holding and values.NAN in values.kinds_in(first):
                 line = f" at line {call.site.line}" if call.site else ""
                 verdict = f"`{function.name}`{line} turned the NaN into an ordinary-looking answer."
                 verdicts.convict(self._whole_sample, verdict)
         elif not self._watcher.model_calls and self._set_up_checks < _SET_UP_CHECKS:
-            self._check_set_up(call, first, outputs)
+            self._check_set_up(call, first, output)
 
-    def _check_set_up(self, call: Call, first: Tensor, outputs: list[Tensor]) -> None:
+    def _check_set_up(self, call: Call, first: Tensor, output: Tensor) -> None:
         """Data is prepared long before its bad row is drawn, and by then the tape has moved on."""
         self._set_up_checks += 1
-        if outputs and outputs[0].is_cpu and not self._watcher.like_cuda:
+        if output.is_cpu and not self._watcher.like_cuda:
             with self._watcher.aside():
-                if values.kinds_in(outputs[0]) and (
-                    first is outputs[0] or not values.kinds_in(first)
-                ):
+                if values.kinds_in(output) and (first is output or not values.kinds_in(first)):
                     self.early_birth = Maker(call.function.name, sites.location_of(call.site))
 
     def after_read(self, recorder: Recorder, tensor: Tensor, result: Any, frame: FrameType) -> None:

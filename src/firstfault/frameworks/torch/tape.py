@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import weakref
 from collections import deque
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
+from weakref import ref as weak
 
 import torch
 from torch import Tensor
 
 from firstfault.frameworks.torch import private, values
-from firstfault.frameworks.torch.encoding import Ref, encode
+from firstfault.frameworks.torch.encoding import ATOMS, Ref, Weak, encode
 from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Function, Kind
-from firstfault.frameworks.torch.randomness import States
 from firstfault.watch.sites import Site
 
 BUDGET_BYTES = 128 * 2**20  # Accelerator memory counts double.
@@ -27,30 +27,28 @@ _FIRST_SWEEP = 1024
 _RECENT_CALLS = 256
 _RECENT_GRADIENT_CALLS = 128
 _MOST_LASTING = 256
+_MODULE = Kind.MODULE  # Looking up an enum member is slow.
 
 
 class Call:
-    __slots__ = (
-        *("args", "autocast", "callee", "error_id", "function", "grad", "inputs", "kwargs"),
-        *("outputs", "random", "sequence", "site", "state", "training", "writes"),
-    )
+    args: Any = ()
+    kwargs: Any = None
+    autocast: tuple[tuple[str, torch.dtype], ...] = ()
+    inputs: Sequence[Ref] = ()
+    outputs: Sequence[Ref] = ()
+    writes: Sequence[Ref] = ()
+    random: Sequence[tuple[Any, Any]] = ()
+    state: Any = ()  # A module's changing attributes, before the call.
+    training: bool | None = None
+    first_node = end_node = 0  # The sequence numbers of the autograd nodes that a module made.
+    may_not_replay = False
+    error_id: int | None = None
 
     def __init__(self, callee: Any, function: Function, site: Site | None) -> None:
         self.callee = callee
         self.function = function
         self.site = site
         self.grad = torch.is_grad_enabled()
-        self.autocast = _autocast() if private.any_autocast_enabled() else ()
-        self.args: Any = ()
-        self.kwargs: Any = None
-        self.inputs: list[Ref] = []
-        self.outputs: list[Ref] | tuple[()] = ()
-        self.writes: list[Ref] | tuple[()] = ()
-        self.random: States | tuple[()] = ()
-        self.state: Any = ()  # A module's changing attributes, before the call.
-        self.training: bool | None = None
-        self.sequence: range | None = None  # Of the autograd nodes that it made.
-        self.error_id: int | None = None
 
 
 def _autocast() -> tuple[tuple[str, torch.dtype], ...]:
@@ -83,21 +81,36 @@ class Tape:
         self._step = 0
         self._charged = 0
         self._sweep_at = _FIRST_SWEEP
-        self._inputs: list[Ref] = []
-        self._may_copy = True
-        self._lost_input = False
 
-    def capture(self, call: Call, args: Any, kwargs: Any) -> None:
-        self._inputs, self._lost_input = call.inputs, False
-        # Indexing may touch a sliver of a large array; a copy would cost far more.
-        self._may_copy = call.function.name != "index"
-        call.args = encode(args, self._refer)
+    def capture(
+        self, callee: Any, function: Function, site: Site | None, args: Any, kwargs: Any
+    ) -> Call:
+        call = Call(callee, function, site)
+        call.inputs = inputs = []
+        call.args = encoded = []
+        for arg in args:
+            kind = type(arg)
+            if kind is Tensor:
+                ref = weak(arg)
+                if id(ref) not in self._known:
+                    self._admit(arg, ref, call)
+                inputs.append(ref)
+                encoded.append(ref)
+            elif kind in ATOMS:
+                encoded.append(arg)
+            elif function.kind is _MODULE and not encoded:
+                encoded.append(Weak(weak(arg)))
+            else:
+                encoded.append(encode(arg, partial(self._refer, call, inputs)))
         if kwargs:
-            call.kwargs = encode(kwargs, self._refer)
+            is_plain = ATOMS.issuperset(map(type, kwargs.values()))
+            call.kwargs = kwargs if is_plain else encode(kwargs, partial(self._refer, call, inputs))
+        if private.any_autocast_enabled():
+            call.autocast = _autocast()
+        return call
 
     def capture_state(self, value: Any) -> Any:
-        self._inputs = []
-        return encode(value, self._refer)
+        return encode(value, partial(self._refer, None, []))
 
     def append(self, call: Call) -> None:
         if len(self.calls) >= self._sweep_at:
@@ -105,17 +118,24 @@ class Tape:
         self.calls.append(call)
 
     def produced(self, call: Call, outputs: Iterable[Tensor]) -> None:
-        call.outputs = refs = [weakref.ref(tensor) for tensor in outputs]
-        # Where the call might not replay, its results are pinned like outside tensors.
-        if call.function.kind is not Kind.FROM_HOST and not (
-            self._lost_input and not call.sequence
-        ):
+        call.outputs = refs = [*map(weak, outputs)]
+        if not call.may_not_replay:  # Otherwise its results are pinned, like outside tensors.
+            for ref in refs:
+                self._known[id(ref)] = ref
+
+    def complete(self, call: Call, outputs: Iterable[Tensor]) -> None:
+        """`append` and `produced` in one, for the many loose operations."""
+        if len(self.calls) >= self._sweep_at:
+            self._sweep()
+        self.calls.append(call)
+        call.outputs = refs = [*map(weak, outputs)]
+        if not call.may_not_replay:
             for ref in refs:
                 self._known[id(ref)] = ref
 
     def before_write(self, base: Tensor, written: int) -> None:
         """Keep an outside tensor's old values, unless that costs much more than the write."""
-        pin = self.pins.get(id(weakref.ref(base)))
+        pin = self.pins.get(id(weak(base)))
         if pin is None or pin.held is None or pin.is_copy or pin.step != self._step:
             return
         size = base.numel() * base.element_size()
@@ -126,7 +146,7 @@ class Tape:
         """The tensor whose memory this view or alias shares."""
         while True:
             base = private.base_of(tensor)
-            if base is None and (alias := self.aliases.get(id(weakref.ref(tensor)))):
+            if base is None and (alias := self.aliases.get(id(weak(tensor)))):
                 base = alias[1]()
             if base is None:
                 return tensor
@@ -140,7 +160,8 @@ class Tape:
         self.calls, self._known, self.aliases = [], {}, {}
         self.blind = self.cut = False
         self._step += 1
-        self._release(lambda pin: pin.step < self._step - _EARLIER_STEPS)
+        if self.pins:
+            self._release(lambda pin: pin.step < self._step - _EARLIER_STEPS)
 
     def everything(self) -> list[Call]:
         return [call for calls in (*self.earlier, self.calls) for call in calls]
@@ -153,17 +174,25 @@ class Tape:
                 return call
         return None
 
-    def _refer(self, tensor: Tensor) -> Ref:
-        ref = weakref.ref(tensor)
-        self._inputs.append(ref)
+    def _refer(self, call: Call | None, inputs: list[Ref], tensor: Tensor) -> Ref:
+        ref = weak(tensor)
+        inputs.append(ref)
         if id(ref) not in self._known:
-            self._known[id(ref)] = ref
-            if not isinstance(tensor, torch.nn.Parameter):
-                with private.without_torch_function():
-                    self._pin(tensor, ref)
+            self._admit(tensor, ref, call)
         return ref
 
-    def _pin(self, tensor: Tensor, ref: Ref) -> None:
+    def _admit(self, tensor: Tensor, ref: Ref, call: Call | None) -> None:
+        self._known[id(ref)] = ref
+        if not isinstance(tensor, torch.nn.Parameter):
+            is_new = id(ref) not in self.pins
+            # Indexing may touch a sliver of a large array; a copy would cost far more.
+            may_copy = is_new and not (call and call.function.name == "index")
+            with private.without_torch_function():
+                pin = self._pin(tensor, ref, may_copy)
+            if call and is_new and pin.held is None and call.function.kind is Kind.PURE:
+                call.may_not_replay = True
+
+    def _pin(self, tensor: Tensor, ref: Ref, may_copy: bool) -> Pin:
         earlier = self.pins.pop(id(ref), None)
         self._charged -= earlier.charge if earlier else 0
         pin = Pin(ref, self._step, charge=_LEAST_CHARGE)
@@ -177,14 +206,14 @@ class Tape:
             # view must not keep a much larger whole.
             if storage.resizable() and storage.nbytes() <= BUDGET_BYTES >= size:
                 pin.held = tensor
-            elif size <= _LARGEST_COPY and self._may_copy and not earlier:
+            elif size <= _LARGEST_COPY and may_copy:
                 pin.held, pin.is_copy = tensor.detach().clone(), True
             if pin.held is not None:
                 pin.charge = max(size, _LEAST_CHARGE)
-        self._lost_input |= pin.held is None and earlier is None
         self._charged += pin.charge
         self._release(lambda _: self._charged > BUDGET_BYTES)
         self.pins[id(ref)] = pin
+        return pin
 
     def _release(self, should_go: Callable[[Pin], bool]) -> None:
         while self.pins and should_go(oldest := next(iter(self.pins.values()))):
@@ -204,7 +233,7 @@ class Tape:
             self._keep_lasting(calls)
         if len(kept) > MOST_CALLS:
             self.cut = True
-            kept = kept[-(MOST_CALLS if any(map(_is_training, kept[-8:])) else _RECENT_CALLS) :]
+            kept = kept[-(MOST_CALLS if kept[-1].grad else _RECENT_CALLS) :]
         self.calls = kept
         self._sweep_at = max(_FIRST_SWEEP, 2 * len(kept))
         refs = [ref for call in kept for ref in (*call.inputs, *call.outputs)]
@@ -257,7 +286,3 @@ def _node_of(tensor: Tensor) -> Any:
 def _needs_grad(ref: Ref) -> bool:
     tensor = ref()
     return tensor is not None and tensor.requires_grad
-
-
-def _is_training(call: Call) -> bool:
-    return call.grad

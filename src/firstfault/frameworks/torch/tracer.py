@@ -228,7 +228,7 @@ class _Naming(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, function, kwargs = self._tracer, classify(func), kwargs or {}
-        relay = sites.relay_for(caller_of_mode(sys._getframe(1)))
+        _, relay = sites.caller(caller_of_mode(sys._getframe(1)))
         if function.kind in (Kind.IGNORED, Kind.BACKWARD):
             return relay(func, args, kwargs)
         outer, tracer.op = tracer.op, function.name

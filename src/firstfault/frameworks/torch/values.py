@@ -46,6 +46,13 @@ def floats(tensor: Tensor) -> Tensor | None:
     return torch.view_as_real(values.resolve_conj()) if values.is_complex() else None
 
 
+def is_trained_leaf(tensor: Tensor) -> bool:
+    """A parameter, or a tensor that serves as one. Only a view's `grad_fn` can raise."""
+    if isinstance(tensor, torch.nn.Parameter):
+        return True
+    return tensor.requires_grad and private.base_of(tensor) is None and tensor.grad_fn is None
+
+
 def kinds_in(tensor: Tensor) -> tuple[str, ...]:
     """Which of NaN, inf and -inf the tensor holds."""
     return inspect(tensor)[1]

@@ -26,9 +26,10 @@ from firstfault.frameworks.torch.updates import Updates
 from firstfault.watch import pulse
 from firstfault.watch.numpy_errors import ShownWarnings
 from firstfault.watch.process import Process
+from firstfault.watch.sites import Site
 from firstfault.watch.verdicts import Verdicts
 
-_CALLS_PER_MEMORY_SAMPLE = 4  # In a loop with no update.
+_CALLS_PER_MEMORY_SAMPLE = 8  # For loops with no update.
 
 
 class _PerThread(threading.local):
@@ -67,7 +68,7 @@ class Watcher:
         self.local = _PerThread(self)
         self.compiled = False
         self._cuda_seen = False
-        self._calls_since_update = 0
+        self._sample_at_call = 0
 
     @property
     def step(self) -> int:
@@ -129,25 +130,28 @@ class Watcher:
             recorder.tracer, recorder.own_dispatch_modes = tracer, own_modes
             recorder.leave(place)
 
-    def before_model_call(self, module: torch.nn.Module | None) -> None:
+    def before_model_call(
+        self, recorder: Recorder, site: Site | None, module: torch.nn.Module | None
+    ) -> None:
+        if self.manual.in_progress:
+            self.manual.finish(recorder)
+        self.process.mark(site)
+        cells = self.process.pulse.cells
+        calls = cells[pulse.MODEL_CALLS] = cells[pulse.MODEL_CALLS] + 1
+        if calls >= self._sample_at_call:
+            self._sample_at_call = calls + _CALLS_PER_MEMORY_SAMPLE
+            self.sample_memory()
+            if calls == 1:
+                self.process.report_libraries()
         if self.deep:
             with self.aside():
                 self.deep.before_model_call(module)
-        cells = self.process.pulse.cells
-        cells[pulse.MODEL_CALLS] += 1
-        if cells[pulse.MODEL_CALLS] == 1:
-            self.process.report_libraries()
-        self._calls_since_update += 1
-        if self._calls_since_update % _CALLS_PER_MEMORY_SAMPLE == 0:
-            self.sample_memory()
 
-    def after_model_call(self) -> None:
-        if self.guard.is_full:
-            self.guard.settle()
-
-    def before_read(self) -> None:
-        if self.guard.pending:
-            self.guard.settle()
+    def end_step(self, recorder: Recorder) -> None:
+        self.suspicions.settle_probes(recorder)
+        recorder.end_step()
+        if self.process.settings.deep_from is not None:
+            self.consider_deep()
 
     def _on_cuda(self) -> None:
         """Runs as CUDA starts, so before any index can reach it."""
@@ -176,7 +180,6 @@ class Watcher:
     def count_update(self, next_step: int) -> None:
         self.set_step(next_step)
         self.process.pulse.cells[pulse.UPDATES] += 1
-        self._calls_since_update = 0
         self.sample_memory()
 
     def sample_memory(self) -> None:

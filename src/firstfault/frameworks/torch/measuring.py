@@ -1,0 +1,139 @@
+"""Read what an update needs to know, in one wait for the device."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor, nn
+
+from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.ledger import Ledger, Update
+from firstfault.frameworks.torch.recorder import Recorder
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.watcher import Watcher
+
+# Below this, one copy and one product cost less than a norm per tensor.
+_MOST_JOINED_ELEMENTS = 2**17
+
+
+@dataclass
+class Reading:
+    extras: list[float]
+    earlier: list[float]
+    bad_index: bool
+    bad: list[Tensor] = field(default_factory=list)  # Parameters with non-finite gradients.
+    buffers: list[tuple[nn.Module, str, Tensor]] = field(default_factory=list)
+    bad_loss: Any = None
+
+
+def host_norm(ledger: Ledger, tensors: list[Tensor]) -> float:
+    """The quick way, for ordinary tensors on the CPU. NaN means: look properly."""
+    was_enabled = torch.is_grad_enabled()
+    private.set_grad_enabled(False)
+    try:
+        if ledger.is_small:
+            joined = private.flatten(tensors)
+            return math.sqrt(joined.dot(joined).item())
+        return math.hypot(*[norm.item() for norm in private.norms(tensors)])
+    except (RuntimeError, TypeError):  # None at all, or sparse ones.
+        return math.nan
+    finally:
+        private.set_grad_enabled(was_enabled)
+
+
+def is_plainly_healthy(
+    watcher: Watcher, recorder: Recorder, update: Update, parameters: list[Tensor]
+) -> bool:
+    """Settles nearly every update of a model on the CPU that has no buffers to check."""
+    ledger = update.ledger
+    is_unchanged = ledger.baseline == (len(parameters), watcher.parameters.writes)
+    if not (ledger.on_host and is_unchanged) or recorder.trained or watcher.guard.pending:
+        return False
+    with private.without_torch_function():
+        norm = host_norm(ledger, [gradient for p in parameters if (gradient := p.grad) is not None])
+        loss = sum([loss.item() for loss, _ in recorder.losses])
+    if not math.isfinite(norm + loss):
+        return False
+    _record(recorder, update, loss, norm)
+    return True
+
+
+def measure(
+    watcher: Watcher,
+    recorder: Recorder,
+    update: Update,
+    parameters: list[Tensor],
+    extras: list[Tensor],
+    earlier: list[Tensor],
+) -> Reading:
+    """`extras` and `earlier` are single values to read along with the rest."""
+    ledger = update.ledger
+    baseline = (len(parameters), watcher.parameters.writes)
+    with private.without_torch_function():
+        gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
+        buffers = [slot for habits in recorder.trained.values() for slot in habits.live_buffers()]
+        groups = [
+            values.start_norms(gradients),
+            [loss for loss, _ in recorder.losses],
+            values.start_norms(buffer for *_, buffer in buffers),
+            values.start_norms(parameters) if ledger.baseline != baseline else [],
+            watcher.guard.flags(),
+            [extra.reshape(()) for extra in extras],
+            earlier,
+        ]
+        numbers = iter(values.read([t for g in groups for t in g], together=watcher.like_cuda))
+    norms, losses, buffer_norms, weights, flags, rest, late = (
+        [next(numbers) for _ in g] for g in groups
+    )
+    reading = Reading(rest, late, bad_index=any(flags))
+    if not reading.bad_index:
+        watcher.guard.pending.clear()
+    if len(norms) < len(gradients):
+        watcher.process.gap("gradients on a device, or of a kind, that cannot be read")
+    norm = math.hypot(*norms)
+    if not math.isfinite(norm):
+        reading.bad = [p for p in parameters if p.grad is not None and values.kinds_in(p.grad)]
+        norm = values.exact_norm(gradients)
+    if not math.isfinite(sum(buffer_norms)):
+        reading.buffers = [slot for slot in buffers if values.kinds_in(slot[2])]
+    pairs = zip(recorder.losses, losses, strict=True)
+    reading.bad_loss = next((ref for (_, ref), value in pairs if not math.isfinite(value)), None)
+    _record(recorder, update, sum(losses), norm if norms else None)
+    if weights:
+        ledger.baseline = baseline
+        _survey(watcher, update, parameters, math.hypot(*weights))
+    return reading
+
+
+def _survey(watcher: Watcher, update: Update, parameters: list[Tensor], norm: float) -> None:
+    """The parameters are new, or the program has written to them."""
+    ledger = update.ledger
+    ledger.tolerate(() if math.isfinite(norm) else filter(values.kinds_in, parameters))
+    norm = norm if norm < math.inf else values.exact_norm(parameters)
+    if ledger.first_weight_norm is None:
+        ledger.first_weight_norm = norm
+    if update.optimizer is None:
+        update.record["weight_norm"] = norm
+    ledger.on_host = not (
+        watcher.like_cuda or watcher.process.settings.deep_from is not None
+    ) and all(type(p) in values.PLAIN and p.is_cpu and values.floats(p) is p for p in parameters)
+    ledger.is_small = (
+        ledger.on_host
+        and {p.dtype for p in parameters} in ({torch.float32}, {torch.float64})
+        and sum(p.numel() for p in parameters) <= _MOST_JOINED_ELEMENTS
+    )
+
+
+def _record(recorder: Recorder, update: Update, loss: float, norm: float | None) -> None:
+    record = update.record
+    if not record:
+        update.ledger.history.append(record)
+    record["step"] = update.step
+    record["loss"] = loss if recorder.losses else None
+    record["gradient_norm"] = norm
+    record["batch_shape"] = recorder.batch_shape
+    record["model_calls"] = recorder.model_calls

@@ -1,0 +1,172 @@
+"""Tape a call whose inside is not taped: a module, a custom or compiled function, or clipping.
+
+These are called by the wrappers in `hooks`, so the program's own frame is two up.
+"""
+
+from __future__ import annotations
+
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from firstfault.frameworks.torch import private, randomness, values
+from firstfault.frameworks.torch.functions import Function, Kind
+from firstfault.frameworks.torch.module_habits import Audit, Habits
+from firstfault.frameworks.torch.private import (
+    insert_function_mode,
+    lift_function_mode,
+    next_sequence_number,
+)
+from firstfault.frameworks.torch.recorder import Recorder, parameters_of
+from firstfault.frameworks.torch.tape import Call
+from firstfault.watch import sites
+
+__tracebackhide__ = True  # For pytest.
+
+_MODULE = Kind.MODULE
+
+
+def tape_call(
+    recorder: Recorder, callee: Callable[..., Any], function: Function, args: Any, kwargs: Any
+) -> Any:
+    """For a module, `args[0]` is the module."""
+    watcher, tape = recorder.watcher, recorder.tape
+    call = audit = relay = None
+    recorder.depth += 1
+    place = lift_function_mode(recorder)
+    try:
+        try:
+            site, relay = sites.caller(sys._getframe(2))
+            if not watcher.active or private.backward_task() >= 0:
+                pass
+            elif private.is_capturing(recorder.own_dispatch_modes):
+                tape.blind = True
+            else:
+                module = args[0] if function.kind is _MODULE else None
+                watcher.before_model_call(recorder, site, module)
+                call = tape.capture(callee, function, site, args, kwargs)
+                tape.append(call)
+                if module is None:
+                    call.random = randomness.save_for(None)
+                else:
+                    audit = _before_module(recorder, call, module)
+                call.first_node = next_sequence_number()
+        except Exception as error:
+            recorder.process.fail(error)
+        try:
+            if recorder.tracer and function.kind is _MODULE:
+                result = recorder.tracer.call_module(callee, args, kwargs)
+            else:
+                result = relay(callee, args, kwargs) if relay else callee(*args, **kwargs)
+        except Exception as error:
+            if call:
+                with recorder.process.shield:
+                    _end_audit(recorder, call, audit)
+                recorder.note_failure(call, error)
+            raise
+        if call is None:
+            return result
+        try:
+            call.end_node = next_sequence_number()
+            outputs = (result,) if type(result) is Tensor else values.tensors_in(result)
+            tape.produced(call, outputs)
+            if audit:
+                _end_audit(recorder, call, audit)
+            if not call.grad:
+                watcher.suspicions.probe(recorder, call, outputs)
+        except Exception as error:
+            recorder.process.fail(error)
+    finally:
+        recorder.depth -= 1
+        if recorder.has_mode:
+            insert_function_mode(recorder, place)
+    if not recorder.has_mode and call.grad and not threading.current_thread().daemon:
+        watcher.adopt_thread(recorder)
+    if watcher.guard.pending:
+        watcher.guard.settle_if_full()
+    return result
+
+
+def _before_module(recorder: Recorder, call: Call, module: nn.Module) -> Audit | None:
+    known = recorder.watcher.habits
+    habits = known.get(module) or known.put(module, Habits(module))
+    habits.calls += 1
+    call.training = module.training
+    if not habits.has_parameters:  # Often a loss that is built, called and dropped in one line.
+        call.args[0] = module
+    elif call.grad:
+        recorder.model_calls += 1
+        if recorder.batch_shape is None and call.inputs:
+            first = call.inputs[0]()
+            if type(first) is Tensor and not first.is_nested:
+                recorder.batch_shape = tuple(first.shape)
+    audit = None
+    if habits.calls == habits.next_audit or habits.writes_inputs:
+        with private.without_torch_function():
+            audit = _guard_inputs_and_audit(recorder, call, module, habits)
+    if habits.may_draw:
+        call.random = randomness.save_for(None) + randomness.save(habits.generators)
+    if habits.attributes and not audit:
+        call.state = recorder.tape.capture_state(habits.changing_state())
+    if habits.buffers and call.training:
+        recorder.trained[id(habits)] = habits
+    return audit
+
+
+def _guard_inputs_and_audit(
+    recorder: Recorder, call: Call, module: nn.Module, habits: Habits
+) -> Audit | None:
+    inputs = [tensor for ref in call.inputs if (tensor := ref()) is not None]
+    if habits.writes_inputs or habits.calls == 1:
+        for tensor in inputs:
+            if values.dense(tensor) is tensor:
+                recorder.tape.before_write(recorder.tape.base_of(tensor), tensor.numel())
+    return habits.begin_audit(module, inputs) if habits.calls == habits.next_audit else None
+
+
+def _end_audit(recorder: Recorder, call: Call, audit: Audit | None) -> None:
+    if audit:
+        habits = audit.habits
+        with private.without_torch_function():
+            call.state = recorder.tape.capture_state(habits.end_audit(audit))
+        used = [pair for pair in audit.host_random if any(pair[0] is g for g in habits.generators)]
+        call.random = [*call.random, *used]
+
+
+def tape_gradient_edit(
+    recorder: Recorder, callee: Any, function: Function, args: Any, kwargs: Any, seen: Any = None
+) -> Any:
+    """Clipping or clearing. `seen` stands for `args[0]`, which the call may use up."""
+    site = relay = result = failure = None
+    place = recorder.enter()
+    try:
+        if recorder.last_backward:  # Otherwise there is no gradient of this step to edit.
+            with recorder.process.shield:
+                site, relay = sites.caller(sys._getframe(2))
+        result = relay(callee, args, kwargs) if relay else callee(*args, **kwargs)
+        return result
+    except Exception as error:
+        failure = error
+        raise
+    finally:
+        if relay and recorder.watcher.active:
+            with recorder.process.shield:
+                first = args[0] if seen is None else seen
+                if isinstance(first, torch.optim.Optimizer):
+                    callee, first = _clear, parameters_of(first)
+                if not recorder.stands_aside():
+                    call = recorder.tape.capture(callee, function, site, (first, *args[1:]), kwargs)
+                    recorder.tape.complete(call, values.tensors_in(result))
+                    if failure:
+                        recorder.note_failure(call, failure)
+        failure = None  # It refers to this frame.
+        recorder.leave(place)
+
+
+def _clear(parameters: list[Tensor], *args: Any, **kwargs: Any) -> None:
+    for parameter in parameters:
+        parameter.grad = None
