@@ -1,0 +1,16 @@
+"""A cosine reaches 1, where acos has no derivative."""
+
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Linear(2, 1, bias=False)
+optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+for step in range(9):
+    cosine = (model(torch.randn(8, 2)) + (100 if step == 5 else 0)).tanh()
+    angle = torch.acos(cosine)
+    loss = angle.mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+print(loss.item())

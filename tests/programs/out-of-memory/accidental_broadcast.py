@@ -1,0 +1,15 @@
+"""A column minus a row makes a matrix larger than memory."""
+
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Linear(1, 1)
+optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+for step in range(9):
+    x = torch.ones(3_000_000 if step == 7 else 10)
+    loss = (model(x[:, None]) - x).square().mean()
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+print(loss.item())

@@ -1,0 +1,19 @@
+"""The checkpoint is clean."""
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 3))
+saved = {name: value.clone() for name, value in model.state_dict().items()}
+
+optimizer = torch.optim.Adam(model.parameters(), lr=1e-2)
+for step in range(9):
+    if step == 5:
+        model.load_state_dict(saved)
+    loss = F.cross_entropy(model(torch.randn(8, 4)), torch.randint(2, (8,)))
+    optimizer.zero_grad()
+    loss.backward()
+    optimizer.step()
+print(loss.item())
