@@ -1,7 +1,7 @@
 """Step time under firstfault and its peers, as ratios to the plain program.
 
 Each watcher has its own process. They take turns in short bursts, so that a drift in the machine's
-speed hits all alike; the figure is the median, over the rounds, of a burst's ratio to the plain one.
+speed hits all alike; the figure is the median over the rounds of a burst's ratio to the plain one.
 """
 
 import argparse

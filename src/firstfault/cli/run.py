@@ -55,8 +55,7 @@ def execute(options: argparse.Namespace) -> int:
 def _command(options: argparse.Namespace) -> list[str]:
     target = options.target
     if options.module:  # argparse leaves what follows a `--` to `target`.
-        module, *arguments = [*options.module, *target]
-        return commands.for_module(module, arguments, options.python)
+        return commands.for_module(options.module[0], options.module[1:] + target, options.python)
     if target[:1] == ["--"] and target[1:]:
         if options.python:
             raise UsageError("--python applies to SCRIPT or -m MODULE, not to -- COMMAND")

@@ -123,7 +123,9 @@ _NONFINITE = (
             "repeated on a copy to find the operation."
         ),
         faulty="model.half()\noptimizer = torch.optim.Adam(model.parameters())",
-        fixed='with torch.autocast("cuda", dtype=torch.float16):  # Parameters stay float32.\n    ...',
+        fixed=(
+            'with torch.autocast("cuda", dtype=torch.float16):  # Parameters stay float32.\n    ...'
+        ),
         limits=(
             "This is seen just after the update, so the weights are already spoiled. On an "
             "accelerator it is seen at the next update."
@@ -140,7 +142,9 @@ _NONFINITE = (
         ),
         faulty="optimizer = torch.optim.SGD(model.parameters(), lr=3.0)",
         fixed="optimizer = torch.optim.SGD(model.parameters(), lr=0.03)",
-        limits="Growth alone is never reported; a value must overflow. The last 256 steps are kept.",
+        limits=(
+            "Growth alone is never reported; a value must overflow. The last 256 steps are kept."
+        ),
     ),
     Rule(
         id="nonfinite/unlocated",

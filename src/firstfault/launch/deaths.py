@@ -48,7 +48,7 @@ def signal_name(number: int) -> str:
 def deaths(collector: Collector, ending: Ending) -> Iterator[Death]:
     records = collector.records
     by_pid = {record.pid: record for record in records}
-    dead = [(r, name) for r in records if r.crashed and (name := _recorded_signal(r))]
+    dead = [(r, seen) for r in records if r.crashed and (seen := _recorded_signal(r))]
     dead += [
         (by_pid.get(pid) or ProcessRecord("", pid), "SIGKILL") for pid in collector.killed_children
     ]
@@ -56,7 +56,7 @@ def deaths(collector: Collector, ending: Ending) -> Iterator[Death]:
         r for r in records if not (r.ended or r.worker or r.crashed or r.pid == ending.pid)
     ]
     if ending.returncode < 0 and (name := signal_name(-ending.returncode)) in FATAL:
-        if all(name != seen for _, seen in dead):  # Some wrappers die as their child did.
+        if all(name != other for _, other in dead):  # Some wrappers die as their child did.
             dead.append((by_pid.get(ending.pid) or ProcessRecord("", ending.pid), name))
     # A shell reports 128 plus the signal; a Python wrapper that passes on -9 exits with 247.
     elif ending.returncode in (128 + _SIGKILL, 256 - _SIGKILL) and unfinished and not dead:
@@ -82,6 +82,7 @@ def failed_allocations(collector: Collector) -> Iterator[FailedAllocation]:
                 ),
                 memory=tuple(MemorySample(*sample) for sample in record.pulse.samples),
                 memory_limit=machine.memory_limit(),
+                address_space_limit=record.exception["address_space_limit"],
             )
 
 

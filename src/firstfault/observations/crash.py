@@ -62,5 +62,6 @@ class FailedAllocation:
     callers: tuple[Location, ...] = ()
     on_device: bool = False
     requested_bytes: int | None = None
+    address_space_limit: int | None = None
     memory: tuple[MemorySample, ...] = ()
     memory_limit: int | None = None

@@ -64,9 +64,7 @@ class BadIndex:
     library_line: str | None = None
     maker: Maker | None = None
     sample: Sample | None = None
-    population: tuple[int, int, int] | None = (
-        None  # Low, high and count of labels beyond this batch.
-    )
+    population: tuple[int, int, int] | None = None  # Low, high and count, beyond this batch.
     config: Mapping[str, int] = field(default_factory=dict)
     tokenizer: Tokenizer | None = None
     sentinel: Sentinel | None = None

@@ -81,6 +81,8 @@ class Source:
     sample: Sample | None = None
     maker: Maker | None = None
     creation: Maker | None = None
+    written_in_step: Maker | None = None  # The step writes to it too, after reading it.
+    set_up_birth: Maker | None = None  # Made this very tensor non-finite, before any model ran.
     finite_at_step: int | None = None  # The last update after which it was seen finite.
     reloaded: Operation | None = None  # What made the value when its sample was loaded again.
     reload_tries: int = 0

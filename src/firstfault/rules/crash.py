@@ -23,7 +23,10 @@ _NULL_PAGE = 65536
 _LEAST_GROWTH_BYTES = 32 * 2**20
 _FEWEST_SAMPLES = 4
 _COLUMNS = 6
-_KEPT = "Look for something kept from step to step, such as a loss stored with its graph (store `loss.item()`), or evaluation without `torch.no_grad()`."
+_KEPT = (
+    "Look for something kept from step to step, such as a loss stored with its graph (store "
+    "`loss.item()`), or evaluation without `torch.no_grad()`."
+)
 
 
 def judge_death(death: Death) -> Finding:
@@ -63,9 +66,15 @@ def judge_allocation(failure: FailedAllocation) -> Finding:
     where = "device" if failure.on_device else "host"
     course, growing = _course(failure.memory, failure.on_device)
     request, limit = failure.requested_bytes, None if failure.on_device else failure.memory_limit
+    allowed = f"The machine allows {size(limit)}." if limit else None
+    if not failure.on_device and (own_limit := failure.address_space_limit):
+        allowed = f"The process's address space is limited to {size(own_limit)} (`ulimit -v`)."
     fix = "Use a smaller batch or shorter sequences here."
     if request and limit and request > limit:
-        fix = "This one tensor is larger than all memory. Check its shape for an accidental broadcast, or compute it in chunks."
+        fix = (
+            "This one tensor is larger than all memory. Check its shape for an accidental "
+            "broadcast, or compute it in chunks."
+        )
     elif growing:
         fix = _KEPT
     return Finding(
@@ -74,7 +83,7 @@ def judge_allocation(failure: FailedAllocation) -> Finding:
         title=f"out of {where} memory" + (f" while allocating {size(request)}" if request else ""),
         cause=words.sentences(
             f"An allocation{f' of {size(request)}' if request else ''} failed.",
-            f"The machine allows {size(limit)}." if limit else None,
+            allowed,
             course,
         ),
         step=failure.step,
@@ -107,7 +116,10 @@ def _killed(death: Death, who: str) -> tuple[str, str, str, str]:
             f"It had been sent {death.asked_to_end} before, as a scheduler does at a time limit."
         )
     elif death.kernel_killed is False:
-        sender = "The kernel counted no out-of-memory kill, so a process sent it: a scheduler, a memory watchdog or a person."
+        sender = (
+            "The kernel counted no out-of-memory kill, so a process sent it: a scheduler, a "
+            "memory watchdog or a person."
+        )
     else:
         sender = "Its sender cannot be known; the usual one is the out-of-memory killer."
     fix = (
@@ -132,7 +144,8 @@ def _signal(death: Death, native: NativeFault | None) -> tuple[str, str]:
         )
     if signal == "SIGABRT":
         return (
-            "Something called abort(), as a failed assertion, an uncaught C++ exception or a corrupted heap does. "
+            "Something called abort(), as a failed assertion, an uncaught C++ exception or a "
+            "corrupted heap does. "
             "Its message, if any, is the last one on stderr.",
             "Start from that message, and from the arguments of the call at this line.",
         )
@@ -143,17 +156,20 @@ def _signal(death: Death, native: NativeFault | None) -> tuple[str, str]:
         )
     if signal == "SIGILL":
         return (
-            "The CPU met an instruction that it does not have. Most likely the library was built for a newer CPU (AVX2, AVX-512), or it trapped on purpose.",
+            "The CPU met an instruction that it does not have. Most likely the library was built "
+            "for a newer CPU (AVX2, AVX-512), or it trapped on purpose.",
             "Install a build of that library for this CPU.",
         )
     if signal == "SIGFPE":
         if native and native.code != _INTEGER_DIVISION:
             return (
-                "Floating-point traps are switched on in this process, and an operation overflowed, divided by zero or made a NaN.",
+                "Floating-point traps are switched on in this process, and an operation "
+                "overflowed, divided by zero or made a NaN.",
                 "Find the library that calls `feenableexcept`, or check this line's values.",
             )
         return (
-            "Native code divided an integer by zero, or the most negative integer by -1. The likely cause is a size, stride or divisor of 0.",
+            "Native code divided an integer by zero, or the most negative integer by -1. The "
+            "likely cause is a size, stride or divisor of 0.",
             "Check this call for an empty tensor or a zero argument.",
         )
     return _bad_access(signal, native)
@@ -170,7 +186,8 @@ def _bad_access(signal: str, native: NativeFault | None) -> tuple[str, str]:
             )
         mapped = f"the memory-mapped file {file}" if file else "a memory-mapped file"
         return (
-            f"A page of {mapped} could not be read or written. Most likely the file was truncated or rewritten while mapped, or its disk is full.",
+            f"A page of {mapped} could not be read or written. Most likely the file was truncated "
+            "or rewritten while mapped, or its disk is full.",
             "Do not rewrite a file that is mapped: write a new one and rename it, or load a copy.",
         )
     if native is None or native.address is None:
@@ -182,8 +199,10 @@ def _bad_access(signal: str, native: NativeFault | None) -> tuple[str, str]:
     if region and native.writing and region.permissions.startswith("r-"):
         what = f"the read-only memory map of {file}" if file else "read-only memory"
         return (
-            f"Native code wrote to {what}. A tensor made with `from_numpy` or `frombuffer` shares that memory, and an in-place operation writes to it.",
-            'Copy the data before changing it (`array.copy()`, `tensor.clone()`), or map the file with `mmap_mode="c"`.',
+            f"Native code wrote to {what}. A tensor made with `from_numpy` or `frombuffer` shares "
+            "that memory, and an in-place operation writes to it.",
+            "Copy the data before changing it (`array.copy()`, `tensor.clone()`), or map the file "
+            'with `mmap_mode="c"`.',
         )
     if native.address < _NULL_PAGE:
         return (
@@ -197,8 +216,10 @@ def _bad_access(signal: str, native: NativeFault | None) -> tuple[str, str]:
         )
     state = "which is not mapped" if region is None else f"which is mapped {region.permissions[:3]}"
     return (
-        f"Native code {access} address {native.address:#x}, {state}. The likely cause is memory that was freed or unmapped, or an index that nothing checked.",
-        "Check that the buffers behind this line's tensors are still open, and that its indices are in range.",
+        f"Native code {access} address {native.address:#x}, {state}. The likely cause is memory "
+        "that was freed or unmapped, or an index that nothing checked.",
+        "Check that the buffers behind this line's tensors are still open, and that its indices "
+        "are in range.",
     )
 
 
@@ -222,7 +243,8 @@ def _course(samples: Sequence[MemorySample], on_device: bool) -> tuple[str, bool
     span = f"{size(low)} at {unit} {start} to {size(high)} at {unit} {end}"
     if high - low >= max(_LEAST_GROWTH_BYTES, low // 20) and low < middle < high:
         return (
-            f"Memory had been growing, from {span}: about {size((high - low) / (end - start))} per {unit}.",
+            f"Memory had been growing, from {span}: about {size((high - low) / (end - start))} "
+            f"per {unit}.",
             True,
         )
     return f"Memory had not been growing: from {span}.", False

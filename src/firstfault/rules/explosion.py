@@ -52,12 +52,16 @@ def unusual_batch(fault: NonfiniteFault) -> str | None:
         usual = [other[dim] for other in shapes]
         if size >= _UNUSUAL * max(usual):
             return (
-                f"This batch is unusually long: its input has shape {list(shape)}, with {size} along "
+                f"This batch is unusually long: its input has shape {list(shape)}, with {size} "
+                "along "
                 f"dimension {dim}, where the last {len(usual)} had {_span(usual)}."
             )
     calls = [record.model_calls for record in earlier]
     if current.model_calls >= _UNUSUAL * max(calls) > 0:
-        return f"This step made {current.model_calls} module calls, where the last {len(calls)} made {_span(calls)}."
+        return (
+            f"This step made {current.model_calls} module calls, where the last {len(calls)} made "
+            f"{_span(calls)}."
+        )
     return None
 
 
@@ -71,7 +75,10 @@ def weight_jump(fault: NonfiniteFault) -> str | None:
     if not start or not norms[-1] >= _WEIGHT_GROWTH * max(start, 1.0):
         return None
     rate = f" at a learning rate of {number(recent[-1].rate)}" if recent[-1].rate else ""
-    return f"The last {words.count(len(recent), 'update')}{rate} took the weight norm from {number(start)} to {number(norms[-1])}."
+    return (
+        f"The last {words.count(len(recent), 'update')}{rate} took the weight norm from "
+        f"{number(start)} to {number(norms[-1])}."
+    )
 
 
 def judge_growth(fault: NonfiniteFault, birth: Operation, growth: Growth | None) -> Finding | None:
@@ -81,12 +88,21 @@ def judge_growth(fault: NonfiniteFault, birth: Operation, growth: Growth | None)
     (first, low), (last, high) = growth.stages[0], growth.stages[-1]
     rate = math.exp((math.log(high) - math.log(low)) / (len(growth.stages) - 1))
     if growth.repeated:
-        title = f"{what} explodes and overflows {dtype}{words.inside(growth.amplifier, growth.amplifier_type)}"
-        climb = f"grows about {rate:.2g}x per call, from {number(low)} at call {first} to {number(high)} at call {last}"
+        title = (
+            f"{what} explodes and overflows "
+            f"{dtype}{words.inside(growth.amplifier, growth.amplifier_type)}"
+        )
+        climb = (
+            f"grows about {rate:.2g}x per call, from {number(low)} at call {first} to "
+            f"{number(high)} at call {last}"
+        )
         label = f"runs {growth.calls} times; the {what} overflows after call {last}"
     else:
         title = f"{what} explodes through {len(growth.stages)} layers and overflows {dtype}"
-        climb = f"grows about {rate:.2g}x per layer, from {number(low)} at `{first}` to {number(high)} at `{last}`"
+        climb = (
+            f"grows about {rate:.2g}x per layer, from {number(low)} at `{first}` to "
+            f"{number(high)} at `{last}`"
+        )
         label = f"the {what} grows most here"
     weight = (
         f"It gains most through `{growth.weight}`, whose std is {number(growth.weight_std)}."
@@ -104,7 +120,8 @@ def judge_growth(fault: NonfiniteFault, birth: Operation, growth: Growth | None)
         severity=Severity.ERROR,
         title=title,
         cause=words.sentences(
-            f"In {'backward' if birth.backward else 'forward'}, the {what} {climb}; {dtype} ends at {number(words.LARGEST[dtype])}.",
+            f"In {'backward' if birth.backward else 'forward'}, the {what} {climb}; {dtype} ends "
+            f"at {number(words.LARGEST[dtype])}.",
             weight,
             unusual_batch(fault),
             damage(fault),
@@ -139,12 +156,16 @@ def judge_growth(fault: NonfiniteFault, birth: Operation, growth: Growth | None)
 def _growth_fix(birth: Operation, growth: Growth) -> str:
     if birth.backward and growth.repeated and growth.amplifier_type not in ("RNN", "GRU", "LSTM"):
         return (
-            "Clipping after backward comes too late. Bound the gradient inside the loop, on the state that this line returns:\n"
+            "Clipping after backward comes too late. Bound the gradient inside the loop, on the "
+            "state that this line returns:\n"
             "    if state.requires_grad:\n"
             "        state.register_hook(lambda grad: grad.clamp(-1, 1))"
         )
     if birth.backward and growth.repeated:
-        return "Clipping after backward comes too late. Cut long sequences into chunks and detach the state between them, or start from smaller recurrent weights."
+        return (
+            "Clipping after backward comes too late. Cut long sequences into chunks and detach "
+            "the state between them, or start from smaller recurrent weights."
+        )
     if growth.repeated:
         return "Bound or normalise the state in each round, or start from smaller weights."
     return (
@@ -196,9 +217,15 @@ def divergence_story(training: Training) -> str | None:
         return None
     rates = [record.rate for record in run if record.rate]
     rate = f" The learning rate was {_span(rates, number)}." if rates else ""
+    overflowed = next(
+        (r for r in training.history[:-1] if r.step >= first.step and r.loss == math.inf), None
+    )
+    loss = f" The loss first overflowed at step {overflowed.step}." if overflowed else ""
     return (
-        f"From step {first.step} to step {last.step} the gradient norm grew from {number(first.gradient_norm)} to "
-        f"{number(last.gradient_norm)}, and the weight norm from {number(start)} to {number(weights[-1])}.{rate}"
+        f"From step {first.step} to step {last.step} the gradient norm grew from "
+        f"{number(first.gradient_norm)} to "
+        f"{number(last.gradient_norm)}, and the weight norm from {number(start)} to "
+        f"{number(weights[-1])}.{loss}{rate}"
     )
 
 
@@ -244,8 +271,10 @@ def _overshoot(fault: NonfiniteFault, training: Training, birth: Operation, endi
         severity=Severity.ERROR,
         title=f"{training.optimizer} overshoots within one step, and the loss overflows",
         cause=(
-            f"The closure was finite {words.count(training.evaluation, 'time')} in this step. Then {training.optimizer}"
-            f"{', which has no line search,' if searches else ''} had moved the weight norm from {number(start)} to "
+            f"The closure was finite {words.count(training.evaluation, 'time')} in this step. "
+            f"Then {training.optimizer}"
+            f"{', which has no line search,' if searches else ''} had moved the weight norm from "
+            f"{number(start)} to "
             f"{number(training.trial_weight_norm)}, and there {ending}"
         ),
         op=birth.op,

@@ -75,8 +75,10 @@ def judge_sentinel(use: SentinelUse) -> Finding:
         severity=Severity.ERROR,
         title=f'`{sentinel.name}` is the tokenizer\'s "no limit" sentinel, not a length',
         cause=(
-            f"`{sentinel.name}` is {words.number(float(sentinel.value))}. A tokenizer sets `model_max_length` to that "
-            f"when it does not know its model's limit. The program then ended with {use.error}.{known}"
+            f"`{sentinel.name}` is {words.number(float(sentinel.value))}. A tokenizer sets "
+            "`model_max_length` to that "
+            "when it does not know its model's limit. The program then ended with "
+            f"{use.error}.{known}"
         ),
         step=use.step,
         location=sentinel.location or use.location,
@@ -85,7 +87,8 @@ def judge_sentinel(use: SentinelUse) -> Finding:
             sentinel.location or use.location, [(use.location, f"{use.error} is raised here")]
         ),
         fix=Fix(
-            "Set `tokenizer.model_max_length` to the longest input that the model takes, before it is used as a length."
+            "Set `tokenizer.model_max_length` to the longest input that the model takes, before "
+            "it is used as a length."
         ),
         evidence={"name": sentinel.name, "value": str(sentinel.value)},
     )
@@ -117,6 +120,11 @@ def _facts(bad: BadIndex) -> str:
         shape = f", shape {list(bad.table_shape)}," if bad.table_shape else ""
         limit = f"{_table(bad)}{shape} has size {bad.size}{dim}"
     sample = f" That is {words.sample(bad.sample)}." if bad.sample else ""
+    if bad.sliced:
+        return (
+            f"A slice asks for positions up to {bad.high}, but {limit}; it was cut short in "
+            "silence."
+        )
     return f"`{bad.op}` gets {bad.value}{place}{others}, but {limit}.{sample}"
 
 
@@ -135,7 +143,10 @@ def _position(bad: BadIndex) -> _Reason | None:
     length, fits = (bad.high or bad.value) - start + 1, bad.size - start
     why = f"The sequence is {length} tokens long."
     if start:
-        why = f"This model numbers positions from {start}, so {length} tokens need positions up to {bad.high}, and only {fits} fit in {bad.size} rows."
+        why = (
+            f"This model numbers positions from {start}, so {length} tokens need positions up to "
+            f"{bad.high}, and only {fits} fit in {bad.size} rows."
+        )
     special = bad.tokenizer.special_tokens if bad.tokenizer else None
     included = (
         f" That includes the {special} special tokens, which leaves {fits - special} for text."
@@ -148,9 +159,12 @@ def _position(bad: BadIndex) -> _Reason | None:
         value = words.number(float(bad.sentinel.value if bad.sentinel else limit or 0))
         return _Reason(
             "length-sentinel",
-            f"a sequence of {length} tokens overruns the position table, and the tokenizer has no limit",
-            f'{why} {holder} is {value}, the sentinel for "no limit": as a block size, or with `truncation=True`, it cuts nothing.',
-            f"Set `tokenizer.model_max_length = {fits}` and truncate to it; {fits} is the longest input that fits.{included}",
+            f"a sequence of {length} tokens overruns the position table, and the tokenizer has no "
+            "limit",
+            f'{why} {holder} is {value}, the sentinel for "no limit": as a block size, or with '
+            "`truncation=True`, it cuts nothing.",
+            f"Set `tokenizer.model_max_length = {fits}` and truncate to it; {fits} is the longest "
+            f"input that fits.{included}",
             fits,
         )
     return _Reason(
@@ -172,10 +186,12 @@ def _token_type(bad: BadIndex) -> _Reason | None:
     return _Reason(
         "token-type",
         f"token type {bad.value} has no row in {_table(bad)}",
-        f"This model knows only token type 0{setting}; it does not mark the second sentence of a pair."
+        f"This model knows only token type 0{setting}; it does not mark the second sentence of a "
+        "pair."
         if bad.size == 1
         else f"This model knows {bad.size} token types{setting}.",
-        f"Leave out `token_type_ids` or set them to 0. To learn the types, grow the table to {needed} rows (`type_vocab_size={needed}`).",
+        "Leave out `token_type_ids` or set them to 0. To learn the types, grow the table to "
+        f"{needed} rows (`type_vocab_size={needed}`).",
     )
 
 
@@ -183,7 +199,10 @@ def _starts_at_one(bad: BadIndex) -> str | None:
     low, high, seen = bad.population or (bad.low, bad.high, 0)
     seen = seen or bad.counted
     if low == 1 and high == bad.size == bad.value and seen >= _LABELS_PER_CLASS * bad.size:
-        return f"The {seen:,} values examined run from 1 to {high} and none is 0, so they seem to start at 1."
+        return (
+            f"The {seen:,} values examined run from 1 to {high} and none is 0, so they seem to "
+            "start at 1."
+        )
     return None
 
 
@@ -205,13 +224,15 @@ def _label(bad: BadIndex) -> _Reason | None:
                 "label",
                 title,
                 f"{marker}, and `{bad.op}` cannot ignore a label.",
-                f"Replace it first, with `labels.masked_fill(labels == {bad.value}, 0)`, and mask those positions in the result.",
+                f"Replace it first, with `labels.masked_fill(labels == {bad.value}, 0)`, and mask "
+                "those positions in the result.",
             )
         return _Reason(
             "label",
             title,
             f"{marker}, but this loss ignores only {bad.ignore_index}.",
-            f"If it marks positions to skip, pass `ignore_index={bad.value}`; if it is a class, renumber the labels from 0.",
+            f"If it marks positions to skip, pass `ignore_index={bad.value}`; if it is a class, "
+            "renumber the labels from 0.",
         )
     low, high, _ = bad.population or (bad.low, bad.high, 0)
     high = max(high or bad.value, bad.value)
@@ -226,7 +247,7 @@ def _label(bad: BadIndex) -> _Reason | None:
     return _Reason(
         "label",
         title,
-        f"The labels examined run from {low} to {high}{setting}." if low is not None else None,
+        None if low in (None, high) else f"The labels examined run from {low} to {high}{setting}.",
         f"Renumber the labels to 0 to {bad.size - 1}"
         + (f", or give the model {high + 1} classes." if bad.value > 0 else "."),
     )
@@ -240,7 +261,8 @@ def _vocabulary(bad: BadIndex) -> _Reason | None:
         return _Reason(
             "vocabulary",
             f"id {bad.value} is negative in {table}",
-            "An embedding has no negative rows; such a value usually marks padding, an unknown item or an ignored label.",
+            "An embedding has no negative rows; such a value usually marks padding, an unknown "
+            "item or an ignored label.",
             "Give that marker a row of its own, such as the padding id, before the lookup.",
         )
     is_words = bad.config.get("vocab_size", bad.size) == bad.size
@@ -248,29 +270,44 @@ def _vocabulary(bad: BadIndex) -> _Reason | None:
         return _Reason(
             "vocabulary",
             f"the tokenizer has {tokenizer.size} tokens, but {table} has {bad.size} rows",
-            f"Id {bad.value} is the token {tokenizer.token!r}. Tokens were added to the vocabulary, or the tokenizer belongs to another model.",
-            "Resize the embedding before building the optimizer:\n    model.resize_token_embeddings(len(tokenizer))",
+            f"Id {bad.value} is the token {tokenizer.token!r}. Tokens were added to the "
+            "vocabulary, or the tokenizer belongs to another model.",
+            "Resize the embedding before building the optimizer:\n    "
+            "model.resize_token_embeddings(len(tokenizer))",
         )
     high = max(bad.population[1] if bad.population else 0, bad.high or bad.value)
     return _Reason(
         "vocabulary",
         f"id {bad.value} is past the end of the embedding {table}",
         _starts_at_one(bad) or f"The vocabulary in use reaches at least id {high}.",
-        f"Give the embedding at least {high + 1} rows (the largest id plus 1), or renumber the ids from 0.",
+        f"Give the embedding at least {high + 1} rows (the largest id plus 1), or renumber the "
+        "ids from 0.",
     )
 
 
 def _other(bad: BadIndex) -> _Reason:
     why = None
-    fix = f"Keep the index between 0 and {bad.size - 1} where it is computed, or make the tensor larger."
+    fix = (
+        f"Keep the index between 0 and {bad.size - 1} where it is computed, or make the tensor "
+        "larger."
+    )
     if bad.cast_from_nonfinite:
         why = "That is the integer which a NaN or an infinity turns into."
     elif bad.value == bad.size:
         why = f"It is exactly one past the end: the last index is {bad.size - 1}."
-        fix = f"If the upper edge belongs to the last cell, use `index.clamp(max={bad.size - 1})`; if the indices start at 1, subtract 1."
+        fix = (
+            f"If the upper edge belongs to the last cell, use `index.clamp(max={bad.size - 1})`; "
+            "if the indices start at 1, subtract 1."
+        )
     elif bad.value in _MARKERS:
-        why = f"{bad.value} is a common marker for padding or an ignored label, which `{bad.op}` does not know."
-        fix = f"Replace it first, with `index.masked_fill(index == {bad.value}, 0)`, and mask those positions in the result."
+        why = (
+            f"{bad.value} is a common marker for padding or an ignored label, which `{bad.op}` "
+            "does not know."
+        )
+        fix = (
+            f"Replace it first, with `index.masked_fill(index == {bad.value}, 0)`, and mask those "
+            "positions in the result."
+        )
     return _Reason(
         "out-of-range",
         f"index {bad.value} is out of range for size {bad.size} in `{bad.op}`",

@@ -100,8 +100,10 @@ def _circumstance(operation: Operation) -> Mechanism | None:
         case Circumstance.ALL_LABELS_IGNORED:
             return Mechanism(
                 "the loss is averaged over no labels",
-                f"Every label in this batch is the ignore index, {operation.ignore_index}, so the mean loss is 0 / 0.",
-                "Drop the samples that have no label left, or keep their labels from being truncated or masked away.",
+                f"Every label in this batch is the ignore index, {operation.ignore_index}, so the "
+                "mean loss is 0 / 0.",
+                "Drop the samples that have no label left, or keep their labels from being "
+                "truncated or masked away.",
             )
         case Circumstance.EMPTY:
             return Mechanism(
@@ -116,28 +118,32 @@ def _circumstance(operation: Operation) -> Mechanism | None:
         case Circumstance.SINGLE_ELEMENT:
             return Mechanism(
                 f"`{op}` of a single element is NaN",
-                f"`{op}` got {shape} and reduces one element; the unbiased variance divides by n - 1 = 0.",
+                f"`{op}` got {shape} and reduces one element; the unbiased variance divides by n "
+                "- 1 = 0.",
                 "Pass `correction=0`, or skip this when there is only one element.",
                 first,
             )
         case Circumstance.MASKED_ROW:
             row = f" The first is the row of element {list(operation.result.element)} in {shape}."
             return Mechanism(
-                f"`{op}` over a fully masked row is NaN",
+                f"{'attention' if 'attention' in op else f'`{op}`'} over a fully masked row is NaN",
                 "Every score in a row is masked with -inf, so its softmax is 0 / 0." + row,
-                "Leave at least one position of every row unmasked, or drop such rows before the softmax.",
+                "Leave at least one position of every row unmasked, or drop such rows before the "
+                "softmax.",
                 first,
             )
         case Circumstance.UNINITIALISED:
             return Mechanism(
                 f"`{op}` leaves memory uninitialised",
-                f"It holds {number(operation.result.value)}{_where(operation)}, and was read before that was written.",
+                f"It holds {number(operation.result.value)}{_where(operation)}, and was read "
+                "before that was written.",
                 "Create it with `torch.zeros`, or write every element first.",
             )
         case Circumstance.CONSTANT:
             return Mechanism(
                 f"`{op}` writes {number(operation.result.value)} as a constant",
-                f"The program put it there itself{_where(operation)}, and it was not masked out afterwards.",
+                f"The program put it there itself{_where(operation)}, and it was not masked out "
+                "afterwards.",
                 "Use a finite value, or select the valid elements before computing with them.",
             )
     return None
@@ -150,7 +156,10 @@ def _domain(operation: Operation) -> Mechanism | None:
     def of(problem: str, shown: str, fix: str, culprit: Operand | None = first) -> Mechanism:
         within = "" if op.rstrip("_") == kernel else f", inside `{op}`,"
         name = op if not within else kernel
-        why = f"`{name}`{within} of {shown} gives {number(operation.result.value)}{_where(operation)}."
+        why = (
+            f"`{name}`{within} of {shown} gives "
+            f"{number(operation.result.value)}{_where(operation)}."
+        )
         underflow = (
             _HALF_UNDERFLOW
             if culprit and culprit.dtype == "float16" and culprit.value == 0
@@ -162,8 +171,10 @@ def _domain(operation: Operation) -> Mechanism | None:
     if kernel == "ctc_loss":
         return Mechanism(
             f"`{op}` has no possible alignment",
-            f"The loss is infinite{_where(operation)}: a target, with a blank between repeats, is longer than its input.",
-            "Drop samples whose target does not fit the input length, or pass `zero_infinity=True`.",
+            f"The loss is infinite{_where(operation)}: a target, with a blank between repeats, is "
+            "longer than its input.",
+            "Drop samples whose target does not fit the input length, or pass "
+            "`zero_infinity=True`.",
         )
     if x is None or not math.isfinite(x):
         return None
@@ -215,15 +226,27 @@ def _logarithm_fix(operand: Operand | None, is_zero: bool) -> str:
             "The probability underflowed. Use `log_softmax` on the logits, not `log` of `softmax`."
         )
     if is_zero and source == "sigmoid":
-        return "The probability underflowed. Use `F.logsigmoid`, or `binary_cross_entropy_with_logits`."
+        return (
+            "The probability underflowed. Use `F.logsigmoid`, or "
+            "`binary_cross_entropy_with_logits`."
+        )
     if is_zero:
-        return "Keep the operand above 0: `x.clamp_min(1e-7)`. For a probability, work from the logits."
-    return "Make the operand positive before the logarithm, for example with `F.softplus` or `clamp_min(1e-7)`."
+        return (
+            "Keep the operand above 0: `x.clamp_min(1e-7)`. For a probability, work from the "
+            "logits."
+        )
+    return (
+        "Make the operand positive before the logarithm, for example with `F.softplus` or "
+        "`clamp_min(1e-7)`."
+    )
 
 
 def _division(operation: Operation, numerator: float | None, divisor: Operand | None) -> Mechanism:
     is_half = divisor is not None and divisor.dtype == "float16"
-    why = f"The division {number(numerator)} / 0 gives {number(operation.result.value)}{_where(operation)}."
+    why = (
+        f"The division {number(numerator)} / 0 gives "
+        f"{number(operation.result.value)}{_where(operation)}."
+    )
     made_by = (_made_by(divisor) or "").replace("That operand", "The divisor")
     return Mechanism(
         f"`{operation.op}` divides by zero",
@@ -262,7 +285,8 @@ def _infinite_operand(operation: Operation) -> Mechanism | None:
     return Mechanism(
         f"`{op}` computes {shown}" if symbol else f"`{op}` of {shown}",
         words.sentences(
-            f"{shown} is {number(operation.result.value)}{_where(operation)}: multiplying does not mask an infinity."
+            f"{shown} is {number(operation.result.value)}{_where(operation)}: multiplying does "
+            "not mask an infinity."
             if operation.kernel == "mul"
             else f"The result is {number(operation.result.value)}{_where(operation)}.",
             (_made_by(bad) or "").replace("That operand", "The infinity"),
@@ -279,9 +303,15 @@ def _overflow(operation: Operation) -> Mechanism | None:
     limit = f"{dtype} ends at {number(_limit(operation))}"
     loudest = max(operation.operands, key=lambda o: abs(o.value or o.high or 0), default=None)
     if operation.kernel in ("to_copy", "copy"):
-        why = f"{number(_value(operation, len(operation.operands) - 1))}{_where(operation)} is cast to {dtype} and does not fit: {limit}."
+        why = (
+            f"{number(_value(operation, len(operation.operands) - 1))}{_where(operation)} is cast "
+            f"to {dtype} and does not fit: {limit}."
+        )
     elif exact is not None and math.isfinite(exact) and abs(exact) <= _limit(operation):
-        why = f"Its operands reach {number(_largest(operation))}, and an intermediate result overflows{_where(operation)}: {limit}."
+        why = (
+            f"Its operands reach {number(_largest(operation))}, and an intermediate result "
+            f"overflows{_where(operation)}: {limit}."
+        )
     else:
         result = (
             "The result"
@@ -296,7 +326,10 @@ def _overflow(operation: Operation) -> Mechanism | None:
         why = f"{what} {result} does not fit{_where(operation)}: {limit}."
     if operation.kernel.startswith("exp"):
         bound = math.floor(math.log(_limit(operation)) * 0.9)
-        fix = f"Bound the exponent (`x.clamp(max={bound})`), or use a stable form: `logsumexp`, `softplus`, `sigmoid`."
+        fix = (
+            f"Bound the exponent (`x.clamp(max={bound})`), or use a stable form: `logsumexp`, "
+            "`softplus`, `sigmoid`."
+        )
     elif dtype == "float16":
         fix = "Compute this in float32 (`.float()`, with autocast off), or use bfloat16."
     else:
@@ -349,11 +382,15 @@ def _derivative(operation: Operation) -> Mechanism:
         )
         return Mechanism(
             f"gradient of `{op}` overflows {dtype}",
-            f"The gradient{size} does not fit{_where(operation)}: {dtype} ends at {number(_limit(operation))}."
+            f"The gradient{size} does not fit{_where(operation)}: {dtype} ends at "
+            f"{number(_limit(operation))}."
             + (f" The input of `{op}` there was {number(x)}." if x is not None else ""),
             "Compute this in float32, or scale the loss down."
             if dtype == "float16"
-            else "Keep this operation's input away from where it is steepest, or scale the loss down.",
+            else (
+                "Keep this operation's input away from where it is steepest, or scale the loss "
+                "down."
+            ),
             overflow=True,
         )
     at = "this input" if x is None else words.precise(x)
@@ -363,18 +400,21 @@ def _derivative(operation: Operation) -> Mechanism:
     elif op in ("acos", "asin", "arccos", "arcsin", "atanh"):
         fix = "Clamp the input strictly inside the range: `x.clamp(-1 + 1e-6, 1 - 1e-6)`."
     elif any(name in op for name in ("svd", "eig")):
-        at, fix = (
-            "repeated singular values or eigenvalues",
-            "Separate them with a little noise on the diagonal, or avoid the vectors' gradient.",
+        fix = (
+            "The usual cause is repeated singular values or eigenvalues. Separate them with a "
+            "little noise on the diagonal, or avoid the vectors' gradient."
         )
+
     is_masked = (
         operation.kernel == "div" and _value(operation, 0) == 0 and op.startswith(("log", "div"))
     )
     return Mechanism(
         f"`{op}` has no finite gradient at {at}",
         words.sentences(
-            f"The derivative of `{op}` at {at} is infinite or undefined: backward gives {number(operation.result.value)}{_where(operation)}.",
-            "The gradient that arrives there is 0, as in a masked element or a branch that `torch.where` did not take, but 0 / 0 is NaN."
+            f"The derivative of `{op}` at {at} is infinite or undefined: backward gives "
+            f"{number(operation.result.value)}{_where(operation)}.",
+            "The gradient that arrives there is 0, as in a masked element or a branch that "
+            "`torch.where` did not take, but 0 / 0 is NaN."
             if is_masked
             else None,
         ),

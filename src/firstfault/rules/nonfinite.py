@@ -69,6 +69,7 @@ def _operation(fault: NonfiniteFault, trail: Trail, birth: Operation) -> Finding
         bool(training and training.bad_gradients) and loss is not None and math.isfinite(loss)
     )
     in_backward = birth.backward or spares_loss
+    in_update = birth.on_gradients and bool(training and training.optimizer is None)
     title = mechanism.headline + words.inside(birth.module, birth.module_type)
     fix, consequence = mechanism.fix, _turning(birth, turned)
     if birth.hand_written:
@@ -76,7 +77,8 @@ def _operation(fault: NonfiniteFault, trail: Trail, birth: Operation) -> Finding
     elif in_backward and not birth.backward and not birth.on_gradients:
         title += ", which spoils the gradient"
         consequence = (
-            f"The loss does not use that element and stays finite, but backward multiplies it by a gradient of 0, "
+            "The loss does not use that element and stays finite, but backward multiplies it by "
+            "a gradient of 0, "
             f"and 0 * {number(birth.result.value)} is NaN."
         )
         fix = (
@@ -96,7 +98,7 @@ def _operation(fault: NonfiniteFault, trail: Trail, birth: Operation) -> Finding
         _noticed(fault, spares_loss),
     ]
     return Finding(
-        rule="nonfinite/backward" if in_backward else "nonfinite/forward",
+        rule=f"nonfinite/{'backward' if in_backward else 'optimizer' if in_update else 'forward'}",
         severity=Severity.ERROR,
         title=title,
         cause=words.sentences(
@@ -111,7 +113,10 @@ def _operation(fault: NonfiniteFault, trail: Trail, birth: Operation) -> Finding
         op=birth.op,
         module=birth.module,
         location=birth.location or fault.noticed_at,
-        label=f"{'its gradient' if birth.backward and not birth.hand_written else 'this'} is {number(birth.result.value)}"
+        label=(
+            f"{'its gradient' if birth.backward and not birth.hand_written else 'this'} is "
+            f"{number(birth.result.value)}"
+        )
         if not birth.library_line
         else f"`{birth.op}` gives {number(birth.result.value)} in here",
         related=words.related(birth.location, candidates),
@@ -144,7 +149,8 @@ def _outlier(fault: NonfiniteFault, mechanism: Mechanism | None) -> str | None:
         return None
     if outlier.largest >= _OUTLIER_RATIO * outlier.typical > 0:
         return (
-            f"The input at position {outlier.position} of the batch reaches {number(outlier.largest)}, "
+            f"The input at position {outlier.position} of the batch reaches "
+            f"{number(outlier.largest)}, "
             f"where a typical one reaches {number(outlier.typical)}."
         )
     return (
@@ -169,17 +175,21 @@ def _as_buffer_fault(fault: NonfiniteFault, origin: Finding) -> Finding:
     buffers = words.some(fault.spoiled_buffers)
     is_statistic = ".running_" in fault.spoiled_buffers[0]
     effect = (
-        "BatchNorm's running statistics are written in forward, so skipping the update does not protect them. "
+        "BatchNorm's running statistics are written in forward, so skipping the update does not "
+        "protect them. "
         "Training does not read them; evaluation and saved models do."
         if is_statistic
         else "It is written in forward, so skipping the update does not protect it."
     )
+    birth = None if fault.trail and fault.trail.source else f"In that step, {origin.title}."
     advice = "Keep such a batch from reaching the model in train mode."
     return replace(
         origin,
         rule="nonfinite/buffer",
         title=f"buffer {buffers} turned non-finite",
-        cause=f"It was finite before step {fault.step}. In that step, {origin.title}. {origin.cause} {effect}",
+        cause=words.sentences(
+            f"It was finite before step {fault.step}.", birth, origin.cause, effect
+        ),
         module=fault.spoiled_buffers[0].rpartition(".")[0],
         fix=Fix(words.sentences(advice, origin.fix.text if origin.fix and fault.trail else None)),
     )
@@ -198,7 +208,8 @@ def _unlocated(fault: NonfiniteFault) -> Finding:
         cause=words.sentences(
             explosion.damage(fault),
             f"The loss was {number(loss)}." if loss is not None and has_gradients else None,
-            f"The earliest result that still exists and holds a NaN is that of `{seen.op}`{words.line(seen.location)}."
+            "The earliest result that still exists and holds a NaN is that of "
+            f"`{seen.op}`{words.line(seen.location)}."
             if seen
             else None,
             f"It could not be followed back: {fault.obstacle}.",
@@ -207,7 +218,8 @@ def _unlocated(fault: NonfiniteFault) -> Finding:
         label="seen here",
         related=words.related(location or fault.noticed_at, [(fault.noticed_at, "noticed here")]),
         fix=Fix(
-            f"Run again with `--deep-from {max(0, fault.step - 1)}`, which checks each operation as it runs."
+            f"Run again with `--deep-from {max(0, fault.step - 1)}`, which checks each operation "
+            "as it runs."
         ),
     )
 

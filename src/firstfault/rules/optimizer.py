@@ -13,7 +13,8 @@ from firstfault.rules.words import number
 def judge_update(update: SpoiledUpdate) -> Finding:
     training, bad, repeated = update.training, update.bad, update.repeated
     damage = (
-        f"The gradients were finite, but after the update `{update.parameter}` holds {number(bad.value)}"
+        f"The gradients were finite, but after the update `{update.parameter}` holds "
+        f"{number(bad.value)}"
         f"{words.at_element(bad.element)} of {words.tensor(bad.dtype, bad.shape)}"
         + (
             f", and {words.count(update.spoiled - 1, 'other parameter')} went bad too."
@@ -38,8 +39,14 @@ def judge_update(update: SpoiledUpdate) -> Finding:
     )
     if loses_eps:
         title = f"{training.optimizer}'s eps is 0 in {bad.dtype}, and the update divides by zero"
-        eps = f"eps = {number(update.eps)} rounds to 0 in {bad.dtype}, and so does the square of a small gradient."
-        fix = f"Keep trained parameters in float32 and use autocast, or raise eps to 1e-4 so that it survives {bad.dtype}."
+        eps = (
+            f"eps = {number(update.eps)} rounds to 0 in {bad.dtype}, and so does the square of a "
+            "small gradient."
+        )
+        fix = (
+            "Keep trained parameters in float32 and use autocast, or raise eps to 1e-4 so that "
+            f"it survives {bad.dtype}."
+        )
     elif update.eps == 0:
         eps, fix = "eps is 0.", "Use a positive eps, such as 1e-8."
     rate = training.history[-1].rate if training.history else None

@@ -3,20 +3,34 @@
 from __future__ import annotations
 
 from dataclasses import asdict
+from typing import NamedTuple
 
 from firstfault.findings import Finding, Fix, Location, Severity
 from firstfault.observations.nonfinite import NonfiniteFault, Source, SourceKind
 from firstfault.rules import explosion, mechanisms, words
 from firstfault.rules.words import number
 
-_NUMPY_FIXES = {
-    "divide": "Keep the divisor away from 0, for example with `max(divisor, 1e-8)`.",
-    "log": "Keep the operand above 0, for example with `np.maximum(x, 1e-10)`.",
-    "log10": "Keep the operand above 0, for example with `np.maximum(x, 1e-10)`.",
-    "sqrt": "Keep the operand from going below 0, for example with `np.maximum(x, 0)`.",
+_GUARDS = {
+    "div": "Keep the divisor away from 0, for example by adding 1e-8 to it.",
+    "log": "Keep the operand above 0, for example by clipping it at 1e-10.",
+    "sqrt": "Keep the operand from going below 0, for example by clipping it at 0.",
     "cast": "Use a type that holds these values, or scale them first.",
+    "half": "Use a type that holds these values, or scale them first.",
 }
-_CLEAN = "Drop or fill in the non-finite values when the data is loaded. If they mark missing targets, select the valid ones before the loss; a mask applied after it leaves NaN gradients."
+_CLEAN = (
+    "Drop or fill in the non-finite values when the data is loaded. If they mark missing targets, "
+    "select the valid ones before the loss; a mask applied after it leaves NaN gradients."
+)
+
+
+class _Past(NamedTuple):
+    """What is known of how the value got there."""
+
+    story: str | None
+    fix: str
+    location: Location | None = None
+    label: str | None = None
+    op: str | None = None  # Only where that operation is proved to have made the value.
 
 
 def judge_source(fault: NonfiniteFault, source: Source) -> Finding:
@@ -25,134 +39,206 @@ def judge_source(fault: NonfiniteFault, source: Source) -> Finding:
 
 def _holds(source: Source) -> str:
     bad = source.bad
+    where = f"{words.at_element(bad.element)} of {words.tensor(bad.dtype, bad.shape)}"
     others = f" ({bad.count:,} of its elements are not finite)" if bad.count > 1 else ""
-    return f"holds {number(bad.value)}{words.at_element(bad.element)} of {words.tensor(bad.dtype, bad.shape)}{others}"
+    return f"holds {number(bad.value)}{where if bad.shape else ''}{others}"
+
+
+def _guard(op: str) -> str:
+    fixes = (fix for name, fix in _GUARDS.items() if name in op)
+    return next(fixes, f"Keep the operands of `{op}` inside its domain.")
+
+
+def _born_in_set_up(source: Source) -> _Past | None:
+    if (birth := source.set_up_birth) is None:
+        return None
+    story = f"`{birth.op}`{words.line(birth.location)} made it so, before any model ran."
+    return _Past(story, _guard(birth.op), birth.location, None, birth.op)
+
+
+def _leads(source: Source, past: _Past) -> list[tuple[Location | None, str]]:
+    """Non-finite values that were made earlier, with no proved link to this one."""
+    leads = (
+        (source.early_birth, "`{}` gave a non-finite result"),
+        (source.numpy_warning, "NumPy warned of a non-finite result in `{}`"),
+    )
+    return [
+        (
+            lead.location,
+            f"Earlier, {deed.format(lead.op)}{words.line(lead.location, source.used_at)}; that "
+            "may be its source.",
+        )
+        for lead, deed in leads
+        if lead and past.op is None
+    ]
+
+
+def _past_of_input(source: Source) -> _Past:
+    story: str | None
+    tries = f" ({source.reload_tries} tries)" if source.reload_tries > 1 else ""
+    again = f"Loading that sample again{tries}"
+    if born := source.reloaded:
+        mechanism = mechanisms.explain(born)
+        story = f"{again} showed the cause: {mechanism.headline}. {mechanism.why}"
+        return _Past(story, mechanism.fix, born.location, None, born.op)
+    if error := source.reload_numpy_error:
+        deed = f"NumPy's `{error.op}`{words.line(error.location)} gives a non-finite result"
+        return _Past(
+            f"{again} showed the cause: {deed}.", _guard(error.op), error.location, None, error.op
+        )
+    if past := _born_in_set_up(source):
+        return past
+    story = None
+    if source.stored_bad:
+        story = (
+            "Loaded again, the sample is bad again and no operation makes it so: the value is in "
+            "the stored data."
+        )
+    elif source.reload_tries:
+        story = f"{again} gave finite values, so the cause depends on chance or on state."
+    elif source.maker:
+        story = (
+            "It was last written by "
+            f"`{source.maker.op}`{words.line(source.maker.location, source.used_at)}."
+        )
+    lead = source.early_birth or source.numpy_warning
+    if lead and lead.location:
+        guard = _guard(lead.op)
+        return _Past(
+            story,
+            f"If it comes from line {lead.location.line}: {guard[0].lower()}{guard[1:]} Otherwise "
+            "drop or fill in the non-finite values.",
+        )
+    return _Past(story, _CLEAN)
 
 
 def _input(fault: NonfiniteFault, source: Source) -> Finding:
     value, sample, entered = number(source.bad.value), source.sample, source.entered
+    title = f"input `{source.name}` holds {value}" if source.name else f"input holds {value}"
     subject = f"The input `{source.name}`" if source.name else "An input tensor"
-    title = f"input {f'`{source.name}` ' if source.name else ''}holds {value}"
-    place = None
+    facts = f"{subject} already {_holds(source)} when the step first uses it."
+    if not source.bad.shape and not source.name:
+        facts = f"The step is handed a single number, {value}, that no tensor operation made."
+    position = entered.element[0] if entered and entered.element else None
     if sample:
-        place = f"That is {words.sample(sample)}."
+        position = sample.position
+        facts += f" That is {words.sample(sample)}."
         title += "" if sample.index is None else f" in sample {sample.index} of the dataset"
-    elif entered and entered.element:
-        place = (
-            f"It enters `{source.entered_module}` at position {entered.element[0]} of the batch."
-        )
-    location, op, origin, fix = source.used_at, None, None, _CLEAN
-    again = "Loading that sample again" + (
-        f" ({source.reload_tries} tries)" if source.reload_tries > 1 else ""
-    )
-    if born := source.reloaded:
-        mechanism = mechanisms.explain(born)
-        location, op, fix = born.location or location, born.op, mechanism.fix
-        origin = f"{again} showed the cause: {mechanism.headline}. {mechanism.why}"
-    elif error := source.reload_numpy_error:
-        location, op, fix = error.location or location, error.op, _NUMPY_FIXES.get(error.op, _CLEAN)
-        origin = f"{again} showed the cause: NumPy's `{error.op}`{words.line(error.location)} gives a non-finite result."
-    elif source.stored_bad:
-        origin = "Loaded again, the sample is bad again and no operation makes it so: the value is in the stored data."
-    elif source.reload_tries:
-        origin = f"{again} gave finite values, so the cause depends on chance or on state."
-    elif source.maker:
-        origin = f"It was last written by `{source.maker.op}`{words.line(source.maker.location, location)}."
-    leads: list[tuple[Location | None, str]] = []
-    hints = []
-    for lead, deed in (
-        (source.early_birth, "`{}` gave a non-finite result"),
-        (source.numpy_warning, "NumPy warned of a non-finite result in `{}`"),
-    ):
-        if lead and op is None:
-            hints.append(
-                f"Earlier, {deed.format(lead.op)}{words.line(lead.location, location)}; that may be its source."
-            )
-            leads.append((lead.location, "a non-finite value was made here"))
+    elif position is not None:
+        facts += f" It enters `{source.entered_module}` at position {position} of the batch."
+    past = _past_of_input(source)
+    leads, location = _leads(source, past), past.location or source.used_at
     return Finding(
         rule="nonfinite/input",
         severity=Severity.ERROR,
         title=title,
         cause=words.sentences(
-            f"{subject} already {_holds(source)} when the step first uses it.",
-            place,
-            origin,
-            *hints,
-            explosion.damage(fault),
+            facts, past.story, *(text for _, text in leads), explosion.damage(fault)
         ),
-        op=op,
+        op=past.op,
         module=source.entered_module,
         location=location or fault.noticed_at,
-        label=f"this gives {value}" if op else "the bad value enters here",
+        label=f"this gives {value}" if past.op else "the bad value enters here",
         related=words.related(
             location,
             [
-                *leads,
+                *((place, "a non-finite value was made here") for place, _ in leads),
                 (source.maker.location if source.maker else None, "the tensor is made here"),
                 (sample.loaded_at if sample else None, "the batch is loaded here"),
                 (source.used_at, "the bad value enters here"),
             ],
         ),
-        fix=Fix(fix),
+        fix=Fix(past.fix),
         evidence={
             "value": asdict(source.bad),
-            "batch_position": sample.position
-            if sample
-            else entered.element[0]
-            if entered and entered.element
-            else None,
+            "batch_position": position,
             "sample_index": sample.index if sample else None,
         },
     )
 
 
-def _state(fault: NonfiniteFault, source: Source) -> Finding:
-    kind, writer, creation = source.kind.value, source.maker, source.creation
-    name = f"`{source.name}`" if source.name else "a tensor"
-    is_empty = creation is not None and "empty" in creation.op
-    if source.finite_at_step is not None:
-        when = f"It was finite after the update of step {source.finite_at_step}, so something wrote to it since."
-    elif source.kind is SourceKind.PARAMETER:
-        when = "It was bad before any update touched it."
-    else:
-        when = "It was never seen to turn bad in a training step, so it was created or loaded that way."
-    location, label, how = source.used_at, "it is used here", None
-    fix = (
-        "Find where it is set, such as a checkpoint or an initialiser, and check the values there."
+def _past_of_state(source: Source, step: int) -> _Past:
+    creation = source.creation
+    if writer := source.maker:
+        example = ", such as the checkpoint that it loads" if writer.op == "copy_" else ""
+        return _Past(
+            f"The last write outside an optimizer was `{writer.op}`{words.line(writer.location)}.",
+            f"Check the values that this line writes{example}.",
+            writer.location,
+            "it was last written here",
+        )
+    if past := _born_in_set_up(source):
+        return past
+    if step and (writer := source.written_in_step):
+        return _Past(
+            f"Each step writes to it with `{writer.op}`{words.line(writer.location)}, so an "
+            "earlier step most likely spoiled it there.",
+            "Check the values that this line writes, such as a mean over no samples.",
+            writer.location,
+            "it is written here",
+        )
+    if creation and source.finite_at_step is None:
+        is_empty = "empty" in creation.op
+        how = f" with `torch.{creation.op}`, which leaves memory uninitialised" if is_empty else ""
+        hint = (
+            "" if is_empty else ": `torch.empty` and `torch.Tensor(n)` leave memory uninitialised"
+        )
+        return _Past(
+            f"It was created{words.line(creation.location)}{how}, and nothing was seen to write "
+            "to it since.",
+            f"Initialise it after creating it, for example with `nn.init.normal_`{hint}.",
+            creation.location,
+            "it is created here",
+        )
+    return _Past(
+        None,
+        "Find where it is set, such as a checkpoint or an initialiser, and check the values there.",
     )
-    if writer:
-        location, label = writer.location or location, "it was last written here"
-        how = f"The last write outside an optimizer was `{writer.op}`{words.line(writer.location)}."
-        fix = "Check the values that this line writes" + (
-            ", such as the checkpoint that it loads." if writer.op == "copy_" else "."
+
+
+def _state(fault: NonfiniteFault, source: Source) -> Finding:
+    kind, creation, value = source.kind.value, source.creation, number(source.bad.value)
+    name = f"{kind} `{source.name}`" if source.name else f"a {kind}"
+    past = _past_of_state(source, fault.step)
+    when = None
+    if source.finite_at_step is not None:
+        when = (
+            f"It was finite after the update of step {source.finite_at_step}, so something wrote "
+            "to it since."
         )
-    elif creation and source.finite_at_step is None:
-        location, label = creation.location or location, "it is created here"
-        made = (
-            f" with `torch.{creation.op}`, which leaves memory uninitialised," if is_empty else ""
+    elif source.kind is SourceKind.PARAMETER:
+        when = "No update made it so."
+    elif past.story is None:
+        when = (
+            "It was not seen to turn bad in a training step, so most likely it was created or "
+            "loaded that way."
         )
-        how = f"It was created{made}{words.line(creation.location)}{'' if is_empty else ','} and nothing was seen to write to it since."
-        fix = "Initialise it after creating it, for example with `nn.init.normal_`" + (
-            "." if is_empty else ": `torch.empty` and `torch.Tensor(n)` leave memory uninitialised."
-        )
+    leads = [] if past.story else _leads(source, past)
+    location = past.location or source.used_at
     return Finding(
         rule=f"nonfinite/{kind}",
         severity=Severity.ERROR,
-        title=f"{kind} {name} holds {number(source.bad.value)}",
+        title=f"{name} holds {value}",
         cause=words.sentences(
-            f"The {kind} {name} {_holds(source)}.", when, how, explosion.damage(fault)
+            f"When the step first uses it, {name} {_holds(source)}.",
+            when,
+            past.story,
+            *(text for _, text in leads),
+            explosion.damage(fault),
         ),
+        op=past.op,
         module=source.name.rpartition(".")[0] or None if source.name else None,
         location=location or fault.noticed_at,
-        label=label,
+        label=past.label or (f"this gives {value}" if past.op else "it is used here"),
         related=words.related(
             location,
             [
+                *((place, "a non-finite value was made here") for place, _ in leads),
                 (source.used_at, "it is used here"),
                 (creation.location if creation else None, "it is created here"),
             ],
         ),
-        fix=Fix(fix),
+        fix=Fix(past.fix),
         evidence={
             "value": asdict(source.bad),
             "name": source.name,

@@ -104,7 +104,11 @@ class Endings:
         self._examined.add(id(error))
         with process.shield:
             self._describe(error)
-        if process.attached and isinstance(error, Exception):
+        # Without memory, even importing the code that would look further can fail.
+        is_examinable = isinstance(error, Exception) and not any(
+            map(is_out_of_memory, causes(error))
+        )
+        if process.attached and is_examinable:
             for callback in process.on_exception:
                 with process.shield:
                     callback(error)
@@ -130,6 +134,7 @@ class Endings:
             step=self._process.pulse.cells[pulse.STEP],
             locations=[vars(place) for place in sites.user_locations(subject.__traceback__)[:3]],
             out_of_memory=exhausted is not None,
+            address_space_limit=pulse.address_space_limit(),
         )
 
     def _end(self) -> None:

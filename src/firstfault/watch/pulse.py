@@ -73,6 +73,16 @@ def resident_bytes(pid: int | None = None) -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
+def address_space_limit() -> int | None:
+    """What `ulimit -v` or the program itself has set."""
+    if os.name != "posix":
+        return None
+    import resource
+
+    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
+    return None if limit == resource.RLIM_INFINITY else limit
+
+
 def _sample_slice(number: int) -> slice:
     start = _SAMPLES_AT + number * _SAMPLE_FIELDS
     return slice(start, start + _SAMPLE_FIELDS)

@@ -1,7 +1,5 @@
 """It does not."""
 
-import subprocess
-
 import torch
 from torch import nn
 

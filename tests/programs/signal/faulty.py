@@ -1,7 +1,6 @@
 """A memory-mapped file is truncated while in use."""
 
 import os
-import subprocess
 
 import numpy as np
 import torch

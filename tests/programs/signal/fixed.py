@@ -1,7 +1,6 @@
 """The data is loaded as a copy."""
 
 import os
-import subprocess
 
 import numpy as np
 import torch

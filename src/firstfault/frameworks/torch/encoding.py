@@ -121,5 +121,5 @@ def decode(value: Any, resolve: Callable[[Ref], Tensor]) -> Any:
 
 def modules_in(args: Any) -> list[torch.nn.Module]:
     """The live modules among a call's arguments, encoded or not."""
-    found = (arg.ref() if type(arg) is Weak else arg for arg in args)
+    found: list[Any] = [arg.ref() if type(arg) is Weak else arg for arg in args]
     return [arg for arg in found if issubclass(type(arg), torch.nn.Module)]

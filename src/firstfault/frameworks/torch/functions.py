@@ -105,7 +105,7 @@ def _describe(function: Callable[..., Any]) -> Function:
     if str(getattr(function, "__module__", "")).startswith(torch.distributed.__name__):
         kind = Kind.IGNORED  # A collective is never replayed.
     name = _users_name(raw)
-    function = Function(
+    found = Function(
         name,
         kind,
         random=bool(_RANDOM.search(name)),
@@ -113,8 +113,8 @@ def _describe(function: Callable[..., Any]) -> Function:
         decides=bool(_DECIDES.fullmatch(name)),
         partial=bool(_PARTIAL.fullmatch(name)),
     )
-    examined = kind is Kind.TEST or function.is_loss or function.decides or function.partial
-    return function._replace(examined=examined)
+    examined = kind is Kind.TEST or found.is_loss or found.decides or found.partial
+    return found._replace(examined=examined)
 
 
 def _users_name(raw: str) -> str:

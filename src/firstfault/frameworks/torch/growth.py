@@ -100,4 +100,4 @@ def _identity(link: Link) -> object:
 def _layer(link: Link, names: Names) -> str:
     if link.weight:
         return names.module(link.weight.module)
-    return f"{link.place.op}@{link.place.lines[0].line}" if link.place.lines else link.place.op
+    return f"line {link.place.lines[0].line}" if link.place.lines else link.place.op

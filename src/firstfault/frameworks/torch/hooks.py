@@ -262,7 +262,8 @@ def _noting(parameters: Iterable[Tensor], seen: list[Tensor]) -> Iterator[Tensor
 
 
 def _parameters(watcher: Watcher) -> None:
-    swap, register = torch.utils.swap_tensors, nn.Module.register_parameter
+    swap: Callee = torch.utils.swap_tensors
+    register = nn.Module.register_parameter
 
     @_replace(torch.utils, "swap_tensors")
     def swap_tensors(*args: Any, **kwargs: Any) -> Any:

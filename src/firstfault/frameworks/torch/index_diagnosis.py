@@ -96,6 +96,7 @@ def _in_replay(watcher: Watcher, names: Names, roots: list[Call], message: str) 
 def _explaining_clip(tracer: Tracer, names: Names, message: str) -> Violation | None:
     """A slice past a table's end is cut short in silence; the error comes later, as two sizes."""
     sizes = set(re.findall(r"\d+", message))
+    clipped: Violation
     for clipped in reversed(tracer.clipped):
         lookup = clipped.lookup
         asked, got = len(lookup.index), int((lookup.index < lookup.size).sum())
@@ -213,11 +214,16 @@ def _variable(names: Names, table: Tensor | None) -> str | None:
     tensors = (
         (name, v) for name, v in names.variables if type(v) in values.PLAIN and not v.is_nested
     )
-    alike = {name: v for name, v in tensors if v.shape == table.shape and v.dtype == table.dtype}
+    alike: dict[str, Any] = {
+        name: v for name, v in tensors if v.shape == table.shape and v.dtype == table.dtype
+    }
     same = (
         name
         for name, v in alike.items()
-        if values.dense(v) is v and v.device == table.device and torch.equal(v, table)
+        if values.dense(v) is not None
+        and v.device == table.device
+        and not v.is_sparse
+        and torch.equal(v, table)
     )
     return next(same, None)
 
@@ -245,7 +251,8 @@ def _argument(index: Tensor, active: tuple[ActiveModule, ...]) -> str | None:
 def _counts_from(index: Tensor, element: Shape, padding: int | None) -> int | None:
     """The first number, if the indices go up by one along a dimension, through the bad one."""
     for dim in reversed(range(index.dim())):
-        line = index[(*element[:dim], slice(None), *element[dim + 1 :])].tolist()
+        along: tuple[int | slice, ...] = (*element[:dim], slice(None), *element[dim + 1 :])
+        line = index[along].tolist()
         start = at = element[dim]
         while start and line[start - 1] == line[start] - 1 and line[start - 1] != padding:
             start -= 1

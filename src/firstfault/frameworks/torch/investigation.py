@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -47,7 +47,7 @@ def investigate_aside(
     update: Update | None,
     inquire: Callable[[Investigation], Diagnosis],
 ) -> Diagnosis | None:
-    """For a program that will go on. Where possible the replay runs in a fork, and leaves no trace."""
+    """For a program that will go on. Where it can, the replay runs in a fork."""
 
     def work() -> Diagnosis:
         if watcher.process.scratch:
@@ -85,7 +85,7 @@ class Investigation:
         self._noticed_at = noticed_at or sites.location_of(sites.user_site(sys._getframe()))
         self.names = Names(frames or sites.frames_from(sys._getframe()))
 
-    def gradients(self, parameters: list[Tensor] | None) -> Diagnosis:
+    def gradients(self, parameters: Sequence[Tensor] | None) -> Diagnosis:
         """Of these parameters; with None, of whichever have bad ones."""
         tape = self._recorder.tape
         steps = (
@@ -217,14 +217,17 @@ class Investigation:
                 origin.birth, origin.chain, self.names, tracer.calls_of, self._watcher.parameters
             )
             return replace(trail, birth=origin.birth, growth=growth)
-        return self._from_outside(trail, origin)
+        return self._from_outside(trail, origin, tracer)
 
-    def _from_outside(self, trail: Trail, origin: Origin) -> Trail | None:
+    def _from_outside(self, trail: Trail, origin: Origin, tracer: Tracer) -> Trail | None:
         source = sources.describe(
             self._watcher, self._recorder, self.names, origin, reload=self._ending
         )
         if source is None:
             return None
+        memory = tracer.taint.memory(origin.found.tensor) if origin.found else None
+        if memory and memory.maker and not memory.owned:
+            source = replace(source, written_in_step=memory.maker.maker())
         return replace(
             trail, source=source, from_model=trail.from_model and origin.rank is not Rank.CONSTANT
         )
@@ -240,7 +243,10 @@ class Investigation:
         if tape.blind or not replay.calls:
             return "it came from code that is not taped, such as a torch.func transform"
         if self._watcher.compiled:
-            return "the step is finite when replayed eagerly, so the compiled code or its random numbers differ"
+            return (
+                "the step is finite when replayed eagerly, so the compiled code or its random "
+                "numbers differ"
+            )
         return "the replay gave finite values, so the step depends on something that is not taped"
 
     def _earliest_bad(self, roots: list[Call], wanted: list[Ref]) -> Maker | None:

@@ -79,10 +79,9 @@ class Batch:
         dataset, index = self.feed.dataset(), None
         if self.indices is not None and position is not None:
             index = self.indices[position]
-            while isinstance(
-                dataset, Subset
-            ):  # The user knows the samples by the whole set's index.
-                dataset, index = dataset.dataset, dataset.indices[index]
+            while isinstance(dataset, Subset):  # The user knows the whole set's indices.
+                index = dataset.indices[index]
+                dataset = dataset.dataset
             index = (
                 int(index)
                 if hasattr(index, "__index__") and not isinstance(index, Tensor)

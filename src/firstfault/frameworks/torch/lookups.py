@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,8 @@ KERNELS = frozenset((*_EMBEDDINGS, *_CLASSES, *_ALONG_DIM, *_FLAT, *_PER_DIM))
 _INTEGERS = (torch.int64, torch.int32)
 
 
-class Lookup(NamedTuple):
+@dataclass(frozen=True, slots=True)
+class Lookup:
     table: Tensor | None
     index: Tensor
     size: int

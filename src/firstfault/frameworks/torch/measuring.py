@@ -39,7 +39,7 @@ def host_norm(ledger: Ledger, tensors: list[Tensor]) -> float:
             joined = private.flatten(tensors)
             return math.sqrt(joined.dot(joined).item())
         return math.hypot(*[norm.item() for norm in private.norms(tensors)])
-    except (RuntimeError, TypeError):  # None at all, or sparse ones.
+    except (RuntimeError, TypeError, ValueError):  # None at all, or sparse ones.
         return math.nan
     finally:
         private.set_grad_enabled(was_enabled)

@@ -84,7 +84,9 @@ class Names:
         )
 
     def _index(self, root: nn.Module) -> None:
-        root_name = self.variable(root) or type(root).__name__
+        wrappers = (module for module in self.modules if private.wrapped_by(module) is root)
+        variables = map(self.variable, [root, *wrappers])
+        root_name = next(filter(None, variables), type(root).__name__)
         for path, module in _walk(root, ""):
             if id(module) in self._paths:
                 continue

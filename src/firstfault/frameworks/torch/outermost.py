@@ -120,7 +120,7 @@ def _before_module(recorder: Recorder, call: Call, module: nn.Module) -> Audit |
 def _guard_inputs_and_audit(
     recorder: Recorder, call: Call, module: nn.Module, habits: Habits
 ) -> Audit | None:
-    inputs = [tensor for ref in call.inputs if (tensor := ref()) is not None]
+    inputs = [alive for ref in call.inputs if (alive := ref()) is not None]
     if habits.writes_inputs or habits.calls == 1:
         for tensor in inputs:
             if values.dense(tensor) is tensor:

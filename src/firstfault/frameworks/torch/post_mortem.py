@@ -13,7 +13,7 @@ from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.tape import Call
 from firstfault.rules.index import judge_index, judge_sentinel
 from firstfault.watch import sites
-from firstfault.watch.endings import causes, is_out_of_memory, message_of
+from firstfault.watch.endings import causes, message_of
 from firstfault.watch.verdicts import tested_nearby
 
 if TYPE_CHECKING:
@@ -24,13 +24,14 @@ _OF_INDEX = re.compile(
     r"index|indices|out of (range|bounds)|class values|must match|invalid for input of size", re.I
 )
 _OF_VALUES = re.compile(
-    r"\bnans?\b|\binf\b|infinit|finite|invalid (values|numeric|multinomial)|between 0 and 1|probabilit|converge|definite",
+    r"\bnans?\b|\binf\b|infinit|finite|invalid (values|numeric|multinomial)|between 0 and 1|"
+    r"probabilit|converge|definite",
     re.IGNORECASE,
 )
 
 
 def examine(watcher: Watcher, error: BaseException) -> None:
-    if watcher.verdicts.stopped or any(map(is_out_of_memory, causes(error))):
+    if watcher.verdicts.stopped:
         return
     watcher.guard.settle(raising=False)
     watcher.updates.settle(stopping=False)
@@ -99,9 +100,7 @@ def _diagnose_value(
     )
     if not is_about_values and not (raised_by_test and is_verdict):
         return None
-    if (
-        call and call.function.kind in GRADIENT_KINDS
-    ):  # Anomaly mode, or clipping that may not fail.
+    if call and call.function.kind in GRADIENT_KINDS:  # Anomaly mode, or strict clipping.
         found = _investigation(watcher, error).gradients(None)
         return found if found.birth else None
     if call and (found_in_call := _investigation(watcher, error).failure(call)):

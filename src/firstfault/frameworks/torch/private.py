@@ -1,4 +1,4 @@
-"""Every private PyTorch API that we use. Importing this module and `probe` are the start-up test."""
+"""Every private PyTorch API that we use. This import and `probe` are the start-up test."""
 
 from __future__ import annotations
 
@@ -162,7 +162,7 @@ def sparse_values(tensor: Tensor) -> Tensor:
 
 
 def storage_key(tensor: Tensor) -> int:
-    return tensor.untyped_storage()._cdata
+    return int(tensor.untyped_storage()._cdata)
 
 
 def sequence_number(node: Any) -> int:

@@ -21,7 +21,7 @@ def framework_generators() -> list[Any]:
 
 
 def host_generators() -> list[Any]:
-    """Python's and NumPy's. These are slow to save, so the tape does so only where they are used."""
+    """Python's and NumPy's. These are slow to save, so the tape saves them only where used."""
     numpy_random = sys.modules.get("numpy.random")
     return [random, numpy_random] if hasattr(numpy_random, "get_state") else [random]
 

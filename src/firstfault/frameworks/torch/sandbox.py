@@ -40,9 +40,8 @@ class Sandbox:
         undo.callback(filters.remove, quiet)
         undo.enter_context(torch.autograd.set_detect_anomaly(False))
         undo.enter_context(torch.inference_mode(False))
-        if (
-            "torch._dynamo" in sys.modules
-        ):  # One call under a dispatch mode would stay eager for good.
+        # A function that was once called under a dispatch mode would stay eager for good.
+        if "torch._dynamo" in sys.modules:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         return self
 

@@ -47,18 +47,16 @@ def describe(
     """None if the tensor is only outside because we did not see it being made."""
     found = origin.found
     assert found is not None
-    local = values.floats(found.tensor)
-    assert local is not None
-    bad = replace(
-        values.bad_value(found.tensor), element=found.element, value=local[found.element].item()
-    )
     named, live = names.tensor(found.tensor), found.ref() if found.ref else found.tensor
     entered, place = origin.entered or (None, found.place)
     source = Source(
         kind=SourceKind.INPUT,
         name=named.name if named else None if live is None else names.variable(live),
-        bad=bad,
+        bad=found.bad,
         used_at=place.maker().location if place else None,
+        set_up_birth=watcher.set_up.birth_of(found.tensor if live is None else live),
+        numpy_warning=watcher.numpy_warnings.last,
+        early_birth=watcher.set_up.last_birth,
     )
     if named and named.role == "buffer":
         return replace(source, kind=SourceKind.BUFFER)
@@ -91,8 +89,6 @@ def describe(
         maker=Maker(maker.function.name, sites.location_of(maker.site))
         if maker and not batch
         else None,
-        numpy_warning=watcher.numpy_warnings.last,
-        early_birth=watcher.suspicions.early_birth,
     )
     return _from_loader(source, batch, found, recorder, names, reload) if batch else source
 
@@ -124,13 +120,14 @@ def _finite_at(watcher: Watcher, parameter: Tensor) -> int | None:
         ledger for o, ledger in ledgers.items() if any(p is parameter for p in parameters_of(o))
     )
     ledger = next(owners, None if len(ledgers) else watcher.updates.latest)
-    return ledger.last_finite(parameter) if ledger else None
+    # Only the weights that an update moves are checked after it.
+    return ledger.last_finite(parameter) if ledger and parameter.requires_grad else None
 
 
 def _from_loader(
     source: Source, batch: Batch, found: Found, recorder: Recorder, names: Names, reload: bool
 ) -> Source:
-    position = batch.position_of(source.bad.shape, found.element)
+    position = batch.position_of(found.bad.shape, found.bad.element)
     source = replace(source, sample=batch.sample(position))
     if not reload or batch.indices is None or batch.feed.dataset() is None:
         return source

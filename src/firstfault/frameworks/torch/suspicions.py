@@ -17,7 +17,6 @@ from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Kind
 from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.tape import Call, dependencies
-from firstfault.observations.common import Maker
 from firstfault.watch import sites
 from firstfault.watch.verdicts import Weight, tested_nearby
 
@@ -30,7 +29,6 @@ if TYPE_CHECKING:
 _FREE_ATTEMPTS = 3  # After these, a place that yields no finding is replayed ever more rarely.
 _PROBED_OUTPUTS = 2
 _MOST_UNREAD_PROBES = 32
-_SET_UP_CHECKS = 200
 _SKIPS_IN_A_ROW = 8
 _UNSEEN = "The program was not seen to print it, test it or train on it."
 
@@ -44,9 +42,7 @@ class Suspicions:
         self._accounted: deque[Ref] = deque(maxlen=256)  # Values whose cause has been looked for.
         self._probes: list[tuple[Recorder, Call, Ref, Tensor]] = []
         self._whole_sample: str | None = None
-        self._set_up_checks = 0
         self._last_read: tuple[Ref, int] | None = None
-        self.early_birth: Maker | None = None
 
     def forget_tensors(self) -> None:
         self._tested.clear()
@@ -98,7 +94,8 @@ class Suspicions:
     def after_operation(
         self, recorder: Recorder, call: Call, args: Any, output: Tensor, frame: FrameType
     ) -> None:
-        function, verdicts = call.function, self._watcher.verdicts
+        watcher, function = self._watcher, call.function
+        verdicts = watcher.verdicts
         first = args[0] if args and isinstance(args[0], Tensor) else None
         if first is None:
             return
@@ -115,16 +112,9 @@ class Suspicions:
                 line = f" at line {call.site.line}" if call.site else ""
                 verdict = f"`{function.name}`{line} turned the NaN into an ordinary-looking answer."
                 verdicts.convict(self._whole_sample, verdict)
-        elif not self._watcher.model_calls and self._set_up_checks < _SET_UP_CHECKS:
-            self._check_set_up(call, first, output)
-
-    def _check_set_up(self, call: Call, first: Tensor, output: Tensor) -> None:
-        """Data is prepared long before its bad row is drawn, and by then the tape has moved on."""
-        self._set_up_checks += 1
-        if output.is_cpu and not self._watcher.like_cuda:
-            with self._watcher.aside():
-                if values.kinds_in(output) and (first is output or not values.kinds_in(first)):
-                    self.early_birth = Maker(call.function.name, sites.location_of(call.site))
+        elif not watcher.model_calls and watcher.set_up.checks_left and not watcher.like_cuda:
+            with watcher.aside():
+                watcher.set_up.check(call, first, output)
 
     def after_read(self, recorder: Recorder, tensor: Tensor, result: Any, frame: FrameType) -> None:
         self.settle_probes(recorder)
@@ -195,7 +185,8 @@ class Suspicions:
         if found and (collapsed or ledger.skipped_bad_losses >= _SKIPS_IN_A_ROW):
             verdicts.escalate(
                 found.finding.id,
-                "The GradScaler keeps skipping updates, and no scale cures this. The program went on.",
+                "The GradScaler keeps skipping updates, and no scale cures this. The program went "
+                "on.",
             )
 
     def _on_bad_loss(

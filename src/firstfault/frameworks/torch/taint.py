@@ -41,7 +41,7 @@ class Found(NamedTuple):
     """A bad element of a tensor that no traced operation made."""
 
     tensor: Tensor
-    element: Shape
+    bad: BadValue  # As it was then; the step may overwrite it.
     ref: Ref | None
     place: Place | None
 
@@ -318,11 +318,12 @@ class Taint:
             named = self._named(tensor, memory)
             whole = named.tensor if named and named.role != "attribute" else whole
             within = _element_in(whole, tensor, element)
-            found = (
-                Found(tensor, element, None, place)
-                if within is None
-                else Found(whole, within, ref, place)
-            )
+            found = Found(tensor, values.bad_value(local, mask), None, place)
+            if within is not None:
+                bad = values.bad_value(whole)
+                count = max(bad.count, found.bad.count)
+                bad = replace(bad, element=within, value=found.bad.value, count=count)
+                found = Found(whole, bad, ref, place)
             rank = Rank.OUTSIDE_MASK if kind == MINUS_INF else Rank.ACCIDENT
             if kind != NAN and not tensor.dim() and not named:
                 rank = Rank.CONSTANT
@@ -341,7 +342,7 @@ def _element_in(whole: Tensor, view: Tensor, element: Shape) -> Shape | None:
         return element
     if values.floats(whole) is not whole or values.floats(view) is not view:
         return None
-    offset = view.storage_offset() - whole.storage_offset()
+    offset = int(view.storage_offset() - whole.storage_offset())
     offset += sum(at * stride for at, stride in zip(element, view.stride(), strict=True))
     found = [0] * whole.dim()
     for dim in sorted(range(whole.dim()), key=whole.stride, reverse=True):

@@ -87,7 +87,8 @@ class Tape:
     ) -> Call:
         call = Call(callee, function, site)
         call.inputs = inputs = []
-        call.args = encoded = []
+        encoded: list[Any] = []
+        call.args = encoded
         for arg in args:
             kind = type(arg)
             if kind is Tensor:

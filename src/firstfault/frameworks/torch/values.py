@@ -25,7 +25,7 @@ _LONGEST_SEARCHED = 4096
 def dense(tensor: Tensor) -> Tensor | None:
     """An ordinary tensor with this one's own elements, if there is one."""
     if type(tensor) not in PLAIN:
-        if isinstance(tensor, torch.nn.parameter.UninitializedTensorMixin):
+        if torch.nn.parameter.is_lazy(tensor):
             return None
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             # A distributed or jagged tensor, or one with no values at all.

@@ -20,6 +20,7 @@ from firstfault.frameworks.torch.manual_updates import ManualUpdates
 from firstfault.frameworks.torch.module_habits import Habits
 from firstfault.frameworks.torch.provenance import Provenance
 from firstfault.frameworks.torch.recorder import Recorder
+from firstfault.frameworks.torch.set_up import SetUp
 from firstfault.frameworks.torch.suspicions import Suspicions
 from firstfault.frameworks.torch.tape import Call
 from firstfault.frameworks.torch.updates import Updates
@@ -62,6 +63,7 @@ class Watcher:
         self.updates = Updates(self)
         self.manual = ManualUpdates(self)
         self.suspicions = Suspicions(self)
+        self.set_up = SetUp()
         self.guard = IndexGuard(self)
         self.deep: Any = None
         self.recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
