@@ -96,7 +96,6 @@ def _in_replay(watcher: Watcher, names: Names, roots: list[Call], message: str) 
 def _explaining_clip(tracer: Tracer, names: Names, message: str) -> Violation | None:
     """A slice past a table's end is cut short in silence; the error comes later, as two sizes."""
     sizes = set(re.findall(r"\d+", message))
-    clipped: Violation
     for clipped in reversed(tracer.clipped):
         lookup = clipped.lookup
         asked, got = len(lookup.index), int((lookup.index < lookup.size).sum())
@@ -105,7 +104,7 @@ def _explaining_clip(tracer: Tracer, names: Names, message: str) -> Violation | 
             and lookup.table is not None
             and names.tensor(lookup.table)
         ):
-            return clipped
+            return Violation(*clipped)
     return None
 
 

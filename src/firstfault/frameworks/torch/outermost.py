@@ -123,7 +123,7 @@ def _guard_inputs_and_audit(
     inputs = [alive for ref in call.inputs if (alive := ref()) is not None]
     if habits.writes_inputs or habits.calls == 1:
         for tensor in inputs:
-            if values.dense(tensor) is tensor:
+            if values.is_dense(tensor):
                 recorder.tape.before_write(recorder.tape.base_of(tensor), tensor.numel())
     return habits.begin_audit(module, inputs) if habits.calls == habits.next_audit else None
 

@@ -38,6 +38,10 @@ def dense(tensor: Tensor) -> Tensor | None:
     return None if private.is_functorch_tensor(tensor) else tensor
 
 
+def is_dense(tensor: Tensor) -> bool:
+    return dense(tensor) is tensor
+
+
 def floats(tensor: Tensor) -> Tensor | None:
     """The same, for tensors that can hold a NaN."""
     values = dense(tensor)

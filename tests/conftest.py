@@ -1,0 +1,21 @@
+import functools
+
+import pytest
+from hypothesis import settings
+
+pytest.register_assert_rewrite("harness")
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@functools.cache
+def has_cuda():
+    import torch
+
+    return torch.cuda.is_available()
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("cuda") and not has_cuda():
+        pytest.skip("no CUDA device")

@@ -1,0 +1,100 @@
+"""Bad input gets one clear line; what we cannot watch still runs."""
+
+import sys
+
+import pytest
+from harness import PROGRAMS, firstfault, place, plain, watch
+
+LEAVES_A_MARK = "open('ran', 'w').close()"
+
+
+@pytest.mark.parametrize(
+    ("arguments", "complaint"),
+    [
+        (["run", "missing.py"], "no such script: missing.py"),
+        (["run"], "nothing to run"),
+        (["run", "-m"], "nothing to run"),
+        (["run", "--", "no-such-command"], "no-such-command was not found"),
+        (["run", "--", "train.py"], "leave out `--`"),
+        (["run", "--out", "train.py", "train.py"], "it is a file"),
+        (["run", "--out", "train.py/below", "train.py"], "cannot write to train.py/below"),
+        (["run", "--python", "nowhere", "train.py"], "no such interpreter"),
+        (["run", "--deep-from", "soon", "train.py"], "'soon' is not a step"),
+        (["run", "--fail-on", "note", "train.py"], "invalid choice"),
+        (["report", "."], "cannot read report.json"),
+        (["report", "train.py"], "is not JSON"),
+        (["explain", "nonfinite/backwards"], "did you mean nonfinite/backward?"),
+    ],
+)
+def test_mistake_gets_one_line_and_nothing_runs(tmp_path, arguments, complaint):
+    run = firstfault(place(tmp_path, LEAVES_A_MARK), *arguments)
+
+    assert (run.status, run.stdout, run.stderr.count("\n")) == (2, "", 1)
+    assert complaint in run.stderr
+    assert [path.name for path in tmp_path.iterdir()] == ["train.py"]
+
+
+def test_report_is_never_overwritten(tmp_path):
+    first = watch(tmp_path, "pass").report
+
+    second = watch(tmp_path, LEAVES_A_MARK)
+
+    assert (second.status, second.report) == (2, first)
+    assert not (tmp_path / "ran").exists()
+
+
+def test_each_run_gets_a_new_folder_by_default(tmp_path):
+    for _ in range(2):
+        firstfault(place(tmp_path, "pass"), "run", "train.py")
+
+    reports = sorted(tmp_path.glob(".firstfault/*/report.json"))
+    assert [report.parent.name for report in reports] == ["run-1", "run-2"]
+
+
+def test_report_is_written_although_the_program_deleted_its_folder(tmp_path):
+    assert watch(tmp_path, "import shutil; shutil.rmtree('out')").report["outcome"]["status"] == 0
+
+
+def test_program_without_a_framework_is_watched_for_crashes(tmp_path):
+    run = watch(tmp_path, "print('hello')")
+
+    assert (run.status, run.stdout, run.stderr.count("\n")) == (0, "hello\n", 1)
+    assert "Watched for crashes only: the program did not import PyTorch" in run.stderr
+    passed = {c["rule"].partition("/")[0] for c in run.report["checks"] if c["state"] == "passed"}
+    assert passed == {"crash"}
+
+
+def test_unsupported_framework_still_runs(tmp_path):
+    (tmp_path / "torch.py").write_text("__version__ = '1.4.0'")
+
+    run = watch(tmp_path, "import torch; print(torch.__version__)")
+
+    assert (run.status, run.stdout) == (0, "1.4.0\n")
+    assert "torch 1.4.0 is not supported" in run.stderr
+    assert not run.report["outcome"]["complete"]
+
+
+def test_interpreter_that_ignores_our_hook_is_not_called_clean(tmp_path):
+    run = firstfault(tmp_path, "run", "--out", "out", "--", sys.executable, "-I", "-c", "pass")
+
+    assert "Nothing was watched" in run.stderr
+    assert not run.report["outcome"]["complete"]
+    assert {check["state"] for check in run.report["checks"]} == {"skipped"}
+
+
+@pytest.mark.parametrize(
+    "victim", ["tape.Tape.capture", "updates.Updates._after", "measuring.measure"]
+)
+def test_program_goes_on_when_our_code_fails(tmp_path, victim):
+    healthy = (PROGRAMS / "forward/fixed.py").read_text()
+    sabotage = (
+        "import torch\nfrom firstfault.frameworks.torch import measuring, tape, updates\n"
+        f"{victim} = lambda *args: 1 / 0\n"
+    )
+
+    run = watch(tmp_path, sabotage + healthy)
+
+    assert (run.status, run.stdout) == (0, plain(tmp_path, healthy).stdout)
+    assert run.stderr.count("ended the watching") == 1
+    assert not run.report["outcome"]["complete"]
+    assert "ZeroDivisionError" in run.report["environment"]["internal_error"]

@@ -1,0 +1,60 @@
+"""What a run leaves behind, and showing it again."""
+
+import platform
+
+from harness import PROGRAMS, firstfault, place, watch
+
+FINDING_FIELDS = {
+    *("id", "rule", "severity", "title", "cause", "op", "module", "step", "ranks", "count"),
+    *("location", "related", "fix", "reproduced", "capsule", "evidence"),
+}
+
+
+def test_clean_run_ends_with_one_line_and_describes_its_environment(tmp_path):
+    run = watch(tmp_path, PROGRAMS / "forward/fixed.py")
+
+    assert run.stderr.count("\n") == 1
+    assert "no fault found. Watched 12 updates and 12 model calls (torch 2.13" in run.stderr
+    environment = run.report["environment"]
+    assert environment["python"] == platform.python_version()
+    assert environment["command"][-1] == "train.py"
+    assert {"torch", "numpy"} <= set(environment["libraries"])
+    assert environment["devices"][0]["type"] == "cpu"
+
+
+def test_stored_report_shows_the_same_finding_without_the_source(tmp_path):
+    run = watch(tmp_path, PROGRAMS / "backward/faulty.py")
+    (tmp_path / "train.py").unlink()
+
+    again = firstfault(tmp_path, "report", "out")
+
+    assert set(run.finding) >= FINDING_FIELDS
+    assert (run.finding["op"], run.finding["reproduced"]) == ("acos", True)
+    assert run.finding["fix"]["verified"] is None
+    assert again.stdout.rpartition("Report:")[0] == run.stderr.rpartition("Report:")[0]
+
+
+def test_id_is_stable_across_runs_and_folders(tmp_path):
+    runs = [watch(tmp_path / name, "import os; os.abort()") for name in ("here", "there")]
+
+    assert runs[0].finding["id"] == runs[1].finding["id"]
+
+
+def test_report_holds_no_secret(tmp_path):
+    place(tmp_path, "import os; password = 'in-the-source'; os.abort()")
+    arguments = ["--hub-token", "on-the-command-line", "--url=https://me:in-a-url@example.org"]
+    variables = {"WANDB_API_KEY": "in-a-variable", "OTHER": "not-allowed", "PYTHONHASHSEED": "5"}
+
+    run = firstfault(tmp_path, "run", "--out", "out", "train.py", *arguments, **variables)
+
+    stored = (tmp_path / "out/report.json").read_text()
+    for secret in (
+        "in-the-source",
+        "on-the-command-line",
+        "in-a-url",
+        "in-a-variable",
+        "not-allowed",
+    ):
+        assert secret not in stored
+    assert run.report["environment"]["variables"]["PYTHONHASHSEED"] == "5"
+    assert "os.abort()" in run.finding["location"]["source"]

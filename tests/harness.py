@@ -1,0 +1,123 @@
+"""Run programs in real subprocesses, with and without firstfault."""
+
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).parent.parent
+PROGRAMS = ROOT / "tests" / "programs"
+FIRSTFAULT = [sys.executable, "-m", "firstfault"]
+STOPPED = 86
+TIME_LIMIT_S = 300
+
+# Appended to a program, this prints everything that watching it could have disturbed.
+FINGERPRINT = """
+
+if __name__ == "__main__":
+    import gc, hashlib, sys
+    import torch
+
+    def _digest(tensor):
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.is_meta:
+            return ""
+        data = tensor.detach().to_dense().contiguous().reshape(-1).clone()
+        return hashlib.sha256(bytes(data.view(torch.uint8).tolist())).hexdigest()[:12]
+
+    print("random state", _digest(torch.get_rng_state()))
+    for _name, _model in sorted(globals().items()):
+        if issubclass(type(_model), torch.nn.Module):
+            _weights = list(_model.parameters())
+            _tensors = [*_weights, *_model.buffers(), *(p.grad for p in _weights)]
+            print(_name, _model.training, [_digest(tensor) for tensor in _tensors])
+"""
+
+
+@dataclass
+class Run:
+    status: int
+    stdout: str
+    stderr: str
+    folder: Path
+
+    @property
+    def report(self):
+        def reject(constant):
+            raise AssertionError(f"report.json holds a bare {constant}")
+
+        return json.loads((self.folder / "out/report.json").read_text(), parse_constant=reject)
+
+    @property
+    def alarms(self):
+        return [finding for finding in self.report["findings"] if finding["severity"] != "note"]
+
+    @property
+    def finding(self):
+        """The one alarm."""
+        assert len(self.alarms) == 1, self.stderr
+        assert self.report["environment"]["internal_error"] is None
+        return self.alarms[0]
+
+
+def environment(threads=1, **variables):
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    return {**os.environ, "OMP_NUM_THREADS": str(threads), "PATH": path, **variables}
+
+
+def execute(command, folder, *, input="", **variables):
+    done = subprocess.run(
+        list(map(str, command)),
+        cwd=folder,
+        env=environment(**variables),
+        input=input,
+        capture_output=True,
+        text=True,
+        errors="replace",
+        timeout=TIME_LIMIT_S,
+    )
+    return Run(done.returncode, done.stdout, done.stderr, folder)
+
+
+def firstfault(folder, *arguments, **settings):
+    return execute([*FIRSTFAULT, *arguments], folder, **settings)
+
+
+def place(folder, program):
+    """Put a program, given as a file or as text, under a name that gives nothing away."""
+    folder.mkdir(exist_ok=True)
+    text = program.read_text() if isinstance(program, Path) else textwrap.dedent(program)
+    (folder / "train.py").write_text(text)
+    return folder
+
+
+def watch(folder, program, *options, **settings):
+    return firstfault(
+        place(folder, program), "run", "--out", "out", *options, "train.py", **settings
+    )
+
+
+def plain(folder, program, **settings):
+    return execute([sys.executable, "train.py"], place(folder, program), **settings)
+
+
+def text_of(finding):
+    return " ".join([finding["title"], finding["cause"], finding["fix"]["text"]])
+
+
+def assert_left_alone(folder, program, *options, **settings):
+    """The same output, weights, buffers, gradients and random state, and no alarm."""
+    source = program.read_text() + FINGERPRINT
+    expected = plain(folder / "plain", source, **settings)
+    assert expected.status == 0, expected.stderr
+
+    run = watch(folder / "watched", source, *options, **settings)
+
+    assert run.report["environment"]["internal_error"] is None
+    assert (run.status, run.alarms) == (0, []), run.stderr
+    assert run.report["outcome"]["complete"]
+    assert len(run.report["findings"]) <= 3
+    assert run.stdout == expected.stdout
+    return run

@@ -1,0 +1,52 @@
+"""The docs show what the product does today."""
+
+import re
+
+import pytest
+from harness import ROOT, STOPPED, firstfault
+
+from firstfault.findings.catalogue import RULES
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def without_numbers(text):
+    """Their last digits, and with them the line breaks, depend on the CPU."""
+    return re.sub(r"\d[\d.e+-]*", "N", text).split()
+
+
+def test_readme_shows_the_finding_of_its_example(tmp_path):
+    shown = re.search(r"```text\n(error\[.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
+
+    run = firstfault(ROOT, "run", "--out", tmp_path, "examples/translate.py")
+
+    assert run.status == STOPPED
+    assert without_numbers(run.stderr.rpartition("firstfault: ")[0]) == without_numbers(shown)
+
+
+def test_rules_page_is_the_catalogue(tmp_path):
+    printed = firstfault(tmp_path, "explain", "--markdown").stdout
+
+    assert printed == (ROOT / "docs/rules.md").read_text()
+
+
+def test_explain_prints_one_rule_or_lists_a_family(tmp_path):
+    rule = firstfault(tmp_path, "explain", "index/position").stdout
+    family = firstfault(tmp_path, "explain", "crash").stdout
+
+    assert "padding_idx + 1" in rule and "Fixed:" in rule
+    assert [line.split()[0] for line in family.splitlines()] == [r for r in RULES if "crash/" in r]
+
+
+def test_every_option_of_run_is_documented(tmp_path):
+    options = set(re.findall(r"--[a-z][a-z-]+", firstfault(tmp_path, "run", "--help").stdout))
+
+    documented = set(re.findall(r"--[a-z][a-z-]+", (ROOT / "docs/run.md").read_text()))
+    assert options - documented <= {"--help"}
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    targets = re.findall(r"\]\(([^)#:]+)[^)]*\)", page.read_text())
+
+    assert [target for target in targets if not (page.parent / target).exists()] == []
