@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import textwrap
@@ -13,6 +14,7 @@ PROGRAMS = ROOT / "tests" / "programs"
 FIRSTFAULT = [sys.executable, "-m", "firstfault"]
 STOPPED = 86
 TIME_LIMIT_S = 300
+TIMINGS = re.compile(r"'\w+_(runtime|per_second)': [^,}]+")  # In Trainer's log.
 
 # Appended to a program, this prints everything that watching it could have disturbed.
 FINGERPRINT = """
@@ -119,5 +121,5 @@ def assert_left_alone(folder, program, *options, **settings):
     assert (run.status, run.alarms) == (0, []), run.stderr
     assert run.report["outcome"]["complete"]
     assert len(run.report["findings"]) <= 3
-    assert run.stdout == expected.stdout
+    assert TIMINGS.sub("", run.stdout) == TIMINGS.sub("", expected.stdout)
     return run

@@ -14,10 +14,10 @@ COUNTS_OBJECTS = """
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     peaks = [0, 0]
-    for step in range(6000):
+    for step in range(18_000):
         {step}
-        if step % 97 == 0 and step > 1000:
-            peaks[step > 3500] = max(peaks[step > 3500], len(gc.get_objects()))
+        if step % 199 == 0:
+            peaks[step > 9000] = max(peaks[step > 9000], len(gc.get_objects()))
     print(peaks[1] - peaks[0])
 """
 
@@ -44,4 +44,4 @@ def test_no_package_is_loaded_but_ours(tmp_path, imports):
 def test_nothing_piles_up_from_step_to_step(tmp_path, step):
     run = watch(tmp_path, COUNTS_OBJECTS.format(step=step))
 
-    assert int(run.stdout) < 2500  # One object kept per step would give this much.
+    assert int(run.stdout) < 4500  # One object kept per step would give 9000.

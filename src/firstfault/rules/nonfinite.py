@@ -208,7 +208,7 @@ def _unlocated(fault: NonfiniteFault) -> Finding:
         cause=words.sentences(
             explosion.damage(fault),
             f"The loss was {number(loss)}." if loss is not None and has_gradients else None,
-            "The earliest result that still exists and holds a NaN is that of "
+            "The earliest result that still exists and is not finite is that of "
             f"`{seen.op}`{words.line(seen.location)}."
             if seen
             else None,

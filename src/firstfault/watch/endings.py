@@ -6,6 +6,7 @@ import atexit
 import functools
 import re
 import sys
+from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn
 
@@ -22,7 +23,9 @@ _LONGEST_MESSAGE = 500
 class Endings:
     def __init__(self, process: Process) -> None:
         self._process = process
-        self._examined: set[int] = set()
+        self._examined: set[tuple[int, str]] = set()
+        self._children: list[Any] = []  # Those that ran when an exception went uncaught.
+        self._killed_on_purpose: set[int] = set()
         self._ended = False
         process.on_fork.append(self._reset)
 
@@ -45,9 +48,25 @@ class Endings:
         atexit.register(self._end)
         when_imported("threading", self._watch_threads)
         when_imported("multiprocessing.process", self._watch_children)
+        when_imported("_pytest.runner", self._watch_pytest)
 
     def _reset(self) -> None:
-        self._ended = False
+        self._ended, self._children = False, []
+
+    def _watch_pytest(self) -> None:
+        """pytest catches every exception, and asks this whether it is a test's real failure."""
+        runner: Any = sys.modules["_pytest.runner"]
+        is_failure = getattr(runner, "check_interactive_exception", None)
+        if is_failure is None:
+            return
+
+        def check_interactive_exception(call: Any, report: Any) -> Any:
+            failed = is_failure(call, report)
+            if failed and isinstance(call.excinfo.value, Exception):
+                self._examine(call.excinfo.value)
+            return failed
+
+        runner.check_interactive_exception = check_interactive_exception
 
     def _watch_threads(self) -> None:
         threading: Any = sys.modules["threading"]
@@ -66,7 +85,12 @@ class Endings:
     def _watch_children(self) -> None:
         """A multiprocessing child prints its own traceback and may leave without atexit."""
         base: Any = sys.modules["multiprocessing.process"].BaseProcess
-        bootstrap = base._bootstrap
+        bootstrap, kill = base._bootstrap, base.kill
+
+        @functools.wraps(kill)
+        def kill_on_purpose(child: Any) -> None:
+            kill(child)
+            self._killed_on_purpose.add(child.pid)
 
         def _bootstrap(child: Any, *args: Any, **kwargs: Any) -> Any:
             run = child.run
@@ -87,7 +111,7 @@ class Endings:
             finally:
                 self._end()
 
-        base._bootstrap = _bootstrap
+        base._bootstrap, base.kill = _bootstrap, kill_on_purpose
 
     def _failing_exit(self, handled: BaseException | None) -> None:
         if isinstance(handled, Exception):
@@ -99,9 +123,10 @@ class Endings:
 
     def _examine(self, error: BaseException) -> None:
         process = self._process
-        if id(error) in self._examined or process.scratch:
+        key = (id(error), message_of(error))  # An address alone may have been used again.
+        if key in self._examined or process.scratch:
             return
-        self._examined.add(id(error))
+        self._examined.add(key)
         with process.shield:
             self._describe(error)
         # Without memory, even importing the code that would look further can fail.
@@ -120,9 +145,7 @@ class Endings:
                 send("child-killed", pid=int(killed[1]))
             elif getattr(cause, "signal_name", None) == "SIGKILL":
                 send("child-killed", pid=getattr(cause, "pid", None))
-        for child in list(getattr(sys.modules.get("multiprocessing.process"), "_children", ())):
-            if child.exitcode == -_SIGKILL:
-                send("child-killed", pid=child.pid)
+        self._children = list(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
         exhausted = next(filter(is_out_of_memory, causes(error)), None)
         subject = exhausted or error
         if exhausted:
@@ -142,7 +165,7 @@ class Endings:
         if self._ended or process.scratch:
             return
         self._ended = True
-        # Set when the program replaced our excepthook, and by pytest for a failed test.
+        # Set when the program replaced our excepthook.
         last = getattr(sys, "last_value", None)
         if isinstance(last, BaseException):
             self._examine(last)
@@ -151,7 +174,15 @@ class Endings:
                 callback()
         with process.shield:
             process.report_libraries()
+            self._report_killed_children()
         process.channel.send("end")
+
+    def _report_killed_children(self) -> None:
+        """Only now: a dying child's pipes break, and raise, before its status can be had."""
+        for child in self._children:
+            with suppress(ValueError):  # It has been closed.
+                if child.exitcode == -_SIGKILL and child.pid not in self._killed_on_purpose:
+                    self._process.channel.send("child-killed", pid=child.pid)
 
 
 def causes(error: BaseException) -> list[BaseException]:

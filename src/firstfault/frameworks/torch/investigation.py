@@ -252,7 +252,7 @@ class Investigation:
     def _earliest_bad(self, roots: list[Call], wanted: list[Ref]) -> Maker | None:
         for call in dependencies(self._recorder.tape.calls, roots, wanted):
             alive = [tensor for ref in call.outputs if (tensor := ref()) is not None]
-            if any(values.NAN in values.kinds_in(tensor) for tensor in alive):
+            if any(set(values.kinds_in(tensor)) - {values.MINUS_INF} for tensor in alive):
                 return Maker(call.function.name, sites.location_of(call.site))
         return None
 
