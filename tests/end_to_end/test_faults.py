@@ -163,13 +163,15 @@ def test_weights_are_put_back_after_an_optimizer_of_the_programs_own(tmp_path):
     assert watch(tmp_path, PROGRAMS / "backward/custom_optimizer.py").stdout == "finite: True\n"
 
 
-def test_every_faulty_program_is_in_the_table():
+def test_every_faulty_program_has_its_expectation():
     programs = {f"{path.parent.name}/{path.stem}" for path in PROGRAMS.glob("*/*.py")}
     healthy = {
         n for n in programs if n.startswith("healthy/") or n.endswith(("fixed", "lookalike"))
     }
 
-    assert programs - healthy == set(FAULTS)
+    annotated = {n for n in programs if "# expect:" in (PROGRAMS / f"{n}.py").read_text()}
+
+    assert programs - healthy - annotated == set(FAULTS)
 
 
 @pytest.mark.parametrize("folder", RULE_OF_FOLDER)

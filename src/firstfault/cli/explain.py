@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import argparse
-import difflib
 
-from firstfault.errors import UsageError
-from firstfault.findings.catalogue import RULES
+from firstfault.findings.catalogue import RULES, named
 from firstfault.render import rules
 from firstfault.render.terminal import Terminal
 
@@ -18,11 +16,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     asked = (options.rule or "").strip().lower()
-    chosen = [rule for rule in RULES.values() if asked in ("", rule.id, rule.family)]
-    if not chosen:
-        close = difflib.get_close_matches(asked, RULES, n=1, cutoff=0.5)
-        hint = f"did you mean {close[0]}?" if close else "`firstfault explain` lists them"
-        raise UsageError(f"there is no rule {options.rule}; {hint}")
+    chosen = named(options.rule) if asked else list(RULES.values())
     if options.markdown:
         text = rules.markdown(chosen)
     else:

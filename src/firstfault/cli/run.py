@@ -1,4 +1,4 @@
-"""Run a program unchanged, and name its first NaN, bad index or crash."""
+"""Run a program unchanged, and name its first NaN, bad index, crash or silent fault."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from firstfault.errors import UsageError
 from firstfault.findings import Severity
 from firstfault.findings.report import Report, write_report
 from firstfault.launch import command as commands
-from firstfault.launch import output_folder
+from firstfault.launch import output_folder, silencing
 from firstfault.launch.child import die_of
 from firstfault.launch.run import Options, run
 from firstfault.render.summary import summary
@@ -23,6 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--out", metavar="DIR", type=Path, help="folder for report.json (.firstfault/run-N)")
     add("--python", metavar="PATH", help="interpreter for SCRIPT or MODULE")
     add("--fail-on", choices=["error", "warning"], help="exit 1, not 0, on such a finding")
+    add("--ignore", metavar="RULE", action="append", default=[], help="silence a rule or a family")
     add("--deep", dest="deep_from", action="store_const", const=0, help="check every operation")
     add("--deep-from", metavar="STEP", type=_step, help="check every operation from STEP on")
     add("--like-cuda", action="store_true", help="use the CUDA index guard and checks on the CPU")
@@ -32,6 +33,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     command = _command(options)
+    project = silencing.read_project(Path.cwd())
+    silencer = silencing.Silencer(project.ignored | silencing.rule_ids(options.ignore, "--ignore"))
+    for script in (word for word in command if word.endswith(".py")):
+        silencing.comments_in(script)  # A misspelt rule is best heard of before the run.
     folder = output_folder.prepare(options.out)
     terminal = Terminal(stderr=True)
     result = run(
@@ -39,13 +44,16 @@ def execute(options: argparse.Namespace) -> int:
         Options(
             deep_from=options.deep_from,
             like_cuda=options.like_cuda,
-            fail_on=Severity(options.fail_on) if options.fail_on else None,
+            fail_on=Severity(options.fail_on) if options.fail_on else project.fail_on,
+            silencer=silencer,
         ),
         on_finding=terminal.show_finding,
         on_detached=lambda error: terminal.say(
             f"a fault of our own ({error}) ended the watching; the program goes on"
         ),
     )
+    for mistake in silencer.mistakes:
+        terminal.say(f"error: {mistake}")
     terminal.say(f"{summary(result.report)} {_store(result.report, folder)}")
     if result.fatal_signal:
         die_of(result.fatal_signal)

@@ -43,6 +43,7 @@ class Watched:
     framework: str | None = None
     updates: int = 0
     model_calls: int = 0
+    silenced: int = 0  # Findings that the user asked not to hear of.
     gaps: tuple[str, ...] = ()
 
 
@@ -87,6 +88,7 @@ class Report:
                 framework=optional(watched, "framework", str),
                 updates=optional(watched, "updates", int) or 0,
                 model_calls=optional(watched, "model_calls", int) or 0,
+                silenced=optional(watched, "silenced", int) or 0,
                 gaps=tuple(map(str, optional(watched, "gaps", list) or ())),
             ),
             checks=tuple(

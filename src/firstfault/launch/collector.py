@@ -68,6 +68,9 @@ class Collector:
         self.runtime: dict[str, Any] = {}
         self.gaps: list[str] = []
         self.detached: dict[str, str] | None = None
+        self.checked: set[str] = set()
+        self.failed_checks: dict[str, dict[str, str]] = {}
+        self.stopping: set[str] = set()  # The ids of the findings that stopped the program.
         self.killed_children: set[int] = set()
         self.stopped = False
         self.stopped_in_thread = False
@@ -124,6 +127,19 @@ class Collector:
                 record.sites[event["number"]] = (event["file"], event["line"])
             case "finding":
                 self._add(record, Finding.from_json(event["finding"]))
+            case "revised" if known := self._findings.get(event["finding"]["id"]):
+                self._findings[known.id] = Finding.from_json(event["finding"])
+                self._on_finding(self._findings[known.id])
+            case "stopping":
+                self.stopping.add(event["id"])
+            case "checked":
+                self.checked.add(event["rule"])
+            case "check-failed":
+                self.failed_checks.update(dict.fromkeys(event["rules"], event))
+                rules = ", ".join(event["rules"]) if len(event["rules"]) <= 2 else "silent faults"
+                self.gaps.append(
+                    f"{rules or 'a part of the audit'}, as firstfault failed with {event['error']}"
+                )
             case "count" if event["id"] in self._counts:
                 self._counts[event["id"]][record.stem] = event["count"]
             case "gap" if event["text"] not in self.gaps:

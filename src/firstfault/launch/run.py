@@ -7,19 +7,20 @@ import signal
 import tempfile
 import threading
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 from firstfault.errors import UsageError
 from firstfault.findings import Finding, Severity
-from firstfault.findings.catalogue import RULES, Needs
+from firstfault.findings.catalogue import RULES, Needs, Rule
 from firstfault.findings.report import Check, Outcome, Report, Watched
 from firstfault.launch import command as commands
 from firstfault.launch import deaths, environment, machine
 from firstfault.launch.child import Child
 from firstfault.launch.collector import Collector
 from firstfault.launch.redaction import redact
+from firstfault.launch.silencing import Silencer
 from firstfault.rules.crash import judge_allocation, judge_death
 from firstfault.watch import sites
 from firstfault.watch.settings import STOPPED_STATUS, Settings
@@ -35,6 +36,7 @@ class Options:
     deep_from: int | None = None
     like_cuda: bool = False
     fail_on: Severity | None = None
+    silencer: Silencer = field(default_factory=lambda: Silencer(frozenset()))
 
 
 @dataclass(frozen=True)
@@ -49,8 +51,15 @@ def run(
     on_finding: Callable[[Finding], None],
     on_detached: Callable[[str], None],
 ) -> Result:
+    silencer = options.silencer
+
+    def is_heard(finding: Finding) -> bool:
+        """No program is stopped without being told why."""
+        return finding.id in collector.stopping or not silencer.silences(finding)
+
     def show(finding: Finding) -> None:
-        on_finding(Finding.from_json(redact(finding.to_json(), command)))
+        if is_heard(finding):
+            on_finding(Finding.from_json(redact(finding.to_json(), command)))
 
     sites.configure(os.getcwd())
     try:
@@ -58,7 +67,9 @@ def run(
     except OSError as error:
         raise UsageError(f"no temporary folder can be made ({error}); set TMPDIR") from None
     with scratch as folder:
-        settings = Settings(folder, os.getcwd(), options.deep_from, options.like_cuda)
+        settings = Settings(
+            folder, os.getcwd(), options.deep_from, options.like_cuda, sorted(silencer.ignored)
+        )
         collector = Collector(Path(folder), show, on_detached)
         ending = _supervise(command, settings, collector)
     crashes = [
@@ -69,7 +80,8 @@ def run(
     for finding in crashes:
         show(finding)
     findings = sorted(
-        [*collector.findings, *crashes], key=lambda finding: finding.severity is Severity.NOTE
+        filter(is_heard, [*collector.findings, *crashes]),
+        key=lambda finding: finding.severity is Severity.NOTE,
     )
     fatal_signal = -ending.returncode if ending.returncode < 0 and not collector.stopped else None
     report = Report(
@@ -83,12 +95,14 @@ def run(
             and not (collector.detached or collector.unsupported),
             exception=_last_exception(collector) if ending.returncode else None,
         ),
-        watched=_watched(collector),
-        checks=tuple(_checks(collector, findings)),
+        watched=_watched(collector, len(silencer.silenced)),
+        checks=tuple(_checks(collector, findings, silencer)),
         findings=tuple(findings),
     )
     data = report.to_json()
-    data["environment"]["internal_error"] = (collector.detached or {}).get("details")
+    data["environment"]["internal_error"] = (
+        collector.detached or next(iter(collector.failed_checks.values()), {})
+    ).get("details")
     return Result(Report.from_json(redact(data, command)), fatal_signal)
 
 
@@ -158,7 +172,7 @@ def _framework_problem(collector: Collector) -> str | None:
     return None
 
 
-def _watched(collector: Collector) -> Watched:
+def _watched(collector: Collector, silenced: int) -> Watched:
     problem = _framework_problem(collector)
     names = ", ".join(f"{name} {version}" for name, version in collector.frameworks.items())
     return Watched(
@@ -166,11 +180,12 @@ def _watched(collector: Collector) -> Watched:
         framework=None if collector.unsupported else names or None,
         updates=collector.updates,
         model_calls=collector.model_calls,
+        silenced=silenced,
         gaps=(*([problem] if problem else []), *collector.gaps),
     )
 
 
-def _checks(collector: Collector, findings: Sequence[Finding]) -> list[Check]:
+def _checks(collector: Collector, findings: Sequence[Finding], silencer: Silencer) -> list[Check]:
     problem = _framework_problem(collector)
     ran = collector.updates or collector.model_calls
     reasons = {
@@ -180,9 +195,17 @@ def _checks(collector: Collector, findings: Sequence[Finding]) -> list[Check]:
         Needs.UPDATE: problem or (None if collector.updates else "no update was seen"),
     }
     failed = {finding.rule for finding in findings if finding.severity is not Severity.NOTE}
-    return [
-        Check(rule.id, "failed")
-        if rule.id in failed
-        else Check(rule.id, "skipped" if reasons[rule.needs] else "passed", reasons[rule.needs])
-        for rule in RULES.values()
-    ]
+
+    def check(rule: Rule) -> Check:
+        if rule.id in failed:
+            return Check(rule.id, "failed")
+        reason = reasons.get(rule.needs, problem)
+        if rule.id in silencer.ignored or rule.id in silencer.silenced.values():
+            reason = "ignored"
+        elif rule.id in collector.failed_checks:
+            reason = f"the check failed with {collector.failed_checks[rule.id]['error']}"
+        elif rule.needs is Needs.AUDIT and rule.id not in collector.checked:
+            reason = reason or rule.unseen
+        return Check(rule.id, "skipped" if reason else "passed", reason)
+
+    return [check(rule) for rule in RULES.values()]

@@ -6,6 +6,8 @@ from collections import Counter
 
 from firstfault.findings.report import Report
 
+_SILENT = ("ineffective/", "misuse/", "leak/")
+
 
 def summary(report: Report) -> str:
     return " ".join(filter(None, [_found(report), _ending(report), _watched(report)]))
@@ -15,7 +17,11 @@ def _found(report: Report) -> str:
     if not report.watched.processes and not report.findings:
         return ""
     counts = Counter(finding.severity.value for finding in report.findings)
-    return (", ".join(_count(n, name) for name, n in counts.items()) or "no fault found") + "."
+    found = [_count(n, name) for name, n in counts.items()]
+    found += (
+        [f"{_count(report.watched.silenced, 'finding')} ignored"] if report.watched.silenced else []
+    )
+    return (", ".join(found) or "no fault found") + "."
 
 
 def _ending(report: Report) -> str:
@@ -39,7 +45,10 @@ def _watched(report: Report) -> str:
     if not watched.framework:
         return f"Watched for crashes only: {gaps}."
     seen = f"{_count(watched.updates, 'update')} and {_count(watched.model_calls, 'model call')}"
-    text = f"Watched {seen} ({watched.framework}) for NaNs, bad indices and crashes."
+    audits = [c for c in report.checks if c.rule.startswith(_SILENT)]
+    made = sum(check.state != "skipped" for check in audits)
+    silent = f"; {made} of {len(audits)} checks for silent faults applied" if audits else ""
+    text = f"Watched {seen} ({watched.framework}) for NaNs, bad indices and crashes{silent}."
     return f"{text} Not watched: {gaps}." if gaps else text
 
 

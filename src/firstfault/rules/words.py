@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterable, Sequence
+from typing import Any
 
-from firstfault.findings import Location, Related
+from firstfault.findings import Finding, Fix, Location, Related, Severity
 from firstfault.observations.common import Sample, Shape
 
 LARGEST = {"float16": 65504.0, "bfloat16": 3.39e38, "float32": 3.40e38, "float64": 1.79e308}
@@ -97,3 +98,33 @@ def spaced(length: int, most: int) -> list[int]:
     if length <= most:
         return list(range(length))
     return [round(n * (length - 1) / (most - 1)) for n in range(most)]
+
+
+def listed(names: Sequence[str], most: int = 3) -> str:
+    shown = [f"`{name}`" for name in names[:most]]
+    if len(names) > most:
+        return f"{', '.join(shown)} and {len(names) - most} more"
+    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+
+
+def warning(
+    rule: str,
+    title: str,
+    cause: str,
+    fix: str,
+    *places: tuple[Location | None, str],
+    **fields: Any,
+) -> Finding:
+    """A finding that is shown at the first of these places that is known."""
+    location, label = next((place for place in places if place[0]), (None, None))
+    return Finding(
+        rule=rule,
+        severity=fields.pop("severity", Severity.WARNING),
+        title=title,
+        cause=cause,
+        location=location,
+        label=label,
+        related=related(location, places),
+        fix=Fix(fix, fields.pop("verified", None)),
+        **fields,
+    )

@@ -114,6 +114,7 @@ class Endings:
         base._bootstrap, base.kill = _bootstrap, kill_on_purpose
 
     def _failing_exit(self, handled: BaseException | None) -> None:
+        self._process.failed = True
         if isinstance(handled, Exception):
             self._examine(handled)  # Caught only to be printed, as Hydra and Click do.
         elif self._process.attached and not self._process.scratch:
@@ -127,6 +128,7 @@ class Endings:
         if key in self._examined or process.scratch:
             return
         self._examined.add(key)
+        process.failed = True
         with process.shield:
             self._describe(error)
         # Without memory, even importing the code that would look further can fail.

@@ -28,7 +28,7 @@ def can_fork() -> bool:
     return hasattr(os, "fork") and os.uname().sysname != "Darwin"
 
 
-def in_fork(process: Process, work: Callable[[], Result]) -> Result:
+def in_fork(process: Process, work: Callable[[], Result], time_limit_s: float) -> Result:
     """Return what `work` returns there, which must be plain data."""
     try:
         reader, writer = os.pipe()
@@ -44,7 +44,7 @@ def in_fork(process: Process, work: Callable[[], Result]) -> Result:
         finally:
             os.close(writer)
         try:
-            answer = _collect(reader)
+            answer = _collect(reader, time_limit_s)
         finally:
             with suppress(OSError):
                 os.kill(pid, signal.SIGKILL)
@@ -98,8 +98,8 @@ def _serve(work: Callable[[], object], writer: int) -> NoReturn:
         os._exit(0)
 
 
-def _collect(reader: int) -> bytes:
-    deadline = time.monotonic() + TIME_LIMIT_S
+def _collect(reader: int, time_limit_s: float) -> bytes:
+    deadline = time.monotonic() + time_limit_s
     waiting = select.poll()
     waiting.register(reader, select.POLLIN)
     chunks: list[bytes] = []
@@ -107,4 +107,4 @@ def _collect(reader: int) -> bytes:
         chunks.append(os.read(reader, 1 << 16))
         if not chunks[-1]:
             return b"".join(chunks)
-    raise IsolationError(f"the replay took over {TIME_LIMIT_S:.0f} s")
+    raise IsolationError(f"the replay took over {time_limit_s:.0f} s")

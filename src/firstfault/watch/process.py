@@ -24,6 +24,7 @@ class Process:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.attached = True
+        self.failed = False  # The program met an uncaught exception, or exits with an error.
         self.shield = Shield(self)
         self.scratch = False  # True in a fork of ours that lives for one replay.
         self.on_exception: list[Callable[[BaseException], None]] = []
@@ -112,7 +113,7 @@ class Process:
 
     def fail(self, error: Exception) -> None:
         """What `shield` does, for code too hot for a `with` statement."""
-        if _raised_by_signal_handler(error.__traceback__):
+        if raised_by_signal_handler(error.__traceback__):
             raise error
         self.detach(error)
 
@@ -131,13 +132,13 @@ class Shield:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> bool:
-        if not isinstance(error, Exception) or _raised_by_signal_handler(trace):
+        if not isinstance(error, Exception) or raised_by_signal_handler(trace):
             return False
         self._process.detach(error)
         return True
 
 
-def _raised_by_signal_handler(trace: TracebackType | None) -> bool:
+def raised_by_signal_handler(trace: TracebackType | None) -> bool:
     """A handler's exception, such as a time-out, surfaces in whatever code is running."""
     import signal
 

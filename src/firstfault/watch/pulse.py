@@ -20,6 +20,10 @@ class Pulse:
         self._ticks = 0
         self._stride = 1
 
+    @property
+    def updates(self) -> int:
+        return self.cells[UPDATES]
+
     def sample_is_due(self) -> bool:
         self._ticks += 1
         return self._ticks % self._stride == 0

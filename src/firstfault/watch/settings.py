@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+from collections.abc import Sequence
 from typing import NamedTuple
 
 VARIABLE = "FIRSTFAULT_RUN"
@@ -14,6 +15,7 @@ class Settings(NamedTuple):
     root: str  # Source paths are given relative to it.
     deep_from: int | None = None
     like_cuda: bool = False
+    ignored: Sequence[str] = ()  # Rules whose checks need not run.
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

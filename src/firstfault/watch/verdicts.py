@@ -60,6 +60,7 @@ class Verdicts:
         self._published: set[str] = set()
         self._births: set[object] = set()
         self._held: dict[str, Held] = {}
+        self._notes: dict[str, Finding] = {}
         self._listening: list[tuple[Any, Callable[[str], Any]]] = []
         self._printed: set[re.Pattern[str]] = set()
         self.stopped = False
@@ -68,8 +69,20 @@ class Verdicts:
     def holding(self) -> bool:
         return bool(self._held)
 
-    def publish(self, finding: Finding, aftermath: str | None = None, birth: object = None) -> None:
-        """One finding per cause: a second one only adds to the count."""
+    def publish(
+        self,
+        finding: Finding,
+        aftermath: str | None = None,
+        birth: object = None,
+        *,
+        revised: bool = False,
+    ) -> None:
+        """One finding per cause: a second one only adds to the count, unless it is `revised`."""
+        if revised and finding.id in self._published:
+            self._process.channel.send(
+                "revised", finding=replace(finding, aftermath=aftermath).to_json()
+            )
+            return
         self._held = {
             key: held
             for key, held in self._held.items()
@@ -84,6 +97,11 @@ class Verdicts:
             finding = replace(finding, aftermath=aftermath, count=self._counts[finding.id])
             self._process.report_libraries()
             self._process.channel.send("finding", finding=finding.to_json())
+
+    def note(self, finding: Finding) -> None:
+        """Something that may be intended. It waits for the end, in case a warning overtakes it."""
+        if len(self._notes) < MOST_FINDINGS:
+            self._notes[finding.id] = finding
 
     def recurred(self, finding_id: str) -> int:
         count = self._counts[finding_id] = self._counts[finding_id] + 1
@@ -131,6 +149,7 @@ class Verdicts:
     def stop(self, finding: Finding | None, aftermath: str, birth: object = None) -> NoReturn:
         self.drop_held()  # Earlier signs of the fault that has now struck.
         if finding:
+            self._process.channel.send("stopping", id=finding.id)
             self.publish(finding, aftermath, birth)
         self.stopped = True
         self._process.channel.send("stopped")
@@ -188,6 +207,9 @@ class Verdicts:
             elif notes < MOST_NOTES:
                 notes += 1
                 self.publish(replace(held.finding, severity=Severity.NOTE), held.note)
+        unsaid = [finding for key, finding in self._notes.items() if key not in self._published]
+        for finding in unsaid[: MOST_NOTES - notes]:
+            self.publish(finding)
         for finding_id in self._published:
             if self._counts[finding_id] > 1:
                 self._process.channel.send("count", id=finding_id, count=self._counts[finding_id])

@@ -13,7 +13,7 @@ average = torch.optim.swa_utils.AveragedModel(model)
 
 def cost():
     x = torch.randn(16, 4)
-    return F.mse_loss(model(x), x[:, :1])
+    return F.mse_loss(model(x), x.sum(dim=1, keepdim=True))
 
 
 def by_hand():

@@ -119,6 +119,19 @@ def decode(value: Any, resolve: Callable[[Ref], Tensor]) -> Any:
     return value
 
 
+def refs_in(value: Any) -> list[Ref]:
+    """The tensors of an encoded value, in the order in which they were met."""
+    kind = type(value)
+    if kind is weakref.ref:
+        return [value]
+    if kind is _Packed:
+        return [] if value.kind is None else refs_in(value.parts)
+    if kind is _Frozen:
+        return refs_in([value.attributes, value.items])
+    items = value.values() if kind is dict else value if kind in (tuple, list) else ()
+    return [ref for item in items for ref in refs_in(item)]
+
+
 def modules_in(args: Any) -> list[torch.nn.Module]:
     """The live modules among a call's arguments, encoded or not."""
     found: list[Any] = [arg.ref() if type(arg) is Weak else arg for arg in args]

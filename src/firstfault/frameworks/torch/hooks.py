@@ -1,4 +1,4 @@
-"""Every patch that we make to PyTorch.
+"""The patches that feed the tape and the tripwire.
 
 Each wrapper first asks whether Dynamo is tracing it. If so it only calls through, and adds nothing
 to the graph.
@@ -9,7 +9,7 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -17,13 +17,14 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
 from firstfault.frameworks.torch import loaders, private
+from firstfault.frameworks.torch.audit import hooks as audit_hooks
 from firstfault.frameworks.torch.functions import Function, Kind
 from firstfault.frameworks.torch.outermost import tape_call, tape_gradient_edit
+from firstfault.frameworks.torch.patching import Callee, replacing
 from firstfault.frameworks.torch.watcher import Watcher
 
 __tracebackhide__ = True  # For pytest.
 
-Callee = Callable[..., Any]
 _MODULE = Function("forward", Kind.MODULE)
 
 
@@ -40,30 +41,25 @@ def install(watcher: Watcher) -> None:
         patch(watcher)
     _parameters(watcher)
     loaders.install(watcher)
+    audit_hooks.install(watcher)
     watcher.start()
-
-
-def _replace(owner: Any, name: str) -> Callable[[Callee], Callee]:
-    def decorate(wrapper: Callee) -> Callee:
-        setattr(owner, name, functools.wraps(getattr(owner, name))(wrapper))
-        return wrapper
-
-    return decorate
 
 
 def _modules(watcher: Watcher) -> None:
     call, local = nn.Module.__call__, watcher.local
 
-    @_replace(nn.Module, "__call__")
+    @replacing(nn.Module, "__call__")
     def call_module(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return call(*args, **kwargs)
         recorder = local.recorder
         if not recorder.depth:
             return tape_call(recorder, call, _MODULE, args, kwargs)
-        if recorder.tracer is None:
+        if recorder.tracer is not None:
+            return recorder.tracer.call_module(call, args, kwargs)
+        if recorder.observer is None:
             return call(*args, **kwargs)
-        return recorder.tracer.call_module(call, args, kwargs)
+        return recorder.observer.module(lambda: call(*args, **kwargs), args, kwargs)
 
 
 def _fused_inference(watcher: Watcher) -> None:
@@ -73,7 +69,7 @@ def _fused_inference(watcher: Watcher) -> None:
 
 
 def _without_modes(watcher: Watcher, original: Any) -> Any:
-    compiling, tape, function = is_dynamo_compiling, tape_call, _MODULE
+    compiling, tape, function, bind = is_dynamo_compiling, tape_call, _MODULE, functools.partial
 
     def forward(*args: Any, **kwargs: Any) -> Any:
         if compiling():
@@ -81,7 +77,9 @@ def _without_modes(watcher: Watcher, original: Any) -> Any:
         recorder = watcher.local.recorder
         callee = recorder.tracer.unnamed(original, args[0]) if recorder.tracer else original
         if recorder.depth:
-            return callee(*args, **kwargs)
+            if recorder.observer is None or args[0].training:
+                return callee(*args, **kwargs)
+            return recorder.observer.unseen(bind(callee, *args, **kwargs), "forward", args, kwargs)
         return tape(recorder, callee, function, args, kwargs)
 
     # TorchScript compiles the source of `__wrapped__`, but looks its names up in our globals.
@@ -102,7 +100,10 @@ def _functions(watcher: Watcher) -> None:
         if recorder.tracer:
             recorder.tracer.name_next_node(cls.__name__)
         if recorder.depth:
-            return apply(cls, *args, **kwargs)
+            if recorder.observer is None:
+                return apply(cls, *args, **kwargs)
+            run = functools.partial(apply, cls, *args, **kwargs)
+            return recorder.observer.custom_function(run, cls.__name__, args)
         return tape_call(recorder, cls.apply, Function(cls.__name__, Kind.OPAQUE), args, kwargs)
 
     torch.autograd.Function.apply = classmethod(apply_function)  # type: ignore[method-assign,assignment]
@@ -111,7 +112,7 @@ def _functions(watcher: Watcher) -> None:
 def _compile(watcher: Watcher) -> None:
     compile_ = torch.compile
 
-    @_replace(torch, "compile")
+    @replacing(torch, "compile")
     def compile_and_tape(*args: Any, **kwargs: Any) -> Any:
         compiled = compile_(*args, **kwargs)
         model = args[0] if args else kwargs.get("model")
@@ -124,9 +125,15 @@ def _compile(watcher: Watcher) -> None:
 
         @functools.wraps(compiled)
         def call_compiled(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or watcher.local.recorder.depth:
+            if is_dynamo_compiling():
                 return compiled(*args, **kwargs)
-            return tape_call(watcher.local.recorder, compiled, function, args, kwargs)
+            recorder = watcher.local.recorder
+            if not recorder.depth:
+                return tape_call(recorder, compiled, function, args, kwargs)
+            if recorder.observer is None:
+                return compiled(*args, **kwargs)
+            run = functools.partial(compiled, *args, **kwargs)
+            return recorder.observer.unseen(run, function.name, args, kwargs)
 
         return call_compiled
 
@@ -170,12 +177,15 @@ def _optimizers(watcher: Watcher) -> None:
 
     optimizer_class.profile_hook_step = staticmethod(profile_hook_step)  # type: ignore[method-assign,assignment]
 
-    @_replace(optimizer_class, "__init__")
+    @replacing(optimizer_class, "__init__")
     def create_optimizer(self: Any, /, *args: Any, **kwargs: Any) -> None:
         initialise(self, *args, **kwargs)
         if not is_dynamo_compiling():
             with watcher.process.shield:
-                watcher.updates.register(self, sys._getframe(1))
+                ledger = watcher.updates.register(self, sys._getframe(1))
+                given = args[0] if args else kwargs.get("params")
+                ledger.used_up = given if isinstance(given, Iterator) else None
+                watcher.audit.changed()
 
 
 def _scaler(watcher: Watcher) -> None:
@@ -183,7 +193,7 @@ def _scaler(watcher: Watcher) -> None:
     scale, step = scaler_class.scale, scaler_class.step
     unscale = getattr(scaler_class, private.UNSCALE)
 
-    @_replace(scaler_class, "scale")
+    @replacing(scaler_class, "scale")
     def scale_loss(self: Any, outputs: Any) -> Any:
         if not is_dynamo_compiling() and watcher.active:
             recorder = watcher.local.recorder
@@ -193,18 +203,19 @@ def _scaler(watcher: Watcher) -> None:
                     recorder.loss_was_scaled = True
         return scale(self, outputs)
 
-    @_replace(scaler_class, private.UNSCALE)
+    @replacing(scaler_class, private.UNSCALE)
     def unscale_untaped(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return unscale(*args, **kwargs)
         recorder = watcher.local.recorder
         place = recorder.enter()
+        watcher.audit.clipping.unscalings += 1
         try:
             return unscale(*args, **kwargs)
         finally:
             recorder.leave(place)
 
-    @_replace(scaler_class, "step")
+    @replacing(scaler_class, "step")
     def step_or_skip(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or not self.is_enabled():
             return step(self, optimizer, *args, **kwargs)
@@ -231,7 +242,7 @@ def _gradient_edits(watcher: Watcher) -> None:
 def _tape_zero_grad(watcher: Watcher, owner: Any) -> None:
     original, function = owner.zero_grad, Function("zero_grad", Kind.GRADIENT_EDIT)
 
-    @_replace(owner, "zero_grad")
+    @replacing(owner, "zero_grad")
     def zero_grad(self: Any, /, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or watcher.local.recorder.depth:
             return original(self, *args, **kwargs)
@@ -241,18 +252,24 @@ def _tape_zero_grad(watcher: Watcher, owner: Any) -> None:
 def _tape_clipping(watcher: Watcher, name: str) -> None:
     original, function = getattr(nn.utils, name), Function(name, Kind.GRADIENT_EDIT)
 
-    @_replace(nn.utils, name)
+    @replacing(nn.utils, name)
     def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling() or watcher.local.recorder.depth:
             return original(parameters, *args, **kwargs)
-        seen: Any = parameters
+        given = seen = parameters
         if isinstance(parameters, types.GeneratorType):  # PyTorch warns of an empty one.
             seen = []
             parameters = _noting(parameters, seen)
         elif isinstance(parameters, Iterator):
             seen = parameters = list(parameters)
         recorder = watcher.local.recorder
-        return tape_gradient_edit(recorder, original, function, (parameters, *args), kwargs, seen)
+        result = tape_gradient_edit(recorder, original, function, (parameters, *args), kwargs, seen)
+        if watcher.audit.is_due:
+            clipping, frame = watcher.audit.clipping, sys._getframe(1)
+            watcher.audit.tell(
+                clipping, lambda: clipping.on_call(name, frame, given, seen, args, kwargs)
+            )
+        return result
 
 
 def _noting(parameters: Iterable[Tensor], seen: list[Tensor]) -> Iterator[Tensor]:
@@ -265,13 +282,13 @@ def _parameters(watcher: Watcher) -> None:
     swap: Callee = torch.utils.swap_tensors
     register = nn.Module.register_parameter
 
-    @_replace(torch.utils, "swap_tensors")
+    @replacing(torch.utils, "swap_tensors")
     def swap_tensors(*args: Any, **kwargs: Any) -> Any:
         with watcher.process.shield:
             watcher.forget_tensors()  # It refuses a tensor that has a weak reference.
         return swap(*args, **kwargs)
 
-    @_replace(nn.Module, "register_parameter")
+    @replacing(nn.Module, "register_parameter")
     def register_parameter(self: nn.Module, name: str, param: Any) -> None:
         register(self, name, param)
         if not is_dynamo_compiling() and watcher.active and param is not None:

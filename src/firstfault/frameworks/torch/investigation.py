@@ -8,12 +8,12 @@ from dataclasses import dataclass, replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor, nn
 
 from firstfault.findings import Finding, Location
 from firstfault.frameworks.torch import private, sources, values
 from firstfault.frameworks.torch.encoding import Ref
+from firstfault.frameworks.torch.forks import isolated
 from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Kind
 from firstfault.frameworks.torch.growth import growth_before
 from firstfault.frameworks.torch.names import Names
@@ -47,21 +47,11 @@ def investigate_aside(
     update: Update | None,
     inquire: Callable[[Investigation], Diagnosis],
 ) -> Diagnosis | None:
-    """For a program that will go on. Where it can, the replay runs in a fork."""
-
-    def work() -> Diagnosis:
-        if watcher.process.scratch:
-            torch.set_num_threads(1)  # OpenMP's threads did not come along.
-        return inquire(Investigation(watcher, recorder, update, ending=False))
-
-    # Once autograd has started threads for a device, it refuses to run in a fork.
-    has_device = (
-        torch.accelerator.current_accelerator() is not None and torch.accelerator.device_count()
-    )
-    if has_device or watcher.like_cuda or watcher.deep or not isolation.can_fork():
-        return work()
+    """For a program that will go on."""
     try:
-        return isolation.in_fork(watcher.process, work)
+        return isolated(
+            watcher, lambda: inquire(Investigation(watcher, recorder, update, ending=False))
+        )
     except isolation.IsolationError as error:
         watcher.process.gap(f"the cause of a non-finite value, as {error}")
         return None

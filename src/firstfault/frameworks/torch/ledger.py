@@ -18,14 +18,17 @@ if TYPE_CHECKING:
 STEPS_KEPT = 256
 
 
-@dataclass
+@dataclass(eq=False)
 class Ledger:
     optimizer: str | None  # None for hand-written updates.
     created_at: sites.Site | None = None
+    created_as: int = 0  # On the clock of `Provenance`.
+    used_up: object = None  # The one-shot iterator that it took its parameters from.
     step: int = 0
     # Keyword arguments of StepRecord; building that every step would cost more.
     history: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=STEPS_KEPT))
     first_weight_norm: float | None = None
+    first_rate: float | None = None
     finite_at: int | None = None
     # Parameters that no update made non-finite, each with `finite_at` as it was then.
     tolerated: dict[int, int | None] = field(default_factory=dict)
@@ -53,6 +56,7 @@ class Ledger:
 class Update:
     """One attempt at an update."""
 
+    has_closure = False
     evaluation = 0  # Of the closure.
     skipped = False
     bad: Sequence[Tensor] = ()  # Parameters whose gradients were not finite.

@@ -12,10 +12,20 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
-from torch.utils.data import IterableDataset, Subset
+from torch.utils.data import (
+    DataLoader,
+    IterableDataset,
+    RandomSampler,
+    Subset,
+    SubsetRandomSampler,
+    WeightedRandomSampler,
+)
 
 from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.audit import worker_streams
 from firstfault.frameworks.torch.encoding import Ref
+from firstfault.frameworks.torch.identity import IdentityMap
+from firstfault.frameworks.torch.patching import replacing
 from firstfault.observations.common import Sample, Shape
 from firstfault.watch import sites
 
@@ -27,6 +37,9 @@ __tracebackhide__ = True  # For pytest.
 RECENT_BATCHES = 128
 _MOST_PREFETCHED = 4096
 _FEED = "_firstfault_feed"
+_RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
+
+loader_sites: IdentityMap[sites.Site | None] = IdentityMap()
 
 
 class Feed:
@@ -42,7 +55,15 @@ class Feed:
         self.batched = loader.batch_sampler is not None
         self.dataset_name = type(dataset).__name__
         self.knows_indices = not isinstance(dataset, IterableDataset) and loader.in_order
+        self.shuffles = _shuffles(loader)
+        self.workers: int = loader.num_workers
+        self.base_seed: int | None = None  # Tells this pass's workers from others.
+        self.epoch: Any = None  # The auditor's record of this pass.
+        self.created_at = loader_sites.get(loader)
         self.requested: deque[Any] = deque(maxlen=_MOST_PREFETCHED)
+
+    def loader(self) -> Any:
+        return self._loader()
 
     def dataset(self) -> Any:
         return self._dataset() if self._dataset else getattr(self._loader(), "dataset", None)
@@ -95,6 +116,15 @@ class Batch:
         )
 
 
+def _shuffles(loader: Any) -> bool:
+    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
+    for _ in range(3):  # Accelerate and Lightning wrap the sampler.
+        if isinstance(sampler, _RANDOM_SAMPLERS) or getattr(sampler, "shuffle", None) is True:
+            return True
+        sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
+    return False
+
+
 def _plain(index: Any) -> int | str:
     return int(index) if isinstance(index, Tensor) and index.numel() == 1 else repr(index)[:60]
 
@@ -111,10 +141,19 @@ def install(watcher: Watcher) -> None:
             setattr(self, _FEED, Feed(loader))
         initialise(self, loader, *args, **kwargs)
 
+    create_loader = DataLoader.__init__
+
+    @replacing(DataLoader, "__init__")
+    def note_loader(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        create_loader(self, *args, **kwargs)
+        with shield:
+            loader_sites.put(self, sites.user_site(sys._getframe(1)))
+
     @functools.wraps(reset)
     def _reset(self: Any, *args: Any, **kwargs: Any) -> Any:
         if feed := getattr(self, _FEED, None):
             feed.requested.clear()
+            feed.epoch = None
         return reset(self, *args, **kwargs)
 
     @functools.wraps(next_index)
@@ -134,9 +173,11 @@ def install(watcher: Watcher) -> None:
             indices = (
                 (list(asked) if hasattr(asked, "__len__") else None) if feed.batched else [asked]
             )
+        feed.base_seed = getattr(iterator, private.BASE_SEED, None)
         refs = [weakref.ref(tensor) for tensor in values.tensors_in(batch)]
         site = sites.user_site(sys._getframe())
         watcher.batches.append(Batch(feed, indices, refs, site, id(error) if error else None))
+        watcher.audit.epochs.on_batch(watcher.batches[-1])
 
     @functools.wraps(next_batch)
     def __next__(self: Any) -> Any:
@@ -164,6 +205,7 @@ def install(watcher: Watcher) -> None:
         with shield:
             watcher.retire()
             watcher.process.channel.send("worker", parent=os.getppid())
+            worker_streams.install(watcher.process)
         watcher.process.around_signal_setup(set_handlers)
 
     for wrapper in (__init__, _reset, _next_index, __next__):

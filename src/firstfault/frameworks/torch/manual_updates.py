@@ -34,6 +34,9 @@ class ManualUpdates:
     def forget_tensors(self) -> None:
         self._parameters, self.in_progress = {}, None
 
+    def parameters(self) -> list[Tensor]:
+        return [p for ref in self._parameters.values() if (p := ref()) is not None]
+
     def before_write(
         self, recorder: Recorder, call: Call, targets: list[Tensor], operands: list[Tensor]
     ) -> None:
@@ -82,7 +85,7 @@ class ManualUpdates:
         known = self._parameters.get(id(first))
         if known is None or known() is not first:
             self._parameters = {id(p): weakref.ref(p) for p in (first, *_leaves(recorder))}
-        parameters = [p for ref in self._parameters.values() if (p := ref()) is not None]
+        parameters = self.parameters()
         update = self.in_progress = Update(self._ledger, call.site)
         self._recorder = recorder
         self._ledger.baseline = None  # So that the weights are measured every time.
@@ -94,16 +97,20 @@ class ManualUpdates:
             if not self._ledger.tolerated and update.step:
                 self._ledger.finite_at = update.step - 1
             watcher.suspicions.after_clean_gradients(recorder, update, reading)
+            if watcher.audit.is_due:
+                watcher.audit.before_update(recorder, update, parameters)
         watcher.count_update(update.step)
         return update
 
     def finish(self, recorder: Recorder) -> None:
         """Nothing marks the end of such an update but the next use of the weights."""
-        if self.in_progress and recorder is self._recorder:
+        update = self.in_progress
+        if update and recorder is self._recorder:
             self.in_progress = None
             self._ledger.step += 1
             self._watcher.set_step(self._ledger.step)
             self._watcher.end_step(recorder)
+            self._watcher.audit.after_update(recorder, update)
 
 
 def _leaves(recorder: Recorder) -> list[Tensor]:

@@ -41,6 +41,7 @@ class Habits:
         self.attributes: dict[tuple[int, str], Slot] = {}
         self.buffers: dict[tuple[int, str], Slot] = {}
         self.writes_inputs = False
+        self.contexts: set[tuple[Any, bool, bool | None]] = set()  # Line, grad mode and train mode.
         self._seen_buffers: set[tuple[int, str]] = set()
         self._is_stock = type(module).__module__.startswith("torch.nn.") and not any(
             module.children()

@@ -5,6 +5,7 @@ These are called by the wrappers in `hooks`, so the program's own frame is two u
 
 from __future__ import annotations
 
+import functools
 import sys
 import threading
 from collections.abc import Callable
@@ -60,6 +61,9 @@ def tape_call(
         try:
             if recorder.tracer and function.kind is _MODULE:
                 result = recorder.tracer.call_module(callee, args, kwargs)
+            elif recorder.observer is not None and call and relay:
+                run = functools.partial(relay, callee, args, kwargs)
+                result = recorder.observer.outermost(call, run, args, kwargs)
             else:
                 result = relay(callee, args, kwargs) if relay else callee(*args, **kwargs)
         except Exception as error:
@@ -104,6 +108,11 @@ def _before_module(recorder: Recorder, call: Call, module: nn.Module) -> Audit |
             first = call.inputs[0]()
             if type(first) is Tensor and not first.is_nested:
                 recorder.batch_shape = tuple(first.shape)
+    auditor = recorder.watcher.audit
+    if habits.has_parameters and (
+        auditor.wants_calls or (call.site, call.grad, call.training) not in habits.contexts
+    ):
+        auditor.on_model_call(recorder, call, module, habits)
     audit = None
     if habits.calls == habits.next_audit or habits.writes_inputs:
         with private.without_torch_function():
@@ -144,9 +153,12 @@ def tape_gradient_edit(
     site = relay = result = failure = None
     place = recorder.enter()
     try:
-        if recorder.last_backward:  # Otherwise there is no gradient of this step to edit.
+        clips = function.name != "zero_grad"
+        if recorder.last_backward or clips:  # Otherwise there is no gradient of this step to clear.
             with recorder.process.shield:
                 site, relay = sites.caller(sys._getframe(2))
+        elif recorder.watcher.audit.is_due:
+            recorder.watcher.audit.last_clearing = sites.user_site(sys._getframe(2))
         result = relay(callee, args, kwargs) if relay else callee(*args, **kwargs)
         return result
     except Exception as error:

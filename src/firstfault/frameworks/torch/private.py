@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import dataloader
-from torch.utils.data._utils import signal_handling
+from torch.utils.data._utils import fetch, signal_handling
 
 __all__ = ["StorageWeakRef", "TorchDispatchMode"]
 
@@ -34,10 +34,13 @@ norms = torch._foreach_norm
 flatten = _C._nn.flatten_dense_tensors
 
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+BatchNorm = torch.nn.modules.batchnorm._BatchNorm
+FETCHERS: Any = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
 LoaderIterator: Any = dataloader._BaseDataLoaderIter
 worker_signals: Any = signal_handling
 WORKER_SIGNAL_SETUP = "_set_worker_signal_handlers"
 NEXT_INDEX = "_next_index"
+BASE_SEED = "_base_seed"
 UNSCALE = "_unscale_grads_"
 
 base_of = operator.attrgetter("_base")
@@ -199,6 +202,16 @@ def wrapped_by(module: torch.nn.Module) -> torch.nn.Module | None:
     if isinstance(module, torch.nn.parallel.DistributedDataParallel | torch.nn.DataParallel):
         return children.get("module")
     return children.get("_orig_mod")
+
+
+def is_compiled(module: torch.nn.Module) -> bool:
+    return "_orig_mod" in children_of(module) or vars(module).get("_compiled_call_impl") is not None
+
+
+def parts_of_schedule(scheduler: Any) -> tuple[list[Any], list[int]]:
+    """The schedulers that a sequential or chained one drives, and where it switches."""
+    state = vars(scheduler)
+    return list(state.get("_schedulers", ())), list(state.get("_milestones", ()))
 
 
 def is_composite(operation: Any) -> bool:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import re
+import sys
 from types import FrameType
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -16,9 +18,16 @@ if TYPE_CHECKING:
     from firstfault.frameworks.torch.recorder import Recorder
 
 
+INITIALISER = re.compile(
+    r"(kaiming_|xavier_|trunc_)?(normal|uniform)_|orthogonal_|constant_|zero_|fill_"
+)
+
+
 class Deed(NamedTuple):
     op: str
     site: sites.Site | None
+    time: int
+    caller: sites.Site | None = None  # The user's next line out.
 
     def maker(self) -> Maker:
         return Maker(self.op, sites.location_of(self.site))
@@ -28,10 +37,17 @@ class Provenance:
     def __init__(self) -> None:
         self._created: IdentityMap[dict[str, Deed]] = IdentityMap()
         self._written: IdentityMap[Deed] = IdentityMap()
+        self._unfrozen: IdentityMap[Deed] = IdentityMap()
+        self.learnt: IdentityMap[bool] = IdentityMap()  # Loaded, or updated by an optimizer.
         self.writes = 0
+        self._time = 0
+
+    def tick(self) -> int:
+        self._time += 1
+        return self._time
 
     def created(self, module: nn.Module, name: str, recorder: Recorder, frame: FrameType) -> None:
-        if recorder.depth:
+        if recorder.tracer and recorder.tracer.sandbox:
             return
         site, calls = sites.user_site(frame), recorder.tape.calls
         # The tensor that the parameter wraps was, as a rule, made a moment ago on the same line.
@@ -39,14 +55,34 @@ class Provenance:
         last = next(recent, None)
         same_line = last and last.site and site and last.site.line == site.line
         deeds = self._created.get(module) or self._created.put(module, {})
-        deeds[name] = Deed(last.function.name if last and same_line else "", site)
+        deeds[name] = Deed(last.function.name if last and same_line else "", site, self.tick())
 
     def written(self, parameter: Tensor, call: Call) -> None:
         self.writes += 1
-        self._written.put(parameter, Deed(call.function.name, call.site))
+        name, caller = call.function.name, None
+        if self.learnt.get(parameter) and INITIALISER.fullmatch(name):
+            lines = (
+                sites.site_of(f) for f in sites.frames_from(sys._getframe()) if sites.is_users(f)
+            )
+            caller = next((site for site in lines if site is not call.site), None)
+        self._written.put(parameter, Deed(name, call.site, self.tick(), caller))
+        if name == "copy_":
+            self.learnt.put(parameter, True)
+
+    def unfrozen(self, parameter: Tensor, call: Call) -> None:
+        self._unfrozen.put(parameter, Deed(call.function.name, call.site, self.tick()))
+
+    def unfreezing(self, parameter: Tensor) -> Deed | None:
+        return self._unfrozen.get(parameter)
+
+    def birth(self, module: nn.Module | None, name: str) -> Deed | None:
+        return (self._created.get(module) or {}).get(name)
+
+    def writing(self, parameter: Tensor) -> Deed | None:
+        return self._written.get(parameter)
 
     def creation(self, module: nn.Module | None, name: str) -> Maker | None:
-        deed = (self._created.get(module) or {}).get(name)
+        deed = self.birth(module, name)
         return deed.maker() if deed else None
 
     def last_write(self, parameter: Tensor) -> Maker | None:
@@ -55,3 +91,5 @@ class Provenance:
 
     def forget_tensors(self) -> None:
         self._written.clear()
+        self._unfrozen.clear()
+        self.learnt.clear()

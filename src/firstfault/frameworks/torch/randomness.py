@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import random
 import sys
+import zlib
 from collections.abc import Iterable
 from typing import Any
 
@@ -24,6 +25,18 @@ def host_generators() -> list[Any]:
     """Python's and NumPy's. These are slow to save, so the tape saves them only where used."""
     numpy_random = sys.modules.get("numpy.random")
     return [random, numpy_random] if hasattr(numpy_random, "get_state") else [random]
+
+
+def global_generators() -> dict[str, Any]:
+    names = ("torch's global generator", "`random`", "`np.random`")
+    return dict(zip(names, [torch.default_generator, *host_generators()], strict=False))
+
+
+def fingerprint(generator: Any) -> int:
+    """Equal, in any process, for equal states."""
+    state = _state_of(generator)
+    plain = state.tolist() if isinstance(state, torch.Tensor) else _comparable(state)
+    return zlib.crc32(repr(plain).encode())
 
 
 def is_generator(value: object) -> bool:

@@ -27,6 +27,7 @@ from firstfault.observations.common import Shape
 from firstfault.watch import sites
 
 if TYPE_CHECKING:
+    from firstfault.frameworks.torch.audit.observer import Observer
     from firstfault.frameworks.torch.tracer import Tracer
     from firstfault.frameworks.torch.watcher import Watcher
 
@@ -54,6 +55,7 @@ class Recorder(TorchFunctionMode):
         self.depth = 0
         self.has_mode = False
         self.tracer: Tracer | None = None
+        self.observer: Observer | None = None
         self.own_dispatch_modes = 0
         self.failed: Call | None = None
         self.update: Any = None  # The optimizer step that this thread is in.
@@ -166,6 +168,8 @@ class Recorder(TorchFunctionMode):
                     self.watcher.suspicions.after_operation(self, call, args, result, frame)
             else:
                 self._after_special(call, args, result, frame)
+            if self.observer is not None:
+                self.observer.loose(call, args, kwargs, result)
         except Exception as error:
             self.process.fail(error)
         return result
@@ -206,6 +210,8 @@ class Recorder(TorchFunctionMode):
                 operands = values.tensors_in([*args[1:], *kwargs.values()])
                 self.watcher.before_parameter_write(self, call, bases, operands)
                 return None
+            if not changes_values and isinstance(targets[0], torch.nn.Parameter):
+                self.watcher.before_parameter_flag(call, targets[0], args, kwargs)
             call = tape.capture(call.callee, call.function, call.site, args, kwargs)
             call.writes = [weakref.ref(tensor) for tensor in (*targets, *bases)]
             for target, base in zip(targets, bases, strict=True):
@@ -222,6 +228,7 @@ class Recorder(TorchFunctionMode):
         if call.function.name == "backward" and not self.loss_was_scaled:
             self.note_losses(args[0])
         self.loss_was_scaled = False
+        self.watcher.audit.before_backward(self, call, args[0])
 
     def _after_special(self, call: Call, args: Any, result: Any, frame: FrameType) -> None:
         function, tape, suspicions = call.function, self.tape, self.watcher.suspicions
@@ -232,6 +239,7 @@ class Recorder(TorchFunctionMode):
         outputs = [] if result is None else values.tensors_in(result)
         if kind is _BACKWARD:
             tape.produced(call, outputs)
+            self.watcher.audit.after_backward(call)
         elif outputs or call.writes or kind is Kind.SET_GRAD:
             tape.complete(call, outputs)
         if outputs and kind is Kind.ALIAS:

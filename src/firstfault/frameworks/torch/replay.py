@@ -3,15 +3,18 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterable, Iterator
-from typing import Any
+import functools
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from firstfault.frameworks.torch import private, randomness, values
 from firstfault.frameworks.torch.encoding import Missing, Ref, decode, modules_in
-from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Kind
+from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Function, Kind
+from firstfault.frameworks.torch.graph import leaves_under
 from firstfault.frameworks.torch.module_habits import holder_of
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.recorder import Recorder
@@ -21,6 +24,14 @@ from firstfault.frameworks.torch.tracer import Tracer, invoke
 
 _OPAQUE = (Kind.MODULE, Kind.OPAQUE)
 _FIRST_INPUTS = 64
+
+
+class Variation(NamedTuple):
+    """Makes a replay an experiment: it runs without gradients, and follows no NaN."""
+
+    inputs: Mapping[tuple[int, int], Tensor]  # By the call's id and the place among its tensors.
+    in_eval_mode: Callable[[nn.Module], bool]
+    observe: Callable[[Call, Function, Any, Any, Any], None]
 
 
 @contextlib.contextmanager
@@ -39,9 +50,15 @@ class Replay:
     computed again, which helps where something changed them behind the tape's back."""
 
     def __init__(
-        self, recorder: Recorder, names: Names, sandbox: Sandbox, prefer_live: bool = False
+        self,
+        recorder: Recorder,
+        names: Names | None,
+        sandbox: Sandbox,
+        prefer_live: bool = False,
+        variation: Variation | None = None,
     ) -> None:
-        self.tracer = Tracer(lambda module: names, sandbox)
+        self.tracer = Tracer(lambda module: names or Names(()), sandbox)
+        self._variation = variation
         self.error: Exception | None = None  # Of the last call that failed.
         self.lost = False  # Some call's input was no longer held.
         self.model_inputs: list[tuple[Tensor, Call]] = []
@@ -154,7 +171,15 @@ class Replay:
 
     def _run_call(self, call: Call) -> None:
         kind, tracer = call.function.kind, self.tracer
-        args, kwargs = decode(call.args, self.resolve), decode(call.kwargs, self.resolve) or {}
+        variation, places = self._variation, itertools.count()
+
+        def resolve(ref: Ref) -> Tensor:
+            changed = variation.inputs.get((id(call), next(places))) if variation else None
+            return self.resolve(ref) if changed is None else changed
+
+        args, kwargs = decode(call.args, resolve), decode(call.kwargs, resolve) or {}
+        if variation:
+            tracer.on_call = functools.partial(variation.observe, call)
         if kind is Kind.DECORATE and args[0] is call.inputs[0]():
             return  # The program's own tensor, which has had this done to it already.
         if kind is Kind.MODULE:
@@ -163,12 +188,12 @@ class Replay:
         for module in modules_in(args):
             self._sandbox.protect_module(module)
         roots = values.tensors_in(args[0]) if kind is Kind.BACKWARD else []
-        for leaf in _leaves_under(roots):
+        for leaf in leaves_under(roots):
             self._sandbox.protect_gradient(leaf)
         self._sandbox.protect_generators(generator for generator, _ in call.random)
         randomness.restore(list(call.random))
         tracer.on_result = self._twin_finder(call)
-        with _as_recorded(call), tracing(self._recorder, tracer):
+        with _as_recorded(call, call.grad and not variation), tracing(self._recorder, tracer):
             if kind is Kind.MODULE:
                 result = invoke(tracer.call_module, (call.callee, args, kwargs), {})
             else:
@@ -187,6 +212,9 @@ class Replay:
         with contextlib.suppress(Missing):
             for submodule, name, value in decode(call.state, self.resolve):
                 holder_of(submodule, name)[name] = value
+        if self._variation:
+            for submodule in filter(self._variation.in_eval_mode, module.modules()):
+                submodule.training = False
         if len(self.model_inputs) < _FIRST_INPUTS:
             self.model_inputs += [(tensor.detach(), call) for tensor in inputs]
 
@@ -222,9 +250,9 @@ class Replay:
 
 
 @contextlib.contextmanager
-def _as_recorded(call: Call) -> Iterator[None]:
+def _as_recorded(call: Call, grad: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.set_grad_enabled(call.grad))
+        stack.enter_context(torch.set_grad_enabled(grad))
         dtypes = dict(call.autocast)
         for device in ("cpu", "cuda", "xpu"):
             if device in dtypes or torch.is_autocast_enabled(device):
@@ -240,16 +268,3 @@ def _as_recorded(call: Call) -> Iterator[None]:
 def _undistributed(module: nn.Module) -> nn.Module:
     is_replica = isinstance(module, nn.parallel.DistributedDataParallel)
     return module.module if is_replica else module  # type: ignore[return-value]
-
-
-def _leaves_under(roots: list[Tensor]) -> list[Tensor]:
-    pending: list[Any] = [root.grad_fn for root in roots if root.grad_fn is not None]
-    seen, leaves = set(pending), [root for root in roots if root.grad_fn is None]
-    while pending:
-        node = pending.pop()
-        if isinstance(leaf := getattr(node, "variable", None), Tensor):
-            leaves.append(leaf)
-        fresh = {following for following, _ in node.next_functions if following is not None} - seen
-        seen |= fresh
-        pending += fresh
-    return leaves

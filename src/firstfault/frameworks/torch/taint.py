@@ -101,6 +101,11 @@ class Taint:
             if memory.whole is None or memory.whole[0].numel() > tensor.numel():
                 memory.whole = (tensor, ref)
 
+    def own_new(self, results: list[Tensor], operands: list[Tensor]) -> None:
+        given = [self.memory(tensor) for tensor in operands]
+        for memory in filter(None, map(self.memory, results)):
+            memory.owned |= all(memory is not other for other in given)
+
     def forget_dead(self) -> None:
         self._memory = {key: m for key, m in self._memory.items() if not m.alive.expired()}
 

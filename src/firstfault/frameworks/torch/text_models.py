@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dis
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
@@ -14,7 +13,7 @@ from torch import nn
 from firstfault.findings import Location
 from firstfault.frameworks.torch.names import Names
 from firstfault.observations.index import NO_LIMIT, Sentinel, Tokenizer
-from firstfault.watch import sites
+from firstfault.watch import bytecode, sites
 
 _SETTINGS = (
     "vocab_size",
@@ -40,11 +39,8 @@ def config(modules: Iterable[nn.Module]) -> dict[str, int]:
 
 def tokenizer(names: Names, token_id: int | None) -> Tokenizer | None:
     """Of several, the largest that has this token."""
-    base = getattr(
-        sys.modules.get("transformers.tokenization_utils_base"), "PreTrainedTokenizerBase", None
-    )
     described = []
-    for candidate in names.instances(base) if base else ():
+    for candidate in _tokenizers(names):
         with suppress(Exception):
             has_token = token_id is not None and 0 <= token_id < len(candidate)
             described.append(
@@ -72,7 +68,11 @@ def sentinel_in(frames: Iterable[FrameType]) -> Sentinel | None:
                 *((f"{name}.{key}", item) for key, item in fields),
             ):
                 if _is_sentinel(number):
-                    return Sentinel(name=label, value=number, location=_assignment(frame, label))
+                    return Sentinel(
+                        name=label,
+                        value=number,
+                        location=bytecode.last_assignment(frame, label.rpartition(".")[2]),
+                    )
     return None
 
 
@@ -95,16 +95,13 @@ def _is_sentinel(value: Any) -> bool:
     return type(value) is int and any(0 <= sentinel - value <= _SLACK for sentinel in _SENTINELS)
 
 
-def _assignment(frame: FrameType, label: str) -> Location | None:
-    """The last line of this function, before the one that is running, that sets the name."""
-    code, name, found = frame.f_code, label.rpartition(".")[2], None
-    for instruction in dis.get_instructions(code):
-        if (
-            instruction.opname.startswith("STORE")
-            and instruction.argval == name
-            and instruction.offset <= frame.f_lasti
-        ):
-            found = next(
-                n for start, end, n in code.co_lines() if start <= instruction.offset < end
-            )
-    return sites.locate(code.co_filename, found) if found else None
+def mask_token(names: Names) -> int | None:
+    """Of the tokenizers that are alive, if they agree."""
+    found = {getattr(candidate, "mask_token_id", None) for candidate in _tokenizers(names)} - {None}
+    return found.pop() if len(found) == 1 else None
+
+
+def _tokenizers(names: Names) -> list[Any]:
+    module = sys.modules.get("transformers.tokenization_utils_base")
+    base = getattr(module, "PreTrainedTokenizerBase", None)
+    return names.instances(base) if base else []

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from firstfault.frameworks.torch import lookups, private, values
-from firstfault.frameworks.torch.functions import Kind, classify
+from firstfault.frameworks.torch.functions import Function, Kind, classify
 from firstfault.frameworks.torch.lookups import Lookup
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.places import Place
@@ -58,6 +58,8 @@ class Tracer:
         self.dispatch = _Dispatch(self)
         self.site: sites.Site | None = None  # Of the taped call that is being replayed.
         self.on_result: Callable[[Any], None] | None = None
+        # Set for an experiment, which wants each call's values and not the life of a NaN.
+        self.on_call: Callable[[Function, Any, Any, Any], None] | None = None
         self.violation: Violation | None = None
         self.clipped: list[Violation] = []
         self.failed_operands: list[Tensor] = []
@@ -82,7 +84,7 @@ class Tracer:
         with self.own_work():
             if self.sandbox:
                 self.sandbox.protect_module(module)
-            if not self._modules:
+            if not self._modules and not self.on_call:
                 place = replace(self.here("forward"), module=module)
                 self.taint.note_entry(values.tensors_in([*args[1:], kwargs]), place)
         self._modules.append(ActiveModule(module, self._calls[id(module)], task, kwargs))
@@ -93,7 +95,7 @@ class Tracer:
 
     def unnamed(self, forward: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
         """`forward` without the naming mode, where that would turn its fused path off."""
-        if module.training:
+        if module.training or self.on_call:
             return forward
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -181,6 +183,11 @@ class Tracer:
                     return outside[0] if private.schema_of(operation).returns else None
                 for tensor in outside:
                     self.sandbox.protect_values(tensor)
+        if self.on_call:
+            result = operation(*args, **kwargs)
+            with self.own_work():
+                self.taint.own_new(values.tensors_in(result), values.tensors_in([*args, kwargs]))
+            return result
         before = {}
         with self.own_work():
             before = {id(t): t.detach().clone() for t in written if values.floats(t) is not None}
@@ -245,6 +252,9 @@ class _Naming(TorchFunctionMode):
             tracer.name_nodes_since(first, function.name)
             if tracer.on_result:
                 tracer.on_result(result)
+            if tracer.on_call:
+                with tracer.own_work():
+                    tracer.on_call(function, args, kwargs, result)
             return result
         finally:
             tracer.op = outer

@@ -43,7 +43,8 @@ class Updates:
         self._stops = 0
 
     def register(self, optimizer: Any, frame: FrameType | None) -> Ledger:
-        return self.ledgers.put(optimizer, Ledger(type(optimizer).__name__, sites.user_site(frame)))
+        name, now = type(optimizer).__name__, self._watcher.parameters.tick()
+        return self.ledgers.put(optimizer, Ledger(name, sites.user_site(frame), now))
 
     def has_unseen_steps(self) -> bool:
         return any(
@@ -119,7 +120,7 @@ class Updates:
         self, closure: Callable[..., Any], recorder: Recorder, update: Update
     ) -> Callable[..., Any]:
         """The gradients that count are those which the closure computes."""
-        calls, place = 0, recorder.mode_place
+        calls, place, update.has_closure = 0, recorder.mode_place, True
 
         def checked_closure(*args: Any, **kwargs: Any) -> Any:
             nonlocal calls
@@ -163,6 +164,10 @@ class Updates:
             else:
                 update.ledger.skipped_bad_losses = 0
                 update.note_rate()
+            if watcher.audit.is_due and not (
+                update.skipped or update.evaluation or update.bad or bad_index
+            ):
+                watcher.audit.before_update(recorder, update, parameters)
         except Exception as error:
             watcher.process.fail(error)
         if bad_index:
@@ -255,6 +260,7 @@ class Updates:
         self._watcher.count_update(update.ledger.step)
         if private.backward_task() < 0:
             self._watcher.end_step(recorder)
+        self._watcher.audit.after_update(recorder, update)
 
     def settle(self, *, stopping: bool) -> None:
         """Read the last update's weights now, where that was put off."""

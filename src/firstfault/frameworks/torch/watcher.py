@@ -13,6 +13,7 @@ import torch
 from torch import Tensor
 
 from firstfault.frameworks.torch import private
+from firstfault.frameworks.torch.audit.auditor import Auditor
 from firstfault.frameworks.torch.identity import IdentityMap
 from firstfault.frameworks.torch.index_guard import IndexGuard
 from firstfault.frameworks.torch.loaders import RECENT_BATCHES, Batch
@@ -68,6 +69,7 @@ class Watcher:
         self.deep: Any = None
         self.recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
         self.local = _PerThread(self)
+        self.audit = Auditor(self)
         self.compiled = False
         self._cuda_seen = False
         self._sample_at_call = 0
@@ -103,6 +105,7 @@ class Watcher:
         """Do nothing more in this process."""
         self.active = False
         self.local.recorder.stop()
+        self.audit.retire()
         if self.deep:
             self.deep.stop()
         self.forget_tensors()
@@ -114,6 +117,7 @@ class Watcher:
         self.parameters.forget_tensors()
         self.manual.forget_tensors()
         self.suspicions.forget_tensors()
+        self.audit.forget_tensors()
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -121,6 +125,7 @@ class Watcher:
         recorder = self.local.recorder
         place = recorder.enter()
         tracer, recorder.tracer = recorder.tracer, None
+        observer, recorder.observer = recorder.observer, None
         own_modes, recorder.own_dispatch_modes = recorder.own_dispatch_modes, 0
         naming = private.lift_function_mode(tracer.naming) if tracer else -1
         try:
@@ -130,6 +135,8 @@ class Watcher:
             if tracer:
                 private.insert_function_mode(tracer.naming, naming)
             recorder.tracer, recorder.own_dispatch_modes = tracer, own_modes
+            if observer and observer is self.audit.observer:
+                recorder.observer = observer
             recorder.leave(place)
 
     def before_model_call(
@@ -176,6 +183,17 @@ class Watcher:
         for parameter in parameters:
             self.parameters.written(parameter, call)
 
+    def before_parameter_flag(self, call: Call, parameter: Tensor, args: Any, kwargs: Any) -> None:
+        wanted = args[1] if len(args) > 1 else kwargs.get("requires_grad", True)
+        if (
+            call.function.name.startswith("requires_grad")
+            and wanted
+            and not parameter.requires_grad
+        ):
+            if self.parameters.unfreezing(parameter) is None:
+                self.audit.changed()
+            self.parameters.unfrozen(parameter, call)
+
     def set_step(self, step: int) -> None:
         self.process.pulse.cells[pulse.STEP] = step
 
@@ -214,6 +232,7 @@ class Watcher:
     def _after_fork(self) -> None:
         self.forget_tensors()
         self.verdicts = Verdicts(self.process)
+        self.audit.after_fork()
 
     def _finish(self) -> None:
         if not self.active:
@@ -222,6 +241,7 @@ class Watcher:
             self.guard.settle(raising=False)
             self.updates.settle(stopping=False)
             self.suspicions.settle_probes(self.local.recorder)
+            self.audit.finish(ended_well=not self.process.failed)
         self.verdicts.finish()
         if self.compiled and self.updates.has_unseen_steps():
             self.process.gap("updates made inside compiled code")

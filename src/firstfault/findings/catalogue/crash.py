@@ -1,0 +1,46 @@
+"""Processes that die."""
+
+from firstfault.findings.catalogue.rule import Needs, Rule
+
+RULES = (
+    Rule(
+        id="crash/signal",
+        needs=Needs.PROCESS,
+        summary="a process that died of SIGSEGV, SIGBUS, SIGFPE, SIGILL or SIGABRT",
+        details=(
+            "The finding gives the step, the Python line, the native library, and what the "
+            "faulting address was: a read-only memory map, a file that shrank, full shared "
+            "memory, a null pointer or the end of the stack. Loader workers are covered."
+        ),
+        faulty='x = torch.from_numpy(np.load(path, mmap_mode="r")[:32])\nx.clamp_(-1, 1)',
+        fixed='x = torch.from_numpy(np.load(path, mmap_mode="r")[:32].copy())\nx.clamp_(-1, 1)',
+        limits=(
+            "The library and the address are known on Linux on x86-64 only. If the command "
+            "still exits with 0, this is a note."
+        ),
+    ),
+    Rule(
+        id="crash/killed",
+        needs=Needs.PROCESS,
+        summary="a process that was ended by SIGKILL",
+        details=(
+            "SIGKILL comes from the kernel's out-of-memory killer, a scheduler or a person. The "
+            "finding gives the step, the last line seen and the course of memory use. Where the "
+            "kernel counted a kill for memory during the run, it is `crash/out-of-memory`."
+        ),
+        limits="No handler runs, so the line is that of the last PyTorch call that was seen.",
+    ),
+    Rule(
+        id="crash/out-of-memory",
+        needs=Needs.PROCESS,
+        summary="an allocation that failed, or a kill for lack of memory",
+        details=(
+            "The finding gives the step, the line, the size asked for, and whether memory had "
+            "been growing. Growth from step to step means that something is kept, often a loss "
+            "with its graph. Without growth, one step needs more than there is."
+        ),
+        faulty="losses.append(loss)",
+        fixed="losses.append(loss.item())",
+        limits="It does not say which object holds the memory.",
+    ),
+)

@@ -1,0 +1,200 @@
+"""What becomes of gradients between backward passes: cleared too soon, or never."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
+
+from torch import Tensor
+
+from firstfault.findings import Location
+from firstfault.frameworks.torch.audit.check import (
+    Check,
+    Step,
+    Streaks,
+    find_names,
+    gradient_norms,
+    labels,
+)
+from firstfault.frameworks.torch.functions import Kind
+from firstfault.frameworks.torch.ledger import Ledger, Update
+from firstfault.frameworks.torch.tape import Call
+from firstfault.observations.ineffective import DiscardedGradients
+from firstfault.observations.misuse import StaleGradients
+from firstfault.rules.ineffective.gradients import judge_discarded
+from firstfault.rules.misuse import judge_stale
+from firstfault.watch import sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.audit.auditor import Auditor
+
+_IN_A_ROW = 3
+
+Norms = dict[int, float]
+
+
+@dataclass(eq=False)
+class _Pass:
+    call: Call
+    before: Norms
+    writes: int
+    after: Norms = field(default_factory=dict)
+
+    def reached(self) -> list[int]:
+        return [key for key, norm in self.after.items() if norm and norm != self.before.get(key)]
+
+
+@dataclass
+class _Leftovers:
+    """Gradients that an update used, and that have not been seen cleared since."""
+
+    used: Norms
+    is_first_look: bool = True
+    grown: set[int] = field(default_factory=set)
+    history: tuple[float, ...] = ()
+
+
+class Accumulation(Check):
+    rules = ("ineffective/accumulation", "misuse/stale-gradients")
+
+    def __init__(self, auditor: Auditor) -> None:
+        super().__init__(auditor)
+        self._passes: list[_Pass] = []
+        self._leftovers: dict[Ledger, _Leftovers] = {}
+        self._streaks = Streaks()
+
+    def before_backward(self, call: Call) -> None:
+        if call.function.name != "backward":
+            return
+        norms = gradient_norms(self.auditor.trained_parameters())
+        self._passes.append(_Pass(call, norms, self.watcher.parameters.writes))
+        for left in self._leftovers.values():
+            left.used = {
+                key: used
+                for key, used in left.used.items()
+                if (norms.get(key) == used if left.is_first_look else norms.get(key))
+            }
+            left.is_first_look = False
+
+    def after_backward(self, call: Call) -> None:
+        if self._passes and self._passes[-1].call is call:
+            latest = self._passes[-1]
+            latest.after = gradient_norms(self.auditor.trained_parameters())
+            for left in self._leftovers.values():
+                left.grown.update(latest.reached())
+
+    def before_update(self, step: Step) -> None:
+        if self._passes:
+            self.auditor.checked("ineffective/accumulation")
+            self._check_discarded(step)
+        left = self._leftovers.get(step.ledger)
+        history = self._check_stale(step, left) if left else ()
+        used = {key: norm for key, norm in step.norms.items() if norm}
+        self._leftovers[step.ledger] = _Leftovers(used, history=history)
+
+    def after_update(self, update: Update) -> None:
+        self._passes = []
+        if update.evaluation or update.skipped:
+            self._leftovers.pop(update.ledger, None)
+
+    def on_rest(self) -> None:
+        self._leftovers.clear()
+        self._streaks.clear()
+
+    def _check_stale(self, step: Step, left: _Leftovers) -> tuple[float, ...]:
+        self.auditor.checked("misuse/stale-gradients")
+        calls = self.auditor.recorder.tape.calls
+        stale = [
+            p
+            for p in step.parameters
+            if id(p) in left.used and id(p) in left.grown and step.norms.get(id(p))
+        ]
+        was_cleared_unseen = self.auditor.has_unseen_passes
+        if (
+            not stale
+            or was_cleared_unseen
+            or any(
+                call.function.kind is Kind.SET_GRAD and self._sets(call, stale) for call in calls
+            )
+        ):
+            return ()
+        history = (*left.history, math.hypot(*(step.norms[id(p)] for p in stale)))
+        if len(history) == _IN_A_ROW:
+            clearing = self.auditor.last_clearing
+            seen = StaleGradients(
+                step=step.update.step,
+                names=labels(find_names(), stale),
+                parameters=len(step.norms),
+                norms=history,
+                backward_at=sites.location_of(self._passes[-1].call.site) if self._passes else None,
+                update_at=step.location,
+                cleared_at=sites.location_of(clearing),
+            )
+            self.auditor.say(judge_stale(seen))
+        return history
+
+    @staticmethod
+    def _sets(call: Call, parameters: list[Tensor]) -> bool:
+        return any(call.inputs[0]() is parameter for parameter in parameters)
+
+    def _check_discarded(self, step: Step) -> None:
+        own = {id(parameter) for parameter in step.parameters}
+        calls = self.auditor.recorder.tape.calls
+        following = [*(later.before for later in self._passes[1:]), step.norms]
+        lost: list[tuple[_Pass, Location | None]] = []
+        for number, (earlier, norms) in enumerate(zip(self._passes, following, strict=True)):
+            reached, is_last = earlier.reached(), number == len(self._passes) - 1
+            if is_last and (self.auditor.has_unseen_passes or not own.issuperset(reached)):
+                continue
+            if (
+                own.isdisjoint(reached)
+                or any(norms.get(key) for key in reached)
+                or earlier.call not in calls
+            ):
+                continue
+            end = (
+                None
+                if is_last or self._passes[number + 1].call not in calls
+                else calls.index(self._passes[number + 1].call)
+            )
+            between = calls[calls.index(earlier.call) : end]
+            was_written = self.watcher.parameters.writes != earlier.writes
+            # An optimizer that is given a closure may have used the gradient before calling it.
+            was_offered = step.update.has_closure and number == len(self._passes) - 2 == 0
+            if not (was_written or was_offered or _reads_gradients(between)):
+                edits = (
+                    c
+                    for c in between
+                    if c.function.name in ("zero_grad", "zero_") or c.function.kind is Kind.SET_GRAD
+                )
+                lost.append((earlier, sites.location_of(next((c.site for c in edits), None))))
+        if self._streaks.count(step.ledger, bool(lost)) == _IN_A_ROW:
+            seen = DiscardedGradients(
+                step=step.update.step,
+                updates=_IN_A_ROW,
+                discarded=self._passes.index(lost[-1][0]) + 1,
+                passes=len(self._passes),
+                cleared_at=lost[0][1],
+                backward_at=sites.location_of(lost[0][0].call.site),
+                update_at=step.location,
+            )
+            self.auditor.say(judge_discarded(seen))
+
+
+def _reads_gradients(between: list[Call]) -> bool:
+    """Whether the program had a use for a gradient, other than to clear it."""
+    fetched = {
+        id(ref) for call in between if call.function.kind is Kind.GET_GRAD for ref in call.outputs
+    }
+    for call in between:
+        if call.function.kind is Kind.ALIAS and id(call.inputs[0]) in fetched:
+            fetched.update(map(id, call.outputs))
+    users = [
+        c
+        for c in between
+        if any(id(ref) in fetched for ref in c.inputs) and c.function.kind is not Kind.ALIAS
+    ]
+    return bool(fetched) and not (
+        users and all(c.function.name in ("zero_", "detach_") for c in users)
+    )

@@ -1,0 +1,322 @@
+"""Decides when to look closely, and passes what happens to the checks. Main thread only."""
+
+from __future__ import annotations
+
+import traceback
+import weakref
+from collections.abc import Callable
+from types import TracebackType
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from firstfault.findings import Finding, Severity
+from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.audit.accumulation import Accumulation
+from firstfault.frameworks.torch.audit.batch_axis import BatchAxis
+from firstfault.frameworks.torch.audit.check import Check, Step, gradient_norms
+from firstfault.frameworks.torch.audit.checkpoints import Checkpoints
+from firstfault.frameworks.torch.audit.clipping import Clipping
+from firstfault.frameworks.torch.audit.epochs import Epochs
+from firstfault.frameworks.torch.audit.feature_leaks import FeatureLeaks
+from firstfault.frameworks.torch.audit.gradient_paths import GradientPaths
+from firstfault.frameworks.torch.audit.losses import Broadcasts, Probabilities
+from firstfault.frameworks.torch.audit.modes import Switches, TrainingMode, ValidationMode
+from firstfault.frameworks.torch.audit.movement import Movement
+from firstfault.frameworks.torch.audit.observer import Observer
+from firstfault.frameworks.torch.audit.orphans import Orphans
+from firstfault.frameworks.torch.audit.penalties import Decay, Penalties
+from firstfault.frameworks.torch.audit.schedules import Schedules
+from firstfault.frameworks.torch.audit.scores import Score
+from firstfault.frameworks.torch.audit.streams import Streams
+from firstfault.frameworks.torch.audit.token_leaks import TokenLeaks
+from firstfault.frameworks.torch.graph import leaves_under
+from firstfault.frameworks.torch.ledger import Update
+from firstfault.frameworks.torch.module_habits import Habits
+from firstfault.frameworks.torch.recorder import Recorder, parameters_of
+from firstfault.frameworks.torch.tape import Call
+from firstfault.watch.audit_schedule import AuditSchedule, is_sampled
+from firstfault.watch.process import raised_by_signal_handler
+from firstfault.watch.sites import Site
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.watcher import Watcher
+
+_FREE_FLOWS = 64
+_FLOWS_PER_AUDIT = 4
+_EVALUATION_CALLS = 8  # From one line; then a flow has seen enough of an evaluation.
+_MOST_CONTEXTS = 256
+_REVISED = "This replaces the earlier finding, with the figures of a later step."
+_MOST_PASSES = 32  # Of backward, per update.
+_PASSES_PER_FLOW = 16
+
+
+class Auditor:
+    def __init__(self, watcher: Watcher) -> None:
+        self.watcher = watcher
+        self.recorder = watcher.local.recorder
+        self.shield = _Shield(self)
+        self.schedule = AuditSchedule()
+        self.epochs = Epochs(self)
+        self.backward_passes = 0
+        self.last_backward: Site | None = None
+        self.last_clearing: Site | None = None
+        self.busy: set[int] = set()  # The checks for which a patched call is running.
+        self.is_finishing = False
+        self.is_due = True
+        self.wants_calls = True  # To hear of every model call, and not only of new kinds.
+        self.observer: Observer | None = None
+        self.switches = Switches(self)
+        self.checkpoints = Checkpoints(self)
+        self.penalties = Penalties(self)
+        self.clipping = Clipping(self)
+        self.schedules = Schedules(self)
+        self.streams = Streams(self)
+        self.movement = Movement(self)
+        # Causes come before their effects.
+        checks = [
+            *(self.switches, self.checkpoints, Accumulation(self), self.movement, Orphans(self)),
+            *(GradientPaths(self), self.penalties, Decay(self), self.clipping, self.schedules),
+            *(TrainingMode(self), ValidationMode(self), Probabilities(self), Broadcasts(self)),
+            *(TokenLeaks(self), FeatureLeaks(self), BatchAxis(self), self.streams),
+        ]
+        ignored = set(watcher.process.settings.ignored)
+        self._checks = [c for c in checks if not c.rules or not ignored.issuperset(c.rules)]
+        self._checked: set[str] = set()
+        self._met: set[tuple[int, object]] = set()
+        self._inherited = False
+        self._flows = 0
+        self._flows_left = _FLOWS_PER_AUDIT
+        self._passes: list[Call] = []
+        self._reached: dict[int, Any] | None = None
+
+    @property
+    def has_unseen_passes(self) -> bool:
+        return len(self._passes) > _MOST_PASSES
+
+    def is_here(self) -> bool:
+        """Whether the program itself is running, on the audited thread."""
+        recorder = self.watcher.local.recorder
+        return recorder is self.recorder and bool(self._checks) and recorder.tracer is None
+
+    def tell(self, check: Check, event: Callable[[], None]) -> None:
+        """Run one event of one check, from a patch of ours."""
+        if self.watcher.local.recorder is self.recorder and check in self._checks:
+            self._each(lambda _: event(), [check])
+
+    def say(self, finding: Finding | None, *, revised: bool = False) -> bool:
+        if finding is None:
+            return False
+        verdicts = self.watcher.verdicts
+        if finding.severity is Severity.NOTE:
+            verdicts.note(finding)
+        elif revised or not verdicts.knows(finding.id):
+            verdicts.publish(finding, _REVISED if revised else None, revised=revised)
+        return True
+
+    def is_first(self, check: Check, key: object) -> bool:
+        """True once for each check and key, up to a limit."""
+        count = len(self._met)
+        if count < _MOST_CONTEXTS:
+            self._met.add((id(check), key))
+        return len(self._met) > count
+
+    def checked(self, rule: str) -> None:
+        if rule not in self._checked:
+            self._checked.add(rule)
+            self.watcher.process.channel.send("checked", rule=rule)
+
+    def changed(self) -> None:
+        """There is a new optimizer, or the like: audit the next updates."""
+        was_due = self.schedule.is_due
+        self.schedule.changed(len(self.watcher.updates.ledgers))
+        if self.schedule.is_due and self._checks:
+            self.is_due = self.wants_calls = True
+            self._flows_left = max(self._flows_left, 2) if was_due else _FLOWS_PER_AUDIT
+
+    def await_model_call(self) -> None:
+        self.wants_calls = bool(self._checks)
+
+    def trained_parameters(self) -> list[Tensor]:
+        """Of every optimizer, and of updates written by hand."""
+        optimizers = (optimizer for optimizer, _ in self.watcher.updates.ledgers.items())
+        held = [parameter for optimizer in optimizers for parameter in parameters_of(optimizer)]
+        return list({id(p): p for p in (*held, *self.watcher.manual.parameters())}.values())
+
+    def on_model_call(
+        self, recorder: Recorder, call: Call, module: nn.Module, habits: Habits
+    ) -> None:
+        context = (call.site, call.grad, call.training)
+        is_new = context not in habits.contexts
+        if is_new:
+            if len(habits.contexts) >= _MOST_CONTEXTS:
+                habits.contexts.clear()
+            habits.contexts.add(context)
+        if recorder is not self.recorder or not self._checks:
+            return
+        self.wants_calls = self.is_due
+        self._each(
+            lambda check: check.on_model_call(call, module), [self.switches, self.checkpoints]
+        )
+        if self.observer is None:
+            self._flows += is_new
+            if is_new and call.grad and self.schedule.updates:
+                self.changed()
+            if (is_new and is_sampled(self._flows, _FREE_FLOWS)) or (
+                call.grad and self._wants_flow()
+            ):
+                self._begin_flow()
+
+    def after_call(self, scores: list[Score]) -> None:
+        """An outermost call has returned, and the flow has it."""
+        assert self.observer
+        flow = self.observer.flow
+        for score in scores:
+            self._each(lambda check: check.on_score(flow, score))  # noqa: B023
+        call, is_long = flow.call, False
+        if call and call.training is not None and not call.grad:
+            flow.calls_at[call.site] += 1
+            is_long = flow.calls_at[call.site] > _EVALUATION_CALLS
+        if flow.is_full or is_long or len(flow.backwards) > _PASSES_PER_FLOW:
+            self._flows_left -= not is_long
+            self._end_flow(None)
+
+    def before_backward(self, recorder: Recorder, call: Call, roots: Any) -> None:
+        self.backward_passes += call.function.name == "backward"
+        self.last_backward = call.site
+        if not self.is_due or recorder is not self.recorder or len(self._passes) > _MOST_PASSES:
+            return
+        self._passes.append(call)
+        if self.observer and call.function.name == "backward":
+            with self.shield, private.without_torch_function():
+                leaves = leaves_under(values.tensors_in(roots))
+                self._reached = {**(self._reached or {}), **{id(t): weakref.ref(t) for t in leaves}}
+        self._each(lambda check: check.before_backward(call))
+
+    def after_backward(self, call: Call) -> None:
+        if self._passes and self._passes[-1] is call:
+            self._each(lambda check: check.after_backward(call))
+
+    def before_update(self, recorder: Recorder, update: Update, parameters: list[Tensor]) -> None:
+        if recorder is not self.recorder or private.backward_task() >= 0:
+            return
+        step = None
+        with self.shield, self.watcher.aside(), private.without_torch_function():
+            alive = ((key, ref()) for key, ref in (self._reached or {}).items())
+            reached = {key: leaf for key, leaf in alive if leaf is not None}
+            norms = gradient_norms(parameters)
+            step = Step(
+                update, parameters, norms, self._passes, None if self._reached is None else reached
+            )
+        if step:
+            self._each(lambda check: check.before_update(step))
+            self._end_flow(step)
+
+    def after_update(self, recorder: Recorder, update: Update) -> None:
+        if recorder is not self.recorder or private.backward_task() >= 0:
+            where = "inside backward" if recorder is self.recorder else "outside the main thread"
+            self.watcher.process.gap(f"silent faults in updates made {where}")
+            return
+        if self.streams.is_armed:
+            self.tell(self.streams, lambda: self.streams.on_update(update))
+        if self.is_due:
+            self._each(lambda check: check.after_update(update))
+            self._passes, self._reached = [], None
+            if update.step == 0:  # What ran before now ran on untrained weights.
+                for _, habits in self.watcher.habits.items():
+                    habits.contexts = {context for context in habits.contexts if context[1]}
+        if self.observer:
+            self._end_flow(None)
+        was_due = self.is_due
+        self.schedule.advance(len(self.watcher.updates.ledgers))
+        if self.schedule.is_due and self._checks:
+            self.is_due = self.wants_calls = True
+            if not was_due:
+                self._flows_left = _FLOWS_PER_AUDIT // 2
+            if self._wants_flow():
+                self._begin_flow()
+        elif was_due:
+            self.is_due = False
+            self._each(lambda check: check.on_rest())
+
+    def finish(self, ended_well: bool) -> None:
+        self.is_finishing = ended_well
+        if self.observer:
+            self._end_flow(None)
+        if ended_well and not self._inherited:
+            self._each(lambda check: check.finish())
+
+    def forget_tensors(self) -> None:
+        self._drop_flow()
+        self._passes, self._reached = [], None
+        for check in self._checks:
+            check.forget_tensors()
+
+    def after_fork(self) -> None:
+        """What waits for the end of the run is the parent's to report."""
+        self._checked.clear()
+        self._inherited = True
+
+    def retire(self) -> None:
+        self.forget_tensors()
+        self._checks, self.is_due, self.wants_calls = [], False, False
+
+    def give_up(self, error: Exception, checks: list[Check]) -> None:
+        details = "".join(traceback.format_exception(error))
+        rules = [rule for check in checks for rule in check.rules]
+        self.watcher.process.channel.send(
+            "check-failed", rules=rules, error=type(error).__name__, details=details
+        )
+        self._checks = [check for check in self._checks if check not in checks]
+        if not self._checks:
+            self.retire()
+
+    def _wants_flow(self) -> bool:
+        return self.is_due and self._flows_left > 0
+
+    def _begin_flow(self) -> None:
+        if self.recorder.tracer is None and not self.watcher.deep:
+            self.observer = self.recorder.observer = Observer(self, self.recorder)
+
+    def _end_flow(self, step: Step | None) -> None:
+        if observer := self.observer:
+            self._flows_left -= step is not None
+            self._each(lambda check: check.on_flow(observer.flow, step))
+            self._drop_flow()
+
+    def _drop_flow(self) -> None:
+        if self.observer:
+            self.observer.flow.discard()
+        self.observer = self.recorder.observer = None
+
+    def _each(self, event: Callable[[Check], None], chosen: list[Check] | None = None) -> None:
+        if not self._checks or not self.watcher.active:
+            return
+        with self.watcher.process.shield, self.watcher.aside(), private.without_torch_function():
+            for check in (
+                self._checks if chosen is None else filter(self._checks.__contains__, chosen)
+            ):
+                try:
+                    event(check)
+                except Exception as error:
+                    if raised_by_signal_handler(error.__traceback__):
+                        raise
+                    self.give_up(error, [check])
+
+
+class _Shield:
+    """A failure in what all checks share ends the audits, and leaves the tripwire on."""
+
+    def __init__(self, auditor: Auditor) -> None:
+        self._auditor = auditor
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(
+        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
+    ) -> bool:
+        if not isinstance(error, Exception) or raised_by_signal_handler(trace):
+            return False
+        self._auditor.give_up(error, self._auditor._checks)
+        return True

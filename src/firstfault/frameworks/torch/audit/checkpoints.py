@@ -1,0 +1,204 @@
+"""What a load put into a model, and whether it was still there when the model first ran."""
+
+from __future__ import annotations
+
+import weakref
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+
+from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.audit.check import Check
+from firstfault.frameworks.torch.encoding import Ref
+from firstfault.frameworks.torch.provenance import INITIALISER
+from firstfault.frameworks.torch.tape import Call
+from firstfault.observations.ineffective import CheckpointLoad
+from firstfault.rules.ineffective.checkpoints import judge_load
+from firstfault.watch import sites
+from firstfault.watch.audit_schedule import is_sampled
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.audit.auditor import Auditor
+
+_FREE_LOADS = 8  # From one line; a target network is loaded at every step.
+_MOST_PENDING = 16
+_CALLS_WAITED = 64
+_WRAPPERS = ("module", "_orig_mod")
+
+
+@dataclass(eq=False)
+class _Load:
+    seen: CheckpointLoad
+    kind: type
+    parameters: list[Ref]
+    loaded: list[Ref]
+    time: int
+    calls: int = 0
+
+
+class Checkpoints(Check):
+    rules = ("ineffective/checkpoint",)
+
+    def __init__(self, auditor: Auditor) -> None:
+        super().__init__(auditor)
+        self._counts: Counter[sites.Site | None] = Counter()
+        self._pending: list[_Load] = []
+        self._loads_itself = False
+
+    def before_load(self, frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
+        state = args[1] if len(args) > 1 else kwargs.get("state_dict")
+        is_direct = sites.is_users(frame) and isinstance(state, Mapping)
+        self._loads_itself = is_direct and self._is_own(dict(args[0].named_parameters()), state)
+
+    def on_load(self, frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
+        model, state = args[0], args[1] if len(args) > 1 else kwargs["state_dict"]
+        site = sites.user_site(frame)
+        self._counts[site] += 1
+        if not is_sampled(self._counts[site], _FREE_LOADS):
+            return
+        own = dict(model.named_parameters(remove_duplicate=False))
+        missing = [key for key in result.missing_keys if key in own]
+        unexpected = {key: getattr(state.get(key), "shape", None) for key in result.unexpected_keys}
+        self._note(
+            "load_state_dict", site, model, missing, unexpected, len(state), self._loads_itself
+        )
+
+    def on_pretrained(self, frame: FrameType, model: nn.Module, info: Mapping[str, Any]) -> None:
+        own = dict(model.named_parameters(remove_duplicate=False))
+        resized = [
+            entry[0] if isinstance(entry, tuple) else entry
+            for entry in info.get("mismatched_keys", ())
+        ]
+        missing = sorted(key for key in (*info.get("missing_keys", ()), *resized) if key in own)
+        unexpected = dict.fromkeys(sorted(info.get("unexpected_keys", ())))
+        entries = len(own) - len(missing) + len(unexpected)
+        self._note(
+            "from_pretrained", sites.user_site(frame), model, missing, unexpected, entries, False
+        )
+
+    def on_model_call(self, call: Call, module: nn.Module) -> None:
+        if not self._pending:
+            return
+        used = {id(parameter) for parameter in module.parameters()}
+        for load in list(self._pending):
+            alive = [parameter for ref in load.parameters if (parameter := ref()) is not None]
+            load.calls += 1
+            if not alive and type(module) is load.kind and self._is_fresh(module):
+                self._conclude(load, replaced_at=sites.location_of(call.site))
+            elif load.calls > _CALLS_WAITED or any(id(parameter) in used for parameter in alive):
+                self._conclude(load)
+        if self._pending:
+            self.auditor.await_model_call()
+
+    def finish(self) -> None:
+        for load in list(self._pending):
+            self._conclude(load)
+
+    def forget_tensors(self) -> None:
+        self._pending.clear()
+
+    def _note(
+        self,
+        function: str,
+        site: sites.Site | None,
+        model: nn.Module,
+        missing: list[str],
+        unexpected: Mapping[str, Any],
+        entries: int,
+        is_own: bool,
+    ) -> None:
+        own = dict(model.named_parameters(remove_duplicate=False))
+        absent = set(missing)
+        # Tied weights are loaded if either name is.
+        loaded = {id(p): p for key, p in own.items() if key not in absent}
+        for parameter in loaded.values():
+            self.watcher.parameters.learnt.put(parameter, True)
+        missing = [key for key in missing if id(own[key]) not in loaded]
+        keys = set(map(id, own.values()))
+        # A later load of the same weights is a second attempt, or a resumption.
+        overlapping = [o for o in self._pending if any(id(ref()) in keys for ref in o.parameters)]
+        is_complement = bool(overlapping) and not loaded and any(o.seen.loaded for o in overlapping)
+        if loaded or not is_complement:
+            self._pending = [load for load in self._pending if load not in overlapping]
+        seen = CheckpointLoad(
+            function=function,
+            model=type(model).__name__,
+            location=sites.location_of(site),
+            parameters=len(keys),
+            loaded=len(loaded),
+            entries=entries,
+            renamed=tuple(_renamed(own, missing, unexpected)),
+            unexpected=next(iter(unexpected), None),
+            missing=next(iter(missing), None),
+            own_tensors=is_own,
+        )
+        # A library that loads shard by shard, or only buffers, has its reasons for an empty load.
+        is_partial_by_design = not loaded and entries > len(unexpected)
+        if own and not is_partial_by_design and len(self._pending) < _MOST_PENDING:
+            refs = [[weakref.ref(p) for p in group.values()] for group in (own, loaded)]
+            self._pending.append(
+                _Load(seen, type(model), refs[0], refs[1], self.watcher.parameters.tick())
+            )
+            self.auditor.await_model_call()
+        self.auditor.changed()
+
+    def _conclude(self, load: _Load, **facts: Any) -> None:
+        self._pending.remove(load)
+        self.auditor.checked("ineffective/checkpoint")
+        matrices = [p for ref in load.loaded if (p := ref()) is not None and p.dim() > 1]
+        deeds = (self.watcher.parameters.writing(parameter) for parameter in matrices)
+        later = [d for d in deeds if d and d.time > load.time and INITIALISER.fullmatch(d.op)]
+        seen = replace(
+            load.seen,
+            matrices=len(matrices),
+            reinitialised=len(later),
+            overwritten_by=later[0].maker() if later else None,
+            overwritten_from=sites.location_of(later[0].caller) if later else None,
+            **facts,
+        )
+        self.auditor.say(judge_load(seen))
+
+    def _is_fresh(self, model: nn.Module) -> bool:
+        provenance = self.watcher.parameters
+        deeds = [(provenance.writing(p), provenance.learnt.get(p)) for p in model.parameters()]
+        return not any(learnt for _, learnt in deeds) and any(
+            d and INITIALISER.fullmatch(d.op) for d, _ in deeds
+        )
+
+    def _is_own(self, own: Mapping[str, Tensor], state: Any) -> bool:
+        """Every tensor is the model's own memory, and nothing was written through it."""
+        for key, parameter in own.items():
+            given = state.get(key)
+            if not isinstance(given, Tensor) or not (
+                values.is_dense(given) and values.is_dense(parameter)
+            ):
+                return False
+            if private.storage_key(given) != private.storage_key(parameter):
+                return False
+            written = self.watcher.parameters.writing(parameter)
+            if written and written.op != "data" and not INITIALISER.fullmatch(written.op):
+                return False
+        return bool(own)
+
+
+def _renamed(
+    own: Mapping[str, Tensor], missing: Iterable[str], unexpected: Mapping[str, Any]
+) -> Iterable[tuple[str, str]]:
+    """Pairs of keys that differ only by a prefix or a wrapper's name."""
+    endings: dict[str, str] = {}
+    for key in unexpected:
+        parts = [part for part in str(key).split(".") if part not in _WRAPPERS]
+        endings.update({".".join(parts[n:]): key for n in range(max(1, len(parts) - 1))})
+    whole = {
+        ".".join(p for p in str(key).split(".") if p not in _WRAPPERS): key for key in unexpected
+    }
+    for key in missing:
+        parts = [part for part in key.split(".") if part not in _WRAPPERS]
+        tails = (".".join(parts[n:]) for n in range(1, len(parts) - 1))
+        other = endings.get(".".join(parts)) or next((whole[t] for t in tails if t in whole), None)
+        if other and unexpected[other] in (None, own[key].shape):
+            yield other, key

@@ -1,0 +1,230 @@
+"""A target that is one of the input's columns, as it is or rescaled."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING
+
+import torch
+from torch import Tensor
+
+from firstfault.frameworks.torch import values
+from firstfault.frameworks.torch.audit.check import Check, Step, find_names
+from firstfault.frameworks.torch.audit.experiment import Bench, differs
+from firstfault.frameworks.torch.audit.flow import REARRANGES, Flow, ModelInput, ancestors
+from firstfault.frameworks.torch.audit.scores import Score
+from firstfault.frameworks.torch.audit.token_leaks import has_bottleneck
+from firstfault.frameworks.torch.encoding import modules_in
+from firstfault.frameworks.torch.tape import dependencies
+from firstfault.observations.leak import Probe, VisibleFeature
+from firstfault.rules.leak import is_learnt, judge_feature
+from firstfault.watch import sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.audit.auditor import Auditor
+
+_MOST_ROWS = 256
+_MOST_FEATURES = 4096
+_FEWEST_VALUES = 6
+_CERTAINTY_BITS = 24  # Against a column that agrees with the labels by chance.
+_EXACT = 1e-9  # Of the variance; float32's rounding stays far below this.
+_FEW_TARGETS = 3
+_FIRST_RETRY = 16
+
+
+@dataclass
+class _Watch:
+    inputs: list[Tensor] = field(default_factory=list)
+    targets: list[Tensor] = field(default_factory=list)
+    next_try: float = 0
+
+
+class FeatureLeaks(Check):
+    rules = ("leak/label-in-input",)
+
+    def __init__(self, auditor: Auditor) -> None:
+        super().__init__(auditor)
+        self._watches: dict[object, _Watch] = {}
+        self._suspects: list[tuple[int, VisibleFeature]] = []
+        self._reported: dict[tuple[int, tuple[int, ...]], VisibleFeature] = {}
+
+    def on_score(self, flow: Flow, score: Score) -> None:
+        target = score.target
+        if target is None or not score.is_loss or not target.dim() or score.weights is not None:
+            return
+        feeding = ancestors([score.node])
+        # A model that samples on the way, such as a conditional VAE, is given its target to encode.
+        if any(
+            (node.function.random and "rand" in node.name) or node.name in ("normal", "normal_")
+            for node in feeding
+            if node.module_ref or node.name.endswith("_like") or node.name == "normal_"
+        ):
+            return
+        calls = {node.call for node in feeding}
+        for given in flow.model_inputs:
+            copy = given.copy
+            fits = copy.is_floating_point() and copy.dim() > 1 and len(copy) == len(target)
+            if (
+                fits
+                and given.call in calls
+                and copy[0].numel() <= _MOST_FEATURES >= target[0].numel()
+            ):
+                self._examine(flow, score, given, target)
+
+    def on_flow(self, flow: Flow, step: Step | None) -> None:
+        suspects, self._suspects = self._suspects, []
+        # An autoencoder may have a loss for each column.
+        if len({seen.element for _, seen in suspects}) != 1:
+            return
+        key, seen = (suspects[0][0], suspects[0][1].element), suspects[0][1]
+        earlier = self._reported.setdefault(key, seen)
+        if earlier is seen:
+            self.auditor.say(judge_feature(seen))
+        elif is_learnt(seen.probe) and not is_learnt(earlier.probe):
+            self._reported[key] = replace(earlier, probe=seen.probe, probed_at=seen.step)
+            self.auditor.say(judge_feature(self._reported[key]), revised=True)
+
+    def _examine(self, flow: Flow, score: Score, given: ModelInput, target: Tensor) -> None:
+        key = (
+            score.node.site,
+            score.node.grad_enabled,
+            given.place,
+            given.copy.shape[1:],
+            target.shape[1:],
+            score.node.signature[1],
+        )
+        if key not in self._watches and len(self._watches) >= _MOST_ROWS:
+            return
+        watch, now = self._watches.setdefault(key, _Watch()), self.auditor.schedule.updates
+        if now < watch.next_try:
+            return
+        watch.inputs.append(given.copy[:_MOST_ROWS].flatten(1).cpu().double())
+        watch.targets.append(target[:_MOST_ROWS].reshape(len(watch.inputs[-1]), -1).cpu().double())
+        inputs, targets = torch.cat(watch.inputs), torch.cat(watch.targets)
+        pairs = _matches(inputs, targets, is_class=not target.is_floating_point())
+        if pairs is None and len(inputs) < _MOST_ROWS:
+            return
+        self.auditor.checked("leak/label-in-input")
+        watch.inputs, watch.targets, watch.next_try = [], [], math.inf
+        shift = (
+            _shift(pairs, inputs.shape[1], targets.shape[1], given.copy.dim()) if pairs else None
+        )
+        if (
+            not pairs
+            or not (shift or _is_leak(pairs, given.copy.shape, targets.shape[1]))
+            or self._is_computed(score, given)
+        ):
+            return
+        column, feature = pairs[len(pairs) // 2]
+        bench = Bench(self.watcher, flow, score.node)
+        probe = bench.conduct(
+            "whether the target is among the features",
+            lambda: _probe(bench, score, given, column, feature, bool(shift)),
+        )
+        models = modules_in(given.call.args[:1])
+        if probe is None or not probe.depends or not models:
+            return
+        seen = VisibleFeature(
+            step=self.watcher.step,
+            model=find_names().module(models[0]),
+            element=values.unravel(feature, given.copy.shape[1:]),
+            features=inputs.shape[1],
+            rows=len(inputs),
+            identical=bool(inputs[:, feature].equal(targets[:, column])),
+            shift=shift,
+            probe=probe,
+            called_at=sites.location_of(given.call.site),
+            scored_at=score.node.location,
+        )
+        self._suspects.append((id(models[0]), seen))
+        if not is_learnt(probe) and not shift:
+            watch.next_try = max(_FIRST_RETRY, 2 * now - _FIRST_RETRY // 2)
+
+    def _is_computed(self, score: Score, given: ModelInput) -> bool:
+        """A target that the program works out from the input makes an easy task, not a leak."""
+        tape = self.auditor.recorder.tape
+        source = {id(given.call.inputs[given.place])}
+        made: set[int] = set()
+        for call in dependencies(tape.calls, [], [score.node.inputs[1 - score.side].ref]):
+            used = set(map(id, call.inputs))
+            if used & made or (used & source and not REARRANGES.fullmatch(call.function.name)):
+                made.update(map(id, call.outputs))
+            elif used & source:
+                source.update(map(id, call.outputs))
+        return bool(made)
+
+
+def _matches(inputs: Tensor, targets: Tensor, is_class: bool) -> list[tuple[int, int]] | None:
+    """Target columns, each with the one feature that fixes it. None if the rows are too few."""
+    kinds, counts = targets[:, 0].unique(return_counts=True)
+    bits = float(-(counts * (counts / len(targets)).log2()).sum())
+    is_varied = len(kinds) >= _FEWEST_VALUES and not is_class
+    if not is_varied and bits < _CERTAINTY_BITS + math.log2(inputs.shape[1]):
+        return None
+    x, y = (
+        torch.nn.functional.normalize(t - t.mean(0), dim=0, eps=1e-300).nan_to_num()
+        for t in (inputs, targets)
+    )
+    agree = (y.T @ x) > 1 - _EXACT
+    if len(kinds) == 2:  # A flag may be stored either way round.
+        agree |= (y.T @ x) < _EXACT - 1
+    single = agree.sum(1) == 1
+    return [(int(column), int(agree[column].int().argmax())) for column in single.nonzero()]
+
+
+def _is_leak(pairs: list[tuple[int, int]], shape: torch.Size, targets: int) -> bool:
+    features = math.prod(shape[1:])
+    if targets <= _FEW_TARGETS and 2 * len(pairs) >= targets:
+        return 2 * len(pairs) <= features - (targets > 1)
+    last_step = features - (math.prod(shape[2:]) if len(shape) > 2 else 1)
+    # A window that overlaps its horizon.
+    return (
+        2 * len(pairs) <= min(features, targets)
+        and pairs[0][0] == 0
+        and pairs[-1][1] >= last_step
+        and len(pairs) == 1
+    )
+
+
+def _shift(
+    pairs: list[tuple[int, int]], features: int, targets: int, dimensions: int
+) -> int | None:
+    """How far the target runs ahead of the input, where it is the same series."""
+    shifts = {feature - column for column, feature in pairs}
+    is_series = (
+        2 * len(pairs) > targets > _FEW_TARGETS and 2 * targets > features and len(shifts) == 1
+    )
+    return shifts.pop() if is_series and min(shifts) > 0 else None
+
+
+def _probe(
+    bench: Bench, score: Score, given: ModelInput, column: int, feature: int, is_series: bool
+) -> Probe:
+    """Give each sample its neighbour's value of the feature."""
+    original = given.copy
+    changed = original.flatten(1).clone()
+    changed[:, feature] = changed[:, feature].roll(1)
+    is_new = changed[:, feature] != original.flatten(1)[:, feature]
+    before, after = (
+        bench.run(changes)[score.node] for changes in ({}, {given: changed.view_as(original)})
+    )
+    moved = differs(before.operands[score.side], after.operands[score.side]).reshape(
+        len(original), -1
+    )
+    moved = moved[:, column] if is_series and moved.shape[1] > column else moved.any(1)
+    losses = [
+        None
+        if r.result is None
+        else float(
+            (r.result.square() if score.node.name == "sub" else r.result).float().mean().abs()
+        )
+        for r in (before, after)
+    ]
+    return Probe(
+        tried=int(is_new.sum()),
+        depends=int((moved & is_new).sum()),
+        bottleneck=is_series and has_bottleneck(before.node, len(original), original.shape[1]),
+        loss=None if is_series else losses[0],
+        honest_loss=None if is_series else losses[1],
+    )

@@ -1,0 +1,302 @@
+"""The data flow of one audited stretch of the program, inside its modules too.
+
+It is taken down as the program runs, so nothing is computed twice. It holds shapes and weak
+references, and copies only of small inputs and labels.
+"""
+
+from __future__ import annotations
+
+import math
+import re
+import weakref
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from firstfault.findings import Location
+from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.encoding import Ref, refs_in
+from firstfault.frameworks.torch.functions import Function, Kind
+from firstfault.frameworks.torch.tape import Call
+from firstfault.observations.common import Maker, Shape
+from firstfault.watch import sites
+
+MOST_NODES = 20_000
+LARGEST_COPY = 2**20  # Elements.
+_RECENT_INPUTS = 8
+_NEARBY_NODES = 4
+_LARGEST_MATCHED = 4096
+
+# These hand on their first operand's values, in another shape or type.
+REARRANGES = re.compile(
+    r"(view|reshape|expand)(_as)?|(un)?(flatten|squeeze)_?|permute|transpose|t|m?T|contiguous|clone"
+    r"|index|narrow|select|unbind|split|chunk|movedim|to|type(_as)?|float|double|half|cpu|cuda"
+)
+_SHAPE_ONLY = re.compile(r".*_like|new_(?!tensor).*")
+_SECOND_IS_SHAPE = re.compile(r".*_as|to")
+_MODE_SENSITIVE = re.compile(r"(feature_)?(alpha_)?dropout(\dd)?_?|batch_norm")
+
+
+class Edge(NamedTuple):
+    """An operand, as it was when it was used."""
+
+    node: Node | None  # None for a tensor from outside the flow.
+    ref: Ref
+    shape: Shape
+    live: bool  # It required a gradient.
+    floating: bool
+    parameter: bool
+
+
+@dataclass(slots=True, eq=False)
+class Node:
+    number: int
+    function: Function
+    site: sites.Site | None
+    call: Call | None  # The outermost call that it ran in.
+    module_ref: Ref | None
+    inputs: list[Edge]
+    grad_enabled: bool
+    within: Maker | None  # The custom autograd function that it ran in.
+    shape: Shape = ()
+    live: bool = False
+    constant: float | None = None  # A Python number among the operands, or the one that was read.
+    dim: int | None = None
+    training: bool | None = None  # For dropout and BatchNorm, the mode in which they ran.
+    mask: Tensor | None = None  # A Boolean index.
+    kept: Tensor | None = None  # The target that a prediction was compared with.
+    from_model: bool = False
+    noisy: Node | None = None  # The first operation upstream that ran in train mode.
+    returned: bool = False  # By a module that holds the one which made it.
+    users: list[Node] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.function.name
+
+    @property
+    def module(self) -> nn.Module | None:
+        return self.module_ref() if self.module_ref else None
+
+    @property
+    def location(self) -> Location | None:
+        return sites.location_of(self.site)
+
+    @property
+    def signature(self) -> tuple[object, ...]:
+        """Finds this operation again in a replay."""
+        return id(self.call), self.name, *(edge.shape for edge in self.inputs[:2])
+
+    def maker(self) -> Maker:
+        return Maker(self.name, self.location)
+
+
+@dataclass(frozen=True, eq=False)
+class ModelInput:
+    call: Call
+    place: int  # Among the call's tensors.
+    name: str | None
+    copy: Tensor
+
+
+class LayerCall(NamedTuple):
+    module: Ref
+    shape: Shape
+    site: sites.Site | None
+
+
+class Flow:
+    def __init__(self) -> None:
+        self.nodes: list[Node] = []
+        self.call: Call | None = None
+        self.modules: list[Ref] = []  # Those that are running, outermost first.
+        self.within: Maker | None = None
+        self.backwards: list[Node] = []
+        self.model_inputs: deque[ModelInput] = deque(maxlen=_RECENT_INPUTS)
+        self.sequence_layers: list[LayerCall] = []
+        self.calls_at: Counter[sites.Site | None] = Counter()  # Of models, without gradients.
+        self._made: dict[int, tuple[Ref, Node]] = {}
+        self._reads: deque[Node] = deque(maxlen=_RECENT_INPUTS)
+
+    @property
+    def is_full(self) -> bool:
+        return len(self.nodes) >= MOST_NODES
+
+    def maker_of(self, tensor: Tensor) -> Node | None:
+        made = self._made.get(id(tensor))
+        return made[1] if made and made[0]() is tensor else None
+
+    def note_inputs(self, call: Call) -> None:
+        arguments = [(None, call.args), *(call.kwargs or {}).items()]
+        names = [name for name, value in arguments for _ in refs_in(value)]
+        for place, (ref, name) in enumerate(zip(call.inputs, names, strict=True)):
+            tensor = ref()
+            if tensor is not None and is_small(tensor) and tensor.dtype is not torch.bool:
+                maker = self.maker_of(tensor)
+                if not (maker and maker.from_model):
+                    copy = tensor.detach().clone()
+                    self.model_inputs.append(ModelInput(call, place, name, copy))
+
+    def record(
+        self, function: Function, site: sites.Site | None, args: Any, kwargs: Any, result: Any
+    ) -> Node:
+        """Call with torch functions switched off."""
+        name, kind = function.name, function.kind
+        operands = values.tensors_in([*args, kwargs] if kwargs else args)
+        if _SHAPE_ONLY.fullmatch(name):
+            operands = []
+        elif _SECOND_IS_SHAPE.fullmatch(name):
+            del operands[1:]
+        node = Node(
+            number=len(self.nodes),
+            function=function,
+            site=site,
+            call=self.call,
+            module_ref=self.modules[-1] if self.modules else None,
+            inputs=[self._edge(tensor) for tensor in operands],
+            grad_enabled=torch.is_grad_enabled(),
+            within=self.within,
+        )
+        outputs = [] if kind is Kind.READ else values.tensors_in(result)
+        if kind in (Kind.WRITE, Kind.DECORATE, Kind.SET_DATA) and operands:
+            base = private.base_of(operands[0]) if kind is Kind.WRITE else None
+            outputs = [operands[0]] if base is None else [operands[0], base]
+            node.inputs += [self._edge(tensor) for tensor in outputs[1:]]
+        if outputs:
+            node.shape, node.live = _shape(outputs[0]), any(t.requires_grad for t in outputs)
+            if kind is Kind.FROM_HOST or name == "Tensor":
+                node.inputs += self._read_into(outputs[0])
+        _note_arguments(node, args, kwargs or {})
+        for edge in node.inputs:
+            node.from_model |= edge.parameter or edge.live
+            if edge.node:
+                edge.node.users.append(node)
+                node.from_model |= edge.node.from_model
+                node.noisy = node.noisy or edge.node.noisy
+        node.noisy = node.noisy or (node if node.training else None)
+        for tensor in outputs:
+            if not isinstance(tensor, nn.Parameter):
+                self._made[id(tensor)] = (weakref.ref(tensor), node)
+        if kind is Kind.BACKWARD:
+            self.backwards.append(node)
+        elif kind is Kind.READ and node.from_model and node.inputs[0].floating:
+            node.constant = _first_number(result)
+            self._reads.append(node)
+        self.nodes.append(node)
+        return node
+
+    def record_opaque(self, name: str, site: sites.Site | None, operands: Any, result: Any) -> Node:
+        return self.record(
+            Function(name, Kind.OPAQUE), site, values.tensors_in(operands), None, result
+        )
+
+    def discard(self) -> None:
+        """Nodes refer to each other both ways, and would wait for the garbage collector."""
+        for node in self.nodes:
+            node.users, node.inputs, node.noisy = [], [], None
+        self._made.clear()
+        self.model_inputs.clear()
+
+    def _edge(self, tensor: Tensor) -> Edge:
+        is_parameter = isinstance(tensor, nn.Parameter)
+        node = None if is_parameter else self.maker_of(tensor)
+        floating = tensor.is_floating_point()
+        if node is None and floating and not is_parameter and self._reads:
+            # `from_numpy` and the old constructors pass no mode; their result just appears.
+            node = next((edge.node for edge in self._read_into(tensor)), None)
+        ref = weakref.ref(tensor)
+        return Edge(node, ref, _shape(tensor), tensor.requires_grad, floating, is_parameter)
+
+    def _read_into(self, tensor: Tensor) -> list[Edge]:
+        """The model's values that left for Python or NumPy, and have come back as this tensor."""
+        if not self._reads or not is_small(tensor) or not tensor.is_floating_point():
+            return []
+        is_matched = tensor.is_cpu and tensor.numel() <= _LARGEST_MATCHED
+        held = set(tensor.detach().flatten().tolist()) if is_matched else set()
+        return [
+            read.inputs[0]._replace(node=read, live=False, parameter=False)
+            for read in self._reads
+            if (read.constant and read.constant in held)
+            or (
+                read.name in ("numpy", "array")
+                and len(self.nodes) - read.number <= _NEARBY_NODES
+                and read.inputs[0].shape[:1] == _shape(tensor)[:1]
+            )
+        ]
+
+
+def is_small(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and values.is_dense(tensor) and 0 < tensor.numel() <= LARGEST_COPY
+
+
+def drops(layer: nn.Module) -> bool:
+    share = vars(layer).get("p" if "Dropout" in type(layer).__name__ else "dropout")
+    return type(share) is float and share > 0 and getattr(layer, "num_layers", 2) > 1
+
+
+def keeps_statistics(layer: nn.Module) -> bool:
+    return isinstance(layer, private.BatchNorm) and layer.running_mean is not None
+
+
+def depends_on_mode(layer: nn.Module) -> bool:
+    return drops(layer) or keeps_statistics(layer)
+
+
+def ancestors(roots: Iterable[Node | None]) -> set[Node]:
+    """The roots, and every node whose values they depend on."""
+    found = set(filter(None, roots))
+    pending = list(found)
+    while pending:
+        for edge in pending.pop().inputs:
+            if edge.node and edge.node not in found:
+                found.add(edge.node)
+                pending.append(edge.node)
+    return found
+
+
+def chain(edge: Edge) -> Iterator[Node]:
+    """The rearrangements that led to an operand, and then the operation that computed it."""
+    node = edge.node
+    while node is not None:
+        yield node
+        node = node.inputs[0].node if node.inputs and REARRANGES.fullmatch(node.name) else None
+
+
+def origin(edge: Edge) -> Node | None:
+    return next((node for node in chain(edge) if not REARRANGES.fullmatch(node.name)), None)
+
+
+def _shape(tensor: Tensor) -> Shape:
+    return () if tensor.is_nested or nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+
+
+def _first_number(result: Any) -> float | None:
+    while type(result) is list and result:
+        result = result[0]
+    if type(result).__name__ == "ndarray" and result.size:
+        result = result.item(0)
+    return result if type(result) is float and math.isfinite(result) else None
+
+
+def _note_arguments(node: Node, args: Any, kwargs: dict[str, Any]) -> None:
+    name, second = node.name, args[1] if len(args) > 1 else None
+    if name in ("add", "add_", "sub", "sub_", "mul", "div", "pow") and type(second) in (int, float):
+        node.constant = second
+    elif name in ("softmax", "log_softmax"):
+        dim = kwargs.get("dim", second)
+        node.dim = dim % len(node.shape) if type(dim) is int and node.shape else None
+    elif name in ("index", "masked_select"):
+        if isinstance(second, Tensor) and second.dtype is torch.bool and is_small(second):
+            node.mask = second.clone()
+    elif _MODE_SENSITIVE.fullmatch(name):
+        is_norm = name == "batch_norm"
+        if (second is not None) if is_norm else kwargs.get("p"):
+            node.training = kwargs.get("training")
+    elif name in ("lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"):
+        layer = node.module
+        if layer is not None and drops(layer):
+            node.training = layer.training

@@ -1,0 +1,109 @@
+"""The patches that only audits need."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.compiler import is_dynamo_compiling
+from torch.optim import lr_scheduler
+
+from firstfault.frameworks.torch.audit.check import Check
+from firstfault.frameworks.torch.patching import Callee
+from firstfault.watch import sites
+from firstfault.watch.imports import when_imported
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.audit.auditor import Auditor
+    from firstfault.frameworks.torch.watcher import Watcher
+
+__tracebackhide__ = True  # For pytest.
+
+Listener = Callable[[FrameType, Any, Any, Any], None]
+
+
+def install(watcher: Watcher) -> None:
+    audit = watcher.audit
+    _listen(
+        audit,
+        audit.checkpoints,
+        [nn.Module],
+        "load_state_dict",
+        audit.checkpoints.on_load,
+        audit.checkpoints.before_load,
+    )
+    _listen(
+        audit,
+        audit.switches,
+        [nn.Module],
+        "train",
+        audit.switches.after_switch,
+        audit.switches.before_switch,
+    )
+    _listen(audit, audit.streams, [torch, torch.random], "manual_seed", audit.streams.on_seed)
+    schedulers = [k for k in vars(lr_scheduler).values() if isinstance(k, type)]
+    schedulers = [k for k in schedulers if issubclass(k, lr_scheduler.LRScheduler)]
+    _listen(audit, audit.schedules, schedulers, "__init__", audit.schedules.on_created)
+    _listen(audit, audit.schedules, schedulers, "step", audit.schedules.on_step)
+    when_imported("transformers.modeling_utils", lambda: _from_pretrained(audit))
+
+
+def _listen(
+    audit: Auditor,
+    check: Check,
+    owners: list[Any],
+    name: str,
+    after: Listener,
+    before: Listener | None = None,
+) -> None:
+    """Tell a check of each outermost call of a function, which may call itself or its kin."""
+
+    def wrap(original: Callee) -> Callee:
+        @functools.wraps(original)
+        def listened(*args: Any, **kwargs: Any) -> Any:
+            if is_dynamo_compiling() or id(check) in audit.busy or not audit.is_here():
+                return original(*args, **kwargs)
+            frame = sys._getframe(1)
+            if before:
+                audit.tell(check, lambda: before(frame, args, kwargs, None))
+            audit.busy.add(id(check))
+            try:
+                result = sites.caller(frame)[1](original, args, kwargs)
+            finally:
+                audit.busy.discard(id(check))
+            audit.tell(check, lambda: after(frame, args, kwargs, result))
+            return result
+
+        return listened
+
+    wrapped = functools.cache(wrap)
+    for owner in owners:
+        if name in vars(owner):
+            setattr(owner, name, wrapped(vars(owner)[name]))
+
+
+def _from_pretrained(audit: Auditor) -> None:
+    base = getattr(sys.modules["transformers.modeling_utils"], "PreTrainedModel", None)
+    load = getattr(vars(base).get("from_pretrained"), "__func__", None) if base else None
+    if base is None or load is None:
+        return
+
+    @functools.wraps(load)
+    def from_pretrained(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        frame, checkpoints = sys._getframe(1), audit.checkpoints
+        if not audit.is_here():
+            return load(cls, *args, **kwargs)
+        asked = kwargs.get("output_loading_info")
+        model, info = sites.caller(frame)[1](
+            load, (cls, *args), {**kwargs, "output_loading_info": True}
+        )
+        audit.tell(checkpoints, lambda: checkpoints.on_pretrained(frame, model, info))
+        audit.tell(audit.switches, lambda: audit.switches.on_pretrained(frame, model))
+        return (model, info) if asked else model
+
+    base.from_pretrained = classmethod(from_pretrained)

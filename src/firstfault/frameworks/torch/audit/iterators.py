@@ -1,0 +1,45 @@
+"""One-shot iterators over parameters, which are empty the second time that they are used."""
+
+from __future__ import annotations
+
+import types
+from collections.abc import Iterator
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from firstfault.observations.ineffective import UsedUp
+from firstfault.watch import bytecode, sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.watcher import Watcher
+
+
+def describe(watcher: Watcher, iterator: object, frame: FrameType) -> UsedUp:
+    ledgers = (
+        ledger for _, ledger in watcher.updates.ledgers.items() if ledger.used_up is iterator
+    )
+    consumer = next((ledger.created_at for ledger in ledgers), None)
+    for caller, name, value in _variables(frame):
+        if value is iterator:
+            made_at = bytecode.last_assignment(caller, name)
+            return UsedUp(name=name, made_at=made_at, consumed_at=sites.location_of(consumer))
+    return UsedUp(name=None, consumed_at=sites.location_of(consumer))
+
+
+def used_up_in(watcher: Watcher, frame: FrameType) -> Iterator[tuple[FrameType, str, object]]:
+    """The user's variables that hold such an iterator with nothing left."""
+    consumed = [ledger.used_up for _, ledger in watcher.updates.ledgers.items() if ledger.used_up]
+    for caller, name, value in _variables(frame):
+        is_finished = type(value) is types.GeneratorType and value.gi_frame is None
+        if (is_finished and "parameters" in value.__qualname__) or any(
+            value is c for c in consumed
+        ):
+            yield caller, name, value
+
+
+def _variables(frame: FrameType) -> Iterator[tuple[FrameType, str, Any]]:
+    for caller in filter(sites.is_users, sites.frames_from(frame)):
+        scope = caller.f_locals
+        fields = getattr(scope.get("self"), "__dict__", {})
+        for name, value in (*scope.items(), *fields.items(), *caller.f_globals.items()):
+            yield caller, name, value

@@ -1,0 +1,342 @@
+"""Learning-rate schedules: which optimizer they drive, and how often they are stepped."""
+
+from __future__ import annotations
+
+import functools
+import math
+import time
+import weakref
+from collections import Counter
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from torch.optim import lr_scheduler
+
+from firstfault.frameworks.torch import private
+from firstfault.frameworks.torch.audit.check import Check, Step
+from firstfault.frameworks.torch.encoding import Ref
+from firstfault.frameworks.torch.identity import IdentityMap
+from firstfault.frameworks.torch.ledger import Ledger
+from firstfault.frameworks.torch.recorder import parameters_of
+from firstfault.observations.ineffective import MisdirectedSchedule, ScheduleRun, UnreadRate
+from firstfault.rules.ineffective.schedules import (
+    judge_misdirected,
+    judge_schedule,
+    judge_unread_rate,
+)
+from firstfault.watch import isolation, sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.audit.auditor import Auditor
+
+_MOST_SCHEDULES = 64
+_COLLAPSED = 1e-4
+_LONGEST_PROBE = 200_000
+_PROBE_SECONDS = 0.25
+_IDLE_UPDATES = 8
+_DECAYS = (lr_scheduler.StepLR, lr_scheduler.MultiStepLR, lr_scheduler.ExponentialLR)
+_RATE_NAMES = ("lr", "learning_rate")
+
+
+@dataclass(eq=False)
+class _Record:
+    run: ScheduleRun  # What was known at its creation.
+    optimizer: Ref
+    ledger: Ledger
+    first_update: int
+    first_batch: int
+    first_epochs: Counter[Any]
+    time: int
+    counts_steps: bool
+    rate: float
+    highest: float
+    steps: int = 0
+    site: sites.Site | None = None
+    tenth_since: int | None = None
+    collapsed_since: int | None = None
+    last: tuple[int, int, Counter[Any]] | None = None  # Update, batch and epochs when last at work.
+    idle_since: tuple[int, int, int] = (0, 0, 0)  # Its updates, its steps and all updates.
+    probed: bool = False
+    said: bool = False
+
+
+class Schedules(Check):
+    rules = ("ineffective/schedule",)
+
+    def __init__(self, auditor: Auditor) -> None:
+        super().__init__(auditor)
+        self._by_scheduler: IdentityMap[_Record] = IdentityMap()
+        self._records: list[_Record] = []
+        self._updated_at: IdentityMap[sites.Site | None] = IdentityMap()
+
+    def drives(self, optimizer: Any) -> bool:
+        return any(_shares_groups(record.optimizer(), optimizer) for record in self._records)
+
+    def on_created(self, frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
+        scheduler = args[0]
+        optimizer = vars(scheduler).get("optimizer")
+        while optimizer is not None and self.watcher.updates.ledgers.get(optimizer) is None:
+            optimizer = getattr(optimizer, "optimizer", None)  # Accelerate wraps it.
+        ledger = self.watcher.updates.ledgers.get(optimizer)
+        rate = _rate(optimizer) if ledger else None
+        if ledger is None or rate is None:
+            return
+        parts = [self._by_scheduler.get(part) for part in private.parts_of_schedule(scheduler)[0]]
+        self._records = [r for r in self._records if r not in parts][-_MOST_SCHEDULES:]
+        horizon, warm_up = _course(scheduler)
+        groups = optimizer.param_groups
+        run = ScheduleRun(
+            kind=type(scheduler).__name__,
+            steps=0,
+            updates=0,
+            batches=0,
+            rate=rate,
+            highest=rate,
+            target=max(
+                float(group.get("max_lr", group.get("initial_lr", rate))) for group in groups
+            ),
+            horizon=horizon,
+            warm_up=warm_up,
+            per_batch=(kwargs.get("steps_per_epoch") or 0) > 1,
+            decays=isinstance(scheduler, _DECAYS),
+            created_at=sites.location_of(sites.user_site(frame)),
+        )
+        record = _Record(
+            run=run,
+            optimizer=weakref.ref(optimizer),
+            ledger=ledger,
+            first_update=ledger.step,
+            first_batch=self.auditor.backward_passes,
+            first_epochs=self.auditor.epochs.counts.copy(),
+            time=self.watcher.parameters.tick(),
+            counts_steps=type(scheduler).step.__module__.startswith("torch.optim."),
+            rate=rate,
+            highest=rate,
+            idle_since=(ledger.step, 0, self.auditor.schedule.updates),
+        )
+        self._records.append(self._by_scheduler.put(scheduler, record))
+
+    def on_step(self, frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
+        record = self._by_scheduler.get(args[0])
+        rate = _rate(record.optimizer()) if record and not record.said else None
+        if record is None or rate is None:
+            return
+        record.steps += 1
+        record.rate, record.highest = rate, max(rate, record.highest)
+        updates = record.ledger.step - record.first_update
+        record.tenth_since = _since(record.tenth_since, updates, rate <= 0.1001 * record.highest)
+        record.collapsed_since = _since(
+            record.collapsed_since, updates, rate <= _COLLAPSED * record.highest
+        )
+        if record.idle_since[0] != record.ledger.step:
+            record.idle_since = (record.ledger.step, record.steps, self.auditor.schedule.updates)
+            record.last = (
+                record.ledger.step,
+                self.auditor.backward_passes,
+                self.auditor.epochs.counts.copy(),
+            )
+        if record.steps & (record.steps - 1) == 0:
+            record.site = sites.user_site(frame)
+            # A schedule that is told its position, or that has been resumed, counts in its own way.
+            if (
+                args[1:]
+                or kwargs.get("epoch") is not None
+                or getattr(args[0], "last_epoch", 0) > record.steps + 1
+            ):
+                record.counts_steps &= isinstance(args[0], lr_scheduler.ReduceLROnPlateau)
+            batches = self.auditor.backward_passes - record.first_batch
+            if (
+                not record.probed
+                and updates
+                and (batches >= 2 * record.steps or record.steps >= 2 * updates + 1)
+            ):
+                self._probe(record, args[0])
+            self._judge(record, finished=False)
+
+    def before_update(self, step: Step) -> None:
+        self._updated_at.put(step.ledger, step.update.site)
+        if not step.update.step:
+            step.ledger.first_rate = _rate(step.optimizer)
+        if step.update.step & (step.update.step - 1) == 0 and step.update.step >= _IDLE_UPDATES:
+            for record in self._records:
+                self._judge(record, finished=False)
+            if step.optimizer:
+                self._check_unread(step.optimizer, step.ledger)
+
+    def finish(self) -> None:
+        for record in self._records:
+            self._judge(record, finished=True)
+        for optimizer, ledger in self.watcher.updates.ledgers.items():
+            self._check_unread(optimizer, ledger)
+
+    def _judge(self, record: _Record, *, finished: bool) -> None:
+        if record.said:
+            return
+        self.auditor.checked("ineffective/schedule")
+        misdirected = self._misdirected(record, finished)
+        record.said = self.auditor.say(judge_misdirected(misdirected) if misdirected else None)
+        ledger, epochs = record.ledger, self.auditor.epochs
+        others = [r for r in self._records if r is not record and r.ledger is ledger]
+        if (
+            record.said
+            or not record.counts_steps
+            or (not record.steps and any(r.steps for r in others))
+        ):
+            return
+        is_current = ledger is self.watcher.updates.latest
+        _, batches, counts = (
+            record.last
+            if record.last and not is_current
+            else (0, self.auditor.backward_passes, epochs.counts)
+        )
+        rates = {
+            entry.get("rate") for entry in ledger.history if entry["step"] >= record.first_update
+        }
+        run = replace(
+            record.run,
+            steps=record.steps,
+            updates=ledger.step - record.first_update,
+            batches=batches - record.first_batch,
+            epochs=frozenset((counts - record.first_epochs).values()),
+            batches_per_epoch=epochs.length,
+            finished=finished,
+            rate=record.rate,
+            highest=record.highest,
+            rate_changed=bool(rates - {record.run.rate, None}),
+            tenth_since=record.tenth_since,
+            collapsed_since=record.collapsed_since,
+            stepped_at=sites.location_of(record.site),
+            update_at=sites.location_of(self._updated_at.get(ledger)),
+        )
+        # Schedules that share an optimizer each cover a part of the run.
+        if not (others and record.steps and record.collapsed_since is None):
+            record.said = self.auditor.say(judge_schedule(run))
+
+    def _misdirected(self, record: _Record, finished: bool) -> MisdirectedSchedule | None:
+        own, (_, steps_then, updates_then) = record.optimizer(), record.idle_since
+        idle_steps = record.steps - steps_then
+        is_idle = (
+            record.idle_since[0] == record.ledger.step
+            and idle_steps >= 2
+            and self.auditor.schedule.updates - updates_then >= _IDLE_UPDATES
+        )
+        twins = [
+            r
+            for r in self._records
+            if r.ledger is record.ledger and r.run.kind == record.run.kind and r.steps
+        ]
+        is_doubled = len(twins) > 1 and twins[-1] is record and record.ledger.step >= _IDLE_UPDATES
+        for optimizer, ledger in (
+            self.watcher.updates.ledgers.items() if is_idle or is_doubled else ()
+        ):
+            rates = {entry.get("rate") for entry in ledger.history}
+            if ledger.step < _IDLE_UPDATES or len(rates) > 1 or self.drives(optimizer):
+                continue
+            held = set(map(id, parameters_of(own))) if own else set()
+            is_successor = finished and ledger.created_as > record.time
+            if is_doubled or is_successor or any(id(p) in held for p in parameters_of(optimizer)):
+                return MisdirectedSchedule(
+                    kind=record.run.kind,
+                    steps=idle_steps if is_idle else record.steps,
+                    updates=ledger.step,
+                    rate=_rate(optimizer),
+                    doubled=not is_idle,
+                    created_at=record.run.created_at,
+                    driven_at=sites.location_of(record.ledger.created_at),
+                    working_at=sites.location_of(ledger.created_at),
+                )
+        return None
+
+    def _check_unread(self, optimizer: Any, ledger: Ledger) -> None:
+        rate = _rate(optimizer)
+        is_steady = {entry.get("rate") for entry in ledger.history} == {rate}
+        if (
+            rate is None
+            or rate != ledger.first_rate
+            or not is_steady
+            or not type(optimizer).__module__.startswith("torch.optim.")
+        ):
+            return
+        stored = {f"optimizer.{name}": vars(optimizer).get(name) for name in _RATE_NAMES}
+        stored['group["learning_rate"]'] = optimizer.param_groups[0].get("learning_rate")
+        rates = {group["lr"] for group in optimizer.param_groups}
+        for place, value in stored.items():
+            if type(value) is float and value not in rates:
+                created_at = sites.location_of(ledger.created_at)
+                self.auditor.say(
+                    judge_unread_rate(
+                        UnreadRate(
+                            step=ledger.step,
+                            place=place,
+                            value=value,
+                            rate=rate,
+                            created_at=created_at,
+                        )
+                    )
+                )
+
+    def _probe(self, record: _Record, scheduler: Any) -> None:
+        """A function of the user's may have effects, so it is called only in a fork."""
+        record.probed = True
+        factors = getattr(scheduler, "lr_lambdas", None)
+        if (
+            isinstance(scheduler, lr_scheduler.LambdaLR)
+            and factors
+            and record.run.horizon is None
+            and isolation.can_fork()
+        ):
+            with suppress(isolation.IsolationError):
+                work = functools.partial(_follow, factors[0])
+                horizon, warm_up = isolation.in_fork(
+                    self.watcher.process, work, 20 * _PROBE_SECONDS
+                )
+                record.run = replace(record.run, horizon=horizon, warm_up=warm_up)
+
+
+def _rate(optimizer: Any) -> float | None:
+    rates = [group.get("lr") for group in optimizer.param_groups] if optimizer else []
+    return max((float(rate) for rate in rates if isinstance(rate, float | int)), default=None)
+
+
+def _since(since: int | None, now: int, holds: bool) -> int | None:
+    return None if not holds else now if since is None else since
+
+
+def _shares_groups(one: Any, other: Any) -> bool:
+    return bool(one and other) and any(a is b for a in one.param_groups for b in other.param_groups)
+
+
+def _course(scheduler: Any) -> tuple[int | None, int | None]:
+    """The steps at which it ends, and at which its warm-up does."""
+    state, (parts, switches) = vars(scheduler), private.parts_of_schedule(scheduler)
+    if parts and switches:
+        last = _course(parts[-1])[0]
+        return last and switches[-1] + last, _course(parts[0])[1]
+    if isinstance(scheduler, lr_scheduler.LinearLR) and state["start_factor"] < state["end_factor"]:
+        return None, state["total_iters"]
+    if isinstance(scheduler, lr_scheduler.ConstantLR):
+        return None, None
+    settings = getattr(next(iter(state.get("lr_lambdas", ())), None), "keywords", {})
+    ends = [state.get(name) for name in ("T_max", "total_steps", "total_iters")]
+    ends += [settings.get("num_training_steps"), max(state.get("milestones") or [None])]
+    horizon = next(
+        (int(end) for end in ends if isinstance(end, int | float) and 0 < end < math.inf), None
+    )
+    return horizon, settings.get("num_warmup_steps") or None
+
+
+def _follow(factor: Any) -> tuple[int | None, int | None]:
+    """The same, for a function from the step to a factor."""
+    deadline, curve = time.monotonic() + _PROBE_SECONDS, [float(factor(0))]
+    peak = 0
+    with suppress(Exception):
+        while len(curve) < _LONGEST_PROBE and time.monotonic() < deadline:
+            value, last = float(factor(len(curve))), len(curve) - 1
+            if value > curve[peak] and peak == last:
+                peak = last + 1
+            elif curve[last] < curve[peak] and (curve[last] <= 0 or value > curve[last]):
+                return last, peak or None
+            curve.append(value)
+    return None, peak if 0 < peak < len(curve) - 1 else None

@@ -1,0 +1,169 @@
+"""Random streams that training sees twice: in two workers, or in two epochs."""
+
+from __future__ import annotations
+
+from collections import Counter
+from dataclasses import dataclass, field, replace
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+from firstfault.frameworks.torch import randomness
+from firstfault.frameworks.torch.audit import worker_streams
+from firstfault.frameworks.torch.audit.check import Check
+from firstfault.frameworks.torch.ledger import Ledger, Update
+from firstfault.observations.misuse import RepeatedStream
+from firstfault.rules.misuse import judge_stream
+from firstfault.watch import sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.audit.auditor import Auditor
+    from firstfault.frameworks.torch.audit.epochs import Epoch
+    from firstfault.frameworks.torch.loaders import Batch
+
+_EPOCHS_EXAMINED = 4
+_MOST_SEEDINGS = 16
+_SHORTEST_ORDER = 8
+_MOST_DATA_SETS = 64
+
+
+@dataclass
+class _Past:
+    run: int
+    epochs: list[Epoch] = field(default_factory=list)
+    seeds: list[int | None] = field(default_factory=list)
+
+
+class Streams(Check):
+    rules = ("misuse/random-stream",)
+
+    def __init__(self, auditor: Auditor) -> None:
+        super().__init__(auditor)
+        self.is_armed = False  # Wants to hear of the next updates.
+        self._said = False
+        self._pasts: dict[object, _Past] = {}
+        self._seeded_at: sites.Site | None = None  # Since training began.
+        self._armings = 0
+        self._first: tuple[Ledger, dict[str, int]] | None = None
+        self._starts: set[tuple[int, str, int, int]] = set()
+
+    def on_seed(self, frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
+        if self.auditor.schedule.updates:
+            self._seeded_at = sites.user_site(frame)
+        self._arm()
+
+    def on_update(self, update: Update) -> None:
+        """Two updates in a row show where each stream stands, and whether training draws on it."""
+        now = {
+            name: randomness.fingerprint(g) for name, g in randomness.global_generators().items()
+        }
+        if self._first is None:
+            self._first = (update.ledger, now)
+            return
+        ledger, first = self._first
+        if update.ledger is not ledger:
+            return
+        self._first, self.is_armed = None, False
+        self.auditor.checked("misuse/random-stream")
+        for name, state in now.items():
+            start = (ledger.created_as, name, first.get(name, state), state)
+            if start in self._starts and first.get(name, state) != state:
+                seeded_at = sites.location_of(self._seeded_at)
+                self._say(
+                    RepeatedStream(
+                        step=update.step,
+                        generator=name,
+                        across_epochs=True,
+                        seeded_at=seeded_at,
+                        loaded_at=sites.location_of(update.site),
+                    )
+                )
+            self._starts.add(start)
+
+    def on_training_batch(self, batch: Batch, epoch: Epoch) -> None:
+        if self._said or len(self._pasts) > _MOST_DATA_SETS:
+            return
+        past = self._pasts.get(epoch.data)
+        # A new optimizer starts a new run, which may well be seeded like the last.
+        newest = max(
+            (ledger.created_as for _, ledger in self.watcher.updates.ledgers.items()), default=0
+        )
+        if past is None or past.run != newest:
+            past = self._pasts[epoch.data] = _Past(newest)
+        if all(epoch is not other for other in past.epochs):
+            if len(past.epochs) >= _EPOCHS_EXAMINED:
+                return
+            past.epochs.append(epoch)
+            past.seeds.append(batch.feed.base_seed)
+            if not self.is_armed:
+                self._arm()
+        self.auditor.checked("misuse/random-stream")
+        blank = RepeatedStream(
+            step=self.watcher.step,
+            generator="",
+            loader_at=sites.location_of(batch.feed.created_at),
+            seeded_at=sites.location_of(self._seeded_at),
+            loaded_at=sites.location_of(batch.site),
+        )
+        order = epoch.order
+        is_shuffled = (
+            batch.feed.shuffles
+            and len(order) >= _SHORTEST_ORDER
+            and all(type(i) is int for i in order)
+        )
+        if (
+            is_shuffled
+            and len(set(order)) >= _SHORTEST_ORDER
+            and any(e.order == order for e in past.epochs[:-1])
+        ):
+            has_set_epoch = hasattr(getattr(batch.feed.loader(), "sampler", None), "set_epoch")
+            self._say(
+                replace(blank, across_epochs=True, order=tuple(order[:4]), set_epoch=has_set_epoch)
+            )
+        elif batch.feed.workers and (seen := self._in_workers(past, blank)):
+            self._say(seen)
+
+    def _arm(self) -> None:
+        self._armings += 1
+        self._first, self.is_armed = None, self._armings <= _MOST_SEEDINGS and not self._said
+
+    def _say(self, seen: RepeatedStream) -> None:
+        if not self._said:
+            self._said = self.auditor.say(judge_stream(seen))
+
+    def _in_workers(self, past: _Past, blank: RepeatedStream) -> RepeatedStream | None:
+        records = [
+            r
+            for r in worker_streams.read(self.watcher.process.settings.events)
+            if r["seed"] in past.seeds
+        ]
+        code = next((record["code"] for record in records if record["code"]), None)
+        blank = replace(blank, in_workers=True, drawn_at=sites.locate(*code) if code else None)
+        globals_ = randomness.global_generators()
+        groups: dict[tuple[str, int, int | None], list[dict[str, Any]]] = {}
+        for record in records:
+            for name, (start, end) in record["drawn"].items():
+                # A data set may seed a global generator for each sample; then only the end tells.
+                groups.setdefault((name, start, end if name in globals_ else None), []).append(
+                    record
+                )
+        for (name, _, _), group in groups.items():
+            workers = max(
+                Counter(seed for seed, _ in {(r["seed"], r["worker"]) for r in group}).values()
+            )
+            again = len({record["seed"] for record in group}) > 1
+            if workers > 1 or again:
+                return replace(
+                    blank,
+                    generator=name,
+                    across_workers=workers if workers > 1 else 0,
+                    across_epochs=again,
+                    copied=name not in globals_,
+                )
+        batches = Counter(
+            (seed, batch)
+            for seed, batch, _ in {
+                (r["seed"], r["batch"], r["worker"]) for r in records if r["batch"]
+            }
+        )
+        workers = max(batches.values(), default=0)
+        return replace(blank, across_workers=workers, same_batches=True) if workers > 1 else None

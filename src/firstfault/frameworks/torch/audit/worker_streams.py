@@ -1,0 +1,123 @@
+"""In a loader's worker: which random generators the first batch draws from, and from what state."""
+
+from __future__ import annotations
+
+import json
+import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import torch
+
+from firstfault.frameworks.torch import private, randomness, values
+from firstfault.watch import bytecode, sites
+from firstfault.watch.process import Process
+
+_DEEPEST = 4
+_MOST_OBJECTS = 256
+_LARGEST_FILE = 2**16
+_HASHED_ELEMENTS = 4096
+
+
+def path_for(events: str, parent: int) -> str:
+    return os.path.join(events, f"{parent}.streams")
+
+
+def read(events: str) -> list[dict[str, Any]]:
+    with suppress(OSError, ValueError), open(path_for(events, os.getpid())) as file:
+        return [json.loads(line) for line in file if line.endswith("\n")]
+    return []
+
+
+def install(process: Process) -> None:
+    for fetcher in private.FETCHERS:
+        _patch(process, fetcher)
+
+
+def _patch(process: Process, fetcher: Any) -> None:
+    fetch = fetcher.fetch
+
+    def fetch_first(self: Any, indices: Any) -> Any:
+        fetcher.fetch = fetch
+        generators, before = {}, {}
+        with process.shield:
+            generators = dict(_generators(self))
+            before = {name: randomness.fingerprint(g) for name, g in generators.items()}
+        batch = fetch(self, indices)
+        with process.shield:
+            after = {name: randomness.fingerprint(g) for name, g in generators.items()}
+            drawn = {
+                name: [before[name], now] for name, now in after.items() if now != before[name]
+            }
+            _write(process, self, drawn, batch)
+        return batch
+
+    fetcher.fetch = fetch_first
+
+
+def _write(process: Process, fetcher: Any, drawn: dict[str, Any], batch: Any) -> None:
+    info, path = torch.utils.data.get_worker_info(), path_for(process.settings.events, os.getppid())
+    if info is None:
+        return
+    dataset = _innermost(fetcher.dataset)
+    method = getattr(
+        type(dataset), "__iter__" if hasattr(fetcher, "dataset_iter") else "__getitem__", None
+    )
+    code = getattr(method, "__code__", None)
+    is_users = code and sites.owner(code.co_filename) == sites.USER
+    record = {
+        "seed": info.seed - info.id,
+        "worker": info.id,
+        "drawn": drawn,
+        "batch": _digest(batch) if hasattr(fetcher, "dataset_iter") else None,
+        "code": [code.co_filename, _drawing_line(code, drawn)] if code and is_users else None,
+    }
+    with suppress(OSError), open(path, "a") as file:
+        if file.tell() < _LARGEST_FILE:
+            file.write(json.dumps(record) + "\n")
+
+
+def _drawing_line(code: Any, drawn: dict[str, Any]) -> int:
+    lines = (
+        line for name in drawn for line in bytecode.lines_reading(code, name.rpartition(".")[2])
+    )
+    return next(lines, int(code.co_firstlineno))
+
+
+def _innermost(dataset: Any) -> Any:
+    while isinstance(dataset, torch.utils.data.Subset):
+        dataset = dataset.dataset
+    return dataset
+
+
+def _digest(batch: Any) -> int | None:
+    tensors = [t for t in values.tensors_in(batch) if values.is_dense(t)]
+    numbers = [tuple(tensor.flatten()[:_HASHED_ELEMENTS].tolist()) for tensor in tensors]
+    return hash(tuple(numbers)) if any(len(set(part)) > 3 for part in numbers) else None
+
+
+def _generators(fetcher: Any) -> Iterator[tuple[str, Any]]:
+    yield from randomness.global_generators().items()
+    pending = [("dataset", _innermost(fetcher.dataset), 0), ("collate_fn", fetcher.collate_fn, 0)]
+    module = sys.modules.get(type(pending[0][1]).__module__)
+    if module and sites.owner(getattr(module, "__file__", None) or "<none>") == sites.USER:
+        yield from ((n, v) for n, v in list(vars(module).items()) if randomness.is_generator(v))
+    for _ in range(_MOST_OBJECTS):
+        if not pending:
+            return
+        path, value, depth = pending.pop(0)
+        if randomness.is_generator(value):
+            yield path, value
+        elif depth < _DEEPEST and type(value) in (list, tuple):
+            pending += [(f"{path}[{n}]", item, depth + 1) for n, item in enumerate(value[:16])]
+        elif (
+            depth < _DEEPEST
+            and type(value).__dictoffset__
+            and not isinstance(value, type | type(sys))
+        ):
+            fields = object.__getattribute__(value, "__dict__")
+            pending += [
+                (f"{path}.{name}", item, depth + 1) for name, item in list(fields.items())[:64]
+            ]

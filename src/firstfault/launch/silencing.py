@@ -1,0 +1,121 @@
+"""Rules that the user does not want to hear of: by flag, in pyproject.toml, or by a comment."""
+
+from __future__ import annotations
+
+import difflib
+import re
+import sys
+import tokenize
+from collections.abc import Iterable
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from firstfault.errors import UsageError
+from firstfault.findings import Finding, Severity, catalogue
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+_KEYS = ("ignore", "fail-on")
+_COMMENT = re.compile(r"#\s*firstfault:\s*(.*)")
+_IGNORE = re.compile(r"ignore\[([^\]]*)\]")
+_LARGEST_SCANNED = 4 * 2**20
+
+
+@dataclass(frozen=True)
+class Project:
+    """`[tool.firstfault]` of the nearest pyproject.toml."""
+
+    ignored: frozenset[str] = frozenset()
+    fail_on: Severity | None = None
+
+
+def rule_ids(names: Iterable[str], source: str) -> frozenset[str]:
+    """Each name is a rule or a family, or several with commas between."""
+    parts = (part for name in names for part in name.split(","))
+    return frozenset(rule.id for part in parts for rule in catalogue.named(part.strip(), source))
+
+
+def read_project(folder: Path) -> Project:
+    files = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
+    path = next((file for file in files if file.is_file()), None)
+    try:
+        text = path.read_text(encoding="utf-8-sig") if path else ""
+        # Another tool's broken file is no reason to refuse a run.
+        tools = tomllib.loads(text).get("tool") if "firstfault" in text else None
+    except (OSError, ValueError) as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
+    table = tools.get("firstfault", {}) if isinstance(tools, dict) else {}
+    source = f"{path}, [tool.firstfault]"
+    if not isinstance(table, dict):
+        raise UsageError(f"{source} must be a table")
+    for key in table.keys() - set(_KEYS):
+        close = difflib.get_close_matches(key, _KEYS, n=1, cutoff=0.5)
+        hint = f"did you mean {close[0]}?" if close else f"the keys are {' and '.join(_KEYS)}"
+        raise UsageError(f"{source}: there is no key {key}; {hint}")
+    names, level = table.get("ignore", []), table.get("fail-on")
+    if not isinstance(names, list) or not all(isinstance(name, str) for name in names):
+        raise UsageError(f'{source}: ignore must be a list of rules, such as ["misuse/broadcast"]')
+    if level not in (None, "error", "warning"):
+        raise UsageError(f'{source}: fail-on must be "error" or "warning"')
+    return Project(rule_ids(names, source), Severity(level) if level else None)
+
+
+def comments_in(path: str) -> dict[int, frozenset[str]]:
+    """The rules that each line ignores. A comment covers the whole statement that it is in."""
+    ignored: dict[int, frozenset[str]] = {}
+    with suppress(OSError, SyntaxError, ValueError, tokenize.TokenError):
+        if not Path(path).is_file() or Path(path).stat().st_size > _LARGEST_SCANNED:
+            return ignored
+        first, rules = None, frozenset[str]()
+        with open(path, "rb") as file:
+            for token in tokenize.tokenize(file.readline):
+                if token.type == tokenize.COMMENT:
+                    rules |= _rules_of(token.string, f"{path}:{token.start[0]}")
+                elif token.type == tokenize.NEWLINE:
+                    ignored.update(
+                        dict.fromkeys(range(first or 0, token.end[0] + 1), rules) if rules else {}
+                    )
+                    first, rules = None, frozenset()
+                elif first is None and token.string.strip() and token.type != tokenize.ENCODING:
+                    first = token.start[0]
+    return ignored
+
+
+def _rules_of(comment: str, source: str) -> frozenset[str]:
+    directive = _COMMENT.search(comment)
+    if directive is None or not (
+        directive[1].startswith("ign") or re.match(r"\w+\[", directive[1])
+    ):
+        return frozenset()
+    names = _IGNORE.match(directive[1])
+    if names is None:
+        raise UsageError(f"{source}: write the comment as `# firstfault: ignore[RULE]`")
+    return rule_ids([names[1]], source)
+
+
+class Silencer:
+    def __init__(self, ignored: frozenset[str]) -> None:
+        self.ignored = ignored
+        self.silenced: dict[str, str] = {}  # Each such finding's rule, by its id.
+        self.mistakes: list[str] = []
+        self._comments: dict[str, dict[int, frozenset[str]]] = {}
+
+    def silences(self, finding: Finding) -> bool:
+        places = filter(None, [finding.location, *(item.location for item in finding.related)])
+        commented = any(finding.rule in self._lines(p.file).get(p.line, ()) for p in places)
+        if commented or finding.rule in self.ignored:
+            self.silenced[finding.id] = finding.rule
+        return finding.id in self.silenced
+
+    def _lines(self, file: str) -> dict[int, frozenset[str]]:
+        if file not in self._comments:
+            try:
+                self._comments[file] = comments_in(file)
+            except UsageError as error:  # Too late to refuse the run.
+                self._comments[file] = {}
+                self.mistakes.append(str(error))
+        return self._comments[file]

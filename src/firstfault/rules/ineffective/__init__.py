@@ -1,0 +1,1 @@
+"""Things that the program asked for and did not get."""

@@ -1,0 +1,141 @@
+"""Parameters that get gradients and still do not learn."""
+
+from __future__ import annotations
+
+from firstfault.findings import Finding, Severity
+from firstfault.observations.ineffective import (
+    Neglect,
+    NeverStepped,
+    OrphanedParameters,
+    StuckParameters,
+)
+from firstfault.rules import words
+from firstfault.rules.words import number
+
+_ADD_THEM = (
+    "Give them to the optimizer; if they are meant to stay fixed, set `requires_grad_(False)`."
+)
+_NEGLECT = {
+    Neglect.CREATED_LATER: (
+        "They were created{event}, after the optimizer was built{built}.",
+        "created here, after the optimizer",
+        "Build the optimizer after the last change to the model.",
+    ),
+    Neglect.UNFROZEN_LATER: (
+        "They were unfrozen{event}, after the optimizer was built without them{built}.",
+        "unfrozen here",
+        "Add them with `optimizer.add_param_group`, or give the optimizer all parameters from the "
+        "start.",
+    ),
+    Neglect.UNREGISTERED: (
+        "`{holder}` uses them, but they are not registered in it, so `parameters()` and "
+        "`state_dict()` leave them out. A plain list or dict does not register layers.",
+        "created here",
+        "Hold layers in `nn.ModuleList` or `nn.ModuleDict`, and tensors in `nn.Parameter`.",
+    ),
+    Neglect.OTHER_MODEL: (
+        "The optimizer built{built} holds other parameters, which get no gradient: those of "
+        "another model, or of an earlier copy.",
+        "created here",
+        "Build the optimizer from the model that is trained, after it is last replaced or copied.",
+    ),
+    Neglect.LEFT_OUT: (
+        "They were never loaded or trained, so they keep their initial values.",
+        "created here",
+        _ADD_THEM,
+    ),
+    Neglect.UNKNOWN: ("", "created here", _ADD_THEM),
+}
+
+
+def judge_orphans(seen: OrphanedParameters) -> Finding:
+    why, role, fix = _NEGLECT[seen.neglect]
+    why = why.format(
+        event=words.line(seen.event_at), built=words.line(seen.created_at), holder=seen.holder
+    )
+    places = [(seen.event_at, role), (seen.created_at, "the optimizer is built here")]
+    is_about_optimizer = seen.neglect in (Neglect.OTHER_MODEL, Neglect.LEFT_OUT, Neglect.UNKNOWN)
+    one = len(seen.names) == 1
+    return words.warning(
+        "ineffective/no-optimizer",
+        f"{words.some(seen.names)} {'gets a gradient but is' if one else 'get gradients but are'} "
+        "in no optimizer",
+        words.sentences(
+            f"Backward reaches {words.listed(seen.names)} "
+            f"({words.count(seen.elements, 'element')}), but no optimizer holds them, and "
+            f"{words.count(seen.updates, 'update')} did not change them.",
+            why,
+        ),
+        fix,
+        *(places[::-1] if is_about_optimizer else places),
+        severity=Severity.NOTE if seen.neglect is Neglect.UNKNOWN else Severity.WARNING,
+        module=seen.names[0].rpartition(".")[0] or None,
+        step=seen.step,
+        evidence={"parameters": list(seen.names[:20]), "elements": seen.elements},
+    )
+
+
+def judge_stuck(seen: StuckParameters) -> Finding | None:
+    is_low = seen.dtype in ("bfloat16", "float16")
+    is_rounded = 0 < seen.nudge < seen.spacing
+    if not seen.names and not (is_low and is_rounded):
+        return None
+    which = (
+        f"{len(seen.names)} of {seen.trainable} parameters did not move at all: "
+        f"{words.listed(seen.names)}."
+        if seen.names
+        else None
+    )
+    facts = words.sentences(
+        f"After {seen.updates} updates, {seen.share:.0%} of the sampled weights that had "
+        "gradients are unchanged.",
+        which,
+    )
+    title, why, fix = (
+        "the updates do not move the weights",
+        None,
+        "Check that the optimizer's `step` writes to the parameters in place.",
+    )
+    if seen.rate == 0:
+        why, fix = "The learning rate is 0.", "Set a learning rate above 0."
+    elif is_rounded:
+        subject = f" of {words.some(seen.names)}" if seen.names and seen.share < 0.5 else ""
+        title = f"updates{subject} are lost to rounding in {seen.dtype}"
+        why = (
+            f"An update of about {number(seen.nudge)} rounds back to the old value: near "
+            f"{number(seen.typical)}, {seen.dtype} values are at least {number(seen.spacing)} "
+            "apart."
+        )
+        fix = (
+            "Keep the parameters in float32, and compute under autocast."
+            if is_low
+            else "Raise the learning rate, or the scale of the loss."
+        )
+    return words.warning(
+        "ineffective/not-moving",
+        title,
+        words.sentences(facts, why),
+        fix,
+        (seen.cast_at if is_low else None, f"the weights become {seen.dtype} here"),
+        (seen.created_at, "the optimizer is set up here"),
+        (seen.update_at, "the update is made here"),
+        step=seen.step,
+        evidence={
+            "parameters": list(seen.names[:20]),
+            "unchanged_share": seen.share,
+            "dtype": seen.dtype,
+        },
+    )
+
+
+def judge_never_stepped(seen: NeverStepped) -> Finding:
+    return words.warning(
+        "ineffective/not-moving",
+        f"the {seen.optimizer} optimizer is never stepped",
+        f"Backward ran {seen.passes:,} times and gave its parameters gradients, but the run made "
+        "no update, so the weights never changed.",
+        "Call `optimizer.step()` after backward.",
+        (seen.backward_at, "no update follows this"),
+        (seen.created_at, "the optimizer is built here"),
+        step=0,
+    )

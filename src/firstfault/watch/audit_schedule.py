@@ -1,0 +1,40 @@
+"""Which updates are audited: the first ones, then ever fewer, and those after a change."""
+
+from __future__ import annotations
+
+_FIRST_UPDATES = 8
+_WINDOW = 4  # Most verdicts need the same evidence from several updates in a row.
+_MOST_OPTIMIZERS = 4
+_FREE_CHANGES = 16
+
+
+class AuditSchedule:
+    def __init__(self) -> None:
+        self.updates = 0
+        self.is_due = True
+        self._until = _FIRST_UPDATES
+        self._next_window = 2 * _FIRST_UPDATES
+        self._changes = 0
+
+    def advance(self, optimizers: int) -> None:
+        self.updates += 1
+        if self.updates == self._next_window:
+            self._next_window *= 2
+            self._open(optimizers)
+        self.is_due = self.updates < self._until
+
+    def changed(self, optimizers: int) -> None:
+        """A program that changes something at every step is audited ever more rarely too."""
+        self._changes += 1
+        if is_sampled(self._changes, _FREE_CHANGES):
+            self._open(optimizers)
+            self.is_due = True
+
+    def _open(self, optimizers: int) -> None:
+        length = _WINDOW * max(1, min(optimizers, _MOST_OPTIMIZERS))
+        self._until = max(self._until, self.updates + length + 1)
+
+
+def is_sampled(count: int, free: int) -> bool:
+    """True for the first `free` counts, and then for powers of 2."""
+    return count <= free or count & (count - 1) == 0

@@ -1,0 +1,12 @@
+"""Backward is never called."""
+
+import torch
+from torch import nn
+
+torch.manual_seed(0)
+model = nn.Linear(4, 1)
+optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+for step in range(9):
+    optimizer.zero_grad()
+    loss = model(torch.randn(8, 4)).square().mean()
+    optimizer.step()  # expect: backward is never called
