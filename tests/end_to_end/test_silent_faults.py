@@ -37,7 +37,7 @@ def assert_found(run, name):
             unexpected.remove(found[0])
         else:
             missed.append((lines, words))
-    assert (missed, [(f["location"]["line"], text_of(f)) for f in unexpected]) == ([], [])
+    assert not missed and not unexpected, f"missed: {missed}\n{run.stderr}"
     assert {(f["rule"], f["severity"]) for f in run.alarms} == {
         (RULE_OF_FOLDER[name.partition("/")[0]], "warning")
     }

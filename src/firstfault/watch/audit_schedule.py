@@ -5,13 +5,14 @@ from __future__ import annotations
 _FIRST_UPDATES = 8
 _WINDOW = 4  # Most verdicts need the same evidence from several updates in a row.
 _MOST_OPTIMIZERS = 4
-_FREE_CHANGES = 16
+_FREE_CHANGES = 32
 
 
 class AuditSchedule:
     def __init__(self) -> None:
         self.updates = 0
         self.is_due = True
+        self._start = 0
         self._until = _FIRST_UPDATES
         self._next_window = 2 * _FIRST_UPDATES
         self._changes = 0
@@ -19,16 +20,26 @@ class AuditSchedule:
     def advance(self, optimizers: int) -> None:
         self.updates += 1
         if self.updates == self._next_window:
-            self._next_window *= 2
+            self._next_window += self._next_window - self._start
             self._open(optimizers)
         self.is_due = self.updates < self._until
 
-    def changed(self, optimizers: int) -> None:
+    def changed(self, optimizers: int, *, is_new_run: bool = False) -> bool:
         """A program that changes something at every step is audited ever more rarely too."""
         self._changes += 1
-        if is_sampled(self._changes, _FREE_CHANGES):
-            self._open(optimizers)
-            self.is_due = True
+        if not is_sampled(self._changes, _FREE_CHANGES):
+            return False
+        if is_new_run:
+            self._start, self._next_window = self.updates, self.updates + 2 * _FIRST_UPDATES
+            self._until = max(self._until, self.updates + _FIRST_UPDATES)
+        self._open(optimizers)
+        self.is_due = True
+        return True
+
+    def stay(self) -> None:
+        """Audit the next update too."""
+        self._until = max(self._until, self.updates + 2)
+        self.is_due = True
 
     def _open(self, optimizers: int) -> None:
         length = _WINDOW * max(1, min(optimizers, _MOST_OPTIMIZERS))

@@ -185,7 +185,7 @@ def _optimizers(watcher: Watcher) -> None:
                 ledger = watcher.updates.register(self, sys._getframe(1))
                 given = args[0] if args else kwargs.get("params")
                 ledger.used_up = given if isinstance(given, Iterator) else None
-                watcher.audit.changed()
+                watcher.audit.changed(is_new_run=True)
 
 
 def _scaler(watcher: Watcher) -> None:

@@ -43,7 +43,8 @@ if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
 
 _FREE_FLOWS = 64
-_FLOWS_PER_AUDIT = 4
+_FLOWS_AFTER_A_CHANGE = 4
+_MOST_OPTIMIZERS = 4
 _EVALUATION_CALLS = 8  # From one line; then a flow has seen enough of an evaluation.
 _MOST_CONTEXTS = 256
 _REVISED = "This replaces the earlier finding, with the figures of a later step."
@@ -86,7 +87,8 @@ class Auditor:
         self._met: set[tuple[int, object]] = set()
         self._inherited = False
         self._flows = 0
-        self._flows_left = _FLOWS_PER_AUDIT
+        self._flows_left = _FLOWS_AFTER_A_CHANGE
+        self._asks, self._asked_at = 0, -1
         self._passes: list[Call] = []
         self._reached: dict[int, Any] | None = None
 
@@ -126,13 +128,25 @@ class Auditor:
             self._checked.add(rule)
             self.watcher.process.channel.send("checked", rule=rule)
 
-    def changed(self) -> None:
-        """There is a new optimizer, or the like: audit the next updates."""
-        was_due = self.schedule.is_due
-        self.schedule.changed(len(self.watcher.updates.ledgers))
-        if self.schedule.is_due and self._checks:
+    def changed(self, *, is_new_run: bool = False) -> None:
+        """There is a new optimizer, new weights or the like: audit the next updates."""
+        optimizers = len(self.watcher.updates.ledgers)
+        if self._checks and self.schedule.changed(optimizers, is_new_run=is_new_run):
             self.is_due = self.wants_calls = True
-            self._flows_left = max(self._flows_left, 2) if was_due else _FLOWS_PER_AUDIT
+            self._flows_left = _FLOWS_AFTER_A_CHANGE * min(max(1, optimizers), _MOST_OPTIMIZERS)
+            if is_new_run:
+                self._met.clear()
+                self._each(lambda check: check.on_new_run())
+
+    def look_again(self) -> None:
+        """A suspicion wants another flow. One that never settles gets them ever more rarely."""
+        if self._asked_at != self.schedule.updates:
+            self._asked_at, self._asks = self.schedule.updates, self._asks + 1
+            if is_sampled(self._asks, _FREE_FLOWS):
+                self.schedule.stay()
+                self.is_due = self.wants_calls = True
+                optimizers = min(len(self.watcher.updates.ledgers), _MOST_OPTIMIZERS)
+                self._flows_left = max(self._flows_left, 1, optimizers)
 
     def await_model_call(self) -> None:
         self.wants_calls = bool(self._checks)
@@ -232,7 +246,7 @@ class Auditor:
         if self.schedule.is_due and self._checks:
             self.is_due = self.wants_calls = True
             if not was_due:
-                self._flows_left = _FLOWS_PER_AUDIT // 2
+                self._flows_left = max(1, min(len(self.watcher.updates.ledgers), _MOST_OPTIMIZERS))
             if self._wants_flow():
                 self._begin_flow()
         elif was_due:

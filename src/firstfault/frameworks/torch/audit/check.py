@@ -75,6 +75,9 @@ class Check:
     def on_flow(self, flow: Flow, step: Step | None) -> None:
         """A flow has ended: at an update, or in an evaluation."""
 
+    def on_new_run(self) -> None:
+        """There is a new optimizer, and the same lines may now run another model."""
+
     def on_rest(self) -> None:
         """An audit is over, and nothing is seen until the next."""
 

@@ -7,6 +7,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 from firstfault.frameworks.torch import values
@@ -25,7 +26,7 @@ if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor
 
 _MOST_ROWS = 256
-_MOST_FEATURES = 4096
+_MOST_FEATURES = 2048
 _FEWEST_VALUES = 6
 _CERTAINTY_BITS = 24  # Against a column that agrees with the labels by chance.
 _EXACT = 1e-9  # Of the variance; float32's rounding stays far below this.
@@ -48,6 +49,9 @@ class FeatureLeaks(Check):
         self._watches: dict[object, _Watch] = {}
         self._suspects: list[tuple[int, VisibleFeature]] = []
         self._reported: dict[tuple[int, tuple[int, ...]], VisibleFeature] = {}
+
+    def on_new_run(self) -> None:
+        self._watches.clear()
 
     def on_score(self, flow: Flow, score: Score) -> None:
         target = score.target
@@ -92,7 +96,10 @@ class FeatureLeaks(Check):
             given.place,
             given.copy.shape[1:],
             target.shape[1:],
-            score.node.signature[1],
+            sum(
+                n.site is score.node.site and n.kept is not None
+                for n in flow.nodes[: score.node.number]
+            ),
         )
         if key not in self._watches and len(self._watches) >= _MOST_ROWS:
             return
@@ -104,6 +111,8 @@ class FeatureLeaks(Check):
         inputs, targets = torch.cat(watch.inputs), torch.cat(watch.targets)
         pairs = _matches(inputs, targets, is_class=not target.is_floating_point())
         if pairs is None and len(inputs) < _MOST_ROWS:
+            if _agreeing(inputs, targets).any():
+                self.auditor.look_again()
             return
         self.auditor.checked("leak/label-in-input")
         watch.inputs, watch.targets, watch.next_try = [], [], math.inf
@@ -162,15 +171,17 @@ def _matches(inputs: Tensor, targets: Tensor, is_class: bool) -> list[tuple[int,
     is_varied = len(kinds) >= _FEWEST_VALUES and not is_class
     if not is_varied and bits < _CERTAINTY_BITS + math.log2(inputs.shape[1]):
         return None
-    x, y = (
-        torch.nn.functional.normalize(t - t.mean(0), dim=0, eps=1e-300).nan_to_num()
-        for t in (inputs, targets)
-    )
-    agree = (y.T @ x) > 1 - _EXACT
-    if len(kinds) == 2:  # A flag may be stored either way round.
-        agree |= (y.T @ x) < _EXACT - 1
+    agree = _agreeing(inputs, targets)
     single = agree.sum(1) == 1
     return [(int(column), int(agree[column].int().argmax())) for column in single.nonzero()]
+
+
+def _agreeing(inputs: Tensor, targets: Tensor) -> Tensor:
+    """For each target column, the features that are it, rescaled."""
+    x, y = (F.normalize(t - t.mean(0), dim=0, eps=1e-300).nan_to_num() for t in (inputs, targets))
+    correlation = y.T @ x
+    is_flag = len(targets[:, 0].unique()) == 2  # Which may be stored either way round.
+    return (correlation.abs() if is_flag else correlation) > 1 - _EXACT
 
 
 def _is_leak(pairs: list[tuple[int, int]], shape: torch.Size, targets: int) -> bool:

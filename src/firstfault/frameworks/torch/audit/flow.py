@@ -120,6 +120,7 @@ class Flow:
         self.sequence_layers: list[LayerCall] = []
         self.calls_at: Counter[sites.Site | None] = Counter()  # Of models, without gradients.
         self._made: dict[int, tuple[Ref, Node]] = {}
+        self._detached: deque[tuple[Any, Node]] = deque(maxlen=_RECENT_INPUTS)
         self._reads: deque[Node] = deque(maxlen=_RECENT_INPUTS)
 
     @property
@@ -183,6 +184,8 @@ class Flow:
                 self._made[id(tensor)] = (weakref.ref(tensor), node)
         if kind is Kind.BACKWARD:
             self.backwards.append(node)
+        elif kind is Kind.ALIAS and outputs and node.inputs[0].node and values.is_dense(outputs[0]):
+            self._detached.append((private.StorageWeakRef(outputs[0].untyped_storage()), node))
         elif kind is Kind.READ and node.from_model and node.inputs[0].floating:
             node.constant = _first_number(result)
             self._reads.append(node)
@@ -205,6 +208,9 @@ class Flow:
         is_parameter = isinstance(tensor, nn.Parameter)
         node = None if is_parameter else self.maker_of(tensor)
         floating = tensor.is_floating_point()
+        if node is None and self._detached and not is_parameter and values.is_dense(tensor):
+            key = private.storage_key(tensor)  # `Variable(x.data)` passes no mode either.
+            node = next((made for memory, made in self._detached if memory.cdata == key), None)
         if node is None and floating and not is_parameter and self._reads:
             # `from_numpy` and the old constructors pass no mode; their result just appears.
             node = next((edge.node for edge in self._read_into(tensor)), None)

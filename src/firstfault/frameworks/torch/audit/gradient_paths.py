@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
+from firstfault.findings import Severity
 from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.audit import cuts
 from firstfault.frameworks.torch.audit.check import Check, Step, find_names, labels
@@ -56,6 +57,8 @@ class GradientPaths(Check):
             record.pending, record.suspects = None, set()
         if record.pending and step.update.step >= _PATIENCE:
             self._say(step.ledger, replace(record.pending, updates=record.updates))
+        elif record.pending and judge_missing(record.pending).severity is Severity.WARNING:
+            self.auditor.schedule.stay()  # A warning needs every update to have been seen.
 
     def on_flow(self, flow: Flow, step: Step | None) -> None:
         record = self._records.get(step.ledger) if step else None
@@ -74,6 +77,7 @@ class GradientPaths(Check):
             self._say(step.ledger, replace(seen[0], updates=record.updates))
         elif seen:
             record.pending, record.suspects = seen[0], set(map(id, seen[1]))
+            self.auditor.schedule.stay()
 
     def finish(self) -> None:
         optimizers = {

@@ -96,15 +96,19 @@ class TrainingMode(Check):
         calls = {
             node.call: None for node in sensitive if node in feeding and node.live and node.call
         }
-        models = [(call, model) for call in calls for model in modules_in(call.args[:1])]
+        found = [(call, model) for call in calls for model in modules_in(call.args[:1])]
+        models = list({(id(m), c.site, c.training): (c, m) for c, m in found}.values())
         for call, model in models:
             if not any(step.norms.get(id(parameter)) for parameter in model.parameters()):
                 continue
             if call.training:
                 self._trained.put(model, id(step.ledger))
             in_both_modes = any(other is model and c.training for c, other in models)
-            if self._streaks.count((id(model), call.site), not in_both_modes) == _IN_A_ROW:
+            streak = self._streaks.count((id(model), call.site), not in_both_modes)
+            if streak == _IN_A_ROW:
                 self._report(step, call, model)
+            elif streak == 1:
+                self.auditor.look_again()
 
     def _report(self, step: Step, call: Call, model: nn.Module) -> None:
         history = self.auditor.switches.histories.get(model)
@@ -151,6 +155,9 @@ class ValidationMode(Check):
         super().__init__(auditor)
         self._suspect: _Suspect | None = None
         self._settled: set[tuple[sites.Site | None, bool]] = set()
+
+    def on_new_run(self) -> None:
+        self._settled.clear()
 
     def on_score(self, flow: Flow, score: Score) -> None:
         culprit = score.predicted.node.noisy if score.predicted.node else None

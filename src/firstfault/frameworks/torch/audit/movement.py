@@ -41,6 +41,7 @@ class _Sample:
 @dataclass
 class _Course:
     since: int
+    next_look: int = _PATIENCE_AT_END
     settled: bool = False
     pending: StuckParameters | None = None
 
@@ -106,11 +107,8 @@ class Movement(Check):
             return
         for parameter in pushed:
             self._note_push(parameter)
-        if (
-            updates >= _PATIENCE_AT_END
-            and pushed
-            and step.update.step & (step.update.step - 1) == 0
-        ):
+        if pushed and updates >= course.next_look:
+            course.next_look = updates + updates // 2 + 1 if updates >= _PATIENCE else _PATIENCE
             self._look(step, course, updates)
 
     def finish(self) -> None:

@@ -48,8 +48,11 @@ class Orphans(Check):
 
     def before_update(self, step: Step) -> None:
         now = self.auditor.schedule.updates
-        for pending in [p for p in self._pending if now - p.since >= _PATIENCE]:
-            self._conclude(pending)
+        for pending in list(self._pending):
+            if self._confirm(pending) and now - pending.since >= _PATIENCE:
+                self._conclude(pending)
+        if any(pending.seen.neglect is Neglect.LEFT_OUT for pending in self._pending):
+            self.auditor.schedule.stay()  # The model may be gone by the end of the run.
 
     def on_flow(self, flow: Flow, step: Step | None) -> None:
         if step is None or step.optimizer is None or step.reached is None:
@@ -73,6 +76,8 @@ class Orphans(Check):
                 self.auditor.movement.track(leaf)
         ages = [now - first for leaf in leaves if (first := self._first_seen.get(leaf)) is not None]
         if max(ages, default=0) < _FEWEST_UPDATES:
+            if any(isinstance(leaf, nn.Parameter) for leaf in leaves):
+                self.auditor.look_again()
             return
         for leaf in leaves:
             self._judged.put(leaf, True)
@@ -86,6 +91,9 @@ class Orphans(Check):
             self._pending.append(pending)
             if seen[0].neglect not in (Neglect.LEFT_OUT, Neglect.UNKNOWN):
                 self._conclude(pending)
+            else:
+                self._confirm(pending)
+                self.auditor.schedule.stay()
 
     def finish(self) -> None:
         for pending in list(self._pending):
@@ -96,13 +104,23 @@ class Orphans(Check):
         self._judged.clear()
         self._pending.clear()
 
-    def _conclude(self, pending: _Pending) -> None:
-        self._pending.remove(pending)
+    def _confirm(self, pending: _Pending) -> bool:
+        """Drop the suspicion if they have moved, or have been given to an optimizer."""
         optimised = set(map(id, self.auditor.trained_parameters()))
         alive = [parameter for ref in pending.refs if (parameter := ref()) is not None]
-        if all(id(p) not in optimised and self.auditor.movement.is_still(p) for p in alive):
-            updates = self.auditor.schedule.updates - pending.since
-            self.auditor.say(judge_orphans(replace(pending.seen, updates=updates)))
+        if not all(id(p) not in optimised and self.auditor.movement.is_still(p) for p in alive):
+            self._pending.remove(pending)
+            return False
+        if alive:
+            pending.seen = replace(
+                pending.seen, updates=self.auditor.schedule.updates - pending.since
+            )
+        return True
+
+    def _conclude(self, pending: _Pending) -> None:
+        if self._confirm(pending):
+            self._pending.remove(pending)
+            self.auditor.say(judge_orphans(pending.seen))
 
     def _examine(
         self, flow: Flow, step: Step, orphans: list[Tensor]
@@ -112,6 +130,11 @@ class Orphans(Check):
         orphans = [p for p in orphans if isinstance(p, nn.Parameter) or names.tensor(p)]
         if not orphans:
             return None
+        order = {
+            id(p): n
+            for n, p in enumerate(p for m in names.modules for p in m.parameters(recurse=False))
+        }
+        orphans.sort(key=lambda orphan: order.get(id(orphan), -1))
         own = set(map(id, step.parameters))
         trained = [m for m in names.modules if any(id(p) in own for p in m.parameters())]
         beside = {id(p) for module in trained for p in module.parameters()}

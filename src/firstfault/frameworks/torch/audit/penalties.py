@@ -114,8 +114,11 @@ class Penalties(Check):
                         found[node.site] = term
                 found.update(_left_out(flow, backward, step))
         for site, term in found.items():
-            if self._streaks.count(site) == _IN_A_ROW and any(step.norms.values()):
+            streak = self._streaks.count(site)
+            if streak == _IN_A_ROW and any(step.norms.values()):
                 self.auditor.say(judge_term(term))
+            elif streak == 1:
+                self.auditor.look_again()
 
     def _dead_term(
         self, flow: Flow, node: Node, sums: list[Node], blank: DeadTerm
@@ -130,7 +133,7 @@ class Penalties(Check):
             live = {term.node for other in sums for term in other.inputs if term.live} | set(sums)
             stops = list(_cuts_behind(edge))
             # `x - x.detach()` and its kin change the value and keep the gradient, on purpose.
-            if any(source.node in live for stop in stops for source in stop.inputs):
+            if live & ancestors(source.node for stop in stops for source in stop.inputs):
                 continue
             for stop in stops:
                 of_weights = _is_of_weights(stop)
@@ -152,6 +155,8 @@ class Penalties(Check):
             earlier = self._numbers.get((node.site, site)), self._numbers.get((node.site, site, 0))
             ratio = node.constant / total if total else 0.0
             self._numbers[node.site, site], self._numbers[node.site, site, 0] = ratio, total
+            if earlier[0] is None:
+                self.auditor.look_again()
             is_tied = earlier[0] and total != earlier[1] and abs(ratio / earlier[0] - 1) < 1e-9
             if is_tied and line[0].inputs[0].node is not node.inputs[0].node:
                 return replace(
@@ -176,6 +181,7 @@ class Penalties(Check):
                 if n <= node.site.line and n != consumer
             ]
             if lines:
+                self.auditor.look_again()
                 at = sites.locate(code.co_filename, lines[-1])
                 self._over_iterator.setdefault(
                     id(iterator), replace(blank, iterator=used_up, iterated_at=at)

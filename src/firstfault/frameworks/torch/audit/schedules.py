@@ -159,7 +159,9 @@ class Schedules(Check):
         self._updated_at.put(step.ledger, step.update.site)
         if not step.update.step:
             step.ledger.first_rate = _rate(step.optimizer)
-        if step.update.step & (step.update.step - 1) == 0 and step.update.step >= _IDLE_UPDATES:
+        if step.update.step >= _IDLE_UPDATES and self.auditor.is_first(
+            self, (step.ledger.created_as, step.update.step.bit_length())
+        ):
             for record in self._records:
                 self._judge(record, finished=False)
             if step.optimizer:

@@ -28,7 +28,6 @@ _MOST_DATA_SETS = 64
 
 @dataclass
 class _Past:
-    run: int
     epochs: list[Epoch] = field(default_factory=list)
     seeds: list[int | None] = field(default_factory=list)
 
@@ -45,6 +44,11 @@ class Streams(Check):
         self._armings = 0
         self._first: tuple[Ledger, dict[str, int]] | None = None
         self._starts: set[tuple[int, str, int, int]] = set()
+
+    def on_new_run(self) -> None:
+        """It may well be seeded like the last."""
+        self._said, self._armings, self._seeded_at = False, 0, None
+        self._pasts.clear()
 
     def on_seed(self, frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
         if self.auditor.schedule.updates:
@@ -82,13 +86,7 @@ class Streams(Check):
     def on_training_batch(self, batch: Batch, epoch: Epoch) -> None:
         if self._said or len(self._pasts) > _MOST_DATA_SETS:
             return
-        past = self._pasts.get(epoch.data)
-        # A new optimizer starts a new run, which may well be seeded like the last.
-        newest = max(
-            (ledger.created_as for _, ledger in self.watcher.updates.ledgers.items()), default=0
-        )
-        if past is None or past.run != newest:
-            past = self._pasts[epoch.data] = _Past(newest)
+        past = self._pasts.setdefault(epoch.data, _Past())
         if all(epoch is not other for other in past.epochs):
             if len(past.epochs) >= _EPOCHS_EXAMINED:
                 return

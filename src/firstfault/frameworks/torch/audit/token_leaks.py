@@ -72,6 +72,9 @@ class TokenLeaks(Check):
         self._mask_tokens: IdentityMap[int] = IdentityMap()  # Of the models trained with masks.
         self._reported: IdentityMap[VisibleTokens] = IdentityMap()
 
+    def on_new_run(self) -> None:
+        self._watches.clear()
+
     def on_score(self, flow: Flow, score: Score) -> None:
         key = (score.node.site, score.node.grad_enabled, score.weights is None)
         watch, now = self._watches.setdefault(key, _Watch()), self.auditor.schedule.updates
