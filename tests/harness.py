@@ -66,7 +66,9 @@ class Run:
 
 def environment(threads=1, **variables):
     path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
-    return {**os.environ, "OMP_NUM_THREADS": str(threads), "PATH": path, **variables}
+    # Threads that spin while they wait would starve the other tests.
+    openmp = {"OMP_NUM_THREADS": str(threads), "OMP_WAIT_POLICY": "passive"}
+    return {**os.environ, **openmp, "PATH": path, **variables}
 
 
 def execute(command, folder, *, input="", **variables):

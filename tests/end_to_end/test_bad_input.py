@@ -98,3 +98,18 @@ def test_program_goes_on_when_our_code_fails(tmp_path, victim):
     assert run.stderr.count("ended the watching") == 1
     assert not run.report["outcome"]["complete"]
     assert "ZeroDivisionError" in run.report["environment"]["internal_error"]
+
+
+def test_check_that_fails_is_switched_off_and_the_others_go_on(tmp_path):
+    sabotage = (
+        "import torch\nfrom firstfault.frameworks.torch.audit import losses\n"
+        "losses.Broadcasts.on_flow = lambda *args: 1 / 0\n"
+    )
+
+    run = watch(tmp_path, sabotage + (PROGRAMS / "clipping/faulty.py").read_text())
+
+    assert (run.status, [f["rule"] for f in run.alarms]) == (0, ["ineffective/clipping"])
+    assert "Not watched: misuse/broadcast, as firstfault failed" in run.stderr
+    assert {"rule": "misuse/broadcast", "state": "passed", "reason": None} not in run.report[
+        "checks"
+    ]

@@ -17,6 +17,7 @@ _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _MOST_SITES = 50_000  # Programs that generate code would otherwise grow the table for ever.
 _LONGEST_SOURCE = 400
+_OPTIMISED = 1  # inspect.CO_OPTIMIZED: a function, and not a module or a class body.
 
 USER, LIBRARY, PLUMBING = range(3)
 
@@ -115,6 +116,17 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def variables_of(frame: FrameType) -> dict[str, Any]:
+    """A copy. Before Python 3.13 the frame would keep one too, and all that is in it alive."""
+    snapshot, code = frame.f_locals, frame.f_code
+    variables = dict(snapshot)
+    is_a_copy = type(snapshot) is dict and code.co_flags & _OPTIMISED
+    if is_a_copy and sys.getrefcount(snapshot) <= 3:  # More, if the program has called `locals()`.
+        for name in (*code.co_varnames, *code.co_cellvars, *code.co_freevars):
+            snapshot.pop(name, None)
+    return variables
 
 
 def is_users(frame: FrameType) -> bool:

@@ -61,6 +61,23 @@ del discarded
 gc.collect()
 print("freed", alive() is None)
 
+
+def train_and_delete():
+    """The unused layer makes the watcher look at this function's variables."""
+    parts = nn.ModuleList([nn.Linear(4, 1), nn.Linear(4, 1)])
+    descent = torch.optim.SGD(parts.parameters(), lr=0.1)
+    for _ in range(5):
+        descent.zero_grad()
+        parts[0](torch.randn(4)).backward()
+        descent.step()
+    alive = weakref.ref(parts[0].weight)
+    del parts, descent
+    gc.collect()
+    print("freed", alive() is None)
+
+
+train_and_delete()
+
 with warnings.catch_warnings(record=True) as caught:
     warnings.simplefilter("always")
     F.softmax(torch.ones(2, 2))

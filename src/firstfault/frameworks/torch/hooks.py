@@ -80,7 +80,7 @@ def _without_modes(watcher: Watcher, original: Any) -> Any:
             if recorder.observer is None or args[0].training:
                 return callee(*args, **kwargs)
             return recorder.observer.unseen(bind(callee, *args, **kwargs), "forward", args, kwargs)
-        return tape(recorder, callee, function, args, kwargs)
+        return tape(recorder, forward, function, args, kwargs)
 
     # TorchScript compiles the source of `__wrapped__`, but looks its names up in our globals.
     rehomed = types.FunctionType(

@@ -28,7 +28,7 @@ class Names:
         self.frames = list(frames)
         self.variables: list[tuple[str, Any]] = []
         for frame in filter(sites.is_users, self.frames):
-            scopes = (frame.f_locals, frame.f_globals)
+            scopes = (sites.variables_of(frame), frame.f_globals)
             self.variables += [pair for scope in scopes for pair in list(scope.items())]
         self.variables = [
             (n, v) for n, v in self.variables if n != "self" and n.isidentifier() and n[0] != "_"

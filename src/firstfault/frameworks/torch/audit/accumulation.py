@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from firstfault.findings import Location
 from firstfault.frameworks.torch.audit.check import (
     Check,
     Step,
@@ -17,9 +16,10 @@ from firstfault.frameworks.torch.audit.check import (
     gradient_norms,
     labels,
 )
+from firstfault.frameworks.torch.encoding import modules_in
 from firstfault.frameworks.torch.functions import Kind
 from firstfault.frameworks.torch.ledger import Ledger, Update
-from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.tape import Call, dependencies
 from firstfault.observations.ineffective import DiscardedGradients
 from firstfault.observations.misuse import StaleGradients
 from firstfault.rules.ineffective.gradients import judge_discarded
@@ -139,47 +139,55 @@ class Accumulation(Check):
         return any(call.inputs[0]() is parameter for parameter in parameters)
 
     def _check_discarded(self, step: Step) -> None:
-        own = {id(parameter) for parameter in step.parameters}
-        calls = self.auditor.recorder.tape.calls
-        following = [*(later.before for later in self._passes[1:]), step.norms]
-        lost: list[tuple[_Pass, Location | None]] = []
-        for number, (earlier, norms) in enumerate(zip(self._passes, following, strict=True)):
-            reached, is_last = earlier.reached(), number == len(self._passes) - 1
-            if is_last and (self.auditor.has_unseen_passes or not own.issuperset(reached)):
-                continue
-            if (
-                own.isdisjoint(reached)
-                or any(norms.get(key) for key in reached)
-                or earlier.call not in calls
-            ):
-                continue
-            end = (
-                None
-                if is_last or self._passes[number + 1].call not in calls
-                else calls.index(self._passes[number + 1].call)
-            )
-            between = calls[calls.index(earlier.call) : end]
-            was_written = self.watcher.parameters.writes != earlier.writes
-            # An optimizer that is given a closure may have used the gradient before calling it.
-            was_offered = step.update.has_closure and number == len(self._passes) - 2 == 0
-            if not (was_written or was_offered or _reads_gradients(between)):
-                edits = (
-                    c
-                    for c in between
-                    if c.function.name in ("zero_grad", "zero_") or c.function.kind is Kind.SET_GRAD
-                )
-                lost.append((earlier, sites.location_of(next((c.site for c in edits), None))))
+        stretches = ((n, self._wasted(step, n)) for n in range(len(self._passes)))
+        lost = {number: between for number, between in stretches if between}
         if self._streaks.count(step.ledger, bool(lost)) == _IN_A_ROW:
+            backward, *later = lost[min(lost)]
+            clearing = next((call.site for call in later if _clears(call)), None)
             seen = DiscardedGradients(
                 step=step.update.step,
                 updates=_IN_A_ROW,
-                discarded=self._passes.index(lost[-1][0]) + 1,
+                discarded=len(lost),
                 passes=len(self._passes),
-                cleared_at=lost[0][1],
-                backward_at=sites.location_of(lost[0][0].call.site),
+                cleared_at=sites.location_of(clearing),
+                backward_at=sites.location_of(backward.site),
                 update_at=step.location,
             )
             self.auditor.say(judge_discarded(seen))
+
+    def _wasted(self, step: Step, number: int) -> list[Call] | None:
+        """If all that this pass computed was cleared unused, the calls from it to the next."""
+        calls, own = self.auditor.recorder.tape.calls, set(map(id, step.parameters))
+        earlier, later = self._passes[number], next(iter(self._passes[number + 1 :]), None)
+        reached, left = earlier.reached(), later.before if later else step.norms
+        if later is None and (self.auditor.has_unseen_passes or not own.issuperset(reached)):
+            return None
+        if own.isdisjoint(reached) or any(map(left.get, reached)) or earlier.call not in calls:
+            return None
+        end = calls.index(later.call) if later and later.call in calls else None
+        between = calls[calls.index(earlier.call) : end]
+        was_applied = self.watcher.parameters.writes != earlier.writes
+        # An optimizer that is given a closure may have used the gradient before calling it.
+        was_offered = step.update.has_closure and number == len(self._passes) - 2 == 0
+        is_used = was_applied or was_offered or _reads_gradients(between)
+        return None if is_used or _is_for_hooks(earlier.call, calls) else between
+
+
+def _clears(call: Call) -> bool:
+    return call.function.name in ("zero_grad", "zero_") or call.function.kind is Kind.SET_GRAD
+
+
+def _is_for_hooks(backward: Call, calls: list[Call]) -> bool:
+    """A pass from a score, with the graph kept for the loss, as saliency maps are made."""
+    keeps_graph = (backward.kwargs or {}).get("retain_graph")
+    lineage = dependencies(calls, [backward], [])
+    return bool(keeps_graph) and not any(
+        call.function.is_loss or _is_criterion(call) for call in lineage
+    )
+
+
+def _is_criterion(call: Call) -> bool:
+    return any(next(module.parameters(), None) is None for module in modules_in(call.args[:1]))
 
 
 def _reads_gradients(between: list[Call]) -> bool:

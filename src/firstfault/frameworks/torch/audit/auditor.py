@@ -215,7 +215,7 @@ class Auditor:
         if recorder is not self.recorder or private.backward_task() >= 0:
             return
         step = None
-        with self.shield, self.watcher.aside(), private.without_torch_function():
+        with self.shield, private.without_torch_function(), self.watcher.aside():
             alive = ((key, ref()) for key, ref in (self._reached or {}).items())
             reached = {key: leaf for key, leaf in alive if leaf is not None}
             norms = gradient_norms(parameters)
@@ -306,7 +306,7 @@ class Auditor:
     def _each(self, event: Callable[[Check], None], chosen: list[Check] | None = None) -> None:
         if not self._checks or not self.watcher.active:
             return
-        with self.watcher.process.shield, self.watcher.aside(), private.without_torch_function():
+        with self.watcher.process.shield, private.without_torch_function(), self.watcher.aside():
             for check in (
                 self._checks if chosen is None else filter(self._checks.__contains__, chosen)
             ):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections import deque
 from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -88,22 +89,29 @@ def _listen(
 
 
 def _from_pretrained(audit: Auditor) -> None:
-    base = getattr(sys.modules["transformers.modeling_utils"], "PreTrainedModel", None)
-    load = getattr(vars(base).get("from_pretrained"), "__func__", None) if base else None
-    if base is None or load is None:
+    """Transformers fills a model without `load_state_dict`, and logs which keys it missed."""
+    module: Any = sys.modules["transformers.modeling_utils"]
+    base: Any = getattr(module, "PreTrainedModel", object)
+    load = getattr(vars(base).get("from_pretrained"), "__func__", None)
+    log, reports = getattr(module, "log_state_dict_report", None), deque[Any](maxlen=1)
+    if load is None:
         return
+
+    def log_and_keep(*args: Any, **kwargs: Any) -> Any:
+        reports.append(getattr(kwargs.get("loading_info"), "__dict__", {}))
+        return log(*args, **kwargs) if log else None
 
     @functools.wraps(load)
     def from_pretrained(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         frame, checkpoints = sys._getframe(1), audit.checkpoints
-        if not audit.is_here():
-            return load(cls, *args, **kwargs)
-        asked = kwargs.get("output_loading_info")
-        model, info = sites.caller(frame)[1](
-            load, (cls, *args), {**kwargs, "output_loading_info": True}
-        )
-        audit.tell(checkpoints, lambda: checkpoints.on_pretrained(frame, model, info))
+        reports.clear()
+        result = sites.caller(frame)[1](load, (cls, *args), kwargs)
+        model = result[0] if type(result) is tuple else result
+        report = reports.pop() if reports else {}
+        audit.tell(checkpoints, lambda: checkpoints.on_pretrained(frame, model, report))
         audit.tell(audit.switches, lambda: audit.switches.on_pretrained(frame, model))
-        return (model, info) if asked else model
+        return result
 
     base.from_pretrained = classmethod(from_pretrained)
+    if log:
+        module.log_state_dict_report = functools.wraps(log)(log_and_keep)

@@ -39,7 +39,7 @@ def used_up_in(watcher: Watcher, frame: FrameType) -> Iterator[tuple[FrameType, 
 
 def _variables(frame: FrameType) -> Iterator[tuple[FrameType, str, Any]]:
     for caller in filter(sites.is_users, sites.frames_from(frame)):
-        scope = caller.f_locals
+        scope = sites.variables_of(caller)
         fields = getattr(scope.get("self"), "__dict__", {})
         for name, value in (*scope.items(), *fields.items(), *caller.f_globals.items()):
             yield caller, name, value

@@ -40,13 +40,13 @@ class Decay(Check):
         decayed = [
             g for g in groups if g.get("weight_decay") and any(p.requires_grad for p in g["params"])
         ]
+        # Where only biases and norms train, no parameter is meant to decay.
+        lacks_decay = not decayed and any(p.requires_grad and p.dim() > 1 for p in step.parameters)
         is_stock = type(step.optimizer).__module__.startswith("torch.optim.")
         is_uniform = len({float(group.get("weight_decay") or 0) for group in groups}) == 1
         for number, group in enumerate(groups):
             applied = float(group.get("weight_decay") or 0)
-            asked = (
-                [("weight_decay", applied)] if applied and not decayed and len(groups) > 1 else []
-            )
+            asked = [("weight_decay", applied)] if applied and lacks_decay else []
             if is_stock and is_uniform and group["params"]:
                 strays = ((k, v) for k, v in group.items() if k not in step.optimizer.defaults)
                 asked += [
