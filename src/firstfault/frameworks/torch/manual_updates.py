@@ -77,7 +77,9 @@ class ManualUpdates:
         asked_for = backward and any(ref() is parameter for ref in backward.inputs)
         if parameter.grad is None and not asked_for:
             return False
-        optimizers = self._watcher.updates.ledgers.items()
+        optimizers = list(self._watcher.updates.ledgers.items())
+        if optimizers and not isinstance(parameter, nn.Parameter):
+            return False  # An input that is being searched for, such as an adversarial example.
         return not any(p is parameter for o, _ in optimizers for p in parameters_of(o))
 
     def _begin(self, recorder: Recorder, call: Call, first: Tensor) -> Update:
