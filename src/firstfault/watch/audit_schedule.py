@@ -17,6 +17,11 @@ class AuditSchedule:
         self._next_window = 2 * _FIRST_UPDATES
         self._changes = 0
 
+    @property
+    def is_thorough(self) -> bool:
+        """Every third audit, from the third on, may cost more."""
+        return (self.updates - self._start).bit_length() % 3 == 1
+
     def advance(self, optimizers: int) -> None:
         self.updates += 1
         if self.updates == self._next_window:

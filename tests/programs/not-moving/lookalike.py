@@ -1,5 +1,7 @@
 """Low precision with room to move, a frozen group, and a slow warm-up."""
 
+import copy
+
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -40,5 +42,14 @@ def with_a_group_at_rate_zero():
         update(optimizer, error_of(model))
 
 
+def with_the_weights_put_back_after_each_update():
+    model = network()
+    start, optimizer = copy.deepcopy(model.state_dict()), torch.optim.SGD(model.parameters(), 0.1)
+    for step in range(40):
+        update(optimizer, error_of(model))
+        model.load_state_dict(start)
+
+
+with_the_weights_put_back_after_each_update()
 with_a_large_rate_in_bfloat16()
 with_a_group_at_rate_zero()

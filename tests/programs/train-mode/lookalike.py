@@ -66,6 +66,20 @@ def with_a_teacher_and_a_training_accuracy():
             print((student(x).argmax(dim=1) == labels).sum())
 
 
+def with_two_models_that_step_in_turn():
+    models = [fit(network()), fit(network())]
+    optimizers = [torch.optim.Adam(model.parameters()) for model in models]
+    for step in range(4):
+        (x, labels), (other_x, other_labels) = batch(), batch()
+        late = F.cross_entropy(models[1](other_x), other_labels)
+        early = F.cross_entropy(models[0](x), labels)
+        for optimizer, loss in zip(optimizers, (early, late)):
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+
+
+with_two_models_that_step_in_turn()
 with_monte_carlo_dropout()
 with_only_dropout_switched_on()
 with_statistics_being_recalibrated()

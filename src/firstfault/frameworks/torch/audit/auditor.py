@@ -64,6 +64,7 @@ class Auditor:
         self.last_clearing: Site | None = None
         self.busy: set[int] = set()  # The checks for which a patched call is running.
         self.is_finishing = False
+        self.follows_leak = False  # Its figures are still to come, so every audit needs a flow.
         self.is_due = True
         self.wants_calls = True  # To hear of every model call, and not only of new kinds.
         self.observer: Observer | None = None
@@ -168,7 +169,7 @@ class Auditor:
             habits.contexts.add(context)
         if recorder is not self.recorder or not self._checks:
             return
-        self.wants_calls = self.is_due
+        self.wants_calls = False
         self._each(
             lambda check: check.on_model_call(call, module), [self.switches, self.checkpoints]
         )
@@ -180,6 +181,7 @@ class Auditor:
                 call.grad and self._wants_flow()
             ):
                 self._begin_flow()
+        self.wants_calls |= self.observer is None and self._wants_flow()
 
     def after_call(self, scores: list[Score]) -> None:
         """An outermost call has returned, and the flow has it."""
@@ -244,9 +246,12 @@ class Auditor:
         was_due = self.is_due
         self.schedule.advance(len(self.watcher.updates.ledgers))
         if self.schedule.is_due and self._checks:
-            self.is_due = self.wants_calls = True
+            self.is_due = True
             if not was_due:
-                self._flows_left = max(1, min(len(self.watcher.updates.ledgers), _MOST_OPTIMIZERS))
+                optimizers = max(1, min(len(self.watcher.updates.ledgers), _MOST_OPTIMIZERS))
+                self._flows_left = (
+                    optimizers if self.schedule.is_thorough or self.follows_leak else 0
+                )
             if self._wants_flow():
                 self._begin_flow()
         elif was_due:
@@ -297,6 +302,7 @@ class Auditor:
             self._flows_left -= step is not None
             self._each(lambda check: check.on_flow(observer.flow, step))
             self._drop_flow()
+            self.wants_calls |= self._wants_flow()
 
     def _drop_flow(self) -> None:
         if self.observer:

@@ -37,6 +37,13 @@ class Reading:
     operands: list[Tensor]
     result: Tensor | None
 
+    @property
+    def figure(self) -> float:
+        """For a score: the loss, the mean squared difference, or the share that is equal."""
+        assert self.result is not None
+        result = self.result.float()
+        return abs(float((result.square() if self.node.name == "sub" else result).mean()))
+
 
 class Bench:
     def __init__(self, watcher: Watcher, flow: Flow, goal: Node, also: Iterable[Node] = ()) -> None:

@@ -13,7 +13,7 @@ from torch import Tensor
 from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.audit.check import Check, Step, find_names
 from firstfault.frameworks.torch.audit.experiment import Bench, differs
-from firstfault.frameworks.torch.audit.flow import REARRANGES, Flow, ModelInput, ancestors
+from firstfault.frameworks.torch.audit.flow import REARRANGES, Flow, ModelInput, Node, ancestors
 from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.audit.token_leaks import has_bottleneck
 from firstfault.frameworks.torch.encoding import modules_in
@@ -59,11 +59,7 @@ class FeatureLeaks(Check):
             return
         feeding = ancestors([score.node])
         # A model that samples on the way, such as a conditional VAE, is given its target to encode.
-        if any(
-            (node.function.random and "rand" in node.name) or node.name in ("normal", "normal_")
-            for node in feeding
-            if node.module_ref or node.name.endswith("_like") or node.name == "normal_"
-        ):
+        if any(map(_samples, feeding)):
             return
         calls = {node.call for node in feeding}
         for given in flow.model_inputs:
@@ -116,9 +112,7 @@ class FeatureLeaks(Check):
             return
         self.auditor.checked("leak/label-in-input")
         watch.inputs, watch.targets, watch.next_try = [], [], math.inf
-        shift = (
-            _shift(pairs, inputs.shape[1], targets.shape[1], given.copy.dim()) if pairs else None
-        )
+        shift = _shift(pairs, inputs.shape[1], targets.shape[1]) if pairs else None
         if (
             not pairs
             or not (shift or _is_leak(pairs, given.copy.shape, targets.shape[1]))
@@ -147,7 +141,8 @@ class FeatureLeaks(Check):
             scored_at=score.node.location,
         )
         self._suspects.append((id(models[0]), seen))
-        if not is_learnt(probe) and not shift:
+        self.auditor.follows_leak = not is_learnt(probe) and not shift
+        if self.auditor.follows_leak:
             watch.next_try = max(_FIRST_RETRY, 2 * now - _FIRST_RETRY // 2)
 
     def _is_computed(self, score: Score, given: ModelInput) -> bool:
@@ -162,6 +157,12 @@ class FeatureLeaks(Check):
             elif used & source:
                 source.update(map(id, call.outputs))
         return bool(made)
+
+
+def _samples(node: Node) -> bool:
+    """Noise that a model draws, as opposed to made-up data."""
+    is_random = node.name.startswith(("rand", "normal")) and node.function.random
+    return is_random and bool(node.module_ref or node.name.endswith(("_like", "_")))
 
 
 def _matches(inputs: Tensor, targets: Tensor, is_class: bool) -> list[tuple[int, int]] | None:
@@ -198,9 +199,7 @@ def _is_leak(pairs: list[tuple[int, int]], shape: torch.Size, targets: int) -> b
     )
 
 
-def _shift(
-    pairs: list[tuple[int, int]], features: int, targets: int, dimensions: int
-) -> int | None:
+def _shift(pairs: list[tuple[int, int]], features: int, targets: int) -> int | None:
     """How far the target runs ahead of the input, where it is the same series."""
     shifts = {feature - column for column, feature in pairs}
     is_series = (
@@ -224,18 +223,10 @@ def _probe(
         len(original), -1
     )
     moved = moved[:, column] if is_series and moved.shape[1] > column else moved.any(1)
-    losses = [
-        None
-        if r.result is None
-        else float(
-            (r.result.square() if score.node.name == "sub" else r.result).float().mean().abs()
-        )
-        for r in (before, after)
-    ]
     return Probe(
         tried=int(is_new.sum()),
         depends=int((moved & is_new).sum()),
         bottleneck=is_series and has_bottleneck(before.node, len(original), original.shape[1]),
-        loss=None if is_series else losses[0],
-        honest_loss=None if is_series else losses[1],
+        loss=None if is_series else before.figure,
+        honest_loss=None if is_series else after.figure,
     )

@@ -208,7 +208,7 @@ class ValidationMode(Check):
         is_over = (
             flow.backwards if step else self.auditor.is_finishing and self.auditor.backward_passes
         )
-        if call.grad and not is_over:
+        if call.grad and (not is_over or len(self.watcher.updates.ledgers) > 1):
             return  # Its backward pass may be yet to come.
         self._settled.add((call.site, call.grad))
         is_estimate = any(
@@ -250,9 +250,7 @@ class ValidationMode(Check):
         bench = Bench(self.watcher, flow, score.node)
 
         def figure(evaluating: bool) -> float:
-            result = bench.run(in_eval_mode=lambda _: evaluating)[score.node].result
-            assert result is not None
-            return float((result.square() if score.node.name == "sub" else result).float().mean())
+            return bench.run(in_eval_mode=lambda _: evaluating)[score.node].figure
 
         return bench.conduct(
             "the effect of train mode on an evaluation", lambda: (figure(False), figure(True))

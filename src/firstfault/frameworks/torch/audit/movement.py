@@ -12,6 +12,7 @@ from torch import Tensor
 from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.audit.check import Check, Step, find_names, labels
 from firstfault.frameworks.torch.identity import IdentityMap
+from firstfault.frameworks.torch.ledger import Update
 from firstfault.frameworks.torch.recorder import parameters_of
 from firstfault.frameworks.torch.tape import Call
 from firstfault.observations.ineffective import NeverStepped, StuckParameters
@@ -36,6 +37,26 @@ class _Sample:
     moved: bool = False
     pushes: Tensor | None = None  # How often each element was seen to have a gradient.
     push: Tensor | None = None  # The latest such gradient.
+
+
+@dataclass
+class _Tally:
+    parameter: Tensor
+    pushed: float  # Elements, estimated from the sample.
+    unmoved: float
+    is_stuck: bool
+    typical: float
+    nudge: float
+
+    @property
+    def spacing(self) -> float:
+        limits = torch.finfo(self.parameter.dtype)
+        return float(limits.eps * 2.0 ** math.ceil(math.log2(max(self.typical, limits.tiny)) - 1))
+
+    @property
+    def would_have_moved(self) -> bool:
+        """In a wider type. A gradient that is only rounding noise moves nothing in any."""
+        return self.parameter.dtype in _LOW_PRECISION and 4 * _PATIENCE * self.nudge >= self.spacing
 
 
 @dataclass
@@ -67,12 +88,7 @@ class Movement(Check):
         known, now = self.track(parameter), _sample(parameter)
         if known is None or now is None:
             return False
-        is_comparable = (now.shape, now.dtype, now.device) == (
-            known.first.shape,
-            known.first.dtype,
-            known.first.device,
-        )
-        known.moved = known.moved or not is_comparable or not torch.equal(now, known.first)
+        known.moved = known.moved or not torch.equal(now, known.first.to(now))
         return not known.moved
 
     def after_backward(self, call: Call) -> None:
@@ -98,18 +114,28 @@ class Movement(Check):
                     self.watcher.parameters.learnt.put(parameter, True)
         if course.settled:
             return
-        is_low = any(parameter.dtype in _LOW_PRECISION for parameter in step.parameters)
         pushed = [p for p in step.parameters if step.norms.get(id(p))]
         updates = step.update.step - course.since
-        if not is_low and updates and not all(map(self.is_still, pushed)):
-            course.settled, course.pending = True, None
-            self.auditor.checked("ineffective/not-moving")
-            return
         for parameter in pushed:
             self._note_push(parameter)
         if pushed and updates >= course.next_look:
             course.next_look = updates + updates // 2 + 1 if updates >= _PATIENCE else _PATIENCE
             self._look(step, course, updates)
+
+    def after_update(self, update: Update) -> None:
+        """Right away, since a program may put the weights back before the next update."""
+        course = self._courses.get(update.ledger)
+        if course is None or course.settled:
+            return
+        parameters = (
+            parameters_of(update.optimizer)
+            if update.optimizer
+            else self.watcher.manual.parameters()
+        )
+        is_low = any(parameter.dtype in _LOW_PRECISION for parameter in parameters)
+        if not is_low and not all(self.is_still(p) for p in parameters if self._samples.get(p)):
+            course.settled, course.pending = True, None
+            self.auditor.checked("ineffective/not-moving")
 
     def finish(self) -> None:
         for _, course in self._courses.items():
@@ -139,62 +165,34 @@ class Movement(Check):
     def _look(self, step: Step, course: _Course, updates: int) -> None:
         self.auditor.checked("ineffective/not-moving")
         rate = step.update.record.get("rate")
-        is_warming_up = rate is not None and any(
-            rate > (r.get("rate") or 0) for r in list(step.ledger.history)[-4:-1]
-        )
+        earlier = [record.get("rate") or 0 for record in list(step.ledger.history)[-4:-1]]
+        is_warming_up = rate is not None and rate > min(earlier, default=rate)
         if is_warming_up or (rate == 0 and self.auditor.schedules.drives(step.optimizer)):
             return
         groups: list[Any] = (
             step.optimizer.param_groups if step.optimizer else [{"params": step.parameters}]
         )
-        stuck: list[tuple[Tensor, float, float]] = []
-        pushed = unmoved = counted = 0.0
-        for group in groups:
-            group_rate = float(group.get("lr", math.nan) or 0)
-            for parameter in group["params"] if group_rate or not rate else ():
-                known, now = self._samples.get(parameter), _sample(parameter)
-                if (
-                    not known
-                    or known.pushes is None
-                    or known.push is None
-                    or now is None
-                    or now.shape != known.first.shape
-                ):
-                    continue
-                same, often = now == known.first.to(now), known.pushes >= _LEAST_PUSHES
-                weight = parameter.numel() / len(now)
-                counted += 1
-                pushed += weight * int(often.sum())
-                unmoved += weight * int((same & often).sum())
-                if same.all() and int(often.sum()) >= min(_LEAST_ELEMENTS, len(now)):
-                    nudge = group_rate * (
-                        1.0 if "eps" in group else float(known.push[often].median())
-                    )
-                    stuck.append((parameter, float(now[often].abs().float().median()), nudge))
-        is_all = len(stuck) == counted > 0
-        # A gradient that is only rounding noise would move nothing in any type.
-        stuck = [
-            s
-            for s in stuck
-            if is_all
-            or (s[0].dtype in _LOW_PRECISION and s[2] * _PATIENCE * 4 >= _spacing(s[1], s[0].dtype))
-        ]
-        share = unmoved / pushed if pushed else 0.0
+        moving = [group for group in groups if group.get("lr") or not rate]
+        tallies = [t for group in moving for p in group["params"] if (t := self._tally(p, group))]
+        stuck = [tally for tally in tallies if tally.is_stuck]
+        if len(stuck) < len(tallies):
+            stuck = [tally for tally in stuck if tally.would_have_moved]
+        share = sum(t.unmoved for t in tallies) / (sum(t.pushed for t in tallies) or 1)
         if not stuck and share < 0.5:
             course.settled, course.pending = True, None
             return
-        example, typical, nudge = stuck[0] if stuck else self._typical(step, rate or math.nan)
-        written = self.watcher.parameters.last_write(example)
+        example = stuck[0] if stuck else max(tallies, key=lambda tally: tally.unmoved)
+        written = self.watcher.parameters.last_write(example.parameter)
         course.pending = StuckParameters(
             step=step.update.step,
             updates=updates,
-            names=labels(find_names(), [parameter for parameter, *_ in stuck]),
-            trainable=int(counted),
+            names=labels(find_names(), [tally.parameter for tally in stuck]),
+            trainable=len(tallies),
             share=share,
-            dtype=values.dtype_name(example.dtype),
-            typical=typical,
-            spacing=_spacing(typical, example.dtype),
-            nudge=nudge,
+            dtype=values.dtype_name(example.parameter.dtype),
+            typical=example.typical,
+            spacing=example.spacing,
+            nudge=example.nudge,
             rate=rate,
             cast_at=written.location if written and written.op == "data" else None,
             created_at=step.created_at,
@@ -204,13 +202,24 @@ class Movement(Check):
             self.auditor.say(judge_stuck(course.pending))
             course.settled, course.pending = True, None
 
-    @staticmethod
-    def _typical(step: Step, rate: float) -> tuple[Tensor, float, float]:
-        largest = max((p for p in step.parameters if step.norms.get(id(p))), key=Tensor.numel)
-        sample = _sample(largest)
-        is_adaptive = step.optimizer is not None and "eps" in step.optimizer.defaults
-        nudge = rate if is_adaptive else rate * step.norms[id(largest)] / largest.numel() ** 0.5
-        return largest, 0.0 if sample is None else float(sample.abs().float().median()), nudge
+    def _tally(self, parameter: Tensor, group: dict[str, Any]) -> _Tally | None:
+        known, now = self._samples.get(parameter), _sample(parameter)
+        if known is None or known.pushes is None or known.push is None or now is None:
+            return None
+        often = known.pushes >= _LEAST_PUSHES
+        if now.shape != often.shape or int(often.sum()) < min(_LEAST_ELEMENTS, len(now)):
+            return None
+        same, stride = now == known.first.to(now), parameter.numel() / len(now)
+        # An adaptive optimizer moves each weight by about its rate, whatever the gradient.
+        gradient = 1.0 if "eps" in group else float(known.push[often].median())
+        return _Tally(
+            parameter=parameter,
+            pushed=stride * int(often.sum()),
+            unmoved=stride * int((same & often).sum()),
+            is_stuck=bool(same.all()) and not known.moved,
+            typical=float(now[often].abs().float().median()),
+            nudge=gradient * float(group.get("lr", math.nan) or 0),
+        )
 
 
 def _sample(tensor: Tensor) -> Tensor | None:
@@ -219,8 +228,3 @@ def _sample(tensor: Tensor) -> Tensor | None:
         return None
     stride = local.numel() // _SAMPLED | 1  # Odd, so as not to stay in one column.
     return local.detach().flatten()[::stride].clone()
-
-
-def _spacing(value: float, dtype: torch.dtype) -> float:
-    limits = torch.finfo(dtype)
-    return float(limits.eps * 2.0 ** math.ceil(math.log2(max(value, limits.tiny)) - 1))

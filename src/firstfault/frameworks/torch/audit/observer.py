@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import sys
 import weakref
+from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
@@ -33,7 +34,8 @@ SEQUENCE_LAYERS = (
     nn.TransformerEncoder,
 )
 _MOST_LAYER_CALLS = 256
-_MOST_SCORES = 16
+_MOST_SCORES = 32
+_SCORES_PER_LINE = 4
 
 
 class Observer(TorchFunctionMode):
@@ -44,7 +46,7 @@ class Observer(TorchFunctionMode):
         self._auditor = auditor
         self._recorder = recorder
         self._scores: list[Score] = []
-        self._scores_seen = 0
+        self._scores_at: Counter[tuple[sites.Site | None, str]] = Counter()
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -143,11 +145,16 @@ class Observer(TorchFunctionMode):
     ) -> None:
         with private.without_torch_function():
             node = self.flow.record(function, site, args, kwargs, result)
-            if node.from_model and self._scores_seen < _MOST_SCORES:
+            scored = self._scores_at
+            if (
+                node.from_model
+                and scored[site, node.name] < _SCORES_PER_LINE
+                and len(scored) < _MOST_SCORES
+            ):
                 with private.without_dispatch_modes():
                     if score := score_of(node, args, kwargs):
                         self._scores.append(score)
-                        self._scores_seen += 1
+                        scored[site, node.name] += 1
 
     def _record_whole(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
         modules = [arg for arg in args if isinstance(arg, nn.Module)]

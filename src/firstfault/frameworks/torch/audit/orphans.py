@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.audit.check import Check, Step, find_names, labels
-from firstfault.frameworks.torch.audit.flow import Flow, ancestors
+from firstfault.frameworks.torch.audit.flow import Flow, Node, ancestors
 from firstfault.frameworks.torch.encoding import Ref, modules_in
 from firstfault.frameworks.torch.identity import IdentityMap
 from firstfault.frameworks.torch.provenance import INITIALISER, Deed
@@ -58,41 +58,26 @@ class Orphans(Check):
         if step is None or step.optimizer is None or step.reached is None:
             return
         self.auditor.checked("ineffective/no-optimizer")
-        now, optimised = (
-            self.auditor.schedule.updates,
-            set(map(id, self.auditor.trained_parameters())),
-        )
-        leaves = [
-            leaf
-            for key, leaf in step.reached.items()
-            if key not in optimised
-            and type(leaf) in values.PLAIN
-            and leaf.grad is not None
-            and not self._judged.get(leaf)
-        ]
-        for leaf in leaves[:_MOST_TRACKED]:
-            if self._first_seen.get(leaf) is None:
-                self._first_seen.put(leaf, now)
-                self.auditor.movement.track(leaf)
-        ages = [now - first for leaf in leaves if (first := self._first_seen.get(leaf)) is not None]
+        optimised = set(map(id, self.auditor.trained_parameters()))
+        outside = (leaf for key, leaf in step.reached.items() if key not in optimised)
+        leaves = [p for p in outside if type(p) in values.PLAIN and p.grad is not None]
+        leaves = [leaf for leaf in leaves if not self._judged.get(leaf)][:_MOST_TRACKED]
+        ages = [self._age(leaf) for leaf in leaves]
         if max(ages, default=0) < _FEWEST_UPDATES:
             if any(isinstance(leaf, nn.Parameter) for leaf in leaves):
                 self.auditor.look_again()
             return
-        for leaf in leaves:
+        known = [leaf for leaf, age in zip(leaves, ages, strict=True) if age]
+        for leaf in known:
             self._judged.put(leaf, True)
-        still = [
-            p
-            for p, age in zip(leaves, ages, strict=False)
-            if age and self.auditor.movement.is_still(p)
-        ]
-        if still and (seen := self._examine(flow, step, still)):
-            pending = _Pending(seen[0], [weakref.ref(p) for p in seen[1]], now - max(ages))
-            self._pending.append(pending)
-            if seen[0].neglect not in (Neglect.LEFT_OUT, Neglect.UNKNOWN):
+        still = list(filter(self.auditor.movement.is_still, known))
+        if still and (found := self._examine(flow, step, still)):
+            seen, chosen = found
+            since = self.auditor.schedule.updates - max(ages)
+            self._pending.append(pending := _Pending(seen, [*map(weakref.ref, chosen)], since))
+            if seen.neglect not in (Neglect.LEFT_OUT, Neglect.UNKNOWN):
                 self._conclude(pending)
-            else:
-                self._confirm(pending)
+            elif self._confirm(pending):
                 self.auditor.schedule.stay()
 
     def finish(self) -> None:
@@ -122,6 +107,13 @@ class Orphans(Check):
             self._pending.remove(pending)
             self.auditor.say(judge_orphans(pending.seen))
 
+    def _age(self, leaf: Tensor) -> int:
+        now, first = self.auditor.schedule.updates, self._first_seen.get(leaf)
+        if first is None:
+            first = self._first_seen.put(leaf, now)
+            self.auditor.movement.track(leaf)
+        return now - first
+
     def _examine(
         self, flow: Flow, step: Step, orphans: list[Tensor]
     ) -> tuple[OrphanedParameters, list[Tensor]] | None:
@@ -130,32 +122,25 @@ class Orphans(Check):
         orphans = [p for p in orphans if isinstance(p, nn.Parameter) or names.tensor(p)]
         if not orphans:
             return None
-        order = {
-            id(p): n
-            for n, p in enumerate(p for m in names.modules for p in m.parameters(recurse=False))
-        }
-        orphans.sort(key=lambda orphan: order.get(id(orphan), -1))
-        own = set(map(id, step.parameters))
-        trained = [m for m in names.modules if any(id(p) in own for p in m.parameters())]
-        beside = {id(p) for module in trained for p in module.parameters()}
-        holders = _holders(flow, orphans, own)
-        targets = _only_in_targets(flow, orphans)
+        own, built = set(map(id, step.parameters)), step.ledger.created_as
+        families = (set(map(id, module.parameters())) for module in names.modules)
+        beside = set[int]().union(*(family for family in families if family & own))
+        holders, targets = _holders(flow, orphans, own), _only_in_targets(flow)
+        trains_none = not any(
+            id(p) in (step.reached or {}) for p in self.auditor.trained_parameters()
+        )
         kinds: dict[Neglect, list[tuple[Tensor, Deed | None]]] = {}
-        for orphan in orphans:
+        for orphan in sorted(orphans, key=lambda parameter: names.label(parameter) or ""):
             named, unfreezing = names.tensor(orphan), provenance.unfreezing(orphan)
-            birth = provenance.birth(named.module, named.attribute) if named else None
-            event, is_untrained = birth, self._is_untrained(orphan, birth, names)
-            if not any(step.norms.values()) and not any(
-                id(p) in (step.reached or {}) for p in self.auditor.trained_parameters()
-            ):
+            event = birth = provenance.birth(named.module, named.attribute) if named else None
+            is_untrained = self._is_untrained(orphan, birth, names)
+            if trains_none and not any(step.norms.values()):
                 neglect = Neglect.OTHER_MODEL
-            elif id(orphan) in beside and birth and birth.time > step.ledger.created_as:
+            elif id(orphan) in beside and birth and birth.time > built:
                 neglect = Neglect.CREATED_LATER
-            elif id(orphan) in beside and unfreezing and unfreezing.time > step.ledger.created_as:
+            elif id(orphan) in beside and unfreezing and unfreezing.time > built:
                 neglect, event = Neglect.UNFROZEN_LATER, unfreezing
-            elif id(orphan) in holders and (
-                is_untrained or (birth is None and not isinstance(orphan, nn.Parameter))
-            ):
+            elif id(orphan) in holders and (is_untrained or not isinstance(orphan, nn.Parameter)):
                 neglect = Neglect.UNREGISTERED
             elif is_untrained and id(orphan) not in targets:
                 neglect = Neglect.LEFT_OUT
@@ -207,17 +192,13 @@ def _holders(flow: Flow, orphans: list[Tensor], own: set[int]) -> dict[int, nn.M
     return found
 
 
-def _only_in_targets(flow: Flow, orphans: list[Tensor]) -> set[int]:
+def _only_in_targets(flow: Flow) -> set[int]:
     """A teacher that was not put under `no_grad` costs time, and nothing else."""
-    losses = [
-        n for n in flow.nodes if (n.function.is_loss or n.name == "sub") and len(n.inputs) > 1
-    ]
-    losses = [
-        n
-        for n in losses
-        if (n.inputs[0].live and n.inputs[1].live and n.module_ref is None) or n.function.is_loss
-    ]
-    first, second = (ancestors(n.inputs[side].node for n in losses) for side in (0, 1))
-    return {id(e.ref()) for node in second - first for e in node.inputs if e.parameter} & set(
-        map(id, orphans)
-    )
+
+    def compares(node: Node) -> bool:
+        is_difference = node.name == "sub" and node.module_ref is None
+        return node.function.is_loss or (is_difference and all(e.live for e in node.inputs))
+
+    losses = [node for node in flow.nodes if len(node.inputs) > 1 and compares(node)]
+    first, second = (ancestors(node.inputs[side].node for node in losses) for side in (0, 1))
+    return {id(edge.ref()) for node in second - first for edge in node.inputs if edge.parameter}

@@ -2,12 +2,8 @@
 
 from __future__ import annotations
 
-import functools
-import math
-import time
 import weakref
 from collections import Counter
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -15,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from torch.optim import lr_scheduler
 
 from firstfault.frameworks.torch import private
+from firstfault.frameworks.torch.audit import schedule_shapes
 from firstfault.frameworks.torch.audit.check import Check, Step
 from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.identity import IdentityMap
@@ -26,15 +23,13 @@ from firstfault.rules.ineffective.schedules import (
     judge_schedule,
     judge_unread_rate,
 )
-from firstfault.watch import isolation, sites
+from firstfault.watch import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor
 
 _MOST_SCHEDULES = 64
 _COLLAPSED = 1e-4
-_LONGEST_PROBE = 200_000
-_PROBE_SECONDS = 0.25
 _IDLE_UPDATES = 8
 _DECAYS = (lr_scheduler.StepLR, lr_scheduler.MultiStepLR, lr_scheduler.ExponentialLR)
 _RATE_NAMES = ("lr", "learning_rate")
@@ -56,7 +51,7 @@ class _Record:
     site: sites.Site | None = None
     tenth_since: int | None = None
     collapsed_since: int | None = None
-    last: tuple[int, int, Counter[Any]] | None = None  # Update, batch and epochs when last at work.
+    last: tuple[int, Counter[Any]] | None = None  # Batches and epochs, when last at work.
     idle_since: tuple[int, int, int] = (0, 0, 0)  # Its updates, its steps and all updates.
     probed: bool = False
     said: bool = False
@@ -85,7 +80,7 @@ class Schedules(Check):
             return
         parts = [self._by_scheduler.get(part) for part in private.parts_of_schedule(scheduler)[0]]
         self._records = [r for r in self._records if r not in parts][-_MOST_SCHEDULES:]
-        horizon, warm_up = _course(scheduler)
+        horizon, warm_up = schedule_shapes.from_settings(scheduler)
         groups = optimizer.param_groups
         run = ScheduleRun(
             kind=type(scheduler).__name__,
@@ -133,27 +128,25 @@ class Schedules(Check):
         if record.idle_since[0] != record.ledger.step:
             record.idle_since = (record.ledger.step, record.steps, self.auditor.schedule.updates)
             record.last = (
-                record.ledger.step,
                 self.auditor.backward_passes,
                 self.auditor.epochs.counts.copy(),
             )
         if record.steps & (record.steps - 1) == 0:
             record.site = sites.user_site(frame)
-            # A schedule that is told its position, or that has been resumed, counts in its own way.
-            if (
-                args[1:]
-                or kwargs.get("epoch") is not None
-                or getattr(args[0], "last_epoch", 0) > record.steps + 1
-            ):
-                record.counts_steps &= isinstance(args[0], lr_scheduler.ReduceLROnPlateau)
-            batches = self.auditor.backward_passes - record.first_batch
-            if (
-                not record.probed
-                and updates
-                and (batches >= 2 * record.steps or record.steps >= 2 * updates + 1)
-            ):
-                self._probe(record, args[0])
-            self._judge(record, finished=False)
+            self._review(record, args[0], is_told=bool(args[1:]) or kwargs.get("epoch") is not None)
+
+    def _review(self, record: _Record, scheduler: Any, *, is_told: bool) -> None:
+        # One that is told its position, or that has been resumed, counts in its own way.
+        if is_told or getattr(scheduler, "last_epoch", 0) > record.steps + 1:
+            record.counts_steps &= isinstance(scheduler, lr_scheduler.ReduceLROnPlateau)
+        updates = record.ledger.step - record.first_update
+        batches = self.auditor.backward_passes - record.first_batch
+        is_out_of_step = updates and (batches >= 2 * record.steps or record.steps > 2 * updates)
+        if is_out_of_step and record.run.horizon is None and not record.probed:
+            record.probed = True
+            if shape := schedule_shapes.from_function(self.watcher.process, scheduler):
+                record.run = replace(record.run, horizon=shape[0], warm_up=shape[1])
+        self._judge(record, finished=False)
 
     def before_update(self, step: Step) -> None:
         self._updated_at.put(step.ledger, step.update.site)
@@ -188,10 +181,10 @@ class Schedules(Check):
         ):
             return
         is_current = ledger is self.watcher.updates.latest
-        _, batches, counts = (
+        batches, counts = (
             record.last
             if record.last and not is_current
-            else (0, self.auditor.backward_passes, epochs.counts)
+            else (self.auditor.backward_passes, epochs.counts)
         )
         rates = {
             entry.get("rate") for entry in ledger.history if entry["step"] >= record.first_update
@@ -279,23 +272,6 @@ class Schedules(Check):
                     )
                 )
 
-    def _probe(self, record: _Record, scheduler: Any) -> None:
-        """A function of the user's may have effects, so it is called only in a fork."""
-        record.probed = True
-        factors = getattr(scheduler, "lr_lambdas", None)
-        if (
-            isinstance(scheduler, lr_scheduler.LambdaLR)
-            and factors
-            and record.run.horizon is None
-            and isolation.can_fork()
-        ):
-            with suppress(isolation.IsolationError):
-                work = functools.partial(_follow, factors[0])
-                horizon, warm_up = isolation.in_fork(
-                    self.watcher.process, work, 20 * _PROBE_SECONDS
-                )
-                record.run = replace(record.run, horizon=horizon, warm_up=warm_up)
-
 
 def _rate(optimizer: Any) -> float | None:
     rates = [group.get("lr") for group in optimizer.param_groups] if optimizer else []
@@ -308,37 +284,3 @@ def _since(since: int | None, now: int, holds: bool) -> int | None:
 
 def _shares_groups(one: Any, other: Any) -> bool:
     return bool(one and other) and any(a is b for a in one.param_groups for b in other.param_groups)
-
-
-def _course(scheduler: Any) -> tuple[int | None, int | None]:
-    """The steps at which it ends, and at which its warm-up does."""
-    state, (parts, switches) = vars(scheduler), private.parts_of_schedule(scheduler)
-    if parts and switches:
-        last = _course(parts[-1])[0]
-        return last and switches[-1] + last, _course(parts[0])[1]
-    if isinstance(scheduler, lr_scheduler.LinearLR) and state["start_factor"] < state["end_factor"]:
-        return None, state["total_iters"]
-    if isinstance(scheduler, lr_scheduler.ConstantLR):
-        return None, None
-    settings = getattr(next(iter(state.get("lr_lambdas", ())), None), "keywords", {})
-    ends = [state.get(name) for name in ("T_max", "total_steps", "total_iters")]
-    ends += [settings.get("num_training_steps"), max(state.get("milestones") or [None])]
-    horizon = next(
-        (int(end) for end in ends if isinstance(end, int | float) and 0 < end < math.inf), None
-    )
-    return horizon, settings.get("num_warmup_steps") or None
-
-
-def _follow(factor: Any) -> tuple[int | None, int | None]:
-    """The same, for a function from the step to a factor."""
-    deadline, curve = time.monotonic() + _PROBE_SECONDS, [float(factor(0))]
-    peak = 0
-    with suppress(Exception):
-        while len(curve) < _LONGEST_PROBE and time.monotonic() < deadline:
-            value, last = float(factor(len(curve))), len(curve) - 1
-            if value > curve[peak] and peak == last:
-                peak = last + 1
-            elif curve[last] < curve[peak] and (curve[last] <= 0 or value > curve[last]):
-                return last, peak or None
-            curve.append(value)
-    return None, peak if 0 < peak < len(curve) - 1 else None

@@ -121,7 +121,8 @@ class TokenLeaks(Check):
                 model, revised := replace(earlier, probe=seen.probe, probed_at=seen.step)
             )
             self.auditor.say(judge_tokens(revised), revised=True)
-        if not is_learnt(seen.probe):
+        self.auditor.follows_leak = not is_learnt(seen.probe)
+        if self.auditor.follows_leak:
             watch.next_try = max(
                 _FIRST_RETRY, 2 * self.auditor.schedule.updates - _FIRST_RETRY // 2
             )
