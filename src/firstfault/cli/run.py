@@ -24,6 +24,10 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--python", metavar="PATH", help="interpreter for SCRIPT or MODULE")
     add("--fail-on", choices=["error", "warning"], help="exit 1, not 0, on such a finding")
     add("--ignore", metavar="RULE", action="append", default=[], help="silence a rule or a family")
+    add("--progress", action="store_true", help="print the average loss as the run goes")
+    add("--checkpoint-dir", metavar="DIR", type=Path, help="save the program's state here")
+    add("--checkpoint-every", metavar="epoch|N", type=_interval, help="or every N updates (epoch)")
+    add("--keep", metavar="K", type=_count, help="keep only the last K checkpoints (all)")
     add("--deep", dest="deep_from", action="store_const", const=0, help="check every operation")
     add("--deep-from", metavar="STEP", type=_step, help="check every operation from STEP on")
     add("--like-cuda", action="store_true", help="use the CUDA index guard and checks on the CPU")
@@ -37,6 +41,10 @@ def execute(options: argparse.Namespace) -> int:
     silencer = silencing.Silencer(project.ignored | silencing.rule_ids(options.ignore, "--ignore"))
     for script in (word for word in command if word.endswith(".py")):
         silencing.comments_in(script)  # A misspelt rule is best heard of before the run.
+    if options.checkpoint_dir:
+        output_folder.prepare_for_checkpoints(options.checkpoint_dir)
+    elif options.checkpoint_every or options.keep:
+        raise UsageError("--checkpoint-every and --keep need --checkpoint-dir")
     folder = output_folder.prepare(options.out)
     terminal = Terminal(stderr=True)
     result = run(
@@ -46,11 +54,16 @@ def execute(options: argparse.Namespace) -> int:
             like_cuda=options.like_cuda,
             fail_on=Severity(options.fail_on) if options.fail_on else project.fail_on,
             silencer=silencer,
+            out=folder,
+            progress=options.progress,
+            checkpoint_dir=options.checkpoint_dir,
+            checkpoint_every=None
+            if options.checkpoint_every == "epoch"
+            else options.checkpoint_every,
+            keep=options.keep,
         ),
         on_finding=terminal.show_finding,
-        on_detached=lambda error: terminal.say(
-            f"a fault of our own ({error}) ended the watching; the program goes on"
-        ),
+        on_message=terminal.say,
     )
     for mistake in silencer.mistakes:
         terminal.say(f"error: {mistake}")
@@ -77,6 +90,16 @@ def _step(text: str) -> int:
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a step; steps count from 0")
     return int(text)
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
+    return int(text)
+
+
+def _interval(text: str) -> int | str:
+    return text if text == "epoch" else _count(text)
 
 
 def _store(report: Report, folder: Path) -> str:

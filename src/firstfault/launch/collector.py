@@ -47,11 +47,11 @@ class Collector:
         self,
         folder: Path,
         on_finding: Callable[[Finding], None],
-        on_detached: Callable[[str], None],
+        on_message: Callable[[str], None],
     ) -> None:
         self._folder = folder
         self._on_finding = on_finding
-        self._on_detached = on_detached
+        self._on_message = on_message
         self._live: dict[str, ProcessRecord] = {}
         # Loaders start new workers every epoch, so a long run has no end of processes.
         self._departed: deque[ProcessRecord] = deque(maxlen=_DEPARTED_KEPT)
@@ -146,7 +146,13 @@ class Collector:
                 self.gaps.append(event["text"])
             case "detached" if self.detached is None:
                 self.detached = event
-                self._on_detached(event["error"])
+                self._on_message(
+                    f"a fault of our own ({event['error']}) ended the watching; the program goes on"
+                )
+            case "message":
+                self._on_message(event["text"])
+            case "progress":
+                self._on_message(_progress(**event))
             case "exception":
                 record.exception = event
             case "child-killed":
@@ -177,6 +183,20 @@ class Collector:
         for path in (*(stem + suffix for suffix in _SUFFIXES), native, native + FRAMES_SUFFIX):
             with suppress(OSError):
                 os.unlink(path)
+
+
+def _progress(
+    step: int,
+    epoch: int | None,
+    optimizer: int | None,
+    window: int,
+    running_average: float,
+    epoch_average: float | None,
+) -> str:
+    counts = {"optimizer": optimizer, "epoch": epoch, "step": step}
+    place = ", ".join(f"{name} {count}" for name, count in counts.items() if count is not None)
+    in_epoch = "" if epoch_average is None else f", {epoch_average:.4g} in this epoch"
+    return f"{place}: average loss {running_average:.4g} in the last {window} steps{in_epoch}"
 
 
 def _contents(path: str, offset: int = 0) -> bytes:

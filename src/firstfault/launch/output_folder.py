@@ -1,4 +1,4 @@
-"""The folder that gets the report."""
+"""The folders that get the report and the checkpoints."""
 
 from __future__ import annotations
 
@@ -9,12 +9,26 @@ from pathlib import Path
 
 from firstfault.errors import UsageError
 from firstfault.findings.report import FILE_NAME
+from firstfault.storage.checkpoint_folder import ENTRY
 
 DEFAULT_PARENT = Path(".firstfault")
 
 
 def prepare(chosen: Path | None) -> Path:
-    """Fail now, and not after a week's run, if the report could not be written."""
+    folder = _writable(chosen, "--out")
+    if (folder / FILE_NAME).exists():
+        raise UsageError(f"{folder} already holds a report; move it or choose another --out")
+    return folder
+
+
+def prepare_for_checkpoints(folder: Path) -> None:
+    """Each run counts from its own start, so its entries would mingle with an earlier one's."""
+    if any(ENTRY.fullmatch(path.name) for path in _writable(folder, "--checkpoint-dir").iterdir()):
+        raise UsageError(f"{folder} already holds checkpoints; choose another --checkpoint-dir")
+
+
+def _writable(chosen: Path | None, option: str) -> Path:
+    """Fail now, and not after a week's run."""
     try:
         folder = chosen or _new_folder()
         folder.mkdir(parents=True, exist_ok=True)
@@ -24,9 +38,7 @@ def prepare(chosen: Path | None) -> Path:
     except OSError as error:
         reason = "it is a file" if isinstance(error, FileExistsError) else error.strerror
         where = chosen or DEFAULT_PARENT
-        raise UsageError(f"cannot write to {where}: {reason}; choose another --out") from None
-    if (folder / FILE_NAME).exists():
-        raise UsageError(f"{folder} already holds a report; move it or choose another --out")
+        raise UsageError(f"cannot write to {where}: {reason}; choose another {option}") from None
     return folder
 
 

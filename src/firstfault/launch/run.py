@@ -36,6 +36,11 @@ class Options:
     deep_from: int | None = None
     like_cuda: bool = False
     fail_on: Severity | None = None
+    out: Path | None = None
+    progress: bool = False
+    checkpoint_dir: Path | None = None
+    checkpoint_every: int | None = None
+    keep: int | None = None
     silencer: Silencer = field(default_factory=lambda: Silencer(frozenset()))
 
 
@@ -49,7 +54,7 @@ def run(
     command: Sequence[str],
     options: Options,
     on_finding: Callable[[Finding], None],
-    on_detached: Callable[[str], None],
+    on_message: Callable[[str], None],
 ) -> Result:
     silencer = options.silencer
 
@@ -68,9 +73,20 @@ def run(
         raise UsageError(f"no temporary folder can be made ({error}); set TMPDIR") from None
     with scratch as folder:
         settings = Settings(
-            folder, os.getcwd(), options.deep_from, options.like_cuda, sorted(silencer.ignored)
+            events=folder,
+            root=os.getcwd(),
+            deep_from=options.deep_from,
+            like_cuda=options.like_cuda,
+            ignored=sorted(silencer.ignored),
+            out=os.path.abspath(options.out) if options.out else None,
+            progress=options.progress,
+            checkpoint_dir=os.path.abspath(options.checkpoint_dir)
+            if options.checkpoint_dir
+            else None,
+            checkpoint_every=options.checkpoint_every,
+            keep=options.keep,
         )
-        collector = Collector(Path(folder), show, on_detached)
+        collector = Collector(Path(folder), show, on_message)
         ending = _supervise(command, settings, collector)
     crashes = [
         *map(judge_death, deaths.deaths(collector, ending)),

@@ -32,7 +32,7 @@ def finding_lines(finding: Finding, width: int) -> Iterator[Line]:
         yield from _labelled(str(finding.evidence.get("table_title", "history")), table)
     if finding.fix:
         yield []
-        yield from _section("fix", _fix_text(finding.fix), width)
+        yield from _section("fix", fix_text(finding.fix), width)
     yield []
     if finding.aftermath:
         yield from _section("then", finding.aftermath, width)
@@ -94,7 +94,7 @@ def _window(location: Location, room: int) -> tuple[str, int, int]:
     return text, start, max(start + 1, min(end, len(text)))
 
 
-def _fix_text(fix: Fix) -> str:
+def fix_text(fix: Fix) -> str:
     ends_in_code = fix.text.rpartition("\n")[2].startswith(" ")
     return fix.text + ("\n" if ends_in_code else " ") + _VERDICTS[fix.verified]
 

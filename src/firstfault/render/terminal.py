@@ -15,6 +15,11 @@ _WIDEST, _NARROWEST = 100, 60
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
 
 
+def printable(text: str) -> str:
+    """One line, with nothing in it that moves a cursor or reorders what is shown."""
+    return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+
+
 class Terminal:
     def __init__(self, *, stderr: bool) -> None:
         self._stream = sys.stderr if stderr else sys.stdout
@@ -24,7 +29,7 @@ class Terminal:
         self._print([[("firstfault: ", "bold"), (text, "")]])
 
     def write(self, text: str) -> None:
-        self._print([(line, "")] for line in text.splitlines())
+        self._print([(line, "")] for line in text.split("\n"))
 
     def show_finding(self, finding: Finding) -> None:
         width = _WIDEST
@@ -55,6 +60,6 @@ class Terminal:
         Console(file=self._stream).print(text, soft_wrap=True)
 
     def _printable(self, text: str) -> str:
-        text = _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
+        text = printable(text)
         encoding = self._stream.encoding or "utf-8"
         return text.encode(encoding, "backslashreplace").decode(encoding)

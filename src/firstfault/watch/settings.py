@@ -16,6 +16,11 @@ class Settings(NamedTuple):
     deep_from: int | None = None
     like_cuda: bool = False
     ignored: Sequence[str] = ()  # Rules whose checks need not run.
+    out: str | None = None
+    progress: bool = False
+    checkpoint_dir: str | None = None
+    checkpoint_every: int | None = None  # Updates; None for every epoch.
+    keep: int | None = None
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

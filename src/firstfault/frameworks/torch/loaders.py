@@ -9,6 +9,7 @@ import weakref
 from collections import deque
 from contextlib import suppress
 from dataclasses import dataclass
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor
@@ -30,6 +31,7 @@ from firstfault.observations.common import Sample, Shape
 from firstfault.watch import sites
 
 if TYPE_CHECKING:
+    from firstfault.frameworks.torch.epochs import Epoch
     from firstfault.frameworks.torch.watcher import Watcher
 
 __tracebackhide__ = True  # For pytest.
@@ -54,11 +56,13 @@ class Feed:
         self.collate = loader.collate_fn
         self.batched = loader.batch_sampler is not None
         self.dataset_name = type(dataset).__name__
-        self.knows_indices = not isinstance(dataset, IterableDataset) and loader.in_order
+        # Asking an iterable data set for its length makes the loader check it, and warn.
+        self.is_sized = not isinstance(dataset, IterableDataset)
+        self.knows_indices = self.is_sized and loader.in_order
         self.shuffles = _shuffles(loader)
         self.workers: int = loader.num_workers
         self.base_seed: int | None = None  # Tells this pass's workers from others.
-        self.epoch: Any = None  # The auditor's record of this pass.
+        self.epoch: Epoch | None = None
         self.created_at = loader_sites.get(loader)
         self.requested: deque[Any] = deque(maxlen=_MOST_PREFETCHED)
 
@@ -125,6 +129,13 @@ def _shuffles(loader: Any) -> bool:
     return False
 
 
+def _is_users_loop(frame: FrameType) -> bool:
+    """Directly, or through a progress bar."""
+    if frame.f_globals.get("__name__", "").startswith("tqdm") and frame.f_back:
+        frame = frame.f_back
+    return sites.is_users(frame)
+
+
 def _plain(index: Any) -> int | str:
     return int(index) if isinstance(index, Tensor) and index.numel() == 1 else repr(index)[:60]
 
@@ -177,7 +188,7 @@ def install(watcher: Watcher) -> None:
         refs = [weakref.ref(tensor) for tensor in values.tensors_in(batch)]
         site = sites.user_site(sys._getframe())
         watcher.batches.append(Batch(feed, indices, refs, site, id(error) if error else None))
-        watcher.audit.epochs.on_batch(watcher.batches[-1])
+        watcher.epochs.on_batch(watcher.batches[-1])
 
     @functools.wraps(next_batch)
     def __next__(self: Any) -> Any:
@@ -189,6 +200,11 @@ def install(watcher: Watcher) -> None:
             try:
                 batch = next_batch(self)
             except StopIteration:
+                with shield:
+                    if watcher.active and (feed := getattr(self, _FEED, None)):
+                        watcher.epochs.on_end_of(
+                            feed, in_users_loop=_is_users_loop(sys._getframe(1))
+                        )
                 raise
             except Exception as error:
                 with shield:

@@ -132,6 +132,8 @@ def _record(recorder: Recorder, update: Update, loss: float, norm: float | None)
     record = update.record
     if not record:
         update.ledger.history.append(record)
+        watcher = recorder.watcher
+        watcher.metrics.rows.append((update.ledger.created_as, watcher.epochs.number, record))
     record["step"] = update.step
     record["loss"] = loss if recorder.losses else None
     record["gradient_norm"] = norm

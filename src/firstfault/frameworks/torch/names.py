@@ -37,7 +37,7 @@ class Names:
         self.modules: list[nn.Module] = self.instances(nn.Module)
         self._paths: dict[int, str] = {}
         self._tensors: dict[int, list[Named]] = {}
-        for root in self._roots():
+        for root in self.roots():
             self._index(root)
 
     def instances(self, kind: type) -> list[Any]:
@@ -72,7 +72,7 @@ class Names:
         named = self.tensor(tensor)
         return named.name if named else self.variable(tensor)
 
-    def _roots(self) -> list[nn.Module]:
+    def roots(self) -> list[nn.Module]:
         """Those with a variable first, then the largest. Wrappers add nothing to a name."""
         parents = [module for module in self.modules if private.wrapped_by(module) is None]
         children = {

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import threading
 import weakref
 from collections import deque
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.audit.auditor import Auditor
+from firstfault.frameworks.torch.epochs import Epochs
 from firstfault.frameworks.torch.identity import IdentityMap
 from firstfault.frameworks.torch.index_guard import IndexGuard
 from firstfault.frameworks.torch.loaders import RECENT_BATCHES, Batch
@@ -21,10 +23,12 @@ from firstfault.frameworks.torch.manual_updates import ManualUpdates
 from firstfault.frameworks.torch.module_habits import Habits
 from firstfault.frameworks.torch.provenance import Provenance
 from firstfault.frameworks.torch.recorder import Recorder
+from firstfault.frameworks.torch.saver import Saver
 from firstfault.frameworks.torch.set_up import SetUp
 from firstfault.frameworks.torch.suspicions import Suspicions
 from firstfault.frameworks.torch.tape import Call
 from firstfault.frameworks.torch.updates import Updates
+from firstfault.storage.metrics import Metrics
 from firstfault.watch import pulse
 from firstfault.watch.numpy_errors import ShownWarnings
 from firstfault.watch.process import Process
@@ -70,6 +74,9 @@ class Watcher:
         self.recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
         self.local = _PerThread(self)
         self.audit = Auditor(self)
+        self.epochs = Epochs(self)
+        self.metrics = self._new_metrics()
+        self.saver = Saver(self)
         self.compiled = False
         self._cuda_seen = False
         self._sample_at_call = 0
@@ -118,6 +125,7 @@ class Watcher:
         self.manual.forget_tensors()
         self.suspicions.forget_tensors()
         self.audit.forget_tensors()
+        self.saver.forget_tensors()
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -159,6 +167,9 @@ class Watcher:
     def end_step(self, recorder: Recorder) -> None:
         self.suspicions.settle_probes(recorder)
         recorder.end_step()
+        self.metrics.after_update()
+        if self.saver.every:
+            self.saver.after_update(self.process.pulse.updates)
         if self.process.settings.deep_from is not None:
             self.consider_deep()
 
@@ -229,10 +240,17 @@ class Watcher:
             with self.aside():
                 examine(self, error)
 
+    def _new_metrics(self) -> Metrics:
+        settings, send = self.process.settings, self.process.channel.send
+        return Metrics(
+            settings.out, functools.partial(send, "progress") if settings.progress else None
+        )
+
     def _after_fork(self) -> None:
         self.forget_tensors()
         self.verdicts = Verdicts(self.process)
         self.audit.after_fork()
+        self.epochs, self.metrics, self.saver = Epochs(self), self._new_metrics(), Saver(self)
 
     def _finish(self) -> None:
         if not self.active:
@@ -243,6 +261,10 @@ class Watcher:
             self.suspicions.settle_probes(self.local.recorder)
             self.audit.finish(ended_well=not self.process.failed)
         self.verdicts.finish()
+        if not (self.verdicts.stopped or self.process.failed):
+            self.epochs.settle()
+        self.metrics.flush(showing=True)
+        self.saver.finish()
         if self.compiled and self.updates.has_unseen_steps():
             self.process.gap("updates made inside compiled code")
         first = self.process.settings.deep_from

@@ -17,7 +17,6 @@ from firstfault.frameworks.torch.audit.batch_axis import BatchAxis
 from firstfault.frameworks.torch.audit.check import Check, Step, gradient_norms
 from firstfault.frameworks.torch.audit.checkpoints import Checkpoints
 from firstfault.frameworks.torch.audit.clipping import Clipping
-from firstfault.frameworks.torch.audit.epochs import Epochs
 from firstfault.frameworks.torch.audit.feature_leaks import FeatureLeaks
 from firstfault.frameworks.torch.audit.gradient_paths import GradientPaths
 from firstfault.frameworks.torch.audit.losses import Broadcasts, Probabilities
@@ -58,7 +57,6 @@ class Auditor:
         self.recorder = watcher.local.recorder
         self.shield = _Shield(self)
         self.schedule = AuditSchedule()
-        self.epochs = Epochs(self)
         self.backward_passes = 0
         self.last_backward: Site | None = None
         self.last_clearing: Site | None = None

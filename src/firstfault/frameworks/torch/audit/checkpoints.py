@@ -50,6 +50,7 @@ class Checkpoints(Check):
         self._loads_itself = False
 
     def before_load(self, frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
+        self.watcher.epochs.settle()  # The epoch's weights are about to be replaced.
         state = args[1] if len(args) > 1 else kwargs.get("state_dict")
         is_direct = sites.is_users(frame) and isinstance(state, Mapping)
         self._loads_itself = is_direct and self._is_own(dict(args[0].named_parameters()), state)

@@ -104,7 +104,7 @@ class Schedules(Check):
             ledger=ledger,
             first_update=ledger.step,
             first_batch=self.auditor.backward_passes,
-            first_epochs=self.auditor.epochs.counts.copy(),
+            first_epochs=self.watcher.epochs.counts.copy(),
             time=self.watcher.parameters.tick(),
             counts_steps=type(scheduler).step.__module__.startswith("torch.optim."),
             rate=rate,
@@ -129,7 +129,7 @@ class Schedules(Check):
             record.idle_since = (record.ledger.step, record.steps, self.auditor.schedule.updates)
             record.last = (
                 self.auditor.backward_passes,
-                self.auditor.epochs.counts.copy(),
+                self.watcher.epochs.counts.copy(),
             )
         if record.steps & (record.steps - 1) == 0:
             record.site = sites.user_site(frame)
@@ -172,7 +172,7 @@ class Schedules(Check):
         self.auditor.checked("ineffective/schedule")
         misdirected = self._misdirected(record, finished)
         record.said = self.auditor.say(judge_misdirected(misdirected) if misdirected else None)
-        ledger, epochs = record.ledger, self.auditor.epochs
+        ledger, epochs = record.ledger, self.watcher.epochs
         others = [r for r in self._records if r is not record and r.ledger is ledger]
         if (
             record.said

@@ -17,7 +17,7 @@ from firstfault.watch import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor
-    from firstfault.frameworks.torch.audit.epochs import Epoch
+    from firstfault.frameworks.torch.epochs import Epoch
     from firstfault.frameworks.torch.loaders import Batch
 
 _EPOCHS_EXAMINED = 4

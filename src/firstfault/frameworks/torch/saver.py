@@ -1,0 +1,183 @@
+"""--checkpoint-dir: save the models, optimizers and random state of a program that does not."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import json
+import os
+import random
+import re
+import sys
+import weakref
+from collections.abc import Callable, Mapping
+from typing import TYPE_CHECKING, Any, BinaryIO
+
+import torch
+from torch import Tensor, nn
+
+from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.encoding import Ref
+from firstfault.storage.checkpoint_folder import FORMAT, CheckpointFolder
+from firstfault.storage.tensor_file import DTYPES, Entry, write_tensors
+from firstfault.watch import sites
+from firstfault.watch.process import raised_by_signal_handler
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.watcher import Watcher
+
+
+class Unsavable(Exception):
+    """State that a safetensors file cannot hold."""
+
+
+class Saver:
+    def __init__(self, watcher: Watcher) -> None:
+        settings = watcher.process.settings
+        self._watcher = watcher
+        self._folder = None
+        if settings.checkpoint_dir and os.environ.get("RANK", "0") == "0":
+            self._folder = CheckpointFolder(settings.checkpoint_dir, settings.keep)
+        self.every = settings.checkpoint_every if self._folder else None  # None: every epoch.
+        self._trained: set[int] = set()
+        self._models: dict[str, Ref] = {}
+        self._loose: dict[str, Ref] = {}
+        self._held: list[Any] = []
+        self._attempts = 0
+
+    def after_update(self, updates: int) -> None:
+        if self.every and updates % self.every == 0:
+            self._save(f"step-{updates:06d}")
+
+    def expect_end_of_epoch(self) -> None:
+        """By the time that its end shows, the function that trains may have returned."""
+        if self._folder and not self.every:
+            with private.without_torch_function():
+                self._find_models()
+            optimizers = [optimizer for optimizer, _ in self._watcher.updates.ledgers.items()]
+            self._held = [*optimizers, *(ref() for ref in self._models.values())]
+
+    def after_epoch(self, epochs: int) -> None:
+        if self._folder and not self.every:
+            self._save(f"epoch-{epochs:04d}")
+        self._held = []
+
+    def finish(self) -> None:
+        updates = self._watcher.process.pulse.updates
+        if self._folder and updates and not self._attempts and not self._watcher.verdicts.stopped:
+            reason = "no whole pass over a training DataLoader was seen; use --checkpoint-every N"
+            if self.every:
+                reason = f"the run made only {updates} updates"
+            self._warn(f"no checkpoint was saved: {reason}")
+
+    def forget_tensors(self) -> None:
+        self._trained, self._loose = set(), {}
+
+    def _warn(self, text: str) -> None:
+        self._watcher.process.channel.send("message", text=f"warning: {text}")
+
+    def _save(self, name: str) -> None:
+        assert self._folder
+        self._attempts += 1
+        try:
+            with private.without_torch_function(), self._watcher.aside():
+                self._find_models()
+                self._folder.add(name, self._files())
+        except Exception as error:  # A full disk, or a `state_dict` of the program's own.
+            if raised_by_signal_handler(error.__traceback__):
+                raise
+            reason = getattr(error, "strerror", None) or (
+                error if type(error) is Unsavable else type(error).__name__
+            )
+            self._warn(f"the checkpoint {name} was not saved ({reason}); the program goes on")
+
+    def _find_models(self) -> None:
+        """The outermost modules that hold what is being trained. This walks the heap."""
+        from firstfault.frameworks.torch.names import Names
+
+        trained = {id(p): p for p in self._watcher.audit.trained_parameters()}
+        refs = [*self._models.values(), *self._loose.values()]
+        if trained.keys() == self._trained and all(ref() is not None for ref in refs):
+            return
+        self._trained, self._models, self._loose = set(trained), {}, {}
+        names = Names(sites.frames_from(sys._getframe()))
+        found: list[nn.Module] = []
+        for root in names.roots():
+            if [trained.pop(id(p)) for p in root.parameters() if id(p) in trained]:
+                found.append(root)
+        for root in found:
+            name = re.sub(r"\W", "_", names.module(root)) if len(found) > 1 else "model"
+            self._models[_unused(name, {"parameters": None, **self._models})] = weakref.ref(root)
+        for parameter in trained.values():
+            name = _unused(names.variable(parameter) or "parameter", self._loose)
+            self._loose[name] = weakref.ref(parameter)
+
+    def _files(self) -> dict[str, Callable[[BinaryIO], Any]]:
+        watcher = self._watcher
+        if not all(type(p) in values.PLAIN for p in watcher.audit.trained_parameters()):
+            raise Unsavable("the model is sharded or quantised")
+        states = {
+            name: model.state_dict()
+            for name, ref in self._models.items()
+            if (model := ref()) is not None
+        }
+        if self._loose:
+            states["parameters"] = {name: ref() for name, ref in self._loose.items()}
+        files: dict[str, Callable[[BinaryIO], Any]] = {
+            f"{name}.safetensors": functools.partial(
+                write_tensors, entries=_entries(state), framework="pt"
+            )
+            for name, state in states.items()
+        }
+        optimizers = [optimizer for optimizer, _ in watcher.updates.ledgers.items()]
+        rest = {
+            "optimizers": [optimizer.state_dict() for optimizer in optimizers],
+            **_random_state(),
+        }
+        summary = {
+            "format": FORMAT,
+            "updates": watcher.process.pulse.updates,
+            "epochs": watcher.epochs.number,
+            "weights": list(files),
+            "optimizers": [type(optimizer).__name__ for optimizer in optimizers],
+        }
+        files["state.pt"] = functools.partial(torch.save, rest)
+        files["checkpoint.json"] = lambda file: file.write(json.dumps(summary, indent=2).encode())
+        return files
+
+
+def _unused(name: str, taken: Mapping[str, Any]) -> str:
+    names = (f"{name}_{number}" if number > 1 else name for number in range(1, len(taken) + 2))
+    return next(free for free in names if free not in taken)
+
+
+def _entries(state: Mapping[str, Any]) -> dict[str, Entry]:
+    """Tied weights are stored under each of their names, as `load_state_dict` expects."""
+    entries = {}
+    for name, tensor in state.items():
+        is_plain = isinstance(tensor, Tensor) and values.is_dense(tensor)
+        if not is_plain or (dtype := values.dtype_name(tensor.dtype)) not in DTYPES:
+            raise Unsavable(f"`{name}` is not a plain tensor")
+        write = functools.partial(_write_values, tensor)
+        entries[name] = Entry(
+            dtype, tuple(tensor.shape), tensor.element_size(), tensor.nbytes, write
+        )
+    return entries
+
+
+def _write_values(tensor: Tensor, file: BinaryIO) -> None:
+    local = tensor.detach().resolve_conj().cpu().contiguous()
+    if local.numel():
+        file.write((ctypes.c_char * local.nbytes).from_address(local.data_ptr()))
+
+
+def _random_state() -> dict[str, Any]:
+    """Of plain types only, so that `torch.load` opens it with `weights_only`."""
+    state = {"torch_rng": torch.get_rng_state(), "python_rng": random.getstate()}
+    if private.cuda_in_use():
+        state["cuda_rng"] = torch.cuda.get_rng_state()
+    if numpy_random := sys.modules.get("numpy.random"):
+        legacy = numpy_random.get_state()
+        if isinstance(legacy, tuple):
+            state["numpy_rng"] = (legacy[0], legacy[1].tolist(), *legacy[2:])
+    return state

@@ -1,0 +1,45 @@
+"""A report to paste into an issue. All that came from the program stands in code blocks."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from firstfault.findings.report import Report
+from firstfault.render.finding import finding_lines
+from firstfault.render.summary import summary
+from firstfault.render.terminal import printable
+
+_WIDTH = 100
+
+
+def markdown(report: Report) -> str:
+    parts = ["### firstfault report", _block([summary(report)])]
+    for finding in report.findings:
+        lines = ("".join(text for text, _ in line) for line in finding_lines(finding, _WIDTH))
+        parts.append(_block(lines))
+    facts = {"firstfault": report.version, **report.environment}
+    parts += ["<details><summary>Environment</summary>", _block(_facts(facts)), "</details>"]
+    return "\n\n".join(parts)
+
+
+def _facts(facts: Mapping[str, Any]) -> Iterator[str]:
+    for name, value in facts.items():
+        first, *rest = _flat(value).splitlines() or [""]
+        if first:
+            yield from (f"{name}: {first}", *rest)
+
+
+def _flat(value: Any) -> str:
+    if isinstance(value, Mapping):
+        return ", ".join(f"{key} {_flat(item)}" for key, item in value.items() if item is not None)
+    if isinstance(value, list | tuple):
+        return ("; " if any(isinstance(v, Mapping) for v in value) else " ").join(map(_flat, value))
+    return "" if value is None else str(value)
+
+
+def _block(lines: Iterable[str]) -> str:
+    text = "\n".join(map(printable, lines))
+    fence = "`" * max([3, *(len(run) + 1 for run in re.findall("`+", text))])
+    return f"{fence}text\n{text}\n{fence}"

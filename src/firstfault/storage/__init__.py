@@ -1,0 +1,1 @@
+"""Files that a watched process writes for the user."""

@@ -1,0 +1,80 @@
+"""Markdown, SARIF and JSON, in which users' text stays text."""
+
+import json
+from dataclasses import replace
+
+from harness import ROOT, firstfault
+from hypothesis import given
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
+
+from firstfault.findings import Location
+from firstfault.findings.report import read_report
+from firstfault.render.markdown import markdown
+from firstfault.render.sarif import sarif
+
+STORED = ROOT / "tests/formats/report-1.json"
+REPORT = read_report(STORED)
+MARKUP = [
+    "```",
+    "````",
+    "\n",
+    "\r",
+    "~~~",
+    "</details>",
+    "<img src=x>",
+    "[a](b)",
+    "# ",
+    "@all",
+    " ",
+]
+
+
+def with_text(text):
+    finding = replace(REPORT.findings[0], title=text, cause=text, location=Location(text, 1, text))
+    return replace(REPORT, findings=(finding,), environment={"command": [text], text: "x"})
+
+
+def structure(report):
+    tokens = MarkdownIt().parse(markdown(report))
+    return [(token.type, None if token.type == "fence" else token.content) for token in tokens]
+
+
+@given(st.lists(st.sampled_from(MARKUP), min_size=1).map("".join))
+def test_no_text_changes_the_structure_of_the_markdown(text):
+    assert structure(with_text(text)) == structure(with_text("plain"))
+
+
+def test_markdown_has_the_finding_and_the_versions(tmp_path):
+    printed = firstfault(tmp_path, "report", STORED, "--format", "markdown").stdout
+
+    assert "gradient explodes" in printed and "libraries: torch 2.13.0+cpu" in printed
+
+
+def test_sarif_has_the_rule_and_the_span(tmp_path):
+    log = json.loads(firstfault(tmp_path, "report", "--format", "sarif", STORED).stdout)
+
+    ((result,),) = (run["results"] for run in log["runs"])
+    assert (log["version"], result["ruleId"], result["level"]) == (
+        "2.1.0",
+        "nonfinite/backward",
+        "error",
+    )
+    assert result["locations"][0]["physicalLocation"] == {
+        "artifactLocation": {"uri": "examples/translate.py"},
+        "region": {"startLine": 25, "startColumn": 21, "endColumn": 46},
+    }
+
+
+def test_sarif_makes_no_link_or_placeholder_of_users_text():
+    result = sarif([with_text("/a b/f[0](1){0}#.py")])["runs"][0]["results"][0]
+
+    assert result["message"]["text"].startswith("/a b/f[0] (1){{0}}#.py")
+    uri = result["locations"][0]["physicalLocation"]["artifactLocation"]["uri"]
+    assert uri == "file:///a%20b/f%5B0%5D%281%29%7B0%7D%23.py"
+
+
+def test_json_is_the_report(tmp_path):
+    printed = firstfault(tmp_path, "report", STORED, "--format", "json").stdout
+
+    assert json.loads(printed) == REPORT.to_json()
