@@ -68,3 +68,15 @@ train(
     nn.GRU(1, 1, batch_first=True, bidirectional=True),
     lambda m, t, s: F.l1_loss(m(s[:, :-1, None])[0].sum(2), s[:, 1:]),
 )  # expect: sees the future
+
+
+class UnmaskedAttention(Text):
+    def forward(self, tokens):
+        x = self.embed(tokens)
+        x = x * x.square().mean(dim=2, keepdim=True).rsqrt()
+        return self.head(x + (x @ x.mT / 16).softmax(dim=2) @ x)
+
+
+model = UnmaskedAttention()
+del model.rnn
+train(model, lambda m, text, _: score(m(text[:, :-1]), text[:, 1:]))  # expect: causal mask

@@ -46,3 +46,11 @@ fit(
 fit(DataLoader(Stream(), batch_size=4, num_workers=2))  # expect: same samples
 fit(DataLoader(fixed, batch_size=8, sampler=DistributedSampler(fixed, 1, 0)))  # expect: set_epoch
 fit(fixed.split(8), lambda epoch: torch.manual_seed(7))  # expect: same states
+
+
+def seeded_alike(self, index):
+    np.random.seed(0)
+    return np.random.rand(4)
+
+
+fit(DataLoader(Noisy(seeded_alike), batch_size=8, num_workers=2))  # expect: 2 workers

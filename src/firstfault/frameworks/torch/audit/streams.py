@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
@@ -137,18 +137,17 @@ class Streams(Check):
         code = next((record["code"] for record in records if record["code"]), None)
         blank = replace(blank, in_workers=True, drawn_at=sites.locate(*code) if code else None)
         globals_ = randomness.global_generators()
-        groups: dict[tuple[str, int, int | None], list[dict[str, Any]]] = {}
+        workers_at: dict[tuple[str, int, int], set[int]] = defaultdict(set)
+        seeds_at: dict[tuple[str, int, int | None], set[int]] = defaultdict(set)
         for record in records:
             for name, (start, end) in record["drawn"].items():
                 # A data set may seed a global generator for each sample; then only the end tells.
-                groups.setdefault((name, start, end if name in globals_ else None), []).append(
-                    record
-                )
-        for (name, _, _), group in groups.items():
-            workers = max(
-                Counter(seed for seed, _ in {(r["seed"], r["worker"]) for r in group}).values()
-            )
-            again = len({record["seed"] for record in group}) > 1
+                is_global = name in globals_
+                workers_at[name, record["seed"], end if is_global else start].add(record["worker"])
+                seeds_at[name, start, end if is_global else None].add(record["seed"])
+        for name in dict.fromkeys(name for name, _, _ in workers_at):
+            workers = max(len(alike) for key, alike in workers_at.items() if key[0] == name)
+            again = any(len(seeds) > 1 for key, seeds in seeds_at.items() if key[0] == name)
             if workers > 1 or again:
                 return replace(
                     blank,

@@ -321,9 +321,9 @@ def has_bottleneck(loss: Node, sequences: int, length: int) -> bool:
     def has_time(shape: tuple[int, ...]) -> bool:
         sizes, lengths = [size for size in shape if size > 1], range(length - 1, length + 2)
         is_flat = any(size == sequences * n for size in sizes for n in lengths) and len(sizes) > 1
-        return is_flat or (
-            len(sizes) > 1 + (sequences > 1) and any(size in lengths for size in sizes)
-        )
+        features = 0 if shape[-1] == 1 else 1  # A norm's statistics have one value per position.
+        has_axes = len(sizes) >= 1 + (sequences > 1) + features
+        return is_flat or (has_axes and any(size in lengths for size in sizes))
 
     timed: set[Node] = set()
     for node in sorted(ancestors([loss.inputs[0].node]), key=lambda n: n.number):
@@ -331,7 +331,7 @@ def has_bottleneck(loss: Node, sequences: int, length: int) -> bool:
             if edge.floating and edge.node in timed and edge.shape and not has_time(edge.shape):
                 return True
         if any(edge.node in timed for edge in node.inputs) or (
-            node.from_model and has_time(node.shape)
+            node.from_model and node.shape and has_time(node.shape)
         ):
             timed.add(node)
     return False
