@@ -120,7 +120,7 @@ FAULTS = {
     "killed/faulty": fault("torch.randn", 6, SIGKILL, "SIGKILL", "last one that was seen"),
     "killed/in_worker": fault("", range(1), 1, "loader worker", "SIGKILL"),
     "out-of-memory/faulty": fault("hidden", range(50, 150), 1, "had been growing", "MiB per step"),
-    "out-of-memory/accidental_broadcast": fault("- x)", 7, 1, "32.7 TiB", "broadcast"),
+    "out-of-memory/all_pairs_at_once": fault("- x)", 7, 1, "32.7 TiB", "broadcast"),
 }
 
 

@@ -22,5 +22,6 @@ class Decoded(Dataset):
 model = nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 for batch in DataLoader(Decoded(), batch_size=4, num_workers=1):
+    optimizer.zero_grad()
     model(batch).mean().backward()
     optimizer.step()
