@@ -90,6 +90,7 @@ FAULTS = {
     "explosion/faulty": fault(
         "optim.SGD", range(3, 40), STOPPED, "diverges", "learning rate was 0.05"
     ),
+    "explosion/rate_jumps_late": fault("optim.SGD", range(100, 200), STOPPED, "diverges", "10"),
     "unlocated/faulty": fault("model(torch", 5, STOPPED, "not found", "--deep-from 4"),
     "position/faulty": fault("model(ids)", 0, 1, "positions from 2", "to 16 tokens"),
     "position/bert_too_long": fault("BertModel(config)", 0, 1, "21 tokens", "to 16 tokens"),

@@ -22,6 +22,13 @@ class AuditSchedule:
         """Every third audit, from the third on, may cost more."""
         return (self.updates - self._start).bit_length() % 3 == 1
 
+    def pass_by(self) -> bool:
+        """`advance` for the many updates that no audit follows. False if one does."""
+        if self.is_due or self.updates + 1 == self._next_window:
+            return False
+        self.updates += 1
+        return True
+
     def advance(self, optimizers: int) -> None:
         self.updates += 1
         if self.updates == self._next_window:

@@ -16,6 +16,10 @@ if TYPE_CHECKING:
     from firstfault.frameworks.torch.investigation import Diagnosis
 
 STEPS_KEPT = 256
+_ALWAYS_CHECKED = 64
+_CHECKED_EVERY = 8
+_TAME = 1e8
+_BOUNDED = ("SGD", "Adam", "AdamW")
 
 
 @dataclass(eq=False)
@@ -35,7 +39,8 @@ class Ledger:
     baseline: tuple[int, int] | None = None  # When `tolerated` was last brought up to date.
     skipped_bad_losses: int = 0
     on_host: bool = False  # Every parameter is an ordinary tensor on the CPU.
-    is_small: bool = False
+    is_small: bool = False  # And all in float32 or float64.
+    last_checked: dict[str, Any] | None = None  # The last update whose weights were found finite.
 
     def tolerate(self, parameters: Iterable[Tensor]) -> None:
         self.tolerated = {id(p): self.last_finite(p) for p in parameters}
@@ -82,6 +87,23 @@ class Update:
     def line_search(self) -> bool | None:
         group = self.optimizer.param_groups[0] if self.optimizer else {}
         return group["line_search_fn"] is not None if "line_search_fn" in group else None
+
+    def cannot_spoil_weights(self) -> bool:
+        """A tame update in a wide type, like one that was checked a moment ago.
+
+        In a small model, checking its weights would be a large part of the whole cost.
+        """
+        ledger, last = self.ledger, self.ledger.last_checked
+        if not (last and ledger.is_small and self.trusted and ledger.optimizer in _BOUNDED):
+            return False
+        if self.step < _ALWAYS_CHECKED or self.step - last["step"] >= _CHECKED_EVERY:
+            return False
+        norm, rate = self.record.get("gradient_norm") or _TAME, self.record.get("rate") or _TAME
+        return (
+            norm <= 4 * (last["gradient_norm"] or 0) < _TAME
+            and rate <= (last.get("rate") or 0) < _TAME
+            and 0 not in [group.get("eps") for group in self.optimizer.param_groups]
+        )
 
     def note_rate(self) -> None:
         rates = [group.get("lr") for group in self.optimizer.param_groups]

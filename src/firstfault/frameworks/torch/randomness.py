@@ -52,7 +52,10 @@ def save(generators: Iterable[Any]) -> States:
 
 def save_for(generator: torch.Generator | None) -> States:
     """Before a call that draws from this generator or, with None, from the default ones."""
-    return [(g, g.get_state()) for g in ((generator,) if generator else framework_generators())]
+    if generator or not private.cuda_in_use():
+        generator = generator or torch.default_generator
+        return [(generator, generator.get_state())]
+    return [(g, g.get_state()) for g in framework_generators()]
 
 
 def restore(states: States) -> None:

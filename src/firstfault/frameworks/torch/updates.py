@@ -232,7 +232,7 @@ class Updates:
 
     def _after(self, recorder: Recorder, update: Update) -> None:
         ledger = update.ledger
-        if not update.skipped:
+        if not (update.skipped or update.cannot_spoil_weights()):
             with private.without_torch_function():
                 moved = [p for p in parameters_of(update.optimizer) if p.grad is not None]
                 if ledger.tolerated:
@@ -240,6 +240,7 @@ class Updates:
                 norm = measuring.host_norm(ledger, moved) if ledger.on_host else math.nan
             if norm < math.inf:
                 update.record["weight_norm"], ledger.finite_at = norm, update.step
+                ledger.last_checked = update.record
             else:
                 self._check_weights(update, moved)
         self._close(recorder, update)

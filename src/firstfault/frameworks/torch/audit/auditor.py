@@ -231,6 +231,8 @@ class Auditor:
             where = "inside backward" if recorder is self.recorder else "outside the main thread"
             self.watcher.process.gap(f"silent faults in updates made {where}")
             return
+        if not (self.is_due or self.observer or self.streams.is_armed) and self.schedule.pass_by():
+            return
         if self.streams.is_armed:
             self.tell(self.streams, lambda: self.streams.on_update(update))
         if self.is_due:
