@@ -15,6 +15,7 @@ from firstfault.launch.child import die_of
 from firstfault.launch.run import Options, run
 from firstfault.render.summary import summary
 from firstfault.render.terminal import Terminal
+from firstfault.watch.settings import FAULT_POLICIES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -24,6 +25,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--python", metavar="PATH", help="interpreter for SCRIPT or MODULE")
     add("--fail-on", choices=["error", "warning"], help="exit 1, not 0, on such a finding")
     add("--ignore", metavar="RULE", action="append", default=[], help="silence a rule or a family")
+    add("--on-fault", choices=FAULT_POLICIES, default="stop", help="at a bad update (stop)")
     add("--progress", action="store_true", help="print the average loss as the run goes")
     add("--checkpoint-dir", metavar="DIR", type=Path, help="save the program's state here")
     add("--checkpoint-every", metavar="epoch|N", type=_interval, help="or every N updates (epoch)")
@@ -61,6 +63,7 @@ def execute(options: argparse.Namespace) -> int:
             if options.checkpoint_every == "epoch"
             else options.checkpoint_every,
             keep=options.keep,
+            on_fault=options.on_fault,
         ),
         on_finding=terminal.show_finding,
         on_message=terminal.say,

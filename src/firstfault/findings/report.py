@@ -48,6 +48,25 @@ class Watched:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Intervention:
+    """Something that --on-fault did to the program."""
+
+    action: str  # "skip" or "repair"
+    step: int
+    text: str
+    finding: str | None = None  # Its id.
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Intervention:
+        return cls(
+            action=typed(data, "action", str),
+            step=typed(data, "step", int),
+            text=typed(data, "text", str),
+            finding=optional(data, "finding", str),
+        )
+
+
+@dataclass(frozen=True, kw_only=True)
 class Report:
     command: str
     outcome: Outcome
@@ -56,6 +75,7 @@ class Report:
     watched: Watched = Watched()
     checks: tuple[Check, ...] = ()
     findings: tuple[Finding, ...] = ()
+    interventions: tuple[Intervention, ...] = ()
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -67,6 +87,7 @@ class Report:
             "watched": strict_json(asdict(self.watched)),
             "checks": [asdict(check) for check in self.checks],
             "findings": [finding.to_json() for finding in self.findings],
+            "interventions": [asdict(intervention) for intervention in self.interventions],
         }
 
     @classmethod
@@ -96,6 +117,9 @@ class Report:
                 for c in optional(data, "checks", list) or ()
             ),
             findings=tuple(map(Finding.from_json, typed(data, "findings", list))),
+            interventions=tuple(
+                map(Intervention.from_json, optional(data, "interventions", list) or ())
+            ),
         )
 
 

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from firstfault.findings import Finding
+from firstfault.findings.report import Intervention
 from firstfault.native.signal_recorder import FRAMES_SUFFIX
 from firstfault.watch import channel
 from firstfault.watch.pulse import Reading, read_pulse, resident_bytes
@@ -72,6 +73,7 @@ class Collector:
         self.failed_checks: dict[str, dict[str, str]] = {}
         self.stopping: set[str] = set()  # The ids of the findings that stopped the program.
         self.killed_children: set[int] = set()
+        self.interventions: list[Intervention] = []
         self.stopped = False
         self.stopped_in_thread = False
 
@@ -151,6 +153,9 @@ class Collector:
                 )
             case "message":
                 self._on_message(event["text"])
+            case "intervention":
+                self.interventions.append(Intervention.from_json(event))
+                self._on_message(f"step {event['step']}: {event['text']}")
             case "progress":
                 self._on_message(_progress(**event))
             case "exception":

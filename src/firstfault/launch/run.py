@@ -41,6 +41,7 @@ class Options:
     checkpoint_dir: Path | None = None
     checkpoint_every: int | None = None
     keep: int | None = None
+    on_fault: str = "stop"
     silencer: Silencer = field(default_factory=lambda: Silencer(frozenset()))
 
 
@@ -85,6 +86,7 @@ def run(
             else None,
             checkpoint_every=options.checkpoint_every,
             keep=options.keep,
+            on_fault=options.on_fault,
         )
         collector = Collector(Path(folder), show, on_message)
         ending = _supervise(command, settings, collector)
@@ -114,6 +116,7 @@ def run(
         watched=_watched(collector, len(silencer.silenced)),
         checks=tuple(_checks(collector, findings, silencer)),
         findings=tuple(findings),
+        interventions=tuple(collector.interventions),
     )
     data = report.to_json()
     data["environment"]["internal_error"] = (

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 VARIABLE = "FIRSTFAULT_RUN"
 STOPPED_STATUS = 86
+FAULT_POLICIES = ("stop", "continue", "skip", "repair")
 
 
 class Settings(NamedTuple):
@@ -21,6 +22,7 @@ class Settings(NamedTuple):
     checkpoint_dir: str | None = None
     checkpoint_every: int | None = None  # Updates; None for every epoch.
     keep: int | None = None
+    on_fault: str = "stop"
 
     def encode(self) -> str:
         return json.dumps(self._asdict())
