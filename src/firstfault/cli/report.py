@@ -34,6 +34,6 @@ def execute(options: argparse.Namespace) -> int:
     else:
         for folder, report in zip(options.folders, reports, strict=True):
             for finding in report.findings:
-                terminal.show_finding(finding)
+                terminal.show_finding(finding, folder if folder.is_dir() else folder.parent)
             terminal.say(f"{summary(report)} Report: {folder}")
     return 0

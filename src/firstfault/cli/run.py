@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import argparse
-import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 from firstfault.errors import UsageError
 from firstfault.findings import Severity
-from firstfault.findings.report import Report, write_report
 from firstfault.launch import command as commands
 from firstfault.launch import output_folder, silencing
+from firstfault.launch.capsules import Capsules
 from firstfault.launch.child import die_of
 from firstfault.launch.run import Options, run
 from firstfault.render.summary import summary
@@ -48,7 +48,7 @@ def execute(options: argparse.Namespace) -> int:
     elif options.checkpoint_every or options.keep:
         raise UsageError("--checkpoint-every and --keep need --checkpoint-dir")
     folder = output_folder.prepare(options.out)
-    terminal = Terminal(stderr=True)
+    terminal, capsules = Terminal(stderr=True), Capsules(folder)
     result = run(
         command,
         Options(
@@ -65,12 +65,14 @@ def execute(options: argparse.Namespace) -> int:
             keep=options.keep,
             on_fault=options.on_fault,
         ),
-        on_finding=terminal.show_finding,
+        on_finding=lambda finding: terminal.show_finding(capsules.kept(finding), folder),
         on_message=terminal.say,
     )
+    report = replace(result.report, findings=tuple(map(capsules.kept, result.report.findings)))
+    capsules.drop_drafts()
     for mistake in silencer.mistakes:
         terminal.say(f"error: {mistake}")
-    terminal.say(f"{summary(result.report)} {_store(result.report, folder)}")
+    terminal.say(f"{summary(report)} {output_folder.store(report, folder)}")
     if result.fatal_signal:
         die_of(result.fatal_signal)
     return result.report.outcome.status
@@ -103,14 +105,3 @@ def _count(text: str) -> int:
 
 def _interval(text: str) -> int | str:
     return text if text == "epoch" else _count(text)
-
-
-def _store(report: Report, folder: Path) -> str:
-    try:
-        return f"Report: {write_report(report, folder)}"
-    except OSError as error:
-        problem = f"{folder} could not be written ({error.strerror})"
-    try:
-        return f"{problem}. Report: {write_report(report, Path(tempfile.mkdtemp()))}"
-    except OSError:
-        return f"{problem}; there is no report."

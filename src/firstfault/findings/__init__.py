@@ -1,5 +1,5 @@
 """Findings, reports and the rule catalogue."""
 
-from firstfault.findings.finding import Finding, Fix, Location, Related, Severity
+from firstfault.findings.finding import Attempt, Edit, Finding, Fix, Location, Related, Severity
 
-__all__ = ["Finding", "Fix", "Location", "Related", "Severity"]
+__all__ = ["Attempt", "Edit", "Finding", "Fix", "Location", "Related", "Severity"]

@@ -44,9 +44,56 @@ class Related:
 
 
 @dataclass(frozen=True)
+class Edit:
+    """New `lines`, indented as in the file, for the lines from `line` to `last_line`."""
+
+    file: str
+    line: int
+    last_line: int
+    action: str  # They "replace" those, or go "before" or "after" them.
+    lines: tuple[str, ...]
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Edit:
+        return cls(
+            typed(data, "file", str),
+            typed(data, "line", int),
+            typed(data, "last_line", int),
+            typed(data, "action", str),
+            tuple(map(str, typed(data, "lines", list))),
+        )
+
+
+@dataclass(frozen=True)
+class Attempt:
+    """One remedy, and what a replay with it gave."""
+
+    remedy: str
+    cured: bool
+    result: str
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Attempt:
+        return cls(
+            typed(data, "remedy", str), typed(data, "cured", bool), typed(data, "result", str)
+        )
+
+
+@dataclass(frozen=True)
 class Fix:
-    text: str
+    text: str  # With `tried`, it says itself what was verified.
     verified: bool | None = None
+    edits: tuple[Edit, ...] = ()
+    tried: tuple[Attempt, ...] = ()
+
+    @classmethod
+    def from_json(cls, data: Mapping[str, Any]) -> Fix:
+        return cls(
+            typed(data, "text", str),
+            optional(data, "verified", bool),
+            tuple(map(Edit.from_json, optional(data, "edits", list) or ())),
+            tuple(map(Attempt.from_json, optional(data, "tried", list) or ())),
+        )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -67,6 +114,7 @@ class Finding:
     aftermath: str | None = None  # What became of the program.
     reproduced: bool | None = None
     capsule: str | None = None
+    saved: str | None = None  # Where the last clean state is, and how to load it.
     evidence: Mapping[str, Any] = field(default_factory=dict)
 
     @property
@@ -101,10 +149,11 @@ class Finding:
                 Related(Location.from_json(item), optional(item, "role", str) or "")
                 for item in optional(data, "related", list) or ()
             ),
-            fix=Fix(typed(fix, "text", str), optional(fix, "verified", bool)) if fix else None,
+            fix=Fix.from_json(fix) if fix else None,
             aftermath=optional(data, "aftermath", str),
             reproduced=optional(data, "reproduced", bool),
             capsule=optional(data, "capsule", str),
+            saved=optional(data, "saved", str),
             evidence=optional(data, "evidence", dict) or {},
         )
 

@@ -8,7 +8,7 @@ from contextlib import suppress
 from pathlib import Path
 
 from firstfault.errors import UsageError
-from firstfault.findings.report import FILE_NAME
+from firstfault.findings.report import FILE_NAME, Report, write_report
 from firstfault.storage.checkpoint_folder import ENTRY
 
 DEFAULT_PARENT = Path(".firstfault")
@@ -25,6 +25,18 @@ def prepare_for_checkpoints(folder: Path) -> None:
     """Each run counts from its own start, so its entries would mingle with an earlier one's."""
     if any(ENTRY.fullmatch(path.name) for path in _writable(folder, "--checkpoint-dir").iterdir()):
         raise UsageError(f"{folder} already holds checkpoints; choose another --checkpoint-dir")
+
+
+def store(report: Report, folder: Path) -> str:
+    """Write the report, there or elsewhere, and say where it is."""
+    try:
+        return f"Report: {write_report(report, folder)}"
+    except OSError as error:
+        problem = f"{folder} could not be written ({error.strerror})"
+    try:
+        return f"{problem}. Report: {write_report(report, Path(tempfile.mkdtemp()))}"
+    except OSError:
+        return f"{problem}; there is no report."
 
 
 def _writable(chosen: Path | None, option: str) -> Path:

@@ -108,6 +108,16 @@ class Growth:
 
 
 @dataclass(frozen=True, kw_only=True)
+class Waypoint:
+    """Where a bad value was computed with."""
+
+    op: str
+    module: str | None
+    location: Location | None
+    backward: bool
+
+
+@dataclass(frozen=True, kw_only=True)
 class Trail:
     """A bad value, followed back. It has a birth or a source."""
 
@@ -117,6 +127,7 @@ class Trail:
     growth: Growth | None = None
     from_model: bool = False  # Computed from a model's floating-point outputs, or inside it.
     through_loss: bool = False
+    path: tuple[Waypoint, ...] = ()
 
 
 @dataclass(frozen=True, kw_only=True)

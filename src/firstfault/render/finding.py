@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import shlex
 import textwrap
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
 from firstfault.findings import Finding, Fix, Location, Severity
@@ -16,7 +18,8 @@ _RELATED_SHOWN = 3
 _VERDICTS = {True: "Verified.", False: "Tried; the fault remained.", None: "Not tested."}
 
 
-def finding_lines(finding: Finding, width: int) -> Iterator[Line]:
+def finding_lines(finding: Finding, width: int, folder: Path | None = None) -> Iterator[Line]:
+    """`folder` is the report's, for the commands that name its files."""
     colour = _COLOURS[finding.severity]
     yield [
         (f"{finding.severity.value}[{finding.rule}]", f"bold {colour}"),
@@ -33,10 +36,33 @@ def finding_lines(finding: Finding, width: int) -> Iterator[Line]:
     if finding.fix:
         yield []
         yield from _section("fix", fix_text(finding.fix), width)
+        if attempts := _attempts(finding.fix, width):
+            yield []
+            yield from _labelled("tried", attempts)
     yield []
     if finding.aftermath:
         yield from _section("then", finding.aftermath, width)
-    yield from _section("more", f"firstfault explain {finding.rule}", width)
+    if finding.saved:
+        yield from _section("saved", finding.saved, width)
+    commands = [f"firstfault explain {finding.rule}"]
+    if folder and finding.capsule:
+        commands.insert(0, replay_command(folder / finding.capsule))
+    yield from _labelled("more", commands)
+
+
+def replay_command(capsule: Path) -> str:
+    return f"firstfault replay {'-- ' * str(capsule).startswith('-')}{shlex.quote(str(capsule))}"
+
+
+def _attempts(fix: Fix, width: int) -> list[str]:
+    """Nothing where the one remedy that was tried is the fix."""
+    lines = []
+    for attempt in fix.tried if len(fix.tried) > 1 or not fix.verified else ():
+        text = f"{'cures' if attempt.cured else 'fails'}  {attempt.remedy}: {attempt.result}"
+        lines += textwrap.wrap(
+            text, width - _MARGIN, subsequent_indent=" " * 7, break_on_hyphens=False
+        )
+    return lines
 
 
 def _place(finding: Finding) -> str:
@@ -95,6 +121,8 @@ def _window(location: Location, room: int) -> tuple[str, int, int]:
 
 
 def fix_text(fix: Fix) -> str:
+    if fix.tried:
+        return fix.text
     ends_in_code = fix.text.rpartition("\n")[2].startswith(" ")
     return fix.text + ("\n" if ends_in_code else " ") + _VERDICTS[fix.verified]
 

@@ -10,7 +10,17 @@ _SILENT = ("ineffective/", "misuse/", "leak/")
 
 
 def summary(report: Report) -> str:
-    return " ".join(filter(None, [_found(report), _ending(report), _watched(report)]))
+    if report.command == "replay":
+        verdict = "reproduced" if report.outcome.status else "did not reproduce"
+        return f"the fault {verdict} with {report.watched.framework}."
+    parts = [_found(report), _interventions(report), _ending(report), _watched(report)]
+    return " ".join(filter(None, parts))
+
+
+def _interventions(report: Report) -> str:
+    counts = Counter(intervention.action for intervention in report.interventions)
+    deeds = " and ".join(_count(number, action) for action, number in counts.items())
+    return f"Made {deeds}." if deeds else ""
 
 
 def _found(report: Report) -> str:

@@ -7,6 +7,7 @@ import re
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
+from pathlib import Path
 
 from firstfault.findings import Finding
 from firstfault.render.finding import Line, finding_lines
@@ -31,11 +32,12 @@ class Terminal:
     def write(self, text: str) -> None:
         self._print([(line, "")] for line in text.split("\n"))
 
-    def show_finding(self, finding: Finding) -> None:
+    def show_finding(self, finding: Finding, folder: Path | None = None) -> None:
         width = _WIDEST
         with suppress(OSError, ValueError, AttributeError):
             width = os.get_terminal_size(self._stream.fileno()).columns or _WIDEST
-        self._print([[], *finding_lines(finding, max(_NARROWEST, min(_WIDEST, width))), []])
+        lines = finding_lines(finding, max(_NARROWEST, min(_WIDEST, width)), folder)
+        self._print([[], *lines, []])
 
     def _print(self, lines: Iterable[Line]) -> None:
         if self._stream is None:

@@ -17,16 +17,25 @@ _LABELS_PER_CLASS = 3
 
 
 @dataclass(frozen=True)
-class _Reason:
+class Reason:
     rule: str
     title: str
     why: str | None
     fix: str
     longest_input: int | None = None
+    length: int | None = None
+
+
+def reason_for(bad: BadIndex) -> Reason:
+    return _position(bad) or _token_type(bad) or _label(bad) or _vocabulary(bad) or _other(bad)
+
+
+def is_marker(bad: BadIndex) -> bool:
+    return bad.value in _MARKERS and (bad.value < 0 or bad.value > bad.size)
 
 
 def judge_index(bad: BadIndex) -> Finding:
-    reason = _position(bad) or _token_type(bad) or _label(bad) or _vocabulary(bad) or _other(bad)
+    reason = reason_for(bad)
     maker = bad.maker
     sentinel = bad.sentinel if reason.rule == "length-sentinel" else None
     candidates: list[tuple[Location | None, str]] = [
@@ -128,7 +137,7 @@ def _facts(bad: BadIndex) -> str:
     return f"`{bad.op}` gets {bad.value}{place}{others}, but {limit}.{sample}"
 
 
-def _position(bad: BadIndex) -> _Reason | None:
+def _position(bad: BadIndex) -> Reason | None:
     name, first = bad.twin_table or bad.table or "", bad.counts_from
     is_named = bool(_POSITIONS.search(name)) or bad.argument == "position_ids"
     is_counted = first is not None and first <= 2 and bad.use is not Use.CLASS
@@ -157,7 +166,7 @@ def _position(bad: BadIndex) -> _Reason | None:
     if bad.sentinel or (limit and limit >= NO_LIMIT):
         holder = f"`{bad.sentinel.name}`" if bad.sentinel else "`tokenizer.model_max_length`"
         value = words.number(float(bad.sentinel.value if bad.sentinel else limit or 0))
-        return _Reason(
+        return Reason(
             "length-sentinel",
             f"a sequence of {length} tokens overruns the position table, and the tokenizer has no "
             "limit",
@@ -166,24 +175,26 @@ def _position(bad: BadIndex) -> _Reason | None:
             f"Set `tokenizer.model_max_length = {fits}` and truncate to it; {fits} is the longest "
             f"input that fits.{included}",
             fits,
+            length,
         )
-    return _Reason(
+    return Reason(
         "position",
         f"a sequence of {length} tokens overruns the position table {_table(bad)}",
         why,
         f"Truncate each sequence to {fits} tokens, the longest input that fits.{included}",
         fits,
+        length,
     )
 
 
-def _token_type(bad: BadIndex) -> _Reason | None:
+def _token_type(bad: BadIndex) -> Reason | None:
     if bad.use is not Use.EMBEDDING or not _TOKEN_TYPES.search(f"{bad.table} {bad.argument}"):
         return None
     setting = (
         f" (type_vocab_size = {bad.size})" if bad.config.get("type_vocab_size") == bad.size else ""
     )
     needed = (bad.high or bad.value) + 1
-    return _Reason(
+    return Reason(
         "token-type",
         f"token type {bad.value} has no row in {_table(bad)}",
         f"This model knows only token type 0{setting}; it does not mark the second sentence of a "
@@ -195,7 +206,7 @@ def _token_type(bad: BadIndex) -> _Reason | None:
     )
 
 
-def _starts_at_one(bad: BadIndex) -> str | None:
+def starts_at_one(bad: BadIndex) -> str | None:
     low, high, seen = bad.population or (bad.low, bad.high, 0)
     seen = seen or bad.counted
     if low == 1 and high == bad.size == bad.value and seen >= _LABELS_PER_CLASS * bad.size:
@@ -206,28 +217,28 @@ def _starts_at_one(bad: BadIndex) -> str | None:
     return None
 
 
-def _label(bad: BadIndex) -> _Reason | None:
+def _label(bad: BadIndex) -> Reason | None:
     if bad.use is not Use.CLASS:
         return None
     title = f"label {bad.value} is not one of the {bad.size} classes of `{bad.op}`"
-    if why := _starts_at_one(bad):
-        return _Reason(
+    if why := starts_at_one(bad):
+        return Reason(
             "label",
             f"labels start at 1, but `{bad.op}` numbers its {bad.size} classes from 0",
             why,
             "Subtract 1 from the labels.",
         )
-    if bad.value in _MARKERS and (bad.value < 0 or bad.value > bad.size):
+    if is_marker(bad):
         marker = f"{bad.value} is a common marker for padding or void"
         if bad.ignore_index is None:
-            return _Reason(
+            return Reason(
                 "label",
                 title,
                 f"{marker}, and `{bad.op}` cannot ignore a label.",
                 f"Replace it first, with `labels.masked_fill(labels == {bad.value}, 0)`, and mask "
                 "those positions in the result.",
             )
-        return _Reason(
+        return Reason(
             "label",
             title,
             f"{marker}, but this loss ignores only {bad.ignore_index}.",
@@ -244,7 +255,7 @@ def _label(bad: BadIndex) -> _Reason | None:
         ),
         "",
     )
-    return _Reason(
+    return Reason(
         "label",
         title,
         None if low in (None, high) else f"The labels examined run from {low} to {high}{setting}.",
@@ -253,12 +264,12 @@ def _label(bad: BadIndex) -> _Reason | None:
     )
 
 
-def _vocabulary(bad: BadIndex) -> _Reason | None:
+def _vocabulary(bad: BadIndex) -> Reason | None:
     if bad.use is not Use.EMBEDDING:
         return None
     tokenizer, table = bad.tokenizer, _table(bad)
     if bad.value < 0:
-        return _Reason(
+        return Reason(
             "vocabulary",
             f"id {bad.value} is negative in {table}",
             "An embedding has no negative rows; such a value usually marks padding, an unknown "
@@ -267,7 +278,7 @@ def _vocabulary(bad: BadIndex) -> _Reason | None:
         )
     is_words = bad.config.get("vocab_size", bad.size) == bad.size
     if tokenizer and tokenizer.token is not None and tokenizer.size > bad.size and is_words:
-        return _Reason(
+        return Reason(
             "vocabulary",
             f"the tokenizer has {tokenizer.size} tokens, but {table} has {bad.size} rows",
             f"Id {bad.value} is the token {tokenizer.token!r}. Tokens were added to the "
@@ -276,16 +287,16 @@ def _vocabulary(bad: BadIndex) -> _Reason | None:
             "model.resize_token_embeddings(len(tokenizer))",
         )
     high = max(bad.population[1] if bad.population else 0, bad.high or bad.value)
-    return _Reason(
+    return Reason(
         "vocabulary",
         f"id {bad.value} is past the end of the embedding {table}",
-        _starts_at_one(bad) or f"The vocabulary in use reaches at least id {high}.",
+        starts_at_one(bad) or f"The vocabulary in use reaches at least id {high}.",
         f"Give the embedding at least {high + 1} rows (the largest id plus 1), or renumber the "
         "ids from 0.",
     )
 
 
-def _other(bad: BadIndex) -> _Reason:
+def _other(bad: BadIndex) -> Reason:
     why = None
     fix = (
         f"Keep the index between 0 and {bad.size - 1} where it is computed, or make the tensor "
@@ -308,7 +319,7 @@ def _other(bad: BadIndex) -> _Reason:
             f"Replace it first, with `index.masked_fill(index == {bad.value}, 0)`, and mask those "
             "positions in the result."
         )
-    return _Reason(
+    return Reason(
         "out-of-range",
         f"index {bad.value} is out of range for size {bad.size} in `{bad.op}`",
         why,

@@ -238,6 +238,8 @@ def _evidence(fault: NonfiniteFault) -> dict[str, Any]:
             ],
             "library_line": birth.library_line,
         }
+    if fault.trail and fault.trail.path:
+        evidence["path"] = [asdict(waypoint) for waypoint in fault.trail.path]
     if fault.training and fault.training.bad_gradients:
         evidence["bad_gradients"] = list(fault.training.bad_gradients[:20])
     if fault.spoiled_buffers:

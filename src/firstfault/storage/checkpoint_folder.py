@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 
 FORMAT = 1
+LAST_CLEAN = "last-clean"
 ENTRY = re.compile(r"(epoch|step)-\d+(\.\d+)?")
 
 
@@ -18,8 +19,8 @@ class CheckpointFolder:
         self._keep = keep
         self._written: list[str] = []  # Nothing else is ever deleted.
 
-    def add(self, name: str, files: Mapping[str, Callable[[BinaryIO], Any]]) -> None:
-        """Older entries go only once the new one is on the disk."""
+    def add(self, name: str, files: Mapping[str, Callable[[BinaryIO], Any]]) -> str:
+        """Returns the entry's path. Older entries go only once the new one is on the disk."""
         import shutil
 
         draft = os.path.join(self._path, f".{name}.{os.getpid()}.part")
@@ -43,3 +44,4 @@ class CheckpointFolder:
             if os.path.isdir(oldest):
                 os.rename(oldest, draft)  # So that a half-deleted entry never has an entry's name.
                 shutil.rmtree(draft, ignore_errors=True)
+        return entry

@@ -8,7 +8,7 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from types import CodeType, FrameType, FunctionType, TracebackType
-from typing import Any
+from typing import Any, NamedTuple
 
 from firstfault.findings import Location
 
@@ -31,10 +31,20 @@ Relay = Callable[[Callable[..., Any], Any, Any], Any]
 _RELAY = (lambda _relayed, args, kwargs: _relayed(*args, **kwargs)).__code__
 
 
+class Span(NamedTuple):
+    """An expression in a file. Columns count bytes, and are not known before Python 3.11."""
+
+    file: str
+    line: int
+    end_line: int
+    column: int | None = None
+    end_column: int | None = None
+
+
 class Site:
     """One instruction of one function. Cheap to find; turned into a `Location` only when needed."""
 
-    __slots__ = ("code", "is_users", "line", "number", "offset", "relay")
+    __slots__ = ("_span", "code", "is_users", "line", "number", "offset", "relay")
 
     def __init__(self, code: CodeType, offset: int, line: int | None) -> None:
         self.code = code
@@ -43,14 +53,22 @@ class Site:
         self.number = next(_numbers)
         self.is_users = owner(code.co_filename) == USER
         self.relay: Relay | None = None
+        self._span: Span | None = None
+
+    def span(self) -> Span:
+        """Equal for the several instructions that can make one call."""
+        if self._span is None:
+            self._span = Span(self.code.co_filename, self.line, self.line)
+            if sys.version_info >= (3, 11) and not is_relay(self.code):
+                at = next(itertools.islice(self.code.co_positions(), self.offset // 2, None), None)
+                if at and at[0] == self.line:
+                    self._span = Span(self.code.co_filename, self.line, at[1] or self.line, *at[2:])
+        return self._span
 
     def location(self) -> Location:
-        column = end_column = None
-        if sys.version_info >= (3, 11) and not is_relay(self.code):
-            span = next(itertools.islice(self.code.co_positions(), self.offset // 2, None), None)
-            if span and span[0] == span[1] == self.line:
-                column, end_column = span[2:]
-        return locate(self.code.co_filename, self.line, column, end_column)
+        span = self.span()
+        columns = span[3:] if span.line == span.end_line else (None, None)
+        return locate(span.file, span.line, *columns)
 
 
 def configure(root: str) -> None:
@@ -163,8 +181,11 @@ def locate(
     if source and start_byte is not None and end_byte is not None:
         raw = source.encode(errors="replace")
         column, end_column = (len(raw[:n].decode(errors="replace")) for n in (start_byte, end_byte))
-    shown = file[len(_root) :] if _root and file.startswith(_root) else file
-    return Location(shown, line, source[:_LONGEST_SOURCE] or None, column, end_column)
+    return Location(shown(file), line, source[:_LONGEST_SOURCE] or None, column, end_column)
+
+
+def shown(path: str) -> str:
+    return path[len(_root) :] if _root and path.startswith(_root) else path
 
 
 def library_line(file: str, line: int) -> str:

@@ -20,6 +20,7 @@ from typing import Any, NoReturn
 
 from firstfault.findings import Finding, Severity
 from firstfault.watch import sites
+from firstfault.watch.audit_schedule import is_sampled
 from firstfault.watch.process import Process
 from firstfault.watch.settings import STOPPED_STATUS
 
@@ -105,7 +106,7 @@ class Verdicts:
 
     def recurred(self, finding_id: str) -> int:
         count = self._counts[finding_id] = self._counts[finding_id] + 1
-        if finding_id in self._published and count & (count - 1) == 0:  # Keeps the file bounded.
+        if finding_id in self._published and is_sampled(count, 1):  # Keeps the file bounded.
             self._process.channel.send("count", id=finding_id, count=count)
         return count
 
@@ -146,11 +147,11 @@ class Verdicts:
         self._held.clear()
         self._stop_listening()
 
-    def stop(self, finding: Finding | None, aftermath: str, birth: object = None) -> NoReturn:
+    def stop(self, finding: Finding | None, aftermath: str, *, revised: bool = False) -> NoReturn:
         self.drop_held()  # Earlier signs of the fault that has now struck.
         if finding:
             self._process.channel.send("stopping", id=finding.id)
-            self.publish(finding, aftermath, birth)
+            self.publish(finding, aftermath, revised=revised)
         self.stopped = True
         self._process.channel.send("stopped")
         threading = sys.modules.get("threading")

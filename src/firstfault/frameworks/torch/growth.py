@@ -38,7 +38,8 @@ def growth_before(
     names: Names,
     calls_of: Callable[[nn.Module], int],
     provenance: Provenance,
-) -> Growth | None:
+) -> tuple[Growth, Place] | None:
+    """The climb, and the place that amplifies most."""
     chain: list[Link] = []
     while last is not None:
         if last.peak > 0:
@@ -78,7 +79,7 @@ def growth_before(
         stages = list(layers.items())
     weight = visits[0].weight
     written = weight and provenance.last_write(weight.tensor)
-    return Growth(
+    growth = Growth(
         stages=tuple(stages),
         repeated=repeated,
         calls=calls,
@@ -89,6 +90,7 @@ def growth_before(
         weight_std=weight.tensor.detach().float().std().item() if weight else None,
         weight_set_at=written.location if written else None,
     )
+    return growth, visits[0].place
 
 
 def _identity(link: Link) -> object:

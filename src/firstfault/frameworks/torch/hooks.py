@@ -200,7 +200,7 @@ def _scaler(watcher: Watcher) -> None:
             with watcher.process.shield:
                 if not recorder.depth and not recorder.stands_aside():
                     recorder.note_losses(outputs)
-                    recorder.loss_was_scaled = True
+                    recorder.loss_was_scaled, recorder.scaled = True, self.is_enabled()
         return scale(self, outputs)
 
     @replacing(scaler_class, private.UNSCALE)

@@ -8,25 +8,33 @@ import sys
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import replace
+from dataclasses import dataclass, replace
+from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
 
+from firstfault.findings import Finding
 from firstfault.frameworks.torch import private, text_models, values
+from firstfault.frameworks.torch.capsule.making import with_index_capsule
+from firstfault.frameworks.torch.cure.proving import prove_index
+from firstfault.frameworks.torch.forks import isolated
 from firstfault.frameworks.torch.loaders import Batch
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.replay import Replay, tracing
 from firstfault.frameworks.torch.sandbox import Sandbox
+from firstfault.frameworks.torch.scene import Scene
 from firstfault.frameworks.torch.sources import RELOAD_SECONDS, batch_of
 from firstfault.frameworks.torch.tape import Call
 from firstfault.frameworks.torch.tracer import ActiveModule, Tracer, Violation, invoke
 from firstfault.observations.common import Maker, Shape
 from firstfault.observations.index import BadIndex, SentinelUse, Use
+from firstfault.rules.index import judge_index
 from firstfault.watch import sites
 from firstfault.watch.endings import message_of
+from firstfault.watch.isolation import IsolationError
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
@@ -36,9 +44,31 @@ _SHORTEST_COUNT = 4
 _LABELS_SAMPLED = 2048
 
 
-def diagnose_exception(
-    watcher: Watcher, error: BaseException, call: Call | None
-) -> BadIndex | None:
+@dataclass(frozen=True)
+class Found:
+    bad: BadIndex
+    violation: Violation
+    names: Names
+    scene: Scene | None = None
+
+    def but(self, **changes: Any) -> Found:
+        return replace(self, bad=replace(self.bad, **changes))
+
+    def finding(self, watcher: Watcher) -> Finding:
+        """With the remedies tried, and a capsule."""
+        finding, scene, place = judge_index(self.bad), self.scene, self.violation.place
+        if watcher.verdicts.knows(finding.id):
+            return finding
+        if scene:
+            with suppress(IsolationError):
+                finding = isolated(
+                    watcher,
+                    partial(prove_index, watcher, finding, self.bad, scene, place, self.names),
+                )
+        return with_index_capsule(watcher, finding, self.violation, self.names)
+
+
+def diagnose_exception(watcher: Watcher, error: BaseException, call: Call | None) -> Found | None:
     frames = [entry.tb_frame for entry in sites.traceback_entries(error.__traceback__)]
     batch = next((b for b in watcher.batches if b.error_id == id(error) and b.indices), None)
     if not call and not batch and not _functional_frame(frames):
@@ -49,16 +79,17 @@ def diagnose_exception(
         return _in_data_set(watcher, names, batch)
     fault = fault or _in_frames(watcher, names, frames)
     places = list(dict.fromkeys(sites.user_locations(error.__traceback__)))
-    if fault and places and (fault.location is None or fault.location in places):
-        places = places[places.index(fault.location) :] if fault.location else places
-        return replace(fault, location=places[0], callers=tuple(places[1:3]))
+    location = fault.bad.location if fault else None
+    if fault and places and (location is None or location in places):
+        places = places[places.index(location) :] if location else places
+        return fault.but(location=places[0], callers=tuple(places[1:3]))
     return fault
 
 
-def diagnose_clamped(watcher: Watcher, step: int) -> BadIndex | None:
+def diagnose_clamped(watcher: Watcher, step: int) -> Found | None:
     calls = [call for call in watcher.local.recorder.tape.calls if not call.error_id]
     fault = _in_replay(watcher, Names(sites.frames_from(sys._getframe())), calls, "")
-    return replace(fault, step=step) if fault else None
+    return fault.but(step=step) if fault else None
 
 
 def diagnose_sentinel(watcher: Watcher, error: BaseException) -> SentinelUse | None:
@@ -80,16 +111,19 @@ def diagnose_sentinel(watcher: Watcher, error: BaseException) -> SentinelUse | N
     )
 
 
-def _in_replay(watcher: Watcher, names: Names, roots: list[Call], message: str) -> BadIndex | None:
+def _in_replay(watcher: Watcher, names: Names, roots: list[Call], message: str) -> Found | None:
+    recorder = watcher.local.recorder
     for prefer_live in (False, True):
         with Sandbox() as sandbox:
-            replay = Replay(watcher.local.recorder, names, sandbox, prefer_live)
+            replay = Replay(recorder, names, sandbox, prefer_live)
             replay.run(roots, stop_at_violation=True)
             tracer = replay.tracer
             violation = _explaining_clip(tracer, names, message) or tracer.violation
             if violation:
                 fault = _describe(watcher, names, tracer, violation)
-                return _with_data(fault, watcher, replay)
+                culprits = [replay.failed] if replay.failed else roots
+                scene = Scene(recorder, culprits, prefer_live=prefer_live, meets_bad_index=True)
+                return Found(_with_data(fault, watcher, replay), violation, names, scene)
     return None
 
 
@@ -108,15 +142,16 @@ def _explaining_clip(tracer: Tracer, names: Names, message: str) -> Violation | 
     return None
 
 
-def _attempt(watcher: Watcher, names: Names, work: Callable[[], Any]) -> BadIndex | None:
+def _attempt(watcher: Watcher, names: Names, work: Callable[[], Any]) -> Found | None:
     with Sandbox() as sandbox:
         tracer = Tracer(lambda module: names, sandbox)
         with suppress(Exception), tracing(watcher.local.recorder, tracer):
             invoke(work, (), {})
-        return _describe(watcher, names, tracer, tracer.violation) if tracer.violation else None
+        violation = tracer.violation
+        return violation and Found(_describe(watcher, names, tracer, violation), violation, names)
 
 
-def _in_data_set(watcher: Watcher, names: Names, batch: Batch) -> BadIndex | None:
+def _in_data_set(watcher: Watcher, names: Names, batch: Batch) -> Found | None:
     assert batch.indices
     groups = [*([index] for index in batch.indices), batch.indices]
     deadline = time.monotonic() + 5 * RELOAD_SECONDS
@@ -124,8 +159,8 @@ def _in_data_set(watcher: Watcher, names: Names, batch: Batch) -> BadIndex | Non
         if batch.feed.dataset() is None or time.monotonic() > deadline:
             break
         if fault := _attempt(watcher, names, lambda: batch.feed.load(indices)):  # noqa: B023
-            return replace(
-                fault, sample=batch.sample(position if position < len(batch.indices) else None)
+            return fault.but(
+                sample=batch.sample(position if position < len(batch.indices) else None)
             )
     return None
 
@@ -134,7 +169,7 @@ def _functional_frame(frames: list[FrameType]) -> FrameType | None:
     return frames[0] if frames and frames[0].f_globals is vars(nn.functional) else None
 
 
-def _in_frames(watcher: Watcher, names: Names, frames: list[FrameType]) -> BadIndex | None:
+def _in_frames(watcher: Watcher, names: Names, frames: list[FrameType]) -> Found | None:
     """Without a tape: the function that raised still has its arguments."""
     frame = _functional_frame(frames)
     function = frame and vars(nn.functional).get(frame.f_code.co_name)
@@ -146,11 +181,11 @@ def _in_frames(watcher: Watcher, names: Names, frames: list[FrameType]) -> BadIn
     fault = _attempt(watcher, names, lambda: function(**arguments))
     if fault is None or not modules:
         return fault
-    return replace(fault, module=names.module(modules[0]), config=text_models.config(modules))  # type: ignore[arg-type]
+    return fault.but(module=names.module(modules[0]), config=text_models.config(modules))  # type: ignore[arg-type]
 
 
 def _describe(watcher: Watcher, names: Names, tracer: Tracer, violation: Violation) -> BadIndex:
-    lookup, place, active = violation
+    lookup, place, active, _ = violation
     index, outside = lookup.index, lookup.violations()
     element = values.first_true(outside)
     value = int(index[element])

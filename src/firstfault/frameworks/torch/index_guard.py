@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -65,6 +66,14 @@ class IndexGuard:
                     library.impl(operation, guarded, "BackendSelect", with_keyset=True)
         self._libraries.append(library)
         self._devices.add(backend.lower())
+
+    @contextmanager
+    def lifted(self) -> Iterator[None]:
+        earlier, self._inside.active = getattr(self._inside, "active", False), True
+        try:
+            yield
+        finally:
+            self._inside.active = earlier
 
     def _guarded(self, kernel: str, proceed: Callable[..., Any]) -> Callable[..., Any]:
         watcher, inside = self._watcher, self._inside
@@ -148,7 +157,8 @@ class IndexGuard:
         from firstfault.frameworks.torch.index_diagnosis import diagnose_clamped
         from firstfault.rules.index import judge_index
 
-        fault = diagnose_clamped(self._watcher, clamp.step) or BadIndex(
+        found = diagnose_clamped(self._watcher, clamp.step)
+        unreplayed = BadIndex(
             step=clamp.step,
             op=clamp.kernel,
             use=clamp.use,
@@ -157,11 +167,10 @@ class IndexGuard:
             location=sites.location_of(clamp.site),
             reproduced=False,
         )
+        finding = found.finding(self._watcher) if found else judge_index(unreplayed)
         self.pending = []
         then = "IndexError was raised before any update" if raising else "the program then ended"
-        self._watcher.verdicts.publish(
-            judge_index(fault), f"The index never reached the kernel; {then}."
-        )
+        self._watcher.verdicts.publish(finding, f"The index never reached the kernel; {then}.")
 
 
 def _without_broadcast(index: Tensor) -> Tensor:

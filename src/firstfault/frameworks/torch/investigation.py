@@ -12,14 +12,19 @@ from torch import Tensor, nn
 
 from firstfault.findings import Finding, Location
 from firstfault.frameworks.torch import private, sources, values
+from firstfault.frameworks.torch import scene as scenes
+from firstfault.frameworks.torch.capsule.making import with_capsule
+from firstfault.frameworks.torch.cure.changes import Treatment
+from firstfault.frameworks.torch.cure.proving import Traced, prove_nonfinite
 from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.forks import isolated
-from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Kind
+from firstfault.frameworks.torch.functions import Kind
 from firstfault.frameworks.torch.growth import growth_before
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.frameworks.torch.replay import Replay
 from firstfault.frameworks.torch.sandbox import Sandbox
+from firstfault.frameworks.torch.scene import Scene
 from firstfault.frameworks.torch.taint import Origin, Rank
 from firstfault.frameworks.torch.tape import Call, dependencies
 from firstfault.frameworks.torch.tracer import Tracer
@@ -39,6 +44,8 @@ class Diagnosis:
     matters: bool  # False for a value that was meant, or that no model had a part in.
     birth: object
     explains: tuple[object, ...] = ()
+    cure: Treatment | None = None  # Only under --on-fault repair.
+    prefer_live: bool = False  # As in the replay that showed the fault.
 
 
 def investigate_aside(
@@ -73,32 +80,16 @@ class Investigation:
         self._update = update
         self._ending = ending  # Only then may the program's data set be asked for samples again.
         self._noticed_at = noticed_at or sites.location_of(sites.user_site(sys._getframe()))
+        self._traced: Traced | None = None
         self.names = Names(frames or sites.frames_from(sys._getframe()))
 
     def gradients(self, parameters: Sequence[Tensor] | None) -> Diagnosis:
         """Of these parameters; with None, of whichever have bad ones."""
-        tape = self._recorder.tape
-        steps = (
-            s
-            for s in [tape.calls, *reversed(tape.earlier)]
-            if any(c.function.kind in GRADIENT_KINDS for c in s)
-        )
-        step = next(steps, [])
-        roots = [call for call in step if call.function.kind in (*GRADIENT_KINDS, Kind.GET_GRAD)]
-        edited = [
-            ref for call in roots if call.function.kind is Kind.GET_GRAD for ref in call.outputs
-        ]
-
-        def damaged(replay: Replay, sandbox: Sandbox) -> list[Tensor]:
-            return [p.grad for p in parameters or sandbox.leaves if p.grad is not None]
-
-        def prepare(sandbox: Sandbox) -> None:
-            for parameter in parameters or ():
-                sandbox.protect_gradient(parameter)
-
         losses = [loss for loss, _ in self._recorder.losses if values.kinds_in(loss)]
         live = losses or [p.grad for p in parameters or () if p.grad is not None]
-        return self._conclude(self._follow(roots, edited, damaged, live, prepare), True)
+        return self._conclude(
+            self._follow(scenes.of_gradients(self._recorder, parameters), live), True
+        )
 
     def value(self, ref: Ref) -> Diagnosis:
         def damaged(replay: Replay, sandbox: Sandbox) -> list[Tensor]:
@@ -106,7 +97,9 @@ class Investigation:
             return [made] if made is not None else [] if replay.calls else [replay.resolve(ref)]
 
         live = ref()
-        fault = self._follow([], [ref], damaged, [] if live is None else [live])
+        fault = self._follow(
+            Scene(self._recorder, [], [ref], damaged), [] if live is None else [live]
+        )
         maker = self._recorder.tape.maker_of(ref)
         is_models = bool(maker and (maker.function.kind is Kind.MODULE or maker.function.is_loss))
         return self._conclude(fault, is_worth_reporting(fault.trail) if fault.trail else is_models)
@@ -123,7 +116,8 @@ class Investigation:
         roots = [
             c for c in self._recorder.tape.calls if c.function.kind is Kind.MODULE and c.training
         ]
-        fault = self._follow(roots, [], damaged, [buffer for *_, buffer in slots], prepare)
+        scene = Scene(self._recorder, roots, [], damaged, prepare)
+        fault = self._follow(scene, [buffer for *_, buffer in slots])
         spoiled = tuple(f"{self.names.module(module)}.{name}" for module, name, _ in slots)
         statistics = any(name.startswith("running_") for _, name, _ in slots)
         matters = is_worth_reporting(fault.trail, kept=True) if fault.trail else statistics
@@ -144,27 +138,33 @@ class Investigation:
             ]
             return replay.tracer.failed_operands or bad_locals(frames)
 
-        fault = self._follow([call], [], damaged, [])
+        fault = self._follow(Scene(self._recorder, [call], [], damaged), [])
         return self._conclude(fault, True) if fault.trail else None
 
     def cast_to_index(self, call: Call) -> Diagnosis | None:
         def damaged(replay: Replay, sandbox: Sandbox) -> list[Tensor]:
             return replay.tracer.taint.cast_to_integer[-1:]
 
-        fault = self._follow([call], [], damaged, [])
+        fault = self._follow(Scene(self._recorder, [call], [], damaged), [])
         return self._conclude(fault, True) if fault.trail else None
 
     def _conclude(self, fault: NonfiniteFault, matters: bool) -> Diagnosis:
-        return Diagnosis(judge_nonfinite(fault), matters, birth_of(fault.trail))
+        watcher, traced, finding = self._watcher, self._traced, judge_nonfinite(fault)
+        diagnosis = Diagnosis(finding, matters, birth_of(fault.trail))
+        is_new, repairs = not watcher.verdicts.knows(finding.id), watcher.policy.choice == "repair"
+        if not (traced and matters and (is_new or repairs)):
+            return diagnosis
+        finding, cure = prove_nonfinite(watcher, finding, fault, traced, self._update, self.names)
+        if is_new:
+            finding = with_capsule(watcher, finding, traced.origin, self.names, traced.scene.record)
+        return replace(
+            diagnosis,
+            finding=finding,
+            cure=cure if repairs else None,
+            prefer_live=traced.scene.prefer_live,
+        )
 
-    def _follow(
-        self,
-        roots: list[Call],
-        wanted: list[Ref],
-        damaged: Callable[[Replay, Sandbox], list[Tensor]],
-        live: list[Tensor],
-        prepare: Callable[[Sandbox], None] = lambda sandbox: None,
-    ) -> NonfiniteFault:
+    def _follow(self, scene: Scene, live: list[Tensor]) -> NonfiniteFault:
         watcher = self._watcher
         fault = NonfiniteFault(
             step=self._update.step if self._update else watcher.step,
@@ -172,26 +172,23 @@ class Investigation:
             noticed_at=self._noticed_at,
             training=self._training(),
         )
-        if watcher.deep and (trail := self._trail(watcher.deep.tracer, live)):
+        if watcher.deep and (trail := self._trail(watcher.deep.tracer, live, None)):
             return replace(fault, trail=trail, replayed=False)
         obstacles = []
         for prefer_live in (False, True):
             try:
-                with Sandbox() as sandbox:
-                    prepare(sandbox)
-                    replay = Replay(self._recorder, self.names, sandbox, prefer_live)
-                    replay.run(roots, wanted)
-                    trail = self._trail(replay.tracer, damaged(replay, sandbox))
+                scene = replace(scene, prefer_live=prefer_live)
+                with scene.played(self.names) as (replay, sandbox):
+                    trail = self._trail(replay.tracer, scene.damaged(replay, sandbox), scene)
                     if trail:
                         return replace(fault, trail=trail, outlier=_outlier(replay))
                     obstacles.append(self._obstacle(replay))
             except Exception as error:
                 obstacles.append(f"the replay failed with {type(error).__name__}")
-        return replace(
-            fault, obstacle=obstacles[0], last_seen_bad=self._earliest_bad(roots, wanted)
-        )
+        self._traced = None
+        return replace(fault, obstacle=obstacles[0], last_seen_bad=self._earliest_bad(scene))
 
-    def _trail(self, tracer: Tracer, damaged: list[Tensor]) -> Trail | None:
+    def _trail(self, tracer: Tracer, damaged: list[Tensor], scene: Scene | None) -> Trail | None:
         traced = [(origin, t) for t in damaged if (origin := tracer.taint.origin_of(t))]
         if not traced:
             return None
@@ -201,13 +198,18 @@ class Investigation:
             turned=origin.turned,
             from_model=bool(memory and memory.from_model),
             through_loss=origin.through_loss,
+            path=tuple(place.waypoint(self.names) for place in origin.path),
         )
-        if origin.birth:
-            growth = growth_before(
-                origin.birth, origin.chain, self.names, tracer.calls_of, self._watcher.parameters
-            )
-            return replace(trail, birth=origin.birth, growth=growth)
-        return self._from_outside(trail, origin, tracer)
+        self._traced = Traced(scene, origin) if scene else None
+        if not origin.birth:
+            return self._from_outside(trail, origin, tracer)
+        growth, amplifier = growth_before(
+            origin.birth, origin.chain, self.names, tracer.calls_of, self._watcher.parameters
+        ) or (None, None)
+        if scene and amplifier:
+            repeats = amplifier.module is not None and tracer.calls_of(amplifier.module) > 1
+            self._traced = Traced(scene, origin, amplifier, repeats)
+        return replace(trail, birth=origin.birth, growth=growth)
 
     def _from_outside(self, trail: Trail, origin: Origin, tracer: Tracer) -> Trail | None:
         source = sources.describe(
@@ -239,8 +241,8 @@ class Investigation:
             )
         return "the replay gave finite values, so the step depends on something that is not taped"
 
-    def _earliest_bad(self, roots: list[Call], wanted: list[Ref]) -> Maker | None:
-        for call in dependencies(self._recorder.tape.calls, roots, wanted):
+    def _earliest_bad(self, scene: Scene) -> Maker | None:
+        for call in dependencies(self._recorder.tape.calls, scene.roots, scene.wanted):
             alive = [tensor for ref in call.outputs if (tensor := ref()) is not None]
             if any(set(values.kinds_in(tensor)) - {values.MINUS_INF} for tensor in alive):
                 return Maker(call.function.name, sites.location_of(call.site))

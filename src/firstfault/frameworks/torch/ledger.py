@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import math
 from collections import deque
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
+from firstfault.frameworks.torch import values
 from firstfault.observations.nonfinite import StepRecord, Training
 from firstfault.watch import sites
 
@@ -19,7 +21,17 @@ STEPS_KEPT = 256
 _ALWAYS_CHECKED = 64
 _CHECKED_EVERY = 8
 _TAME = 1e8
+_LARGEST_CALM = 32 * 2**20
+_ORDINARY = 3
 _BOUNDED = ("SGD", "Adam", "AdamW")
+
+
+class Calm(NamedTuple):
+    """A small model's weights at a time when its gradient was ordinary."""
+
+    step: int
+    gradient_norm: float
+    weights: list[Tensor]
 
 
 @dataclass(eq=False)
@@ -41,6 +53,24 @@ class Ledger:
     on_host: bool = False  # Every parameter is an ordinary tensor on the CPU.
     is_small: bool = False  # And all in float32 or float64.
     last_checked: dict[str, Any] | None = None  # The last update whose weights were found finite.
+    calm: Calm | None = None
+    next_calm: float = 0  # The step at which to renew it.
+    # The places of the parameters whose update is preceded by a backup.
+    fragile: Sequence[int] = ()
+    faults: deque[int] = field(default_factory=lambda: deque(maxlen=STEPS_KEPT))  # Their steps.
+    ruined: bool = False  # --on-fault continue let a bad update through.
+
+    def keep_calm(self, update: Update, parameters: list[Tensor]) -> None:
+        """At steps 0, 1, 2, 4 and so on. Remedies for a divergence are tried from there."""
+        norm, calm = update.record.get("gradient_norm"), self.calm
+        is_plain = all(type(p) in values.PLAIN and values.is_dense(p) for p in parameters)
+        if not is_plain or sum(p.nbytes for p in parameters) > _LARGEST_CALM:
+            self.next_calm = math.inf
+            return
+        self.next_calm = max(1, 2 * update.step)
+        if norm and norm <= _ORDINARY * (calm.gradient_norm if calm else math.inf):
+            lowest = min(norm, calm.gradient_norm) if calm else norm
+            self.calm = Calm(update.step, lowest, [p.detach().clone() for p in parameters])
 
     def tolerate(self, parameters: Iterable[Tensor]) -> None:
         self.tolerated = {id(p): self.last_finite(p) for p in parameters}
@@ -63,7 +93,9 @@ class Update:
 
     has_closure = False
     evaluation = 0  # Of the closure.
-    skipped = False
+    skipped = False  # By a GradScaler.
+    dropped = False  # By us.
+    retried = False  # Dropped, to be made again.
     bad: Sequence[Tensor] = ()  # Parameters whose gradients were not finite.
     backup: Backup | None = None
     diagnosis: Diagnosis | None = None
@@ -111,13 +143,50 @@ class Update:
 
 
 class Backup:
-    """Weights as they were before an update that may spoil them."""
+    """Weights, and an optimizer's state, as they were before an update that may spoil them."""
 
-    def __init__(self, parameters: Iterable[Tensor]) -> None:
-        self._copies = [
-            (p, p.detach().to("cpu", copy=True)) for p in parameters if p.grad is not None
-        ]
+    def __init__(self, parameters: Iterable[Tensor], optimizer: Any = None) -> None:
+        self._weights = [(p, _on_host(p)) for p in parameters if p.grad is not None]
+        self._optimizer = optimizer
+        if optimizer is not None:
+            self._state = {p: _copied(state, _keep) for p, state in optimizer.state.items()}
+            self._groups = [dict(group) for group in optimizer.param_groups]
 
     def restore(self) -> None:
-        for parameter, copy in self._copies:
+        self.restore_weights()
+        if self._optimizer is not None:
+            self._optimizer.state.clear()
+            self._optimizer.state.update(self.optimizer_state())
+            for group, saved in zip(self._optimizer.param_groups, self._groups, strict=False):
+                group.update(saved)
+
+    def restore_weights(self) -> None:
+        for parameter, copy in self._weights:
             parameter.data.copy_(copy)
+
+    def optimizer_state(self) -> dict[Tensor, Any]:
+        return {parameter: _copied(state, _fetch) for parameter, state in self._state.items()}
+
+
+class _Kept(NamedTuple):
+    values: Tensor
+    device: Any
+
+
+def _on_host(tensor: Tensor) -> Tensor:
+    return tensor.detach().to("cpu", copy=True)
+
+
+def _keep(value: Any) -> Any:
+    return _Kept(_on_host(value), value.device) if isinstance(value, Tensor) else value
+
+
+def _fetch(value: Any) -> Any:
+    return value.values.to(value.device, copy=True) if type(value) is _Kept else value
+
+
+def _copied(state: Any, copy: Callable[[Any], Any]) -> Any:
+    """A list holds a history, whose entries are dropped but never changed."""
+    if isinstance(state, dict):
+        return {key: _copied(value, copy) for key, value in state.items()}
+    return list(state) if type(state) is list else copy(state)

@@ -58,14 +58,15 @@ class ManualUpdates:
                 if values.NAN in kinds or (kinds and (update.bad or not assigns)):
                     if values.kinds_in(targets[0]) == kinds and not update.bad:
                         continue
-                    if update.backup:
-                        update.backup.restore()
-                    self._watcher.updates.stop(
-                        recorder,
-                        update,
-                        before=bool(update.bad),
-                        operand=self._tape(recorder, operand),
-                    )
+                    if not (update.dropped or update.ledger.ruined):
+                        self._watcher.policy.on_bad_gradients(
+                            recorder,
+                            update,
+                            has_moved=not update.bad,
+                            operand=self._tape(recorder, operand),
+                        )
+                    if update.dropped:  # The write cannot be held back; `finish` undoes it.
+                        operand.data.nan_to_num_(0.0, 0.0, 0.0)
 
     @staticmethod
     def _tape(recorder: Recorder, operand: Tensor) -> Ref:
@@ -96,6 +97,9 @@ class ManualUpdates:
         if reading.bad:
             update.bad, update.backup = reading.bad, Backup(parameters)
         else:
+            self._ledger.ruined = False
+            if watcher.policy.intervenes:
+                update.backup = Backup(parameters)
             if not self._ledger.tolerated and update.step:
                 self._ledger.finite_at = update.step - 1
             watcher.suspicions.after_clean_gradients(recorder, update, reading)
@@ -109,6 +113,9 @@ class ManualUpdates:
         update = self.in_progress
         if update and recorder is self._recorder:
             self.in_progress = None
+            if update.dropped and update.backup:
+                with self._watcher.aside():
+                    update.backup.restore()
             self._ledger.step += 1
             self._watcher.set_step(self._ledger.step)
             self._watcher.end_step(recorder)

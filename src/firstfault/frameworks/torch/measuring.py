@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -18,6 +19,8 @@ if TYPE_CHECKING:
 
 # Below this, one copy and one product cost less than a norm per tensor.
 _MOST_JOINED_ELEMENTS = 2**17
+_LARGEST_ROUTINE_BACKUP = 256 * 2**20
+_SMALLEST_HALF = 2.0**-24
 
 
 @dataclass
@@ -118,6 +121,8 @@ def _survey(watcher: Watcher, update: Update, parameters: list[Tensor], norm: fl
         ledger.first_weight_norm = norm
     if update.optimizer is None:
         update.record["weight_norm"] = norm
+    if update.optimizer is not None:
+        ledger.fragile = _fragile(watcher, update, parameters)
     ledger.on_host = not (
         watcher.like_cuda or watcher.process.settings.deep_from is not None
     ) and all(type(p) in values.PLAIN and p.is_cpu and values.floats(p) is p for p in parameters)
@@ -126,6 +131,21 @@ def _survey(watcher: Watcher, update: Update, parameters: list[Tensor], norm: fl
         and {p.dtype for p in parameters} in ({torch.float32}, {torch.float64})
         and sum(p.numel() for p in parameters) <= _MOST_JOINED_ELEMENTS
     )
+
+
+def _fragile(watcher: Watcher, update: Update, parameters: list[Tensor]) -> Sequence[int]:
+    """Which parameters an update may spoil from finite gradients, and we would then want back."""
+    if not all(type(p) in values.PLAIN for p in parameters):
+        return ()
+    is_small = sum(p.numel() * p.element_size() for p in parameters) <= _LARGEST_ROUTINE_BACKUP
+    if is_small and (update.line_search is not None or watcher.policy.intervenes):
+        return range(len(parameters))
+    epsilons = [g.get("eps") for g in update.optimizer.param_groups for _ in g["params"]]
+    return [
+        place
+        for place, (p, eps) in enumerate(zip(parameters, epsilons, strict=True))
+        if p.dtype is torch.float16 and isinstance(eps, float) and eps < _SMALLEST_HALF / 2
+    ]
 
 
 def _record(recorder: Recorder, update: Update, loss: float, norm: float | None) -> None:

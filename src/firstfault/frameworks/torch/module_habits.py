@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import re
 import weakref
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from firstfault.frameworks.torch import private, randomness, values
@@ -20,6 +22,7 @@ _MOST_ATTRIBUTES = 64
 _DRAWING = re.compile(r"Dropout|RReLU|Fractional|Attention|Transformer|Lazy|(RNN|GRU|LSTM)$")
 
 Slot = tuple[Ref, str]  # A submodule, and the name of an attribute or buffer.
+BufferCopies = list[tuple[Slot, Tensor]]
 
 
 @dataclass
@@ -40,6 +43,7 @@ class Habits:
         self.generators: list[Any] = []
         self.attributes: dict[tuple[int, str], Slot] = {}
         self.buffers: dict[tuple[int, str], Slot] = {}
+        self._counters: dict[tuple[int, str], Slot] = {}  # As BatchNorm's count of batches.
         self.writes_inputs = False
         self.contexts: set[tuple[Any, bool, bool | None]] = set()  # Line, grad mode and train mode.
         self._seen_buffers: set[tuple[int, str]] = set()
@@ -58,6 +62,8 @@ class Habits:
                     versions[id(buffer)] = private.version_of(buffer)
                     if buffer.numel() <= _LARGEST_CHECKED_BUFFER:
                         self._consider_buffer(submodule, name, buffer)
+                elif type(buffer) is Tensor and buffer.dtype is torch.int64 and not buffer.dim():
+                    self._counters[id(submodule), name] = (weakref.ref(submodule), name)
         watched = [] if self._is_stock else submodules
         attributes = [(submodule, state_of(submodule)) for submodule in watched]
         for _, state in attributes:
@@ -92,9 +98,16 @@ class Habits:
         return [(m, name, holder_of(m, name).get(name)) for m, name in slots if m is not None]
 
     def live_buffers(self) -> list[tuple[nn.Module, str, Tensor]]:
-        slots = ((ref(), name) for ref, name in self.buffers.values())
-        found = ((m, name, private.buffers_of(m).get(name)) for m, name in slots if m is not None)
-        return [slot for slot in found if slot[2] is not None]
+        return _live(self.buffers.values())
+
+    def copy_buffers(self) -> BufferCopies:
+        """Forward writes to them, long before a gradient shows that the batch was bad."""
+        copies: BufferCopies = []
+        for slots in (self.live_buffers(), _live(self._counters.values())):
+            if slots:
+                copied = private.multiply([buffer for *_, buffer in slots], 1)
+                copies += zip([(weakref.ref(m), n) for m, n, _ in slots], copied, strict=True)
+        return copies
 
     def _consider_buffer(self, module: nn.Module, name: str, buffer: Tensor) -> None:
         key = (id(module), name)
@@ -105,6 +118,27 @@ class Habits:
 
     def _add_generators(self, found: Any) -> None:
         self.generators += [g for g in found if all(g is not known for known in self.generators)]
+
+
+def restore_buffers(copies: BufferCopies) -> None:
+    for slot, copy in reversed(copies):  # Of two copies of a shared buffer, the first is clean.
+        for module, name, buffer in _live([slot]):
+            if buffer.shape == copy.shape and not buffer.is_inference():
+                buffer.data.copy_(copy)
+            else:
+                private.buffers_of(module)[name] = copy.clone()
+
+
+def copy_again(copies: BufferCopies) -> BufferCopies:
+    """The same buffers, as they are now."""
+    slots = _live(slot for slot, _ in copies)
+    return [((weakref.ref(m), name), buffer.detach().clone()) for m, name, buffer in slots]
+
+
+def _live(slots: Iterable[Slot]) -> list[tuple[nn.Module, str, Tensor]]:
+    modules = ((ref(), name) for ref, name in slots)
+    found = ((m, name, private.buffers_of(m).get(name)) for m, name in modules if m is not None)
+    return [slot for slot in found if slot[2] is not None]
 
 
 def _never_draws(module: nn.Module) -> bool:

@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
-import inspect
 import sys
-from collections import defaultdict
 from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
-from firstfault.findings import Finding
-from firstfault.frameworks.torch import values
+from firstfault.frameworks.torch import twins, values
+from firstfault.frameworks.torch.capsule.making import with_capsule
+from firstfault.frameworks.torch.capsule.recording import Recording
+from firstfault.frameworks.torch.cure.proving import besides_diagnosis
+from firstfault.frameworks.torch.cure.rehearsal import of_option, with_setting
+from firstfault.frameworks.torch.cure.trials import Trials
+from firstfault.frameworks.torch.investigation import Diagnosis
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.replay import tracing
 from firstfault.frameworks.torch.sandbox import Sandbox
-from firstfault.frameworks.torch.tracer import Tracer, invoke
-from firstfault.observations.nonfinite import Operation, SpoiledUpdate
+from firstfault.frameworks.torch.taint import Origin
+from firstfault.frameworks.torch.tracer import Tracer
+from firstfault.observations.nonfinite import SpoiledUpdate
+from firstfault.observations.remedy import Remedy, Result, SetOption, Trial
 from firstfault.rules.optimizer import judge_update
+from firstfault.rules.proof import with_trials
+from firstfault.rules.remedies import for_arithmetic
 from firstfault.watch import sites
 
 if TYPE_CHECKING:
@@ -25,16 +32,17 @@ if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
 
 
-def diagnose_update(watcher: Watcher, update: Update, spoiled: list[Tensor]) -> Finding | None:
+def diagnose_update(watcher: Watcher, update: Update, spoiled: list[Tensor]) -> Diagnosis | None:
     """None where the weights hold only infinities that the update cannot have made."""
     names = Names(sites.frames_from(sys._getframe()))
     optimizer, parameter = update.optimizer, spoiled[0]
-    group = next(g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
+    group = _group_of(optimizer, parameter)
     bad = values.bad_value(parameter)
     try:
-        repeated = _repeat(watcher, optimizer, group, parameter, names)
+        origin = _repeat(watcher, optimizer, group, parameter, names)
     except Exception:  # An optimizer that needs a closure, or cannot be copied.
-        repeated = None
+        origin = None
+    repeated = origin.birth if origin else None
     earlier = [record.get("weight_norm") or 0 for record in list(update.ledger.history)[-2:-1]]
     was_near_limit = earlier and earlier[0] > torch.finfo(parameter.dtype).max ** 0.5
     if (
@@ -58,30 +66,60 @@ def diagnose_update(watcher: Watcher, update: Update, spoiled: list[Tensor]) -> 
     is_current = (
         update.ledger.history[-1] is update.record and not watcher.like_cuda and parameter.is_cpu
     )
-    return judge_update(
-        SpoiledUpdate(
-            step=update.step,
-            parameter=names.label(parameter) or "a parameter",
-            bad=bad,
-            spoiled=len(spoiled),
-            training=update.ledger.training(
-                update_at=sites.location_of(update.site), line_search=update.line_search
-            ),
-            gradient=at_element(parameter.grad) if is_current else None,
-            state={str(key): value for key, value in state.items() if value is not None},
-            eps=eps,
-            eps_as_stored=None
-            if eps is None
-            else torch.tensor(eps, dtype=parameter.dtype, device="cpu").item(),
-            repeated=repeated,
-            cast=written if written and written.op == "data" else None,
+    observed = SpoiledUpdate(
+        step=update.step,
+        parameter=names.label(parameter) or "a parameter",
+        bad=bad,
+        spoiled=len(spoiled),
+        training=update.ledger.training(
+            update_at=sites.location_of(update.site), line_search=update.line_search
+        ),
+        gradient=at_element(parameter.grad) if is_current else None,
+        state={str(key): value for key, value in state.items() if value is not None},
+        eps=eps,
+        eps_as_stored=None
+        if eps is None
+        else torch.tensor(eps, dtype=parameter.dtype, device="cpu").item(),
+        repeated=repeated,
+        cast=written if written and written.op == "data" else None,
+    )
+    finding, trials, plan = judge_update(observed), Trials(), for_arithmetic(observed)
+
+    def attempt(remedy: Remedy) -> Trial:
+        assert isinstance(remedy, SetOption)
+        treatment = trials.treatments[remedy] = of_option(update, remedy)
+        groups = ((p, with_setting(_group_of(optimizer, p), remedy)) for p in spoiled)
+        fails = any(_repeat(watcher, optimizer, changed, p, names) for p, changed in groups)
+        result = Result(spoiled="weights" if fails else None)
+        return Trial(remedy=remedy, summary=treatment.summary, edits=treatment.edits, result=result)
+
+    if origin and origin.birth:
+        with besides_diagnosis(watcher, "further remedies"):
+            trials.climb(plan, attempt)
+        finding = with_capsule(
+            watcher,
+            with_trials(finding, plan, trials.done),
+            origin,
+            names,
+            lambda recording: _repeat(watcher, optimizer, group, parameter, names, recording),
         )
+    return Diagnosis(
+        finding, True, None, cure=trials.cure if watcher.policy.choice == "repair" else None
     )
 
 
+def _group_of(optimizer: Any, parameter: Tensor) -> Any:
+    return next(g for g in optimizer.param_groups if any(p is parameter for p in g["params"]))
+
+
 def _repeat(
-    watcher: Watcher, optimizer: Any, group: dict[str, Any], parameter: Tensor, names: Names
-) -> Operation | None:
+    watcher: Watcher,
+    optimizer: Any,
+    group: dict[str, Any],
+    parameter: Tensor,
+    names: Names,
+    recording: Recording | None = None,
+) -> Origin | None:
     """Step a copy of this one parameter, with its non-finite numbers made finite again."""
 
     def mended(value: Any) -> Any:
@@ -92,27 +130,14 @@ def _repeat(
 
     copy = torch.nn.Parameter(mended(parameter))
     copy.grad = mended(parameter.grad)
-    twin = object.__new__(type(optimizer))
-    vars(twin).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-    twin.param_groups = [{**group, "params": [copy]}]
     state = {key: mended(value) for key, value in optimizer.state.get(parameter, {}).items()}
-    twin.state = defaultdict(dict, {copy: state})
+    twin = twins.twin_of(optimizer, [{**group, "params": [copy]}], {copy: state})
     recorder = watcher.local.recorder
     with Sandbox() as sandbox:
         tracer = Tracer(lambda module: names, sandbox)
+        tracer.follows, tracer.recording = recording is None, recording
         for tensor in values.tensors_in([copy, copy.grad, state]):
             tracer.taint.admit(tensor, lambda: None, owned=True)  # type: ignore[arg-type]
         with torch.no_grad(), tracing(recorder, tracer):
-            recorder.update = _NESTED
-            invoke(inspect.unwrap(type(optimizer).step), [twin], {})
-        origin = tracer.taint.origin_of(copy)
-    return origin.birth if origin else None
-
-
-class _Nested:
-    """Lets a subclass's call to `super().step()` through unchecked."""
-
-    backup = None
-
-
-_NESTED = _Nested()
+            twins.step(recorder, twin)
+        return tracer.taint.origin_of(copy)

@@ -121,8 +121,10 @@ def _before_module(recorder: Recorder, call: Call, module: nn.Module) -> Audit |
         call.random = randomness.save_for(None) + randomness.save(habits.generators)
     if habits.attributes and not audit:
         call.state = recorder.tape.capture_state(habits.changing_state())
-    if habits.buffers and call.training:
+    if habits.buffers and call.training and id(habits) not in recorder.trained:
         recorder.trained[id(habits)] = habits
+        with private.without_torch_function():
+            recorder.clean_buffers += habits.copy_buffers()
     return audit
 
 

@@ -9,6 +9,7 @@ from torch import nn
 
 from firstfault.frameworks.torch.names import Names
 from firstfault.observations.common import Maker
+from firstfault.observations.nonfinite import Waypoint
 from firstfault.watch import sites
 
 
@@ -24,6 +25,19 @@ class Place:
 
     def maker(self) -> Maker:
         return Maker(self.op, self.lines[0].location() if self.lines else None)
+
+    def waypoint(self, names: Names) -> Waypoint:
+        module = None if self.module is None else names.module(self.module)
+        return Waypoint(
+            op=self.op, module=module, location=self.maker().location, backward=self.backward
+        )
+
+    def is_like(self, other: Place) -> bool:
+        """In the same module or, outside any, on the same line; and in the same pass."""
+        if self.backward != other.backward or self.module is not other.module:
+            return False
+        lines = [place.lines[0].line if place.lines else None for place in (self, other)]
+        return self.module is not None or lines[0] == lines[1]
 
     def describe(self, names: Names) -> dict[str, Any]:
         locations = list(dict.fromkeys(site.location() for site in self.lines))

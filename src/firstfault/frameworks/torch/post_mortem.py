@@ -11,7 +11,7 @@ from firstfault.frameworks.torch.functions import GRADIENT_KINDS
 from firstfault.frameworks.torch.investigation import Diagnosis, Investigation, bad_locals
 from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.tape import Call
-from firstfault.rules.index import judge_index, judge_sentinel
+from firstfault.rules.index import judge_sentinel
 from firstfault.watch import sites
 from firstfault.watch.endings import causes, message_of
 from firstfault.watch.verdicts import tested_nearby
@@ -43,9 +43,9 @@ def examine(watcher: Watcher, error: BaseException) -> None:
         if isinstance(cause, IndexError) or _OF_INDEX.search(message):
             bad_index = index_diagnosis.diagnose_exception(watcher, cause, call)
             if bad_index and not (
-                bad_index.cast_from_nonfinite and _nonfinite_index(watcher, cause, call)
+                bad_index.bad.cast_from_nonfinite and _nonfinite_index(watcher, cause, call)
             ):
-                watcher.verdicts.publish(judge_index(bad_index), aftermath)
+                watcher.verdicts.publish(bad_index.finding(watcher), aftermath)
             if bad_index:
                 return
         if use := index_diagnosis.diagnose_sentinel(watcher, cause):
@@ -89,7 +89,7 @@ def _diagnose_value(
     watcher: Watcher, recorder: Recorder, error: BaseException, call: Call | None
 ) -> Diagnosis | None:
     entries = sites.traceback_entries(error.__traceback__)
-    if not entries:
+    if not entries or watcher.policy.has_ruin:
         return None
     is_about_values = _OF_VALUES.search(message_of(error)) or isinstance(error, FloatingPointError)
     raised_by_test = sites.is_users(entries[0].tb_frame) and tested_nearby(

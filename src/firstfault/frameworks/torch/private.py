@@ -31,9 +31,11 @@ without_torch_function = _C.DisableTorchFunction
 with_torch_function = _C._EnableTorchFunction
 set_grad_enabled = _C._set_grad_enabled
 norms = torch._foreach_norm
+multiply = torch._foreach_mul
 flatten = _C._nn.flatten_dense_tensors
 
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
+OperatorPacket = torch._ops.OpOverloadPacket
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
 FETCHERS: Any = (fetch._MapDatasetFetcher, fetch._IterableDatasetFetcher)
 LoaderIterator: Any = dataloader._BaseDataLoaderIter
@@ -67,6 +69,7 @@ def probe() -> None:
         (LoaderIterator, NEXT_INDEX),
         (torch.amp.GradScaler, UNSCALE),
         (torch.optim.Optimizer, "profile_hook_step"),
+        (torch.autograd, "_engine_run_backward"),
         (torch.library, "get_kernel"),
         (torch.cuda, "_initialized"),
         (torch.compiler, "_is_compiling_flag"),
@@ -119,6 +122,23 @@ def place_under_users_modes() -> int:
     """`torch.set_default_device` insists that its own mode is the lowest."""
     default = getattr(torch._GLOBAL_DEVICE_CONTEXT, "device_context", None)
     return int(default is not None and function_modes() > 0 and _function_mode_at(0) is default)
+
+
+@contextmanager
+def mode_inside_backward(mode: Any) -> Iterator[None]:
+    """A mode is off while it handles `backward()`, and so in hooks and custom functions too."""
+    autograd: Any = torch.autograd
+    run = autograd._engine_run_backward
+
+    def run_with_mode(*args: Any, **kwargs: Any) -> Any:
+        with mode:
+            return run(*args, **kwargs)
+
+    autograd._engine_run_backward = run_with_mode
+    try:
+        yield
+    finally:
+        autograd._engine_run_backward = run
 
 
 def insert_lowest_dispatch_mode(mode: object) -> None:
@@ -219,6 +239,11 @@ def is_composite(operation: Any) -> bool:
     return bool(
         _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
     )
+
+
+def has_kernel(operation: Any) -> bool:
+    """False for the operators of TorchScript's interpreter, which share the `aten` namespace."""
+    return bool(_C._dispatch_has_kernel(operation.name()))
 
 
 def run_composite(operation: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:

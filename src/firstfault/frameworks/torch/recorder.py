@@ -20,7 +20,7 @@ from torch.overrides import TorchFunctionMode
 from firstfault.frameworks.torch import private, randomness, values
 from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.functions import KNOWN, Function, Kind, classify
-from firstfault.frameworks.torch.module_habits import Habits
+from firstfault.frameworks.torch.module_habits import BufferCopies, Habits
 from firstfault.frameworks.torch.private import insert_function_mode, lift_function_mode
 from firstfault.frameworks.torch.tape import Call, Tape
 from firstfault.observations.common import Shape
@@ -65,6 +65,8 @@ class Recorder(TorchFunctionMode):
         self.last_backward: Call | None = None
         self.losses: deque[tuple[Tensor, Ref]] = deque(maxlen=_RECENT_LOSSES)
         self.trained: dict[int, Habits] = {}  # Of the models with buffers to check.
+        self.clean_buffers: BufferCopies = []
+        self.scaled = False  # A GradScaler has a part in the gradients.
         self.batch_shape: Shape | None = None
         self.model_calls = 0
 
@@ -89,7 +91,7 @@ class Recorder(TorchFunctionMode):
     def end_step(self) -> None:
         self.tape.end_step()
         self.losses.clear()
-        self.trained = {}
+        self.trained, self.clean_buffers, self.scaled = {}, [], False
         self.last_backward = self.batch_shape = None
         self.model_calls = 0
 

@@ -27,11 +27,27 @@ _FIRST_INPUTS = 64
 
 
 class Variation(NamedTuple):
-    """Makes a replay an experiment: it runs without gradients, and follows no NaN."""
+    """Makes a replay an audit's experiment: it runs without gradients, and follows no NaN."""
 
     inputs: Mapping[tuple[int, int], Tensor]  # By the call's id and the place among its tensors.
     in_eval_mode: Callable[[nn.Module], bool]
     observe: Callable[[Call, Function, Any, Any, Any], None]
+
+
+class Change:
+    """One thing that a replay does otherwise. By itself it changes nothing."""
+
+    def install(self, undo: contextlib.ExitStack) -> None:
+        """Take effect on the program's own objects, until `undo` is closed."""
+
+    def tensor(self, call: Call, ref: Ref, tensor: Tensor) -> Tensor:
+        return tensor
+
+    def arguments(self, call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        return args, kwargs
+
+    def after_backward(self, leaves: list[Tensor]) -> None:
+        """The gradients are as the optimizer would get them."""
 
 
 @contextlib.contextmanager
@@ -56,10 +72,14 @@ class Replay:
         sandbox: Sandbox,
         prefer_live: bool = False,
         variation: Variation | None = None,
+        change: Change | None = None,
     ) -> None:
         self.tracer = Tracer(lambda module: names or Names(()), sandbox)
+        self.tracer.follows = not (variation or change)
         self._variation = variation
+        self._change = change or Change()
         self.error: Exception | None = None  # Of the last call that failed.
+        self.failed: Call | None = None
         self.lost = False  # Some call's input was no longer held.
         self.model_inputs: list[tuple[Tensor, Call]] = []
         self.calls: list[Call] = []
@@ -82,7 +102,7 @@ class Replay:
             except Missing:
                 self.lost = True
             except Exception as error:
-                self.error = error
+                self.error, self.failed = error, call
             if stop_at_violation and self.tracer.violation:
                 return
             if not call.error_id:
@@ -175,9 +195,10 @@ class Replay:
 
         def resolve(ref: Ref) -> Tensor:
             changed = variation.inputs.get((id(call), next(places))) if variation else None
-            return self.resolve(ref) if changed is None else changed
+            return self._change.tensor(call, ref, self.resolve(ref)) if changed is None else changed
 
         args, kwargs = decode(call.args, resolve), decode(call.kwargs, resolve) or {}
+        args, kwargs = self._change.arguments(call, args, kwargs)
         if variation:
             tracer.on_call = functools.partial(variation.observe, call)
         if kind is Kind.DECORATE and args[0] is call.inputs[0]():
@@ -195,13 +216,13 @@ class Replay:
         tracer.on_result = self._twin_finder(call)
         with _as_recorded(call, call.grad and not variation), tracing(self._recorder, tracer):
             if kind is Kind.MODULE:
-                result = invoke(tracer.call_module, (call.callee, args, kwargs), {})
+                result = invoke(tracer.call_module, (call.callee, args, kwargs), {}, call.site)
             else:
-                result = invoke(call.callee, args, kwargs)
+                result = invoke(call.callee, args, kwargs, call.site)
         for ref, tensor in zip(call.outputs, values.tensors_in(result), strict=False):
             if not self._given.get(id(ref)):
                 self._made[id(ref)] = tensor
-        if call.function.name == "backward":
+        if call.function.name == "backward" and tracer.follows:
             self._blame_loss(roots)
 
     def _prepare_module(self, call: Call, module: nn.Module, inputs: list[Tensor]) -> None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import functools
 import json
 import os
@@ -10,25 +9,22 @@ import random
 import re
 import sys
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, BinaryIO
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.encoding import Ref
-from firstfault.storage.checkpoint_folder import FORMAT, CheckpointFolder
-from firstfault.storage.tensor_file import DTYPES, Entry, write_tensors
+from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.stored_tensors import Unsavable, write_state
+from firstfault.storage.checkpoint_folder import FORMAT, LAST_CLEAN, CheckpointFolder
 from firstfault.watch import sites
 from firstfault.watch.process import raised_by_signal_handler
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
-
-
-class Unsavable(Exception):
-    """State that a safetensors file cannot hold."""
 
 
 class Saver:
@@ -70,6 +66,43 @@ class Saver:
                 reason = f"the run made only {updates} updates"
             self._warn(f"no checkpoint was saved: {reason}")
 
+    def save_last_clean(self) -> str | None:
+        """Before a stop. Returns what to tell the user."""
+        watcher, out = self._watcher, self._watcher.process.settings.out
+        if out is None or os.environ.get("RANK", "0") != "0":
+            return None
+        try:
+            with private.without_torch_function(), watcher.aside():
+                if any(
+                    values.NAN in values.kinds_in(p) for p in watcher.audit.trained_parameters()
+                ):
+                    return "Nothing: the weights held NaN before this update."
+                names = Names(sites.frames_from(sys._getframe()))
+                self._find_models(names)
+                folder = CheckpointFolder(out, None).add(LAST_CLEAN, self._files())
+        except Exception as error:
+            return f"Nothing: the state could not be saved ({_reason(error)})."
+        code = "".join(f"\n    {line}" for line in self._loading(sites.shown(folder), names))
+        return (
+            f"The weights, optimizer and random state from before that update. To load them:{code}"
+        )
+
+    def _loading(self, folder: str, names: Names) -> Iterator[str]:
+        def path(file: str) -> str:
+            return json.dumps(os.path.join(folder, file), ensure_ascii=False)
+
+        yield "from safetensors.torch import load_file"
+        for name, ref in self._models.items():
+            variable = names.variable(ref()) or name
+            yield f"{variable}.load_state_dict(load_file({path(f'{name}.safetensors')}))"
+        if self._loose:
+            yield f"parameters = load_file({path('parameters.safetensors')})  # By name."
+        yield f"saved = torch.load({path('state.pt')})"
+        for number, (optimizer, _) in enumerate(self._watcher.updates.ledgers.items()):
+            variable = names.variable(optimizer) or "optimizer"
+            yield f'{variable}.load_state_dict(saved["optimizers"][{number}])'
+        yield 'torch.set_rng_state(saved["torch_rng"])'
+
     def forget_tensors(self) -> None:
         self._trained, self._loose = set(), {}
 
@@ -79,28 +112,26 @@ class Saver:
     def _save(self, name: str) -> None:
         assert self._folder
         self._attempts += 1
+        if self._watcher.policy.has_ruin:  # Or --keep would push the sound ones out.
+            self._watcher.process.gap("checkpoints, once the weights were ruined")
+            return
         try:
             with private.without_torch_function(), self._watcher.aside():
                 self._find_models()
                 self._folder.add(name, self._files())
         except Exception as error:  # A full disk, or a `state_dict` of the program's own.
-            if raised_by_signal_handler(error.__traceback__):
-                raise
-            reason = getattr(error, "strerror", None) or (
-                error if type(error) is Unsavable else type(error).__name__
+            self._warn(
+                f"the checkpoint {name} was not saved ({_reason(error)}); the program goes on"
             )
-            self._warn(f"the checkpoint {name} was not saved ({reason}); the program goes on")
 
-    def _find_models(self) -> None:
+    def _find_models(self, names: Names | None = None) -> None:
         """The outermost modules that hold what is being trained. This walks the heap."""
-        from firstfault.frameworks.torch.names import Names
-
         trained = {id(p): p for p in self._watcher.audit.trained_parameters()}
         refs = [*self._models.values(), *self._loose.values()]
         if trained.keys() == self._trained and all(ref() is not None for ref in refs):
             return
         self._trained, self._models, self._loose = set(trained), {}, {}
-        names = Names(sites.frames_from(sys._getframe()))
+        names = names or Names(sites.frames_from(sys._getframe()))
         found: list[nn.Module] = []
         for root in names.roots():
             if [trained.pop(id(p)) for p in root.parameters() if id(p) in trained]:
@@ -124,9 +155,7 @@ class Saver:
         if self._loose:
             states["parameters"] = {name: ref() for name, ref in self._loose.items()}
         files: dict[str, Callable[[BinaryIO], Any]] = {
-            f"{name}.safetensors": functools.partial(
-                write_tensors, entries=_entries(state), framework="pt"
-            )
+            f"{name}.safetensors": functools.partial(write_state, state)
             for name, state in states.items()
         }
         optimizers = [optimizer for optimizer, _ in watcher.updates.ledgers.items()]
@@ -146,29 +175,16 @@ class Saver:
         return files
 
 
+def _reason(error: Exception) -> str:
+    if raised_by_signal_handler(error.__traceback__):
+        raise error
+    problem = getattr(error, "strerror", None)
+    return str(problem or (error if type(error) is Unsavable else type(error).__name__))
+
+
 def _unused(name: str, taken: Mapping[str, Any]) -> str:
     names = (f"{name}_{number}" if number > 1 else name for number in range(1, len(taken) + 2))
     return next(free for free in names if free not in taken)
-
-
-def _entries(state: Mapping[str, Any]) -> dict[str, Entry]:
-    """Tied weights are stored under each of their names, as `load_state_dict` expects."""
-    entries = {}
-    for name, tensor in state.items():
-        is_plain = isinstance(tensor, Tensor) and values.is_dense(tensor)
-        if not is_plain or (dtype := values.dtype_name(tensor.dtype)) not in DTYPES:
-            raise Unsavable(f"`{name}` is not a plain tensor")
-        write = functools.partial(_write_values, tensor)
-        entries[name] = Entry(
-            dtype, tuple(tensor.shape), tensor.element_size(), tensor.nbytes, write
-        )
-    return entries
-
-
-def _write_values(tensor: Tensor, file: BinaryIO) -> None:
-    local = tensor.detach().resolve_conj().cpu().contiguous()
-    if local.numel():
-        file.write((ctypes.c_char * local.nbytes).from_address(local.data_ptr()))
 
 
 def _random_state() -> dict[str, Any]:

@@ -18,6 +18,7 @@ from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Kind
 from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.tape import Call, dependencies
 from firstfault.watch import sites
+from firstfault.watch.audit_schedule import is_sampled
 from firstfault.watch.verdicts import Weight, tested_nearby
 
 if TYPE_CHECKING:
@@ -201,17 +202,24 @@ class Suspicions:
         )
 
     def _on_bad_buffers(self, recorder: Recorder, update: Update, reading: Reading) -> None:
-        for habits in recorder.trained.values():
-            for module, name, _ in reading.buffers:
-                habits.buffers.pop((id(module), name), None)  # It stays bad; once is enough.
+        verdicts, policy = self._watcher.verdicts, self._watcher.policy
         found = self._investigate(recorder, update, lambda i: i.buffers(reading.buffers))
         if found and found.matters:
-            verdicts = self._watcher.verdicts
             verdicts.publish(
                 found.finding, "No weight was harmed, and the program went on.", found.birth
             )
+            if policy.mends_buffers(recorder, update, found.finding):
+                return
             for birth in found.explains:
                 verdicts.explain(birth)
+        for habits in recorder.trained.values():
+            for module, name, _ in reading.buffers:
+                habits.buffers.pop((id(module), name), None)  # It stays bad; once is enough.
+
+    def account_for(self, recorder: Recorder) -> None:
+        """The fault of this step has been reported, so its results raise no new suspicion."""
+        alive = (ref for call in recorder.tape.calls for ref in call.outputs if ref() is not None)
+        self._accounted.extend(alive)
 
     def diagnose_trial(self, recorder: Recorder, update: Update) -> Diagnosis | None:
         if not self._is_due((update.site, "trial")):
@@ -260,7 +268,7 @@ class Suspicions:
 
     def _is_due(self, place: object) -> bool:
         attempt = self._attempts[place] = self._attempts[place] + 1
-        return attempt <= _FREE_ATTEMPTS or attempt & (attempt - 1) == 0
+        return is_sampled(attempt, _FREE_ATTEMPTS)
 
     def _investigate(
         self,
@@ -270,6 +278,8 @@ class Suspicions:
     ) -> Diagnosis | None:
         from firstfault.frameworks.torch.investigation import investigate_aside
 
+        if self._watcher.policy.has_ruin:
+            return None
         return investigate_aside(self._watcher, recorder, update, inquire)
 
     def _is_accounted(self, lineage: list[Call]) -> bool:

@@ -26,6 +26,7 @@ from firstfault.observations.common import Maker, Shape
 from firstfault.observations.nonfinite import BadValue, Circumstance, Operation
 
 _LONGEST_CHAIN = 100_000
+_LONGEST_PATH = 24
 
 
 class Rank(IntEnum):
@@ -35,6 +36,14 @@ class Rank(IntEnum):
     LOG_OF_ZERO = 1  # Often a mask, written as the logarithm of a prior.
     OUTSIDE_MASK = 2
     CONSTANT = 3
+
+
+class Mark(NamedTuple):
+    """Finds an operation again in another replay of the same calls."""
+
+    operation: Any
+    occurrence: int
+    number: int  # Among all operations. Autograd's bookkeeping can shift this a little.
 
 
 class Found(NamedTuple):
@@ -57,6 +66,8 @@ class Origin:
     entered: tuple[BadValue, Place] | None = None
     through_loss: bool = False
     place: Place | None = None
+    mark: Mark | None = None  # Of the operation that made the value, or first passed it on.
+    path: tuple[Place, ...] = ()  # Where it has been since.
 
 
 @dataclass(slots=True)
@@ -101,10 +112,12 @@ class Taint:
             if memory.whole is None or memory.whole[0].numel() > tensor.numel():
                 memory.whole = (tensor, ref)
 
-    def own_new(self, results: list[Tensor], operands: list[Tensor]) -> None:
-        given = [self.memory(tensor) for tensor in operands]
-        for memory in filter(None, map(self.memory, results)):
-            memory.owned |= all(memory is not other for other in given)
+    def own_new(self, results: list[Tensor], arguments: list[Any]) -> None:
+        operands = (t for t in map(values.dense, values.tensors_in(arguments)) if t is not None)
+        given = set(map(private.storage_key, operands))
+        for result in results:
+            if memory := self.memory(result):
+                memory.owned |= memory.alive.cdata not in given
 
     def forget_dead(self) -> None:
         self._memory = {key: m for key, m in self._memory.items() if not m.alive.expired()}
@@ -134,7 +147,7 @@ class Taint:
 
     def follow(
         self,
-        operation: Any,
+        mark: Mark,
         args: Any,
         kwargs: dict[str, Any],
         result: Any,
@@ -142,7 +155,7 @@ class Taint:
         before: dict[int, Tensor],
         place: Place,
     ) -> None:
-        step = births.Step(operation, args, kwargs, before, place)
+        step = births.Step(mark.operation, args, kwargs, before, place)
         inputs = [(t, m) for t in values.tensors_in([*args, kwargs]) if (m := self.memory(t))]
         if step.kernel == "lift_fresh":  # Python or NumPy data, which is outside data to us.
             inputs[0][1].owned, inputs[0][1].maker = result.untyped_storage().resizable(), place
@@ -177,7 +190,8 @@ class Taint:
                 peak, kinds = values.inspect(output)
                 parent = self._loudest(floating, place)
                 origins = {
-                    kind: self._explain(step, output, kind, floating, parent) for kind in kinds
+                    kind: _passing(self._explain(step, output, kind, floating, parent), mark, place)
+                    for kind in kinds
                 }
                 weight = next(
                     (n for t, m in floating if t.dim() > 1 and (n := self._named(t, m))), None
@@ -335,6 +349,15 @@ class Taint:
             origin = Origin(rank, -1, found=found)  # It was there before anything else was born.
         memory.origins[kind] = origin
         return origin
+
+
+def _passing(origin: Origin, mark: Mark, place: Place) -> Origin:
+    """The origin, with this place on its path if it is a new one."""
+    path = origin.path
+    if origin.mark and any(place.is_like(other) for other in reversed(path)):
+        return origin
+    path = (*path[: _LONGEST_PATH - 1], place)  # A full path keeps its start and its end.
+    return replace(origin, mark=origin.mark or mark, path=path)
 
 
 def _blame(origin: Origin) -> tuple[int, int]:

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from types import CodeType
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -21,8 +22,11 @@ from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.places import Place
 from firstfault.frameworks.torch.recorder import caller_of_mode
 from firstfault.frameworks.torch.sandbox import Sandbox
-from firstfault.frameworks.torch.taint import Taint
+from firstfault.frameworks.torch.taint import Mark, Taint
 from firstfault.watch import sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.capsule.recording import Recording
 
 _MOST_LINES = 3
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
@@ -40,10 +44,16 @@ class Violation(NamedTuple):
     lookup: Lookup
     place: Place
     modules: tuple[ActiveModule, ...]
+    call: tuple[Any, Any, dict[str, Any]] | None = None  # The kernel and its arguments.
 
 
-def invoke(callee: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """A replay calls through this, which marks where its stack ends and the live one begins."""
+def invoke(
+    callee: Callable[..., Any], args: Any, kwargs: Any, site: sites.Site | None = None
+) -> Any:
+    """A replay calls through this, which marks where its stack ends and the live one begins.
+
+    `site`, the line that made the call at first, is there for whoever walks the stack.
+    """
     return callee(*args, **kwargs)
 
 
@@ -58,8 +68,10 @@ class Tracer:
         self.dispatch = _Dispatch(self)
         self.site: sites.Site | None = None  # Of the taped call that is being replayed.
         self.on_result: Callable[[Any], None] | None = None
-        # Set for an experiment, which wants each call's values and not the life of a NaN.
+        # Set for an audit's experiment, which wants each call's values.
         self.on_call: Callable[[Function, Any, Any, Any], None] | None = None
+        self.follows = True  # False where only the results count.
+        self.recording: Recording | None = None
         self.violation: Violation | None = None
         self.clipped: list[Violation] = []
         self.failed_operands: list[Tensor] = []
@@ -67,6 +79,8 @@ class Tracer:
         self.op: str | None = None
         self._modules: list[ActiveModule] = []
         self._calls: Counter[int] = Counter()
+        self._operations: Counter[Any] = Counter()
+        self._total = 0
         self._nodes: dict[int, Place] = {}
         self._earlier_nodes: dict[int, Place] = {}
 
@@ -84,7 +98,7 @@ class Tracer:
         with self.own_work():
             if self.sandbox:
                 self.sandbox.protect_module(module)
-            if not self._modules and not self.on_call:
+            if not self._modules and self.follows:
                 place = replace(self.here("forward"), module=module)
                 self.taint.note_entry(values.tensors_in([*args[1:], kwargs]), place)
         self._modules.append(ActiveModule(module, self._calls[id(module)], task, kwargs))
@@ -168,25 +182,32 @@ class Tracer:
     def operate(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not hasattr(operation, "overloadpacket"):  # A higher-order operator.
             return operation(*args, **kwargs)
-        kernel = operation.overloadpacket.__name__
-        written = _written(operation, kernel, args, kwargs)
+        kernel, is_composite, may_write = _traits(operation)
+        written = _written(operation, kernel, args, kwargs) if may_write else []
         if self.sandbox:
             if operation.namespace in _COLLECTIVES:
                 raise RuntimeError("a replay never enters a collective")
-            if private.is_composite(operation):  # Arrives whole when its inputs skip autograd.
+            if is_composite:  # Arrives whole when its inputs skip autograd.
                 with self.dispatch:
                     return private.run_composite(operation, args, kwargs)
             if kernel in lookups.KERNELS:
-                self._refuse_bad_index(kernel, args)
+                self._refuse_bad_index(operation, kernel, args, kwargs)
             if outside := [tensor for tensor in written if not self.taint.owns(tensor)]:
                 if not self._modules and private.backward_task() < 0:
                     return outside[0] if private.schema_of(operation).returns else None
                 for tensor in outside:
                     self.sandbox.protect_values(tensor)
-        if self.on_call:
-            result = operation(*args, **kwargs)
-            with self.own_work():
-                self.taint.own_new(values.tensors_in(result), values.tensors_in([*args, kwargs]))
+        self._operations[operation] += 1
+        self._total += 1
+        mark = Mark(operation, self._operations[operation], self._total)
+        if not self.follows:
+            if self.recording:
+                result = self.recording.run(self, mark, args, kwargs, written)
+            else:
+                result = operation(*args, **kwargs)
+            if not operation.is_view:
+                with self.own_work():
+                    self.taint.own_new(values.tensors_in(result), [*args, kwargs])
             return result
         before = {}
         with self.own_work():
@@ -200,14 +221,15 @@ class Tracer:
             with self.own_work():
                 place = self.here(kernel.strip("_"))
                 self._nodes.setdefault(private.next_sequence_number() - 1, place)
-                self.taint.follow(operation, args, kwargs, result, written, before, place)
+                self.taint.follow(mark, args, kwargs, result, written, before, place)
         return result
 
-    def _refuse_bad_index(self, kernel: str, args: Any) -> None:
+    def _refuse_bad_index(self, operation: Any, kernel: str, args: Any, kwargs: Any) -> None:
         earlier = self.violation
         with self.own_work():
             self.check_lookups(lookups.of_kernel(kernel, args), kernel)
-        if self.violation is not earlier:
+        if self.violation and self.violation is not earlier:
+            self.violation = self.violation._replace(call=(operation, args, kwargs))
             raise IndexError("index out of range")
 
 
@@ -249,7 +271,8 @@ class _Naming(TorchFunctionMode):
                 if tracer.violation and tracer.violation.place.op == "one_hot" == function.name:
                     raise IndexError("class out of range")
             result = relay(func, args, kwargs)
-            tracer.name_nodes_since(first, function.name)
+            if tracer.follows or tracer.recording:
+                tracer.name_nodes_since(first, function.name)
             if tracer.on_result:
                 tracer.on_result(result)
             if tracer.on_call:
@@ -277,13 +300,22 @@ def _stack() -> tuple[list[sites.Site], sites.Site | None]:
     return lines, library
 
 
+@functools.cache
+def _traits(operation: Any) -> tuple[str, bool, bool]:
+    """Its kernel's name, whether it is composite, and whether it may write to an argument."""
+    kernel = operation.overloadpacket.__name__
+    may_write = private.schema_of(operation).is_mutable or _updates_statistics(kernel)
+    return kernel, private.is_composite(operation), may_write
+
+
+def _updates_statistics(kernel: str) -> bool:
+    return "batch_norm" in kernel and "backward" not in kernel
+
+
 def _written(operation: Any, kernel: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     schema = private.schema_of(operation)
-    updates_statistics = "batch_norm" in kernel and "backward" not in kernel
-    if not schema.is_mutable and not updates_statistics:
-        return []
     given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
-    updates_statistics &= bool(given.get("training"))
+    updates_statistics = _updates_statistics(kernel) and bool(given.get("training"))
     changed = [
         given.get(argument.name)
         for argument in schema.arguments

@@ -6,7 +6,7 @@ import math
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from torch import Tensor
 
@@ -23,7 +23,10 @@ __tracebackhide__ = True  # For pytest.
 
 # A gradient that overflows at this scale is not one that scaling can save.
 COLLAPSED_SCALE = 2.0**-10
-_MOST_DIAGNOSED_STOPS = 20
+
+
+class _Dropped(BaseException):
+    """Leaves an optimizer's `step` from inside its closure, with the closure's result."""
 
 
 class _WeightCheck(NamedTuple):
@@ -40,7 +43,6 @@ class Updates:
         self.latest: Ledger | None = None
         self.applied = 0
         self._unread: _WeightCheck | None = None
-        self._stops = 0
 
     def register(self, optimizer: Any, frame: FrameType | None) -> Ledger:
         name, now = type(optimizer).__name__, self._watcher.parameters.tick()
@@ -65,21 +67,27 @@ class Updates:
         except Exception as error:
             watcher.process.fail(error)
         if update is None:
-            if outer and outer.backup and _is_stock(step):
+            if outer and outer.bad and _is_stock(step):
                 self._gate(recorder, outer, trusted=True)  # The subclass has had its chance.
+                if outer.dropped:
+                    return None
             private.set_frame_compiler(compiler)
             return step(*args, **kwargs)
-        recorder.update = update
+        recorder.update, result = update, None
         try:
             closure = kwargs.get("closure", args[1] if len(args) > 1 else None)
+            given, named = args, kwargs
             if not callable(closure):
                 self._gate(recorder, update, update.trusted)
             elif "closure" in kwargs:
-                kwargs = {**kwargs, "closure": self._checked(closure, recorder, update)}
+                named = {**kwargs, "closure": self._checked(closure, recorder, update)}
             else:
-                args = (args[0], self._checked(closure, recorder, update), *args[2:])
-            private.set_frame_compiler(compiler)
-            result = step(*args, **kwargs)
+                given = (args[0], self._checked(closure, recorder, update), *args[2:])
+            if not update.dropped:
+                private.set_frame_compiler(compiler)
+                result = step(*given, **named)
+        except _Dropped as dropped:
+            result = dropped.args[0]
         finally:
             private.set_frame_compiler(None)
             recorder.update = None
@@ -89,6 +97,10 @@ class Updates:
                 self._after(recorder, update)
         except Exception as error:
             watcher.process.fail(error)
+        if update.retried and update.line_search is not None:
+            return self.step(step, compiler, args, kwargs)
+        if update.retried:  # The gradients are there; a closure would add them a second time.
+            self.step(step, compiler, args[:1], {})
         return result
 
     def skipped(self, optimizer: Any, scale: Tensor) -> None:
@@ -126,7 +138,7 @@ class Updates:
             nonlocal calls
             if recorder.update is not update:  # Kept, and called after the step.
                 return closure(*args, **kwargs)
-            if calls and not update.backup:
+            if calls and not update.bad:
                 with self._shield:
                     recorder.end_step()  # The weights have moved since the last evaluation.
             update.evaluation, calls = calls, calls + 1
@@ -139,6 +151,8 @@ class Updates:
                 recorder.update = update
             # A line search may try a point that overflows, and step back from it.
             self._gate(recorder, update, update.trusted and not (update.line_search and calls > 1))
+            if update.dropped:
+                raise _Dropped(loss)
             return loss
 
         return checked_closure
@@ -146,7 +160,7 @@ class Updates:
     def _gate(
         self, recorder: Recorder, update: Update, trusted: bool, scale: Tensor | None = None
     ) -> None:
-        watcher, optimizer = self._watcher, update.optimizer
+        watcher, optimizer, ledger = self._watcher, update.optimizer, update.ledger
         bad_index = False
         try:
             if not watcher.active:
@@ -162,8 +176,10 @@ class Updates:
                 with watcher.aside():
                     bad_index = self._examine(recorder, update, parameters, trusted, scale)
             else:
-                update.ledger.skipped_bad_losses = 0
+                ledger.skipped_bad_losses, ledger.ruined = 0, False
                 update.note_rate()
+            if ledger.fragile or update.step >= ledger.next_calm:
+                self._keep_copies(update, parameters)
             if watcher.audit.is_due and not (
                 update.skipped or update.evaluation or update.bad or bad_index
             ):
@@ -172,6 +188,17 @@ class Updates:
             watcher.process.fail(error)
         if bad_index:
             watcher.guard.settle()
+
+    def _keep_copies(self, update: Update, parameters: list[Tensor]) -> None:
+        ledger = update.ledger
+        if update.backup or update.bad or update.skipped or update.dropped:
+            return
+        with private.without_torch_function(), self._watcher.aside():
+            if update.step >= ledger.next_calm:
+                ledger.keep_calm(update, parameters)
+            places = (place for place in ledger.fragile if place < len(parameters))
+            if any(parameters[place].grad is not None for place in places):
+                update.backup = Backup(parameters, update.optimizer)
 
     def _examine(
         self,
@@ -208,7 +235,7 @@ class Updates:
         elif reading.bad:
             self._on_bad_gradients(recorder, update, parameters, reading.bad, trusted)
         else:
-            update.ledger.skipped_bad_losses = 0
+            update.ledger.skipped_bad_losses, update.ledger.ruined = 0, False
             watcher.suspicions.after_clean_gradients(recorder, update, reading)
         return False
 
@@ -223,16 +250,21 @@ class Updates:
         if update.diagnosis is None:
             update.bad = bad
             update.trial_weight_norm = values.exact_norm(parameters) if update.evaluation else None
-        if trusted:
-            self.stop(recorder, update, before=not update.evaluation)
+        policy = self._watcher.policy
+        if trusted or policy.has_ruin:
+            policy.on_bad_gradients(recorder, update, has_moved=bool(update.evaluation))
+            return
         if update.backup is None:
-            update.backup = Backup(parameters)
+            update.backup = Backup(parameters, update.optimizer)
         if update.evaluation and update.diagnosis is None:  # Later, this trial point will be gone.
             update.diagnosis = self._watcher.suspicions.diagnose_trial(recorder, update)
 
     def _after(self, recorder: Recorder, update: Update) -> None:
         ledger = update.ledger
-        if not (update.skipped or update.cannot_spoil_weights()):
+        if update.dropped and update.backup and not update.trusted:
+            with self._watcher.aside():
+                update.backup.restore()  # A subclass went on after its `super().step()`.
+        if not (update.skipped or update.dropped or ledger.ruined or update.cannot_spoil_weights()):
             with private.without_torch_function():
                 moved = [p for p in parameters_of(update.optimizer) if p.grad is not None]
                 if ledger.tolerated:
@@ -243,7 +275,8 @@ class Updates:
                 ledger.last_checked = update.record
             else:
                 self._check_weights(update, moved)
-        self._close(recorder, update)
+        if not update.retried:
+            self._close(recorder, update)
 
     def _check_weights(self, update: Update, moved: list[Tensor]) -> None:
         with self._watcher.aside():
@@ -279,41 +312,10 @@ class Updates:
             if not math.isfinite(norm):
                 update.record["weight_norm"] = values.exact_norm(check.parameters)
             return
-        if update.backup:
-            update.backup.restore()
-            self.stop(watcher.local.recorder, update, before=False)
-        from firstfault.frameworks.torch.optimizer_arithmetic import diagnose_update
-
-        finding = diagnose_update(watcher, update, spoiled)
-        update.ledger.tolerate(filter(values.kinds_in, parameters_of(update.optimizer)))
-        if finding and stopping:
-            aftermath = f"Stopped after the update{update.place}; the weights are already spoiled."
-            watcher.verdicts.stop(finding, aftermath)
-        elif finding:
-            watcher.verdicts.publish(finding, "The program went on with these weights.")
-            watcher.verdicts.explain(("source", finding.evidence.get("parameter")))
-
-    def stop(
-        self, recorder: Recorder, update: Update, *, before: bool, operand: Any = None
-    ) -> NoReturn:
-        from firstfault.frameworks.torch.investigation import Investigation
-
-        self._stops += 1
-        diagnosis = update.diagnosis
-        if diagnosis is None and self._stops <= _MOST_DIAGNOSED_STOPS:
-            inquiry = Investigation(self._watcher, recorder, update, ending=True)
-            diagnosis = inquiry.gradients(update.bad) if update.bad else inquiry.value(operand)
-        if before:
-            aftermath = f"Stopped before the update{update.place}; it changed no weight."
-        elif update.evaluation:
-            aftermath = (
-                f"Stopped inside the update{update.place}, with the weights at a trial point."
-            )
-        elif update.backup:
-            aftermath = f"Stopped at the update{update.place}; the weights were put back."
+        if update.bad:
+            watcher.policy.on_bad_gradients(watcher.local.recorder, update, has_moved=True)
         else:
-            aftermath = f"Stopped inside the update{update.place}, before it wrote the bad value."
-        self._watcher.verdicts.stop(diagnosis.finding if diagnosis else None, aftermath)
+            watcher.policy.on_spoiled_weights(watcher.local.recorder, update, spoiled, stopping)
 
 
 def _is_stock(step: Callable[..., Any]) -> bool:

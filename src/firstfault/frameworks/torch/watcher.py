@@ -21,6 +21,7 @@ from firstfault.frameworks.torch.index_guard import IndexGuard
 from firstfault.frameworks.torch.loaders import RECENT_BATCHES, Batch
 from firstfault.frameworks.torch.manual_updates import ManualUpdates
 from firstfault.frameworks.torch.module_habits import Habits
+from firstfault.frameworks.torch.policy import Policy
 from firstfault.frameworks.torch.provenance import Provenance
 from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.saver import Saver
@@ -65,6 +66,7 @@ class Watcher:
         self.habits: IdentityMap[Habits] = IdentityMap()
         self.parameters = Provenance()
         self.batches: deque[Batch] = deque(maxlen=RECENT_BATCHES)
+        self.policy = Policy(self)
         self.updates = Updates(self)
         self.manual = ManualUpdates(self)
         self.suspicions = Suspicions(self)
@@ -256,6 +258,8 @@ class Watcher:
         if not self.active:
             return
         if not self.verdicts.stopped:
+            if self.manual.in_progress and self.manual.in_progress.dropped:
+                self.manual.finish(self.local.recorder)
             self.guard.settle(raising=False)
             self.updates.settle(stopping=False)
             self.suspicions.settle_probes(self.local.recorder)

@@ -1,0 +1,211 @@
+"""Write a finding's capsule, as a draft. The launcher adds the finding and gives it its name."""
+
+from __future__ import annotations
+
+import io
+import json
+import os
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import asdict, replace
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+from firstfault.findings import Finding
+from firstfault.frameworks.torch import private, randomness, values
+from firstfault.frameworks.torch.capsule import program, script, shrinking
+from firstfault.frameworks.torch.capsule.recording import (
+    Node,
+    Reached,
+    Recording,
+    Value,
+    mapped,
+    path_to,
+    size_of,
+)
+from firstfault.frameworks.torch.cure.proving import besides_diagnosis
+from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.stored_tensors import is_storable, write_state
+from firstfault.frameworks.torch.taint import Origin
+from firstfault.frameworks.torch.tracer import Violation
+from firstfault.observations.index import Use
+from firstfault.storage import capsule_folder
+from firstfault.storage.capsule_folder import LARGEST_TENSOR_BYTES, RAISES, Step
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.watcher import Watcher
+
+_PATH_BYTES = 4 * 2**20  # Beyond the failing operation's own operands.
+_SUBJECT = "the operations for a capsule"
+
+
+class _Draft:
+    def __init__(self, names: Names) -> None:
+        self._names = names
+        self._numbers: dict[Value, str] = {}
+        self.tensors: dict[str, Tensor] = {}
+
+    def steps(self, nodes: Sequence[Node]) -> list[Step]:
+        made: set[Value | None] = set()
+
+        def operand(value: Value) -> str:
+            if value not in made:
+                self.tensors[self._name(value)] = value.tensor
+            return self._name(value)
+
+        steps = []
+        for node in nodes:
+            args = program.encode(node.args, operand)
+            kwargs = {key: program.encode(value, operand) for key, value in node.kwargs.items()}
+            made.update(node.results)
+            results = [self._name(value) if value else None for value in node.results]
+            steps.append(Step(str(node.operation), args, kwargs, results, self._place(node)))
+        return steps
+
+    def shows(self, steps: Sequence[Step], fault: str, device: str) -> bool:
+        """Run as a reader of the capsule would."""
+        stored = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
+        states = randomness.save(randomness.framework_generators())
+        try:
+            return fault in program.run(steps, stored, device)
+        except (RuntimeError, IndexError, TypeError):
+            return False
+        finally:
+            randomness.restore(states)
+
+    def _name(self, value: Value) -> str:
+        return self._numbers.setdefault(value, f"t{len(self._numbers)}")
+
+    def _place(self, node: Node) -> str:
+        at = node.place.waypoint(self._names)
+        parts = [
+            f"{'backward of ' * at.backward}{at.op}",
+            at.module and f"in {at.module}",
+            f"at {os.path.basename(at.location.file)}:{at.location.line}" if at.location else None,
+        ]
+        return " ".join(filter(None, parts))
+
+
+def with_capsule(
+    watcher: Watcher,
+    finding: Finding,
+    origin: Origin,
+    names: Names,
+    replay: Callable[[Recording], object],
+) -> Finding:
+    if origin.mark is None or watcher.process.settings.out is None:
+        return finding
+    with besides_diagnosis(watcher, _SUBJECT):
+        recording = Recording(origin.mark)
+        with suppress(Reached):
+            replay(recording)
+        with private.without_torch_function():
+            return replace(finding, capsule=_of_value(watcher, recording.last, origin, names))
+    return finding
+
+
+def with_index_capsule(
+    watcher: Watcher, finding: Finding, violation: Violation, names: Names
+) -> Finding:
+    with besides_diagnosis(watcher, _SUBJECT), private.without_torch_function():
+        operation, args, kwargs = violation.call or _lookup_as_call(violation)
+        given = values.tensors_in([*args, kwargs])
+        if (
+            operation
+            and all(map(is_storable, given))
+            and program.is_expressible(operation, args, kwargs)
+        ):
+            args, kwargs = mapped([args, kwargs], Tensor, lambda tensor: Value(tensor.detach()))
+            draft = _Draft(names)
+            steps = draft.steps(
+                shrinking.with_zeros(Node(operation, args, kwargs, violation.place))
+            )
+            # On the CPU, since the device would assert. Our own guard would hold the index back.
+            with watcher.guard.lifted():
+                if draft.shows(steps, RAISES, "cpu"):
+                    text = script.of_steps(steps, draft.tensors, RAISES, "cpu")
+                    name = _write(watcher, draft, RAISES, "cpu", steps, steps, text)
+                    return replace(finding, capsule=name)
+    return finding
+
+
+def _lookup_as_call(violation: Violation) -> tuple[Any, Any, dict[str, Any]]:
+    """For the lookups that PyTorch refuses before any kernel runs."""
+    lookup, aten = violation.lookup, torch.ops.aten
+    if lookup.table is None and lookup.use is Use.CLASS:
+        return aten.one_hot.default, [lookup.index, lookup.size], {}
+    if lookup.clipped or lookup.index.dim():
+        return None, [], {}
+    return aten.select.int, [lookup.table, lookup.dim, int(lookup.index)], {}
+
+
+def _of_value(watcher: Watcher, last: Node | None, origin: Origin, names: Names) -> str | None:
+    results = [value.tensor for value in last.results if value] if last else []
+    result = next(filter(values.kinds_in, results), None)
+    if last is None or result is None:
+        return None
+    kinds, device = values.kinds_in(result), result.device.type
+    born = str(origin.birth.result.value) if origin.birth else None
+    fault = born if born in kinds and born else kinds[0]
+    for smallest in (shrinking.shrunk(last, result, fault), last):
+        room = LARGEST_TENSOR_BYTES - size_of(smallest.operands)
+        long = path_to(last, min(room, size_of(last.operands) + _PATH_BYTES))
+        paths = [long] if size_of(last.operands) <= room else []
+        for path in (*paths, [smallest]) if room >= 0 else ():
+            draft = _Draft(names)
+            programs = draft.steps(path), draft.steps([smallest])
+            if all(draft.shows(steps, fault, device) for steps in programs):
+                text = origin.birth and script.of_derivative(origin.birth)
+                text = text or script.of_steps(programs[1], draft.tensors, fault, device)
+                return _write(watcher, draft, fault, device, *programs, text)
+    return None
+
+
+def _write(
+    watcher: Watcher,
+    draft: _Draft,
+    fault: str,
+    device: str,
+    path: list[Step],
+    smallest: list[Step],
+    text: str,
+) -> str | None:
+    out, tensors = watcher.process.settings.out, io.BytesIO()
+    write_state(draft.tensors, tensors)
+    if (
+        out is None
+        or sum(tensor.nbytes for tensor in draft.tensors.values()) > LARGEST_TENSOR_BYTES
+    ):
+        return None
+    manifest = {
+        "format": capsule_folder.FORMAT,
+        "framework": "torch",
+        "framework_version": str(torch.__version__),
+        "device": device,
+        "fault": fault,
+        "tensors_crc32": capsule_folder.checksum(tensors.getvalue()),
+        "path": list(map(asdict, path)),
+        "smallest": list(map(asdict, smallest)),
+    }
+    files = {
+        capsule_folder.TENSORS: tensors.getvalue(),
+        capsule_folder.SCRIPT: text.encode(),
+        capsule_folder.MANIFEST: json.dumps(manifest).encode(),
+    }
+    name = f"{capsule_folder.DRAFT_PREFIX}{os.urandom(4).hex()}"
+    folder = os.path.join(out, name)
+    try:
+        os.makedirs(folder)
+        for file_name, contents in files.items():
+            with open(os.path.join(folder, file_name), "wb") as file:
+                file.write(contents)
+    except OSError as error:
+        shutil.rmtree(folder, ignore_errors=True)
+        watcher.process.channel.send(
+            "message", text=f"warning: no capsule was saved ({error.strerror})"
+        )
+        return None
+    return name

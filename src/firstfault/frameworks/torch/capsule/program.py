@@ -1,0 +1,120 @@
+"""Run a capsule's operations. The capsule may come from anyone, so each is checked first."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firstfault.frameworks.torch import private, values
+from firstfault.storage.capsule_folder import RAISES, Step
+
+_NAME = re.compile(r"aten\.(\w+)\.(\w+)", re.ASCII)
+_PLAIN_TYPE = re.compile(
+    r"(Optional\[|List\[)*(Tensor|number|int|SymInt|float|bool|complex|Device|Generator)\]*"
+)
+_CHOICES = ("approximate", "rounding_mode", "reduce", "mode", "UPLO", "driver", "side")
+# These have plain arguments, but reach past their operands or trust indices that nobody checked.
+_REFUSED = re.compile(
+    r"resize|^set_|strided|reshape_alias|unsafe_(?!view|split)|sparse|nested|_pin|record_stream"
+    r"|assert|mkldnn_reorder|_cufft|_make_|_test|_from_|quantized|_local_scalar|_chunk_cat"
+)
+_NAMED_KINDS = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
+_RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
+_OUT_OF_RANGE = re.compile(r"out of (range|bounds?)|class values|invalid index", re.IGNORECASE)
+_DEEPEST = 3
+
+
+class Refused(Exception):
+    """Not an operation that only computes on tensors, or not an argument for one."""
+
+
+@functools.cache
+def is_admitted(operation: Any) -> bool:
+    schema = private.schema_of(operation)
+    return (
+        operation.namespace == "aten"
+        and private.has_kernel(operation)
+        and not _REFUSED.search(operation.overloadpacket.__name__)
+        and all(_PLAIN_TYPE.fullmatch(str(a.type)) or a.name in _CHOICES for a in schema.arguments)
+        and bool(schema.returns)
+        and all("Tensor" in str(result.type) for result in schema.returns)
+    )
+
+
+def is_expressible(operation: Any, args: Any, kwargs: Any) -> bool:
+    try:
+        encode([*args, *kwargs.values()], lambda tensor: "")
+    except Refused:
+        return False
+    return is_admitted(operation)
+
+
+def encode(value: Any, name_of: Callable[[Any], str]) -> Any:
+    """`name_of` names a tensor, or what stands for one."""
+    if isinstance(value, float) and not math.isfinite(value):
+        return {"float": str(value)}
+    if value is None or isinstance(value, bool | int | float | str):
+        return value
+    if isinstance(value, list | tuple):
+        return [encode(item, name_of) for item in value]
+    if isinstance(value, torch.device):
+        return {"device": value.type}
+    for key, kind in _NAMED_KINDS.items():
+        if isinstance(value, kind):
+            return {key: str(value).removeprefix("torch.")}
+    if isinstance(value, Tensor) or isinstance(getattr(value, "tensor", None), Tensor):
+        return {"tensor": name_of(value)}
+    raise Refused
+
+
+def operation_of(step: Step) -> Any:
+    name = _NAME.fullmatch(step.op)
+    packet = getattr(torch.ops.aten, name[1], None) if name else None
+    overloads = packet.overloads() if isinstance(packet, private.OperatorPacket) else ()
+    if name is None or name[2] not in overloads:
+        raise Refused(f"`{step.op}` is no operation of this PyTorch")
+    if not is_admitted(operation := getattr(packet, name[2])):
+        raise Refused(f"`{step.op}` does more than compute on tensors")
+    return torch.ops.aten.reshape.default if operation in _RESHAPES else operation
+
+
+def run(steps: Sequence[Step], tensors: Mapping[str, Tensor], device: str) -> tuple[str, ...]:
+    """What the last step gives: the kinds of its non-finite values, or that it raises."""
+    operations, known = [operation_of(step) for step in steps], dict(tensors)
+    results: list[Tensor] = []
+    for step, operation in zip(steps, operations, strict=True):
+        args = _decode(step.args, known, device)
+        kwargs = {key: _decode(value, known, device) for key, value in step.kwargs.items()}
+        try:
+            with torch.no_grad(), torch.autocast(device, enabled=False):
+                results = values.tensors_in(operation(*args, **kwargs))
+        except (IndexError, RuntimeError) as error:
+            if step is steps[-1] and _OUT_OF_RANGE.search(str(error)):
+                return (RAISES,)
+            raise
+        known.update((name, t) for name, t in zip(step.results, results, strict=False) if name)
+    return tuple({kind: None for result in results for kind in values.kinds_in(result)})
+
+
+def _decode(value: Any, known: Mapping[str, Tensor], device: str, depth: int = 0) -> Any:
+    if isinstance(value, list) and depth < _DEEPEST:
+        return [_decode(item, known, device, depth + 1) for item in value]
+    if not isinstance(value, list | dict):
+        return value
+    key, name = next(iter(value.items()), (None, None)) if isinstance(value, dict) else (None, None)
+    if isinstance(name, str):
+        if key == "tensor" and name in known:
+            return known[name].to(device, copy=True)  # The operation may write to it.
+        if key == "float" and name in (values.NAN, values.INF, values.MINUS_INF):
+            return float(name)
+        if key == "device":
+            return torch.device(device)
+        if key in _NAMED_KINDS and isinstance(found := vars(torch).get(name), _NAMED_KINDS[key]):
+            return found
+    raise Refused(f"{str(value)[:60]} is no tensor of this capsule, number or type")

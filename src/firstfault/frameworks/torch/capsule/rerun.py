@@ -1,0 +1,40 @@
+"""What `firstfault replay` runs, in a process of its own. It prints one line of JSON."""
+
+from __future__ import annotations
+
+import json
+import resource
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from firstfault.frameworks.torch.capsule import program
+from firstfault.frameworks.torch.stored_tensors import loaded
+from firstfault.storage.capsule_folder import RAISES, read_capsule
+
+_MOST_MEMORY_BYTES = 16 * 2**30
+
+
+def main() -> None:
+    capsule = read_capsule(Path(sys.argv[1]))
+    is_for_cuda = capsule.device == "cuda" and capsule.fault != RAISES
+    device = "cuda" if is_for_cuda and torch.cuda.is_available() else "cpu"
+    if device == "cpu" and resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
+        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY_BYTES, _MOST_MEMORY_BYTES))
+    answer: dict[str, Any] = {"framework_version": str(torch.__version__), "device": device}
+    try:
+        for step in (*capsule.path, *capsule.smallest):  # Before any of them runs.
+            program.operation_of(step)
+        for name, steps in (("path", capsule.path), ("smallest", capsule.smallest)):
+            try:
+                tensors = {key: loaded(stored) for key, stored in capsule.tensors.items()}
+                answer[name] = {"gave": program.run(steps, tensors, device)}
+            except (RuntimeError, TypeError, ValueError, IndexError, OverflowError) as error:
+                answer[name] = {
+                    "error": f"{type(error).__name__}: {error}".partition("\n")[0][:200]
+                }
+    except program.Refused as error:
+        answer["refused"] = str(error)
+    print(json.dumps(answer))

@@ -1,0 +1,65 @@
+"""Cut a failing operation down to the elements that show its fault."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from firstfault.frameworks.torch import values
+from firstfault.frameworks.torch.capsule.recording import Node, Value, mapped
+from firstfault.observations.common import Shape
+
+_ELEMENTWISE = ("_to_copy", "copy_", "masked_fill", "masked_fill_", "where")
+_ALONG_ONE_DIM = ("_softmax", "_log_softmax")
+
+
+def shrunk(node: Node, result: Tensor, kind: str) -> Node:
+    """The node itself, where no way to cut it is known."""
+    element = values.first_true(values.mask_of(result, kind))
+    kernel, args = node.operation.overloadpacket.__name__, node.args
+    if not result.dim() or values.floats(result) is not result:
+        return node
+    if torch.Tag.pointwise in node.operation.tags or kernel in _ELEMENTWISE:
+        return replace(node, args=mapped(args, Value, lambda v: _at(v, result.shape, element)))
+    if kernel in _ALONG_ONE_DIM:
+        return replace(node, args=[_line(args[0], element, args[1]), *args[1:]])
+    if kernel in ("mm", "bmm", "addmm", "baddbmm"):
+        *bias, left, right = args
+        parts = [_at(value, result.shape, element) for value in bias]
+        return replace(node, args=[*parts, _line(left, element, -1), _line(right, element, -2)])
+    return node
+
+
+def with_zeros(node: Node) -> list[Node]:
+    """For a bad index, only the shapes of the floating-point operands matter."""
+    makers = []
+
+    def zeros(value: Value) -> Value:
+        tensor = value.tensor
+        if not tensor.is_floating_point():
+            return value
+        is_embedding = node.operation.overloadpacket.__name__ == "embedding"
+        shape = [len(tensor), 1] if is_embedding else list(tensor.shape)
+        made = Value(tensor)
+        settings = {"dtype": tensor.dtype}
+        makers.append(Node(torch.ops.aten.zeros.default, [shape], settings, node.place, 0, [made]))
+        return made
+
+    last = replace(node, args=mapped(node.args, Value, zeros))
+    return [*makers, last]
+
+
+def _at(value: Value, shape: Any, element: Shape) -> Value:
+    if not value.tensor.dim():  # A dimension would change how its type is promoted.
+        return value
+    return Value(value.tensor.broadcast_to(shape)[element].reshape(1).clone())
+
+
+def _line(value: Value, element: Shape, dim: int) -> Value:
+    """The elements along `dim`, with a size of 1 in every other dimension."""
+    cuts = [slice(at, at + 1) for at in element]
+    cuts[dim] = slice(None)
+    return Value(value.tensor[tuple(cuts)].clone())

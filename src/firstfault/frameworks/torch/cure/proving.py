@@ -1,0 +1,123 @@
+"""From a diagnosis to a fix that has been tried."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from firstfault.findings import Finding
+from firstfault.frameworks.torch.cure import numeric, samples
+from firstfault.frameworks.torch.cure.changes import Treatment
+from firstfault.frameworks.torch.cure.indices import IndexRemedies
+from firstfault.frameworks.torch.cure.numeric import Expression
+from firstfault.frameworks.torch.cure.rehearsal import rehearse
+from firstfault.frameworks.torch.cure.trials import BUDGET_S, Clock, OutOfTime, StepBench, Trials
+from firstfault.frameworks.torch.ledger import Update
+from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.places import Place
+from firstfault.frameworks.torch.replay import Replay
+from firstfault.frameworks.torch.scene import Scene
+from firstfault.frameworks.torch.taint import Origin
+from firstfault.observations import remedy as remedies
+from firstfault.observations.index import BadIndex
+from firstfault.observations.nonfinite import NonfiniteFault
+from firstfault.observations.remedy import Remedy
+from firstfault.rules import proof
+from firstfault.rules import remedies as plans
+from firstfault.watch.process import raised_by_signal_handler
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.watcher import Watcher
+
+
+@dataclass(frozen=True)
+class Traced:
+    """What the replay that found a fault's origin knows, beyond plain data."""
+
+    scene: Scene
+    origin: Origin
+    amplifier: Place | None = None
+    amplifier_repeats: bool = False
+
+
+@contextmanager
+def besides_diagnosis(watcher: Watcher, subject: str) -> Iterator[None]:
+    """If this fails, the finding is still worth having."""
+    try:
+        yield
+    except OutOfTime:
+        watcher.process.gap(f"{subject}, as experiments get {BUDGET_S:.0f} s")
+    except Exception as error:
+        if raised_by_signal_handler(error.__traceback__):
+            raise
+        watcher.process.gap(f"{subject}, as firstfault failed with {type(error).__name__}")
+
+
+def prove_nonfinite(
+    watcher: Watcher,
+    finding: Finding,
+    fault: NonfiniteFault,
+    traced: Traced,
+    update: Update | None,
+    names: Names,
+) -> tuple[Finding, Treatment | None]:
+    trials, clock, scene = Trials(), Clock(), traced.scene
+    plan = plans.for_updates(fault)
+    with besides_diagnosis(watcher, "further remedies"):
+        if update and scene.has_gradients:
+            rehearse(scene.recorder, update, plan, trials, clock)
+        if proof.best(trials.done) is None and (plan := plans.for_step(fault)).ladders:
+            speller = _Speller(watcher, traced, names)
+            bench = StepBench(scene, update.ledger if update else None, clock)
+            if bench.fails_as_it_is(speller.expression, speller.look_at):
+                bench.run(trials, plan, speller.treatment)
+    return proof.with_trials(finding, plan, trials.done), trials.cure
+
+
+def prove_index(
+    watcher: Watcher, finding: Finding, bad: BadIndex, scene: Scene, place: Place, names: Names
+) -> Finding:
+    trials, plan = Trials(), plans.for_index(bad)
+    with besides_diagnosis(watcher, "further remedies"):
+        expression = Expression.at(place, place.op, names)
+        speller = IndexRemedies(bad, expression, names, watcher.parameters)
+        bench = StepBench(scene, None, Clock())
+        if plan.ladders and bench.fails_as_it_is(expression, speller.look_at):
+            bench.run(trials, plan, speller.treatment)
+    return proof.with_trials(finding, plan, trials.done)
+
+
+class _Speller:
+    def __init__(self, watcher: Watcher, traced: Traced, names: Names) -> None:
+        self._provenance = watcher.parameters
+        self._traced = traced
+        self._names = names
+        self._entries: list[samples.Entry] = []
+        place, birth = traced.origin.place, traced.origin.birth
+        self.expression: Expression | None = None
+        if place and birth:
+            op = birth.kernel.replace("reciprocal", "div") if birth.hand_written else birth.op
+            self.expression = Expression.at(place, op, names)
+
+    def look_at(self, replay: Replay) -> None:
+        self._entries = samples.entries_of(replay)
+
+    def treatment(self, remedy: Remedy) -> Treatment | None:
+        traced, names, origin = self._traced, self._names, self._traced.origin
+        match remedy:
+            case remedies.ClipNorm(limit):
+                return numeric.norm_clipping(limit)
+            case remedies.ClipError(threshold) if traced.amplifier:
+                return numeric.error_clipping(
+                    traced.amplifier, traced.amplifier_repeats, threshold, names
+                )
+            case remedies.WidenModule(levels) if origin.place:
+                return numeric.wider_module(origin.place.module, levels, names)
+            case remedies.DropSamples(limit):
+                return samples.dropping(self._entries, limit, names)
+            case remedies.Initialise(bound) if origin.found:
+                named = names.tensor(origin.found.tensor)
+                return numeric.initialisation(named, bound, self._provenance)
+        return numeric.of_operation(remedy, self.expression) if self.expression else None

@@ -1,0 +1,98 @@
+"""The part of the tape that shows a fault, ready to be replayed many times."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from firstfault.frameworks.torch.capsule.recording import Recording
+from firstfault.frameworks.torch.encoding import Ref
+from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Kind
+from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.recorder import Recorder
+from firstfault.frameworks.torch.replay import Change, Replay
+from firstfault.frameworks.torch.sandbox import Sandbox
+from firstfault.frameworks.torch.tape import Call
+
+
+@dataclass(frozen=True)
+class Scene:
+    recorder: Recorder
+    roots: Sequence[Call] = ()
+    wanted: Sequence[Ref] = ()
+    damaged: Callable[[Replay, Sandbox], list[Tensor]] = lambda replay, sandbox: []
+    prepare: Callable[[Sandbox], None] = lambda sandbox: None
+    prefer_live: bool = False
+    losses: Sequence[Ref] = field(default_factory=list)
+    has_gradients: bool = False
+    meets_bad_index: bool = False
+
+    @property
+    def raises(self) -> bool:
+        return self.meets_bad_index or any(call.error_id for call in self.roots)
+
+    @contextmanager
+    def staged(
+        self, names: Names | None, change: Change | None = None
+    ) -> Iterator[tuple[Replay, Sandbox]]:
+        """A replay that has yet to run. With a change, it follows no NaN."""
+        with ExitStack() as undo:
+            if change:
+                change.install(undo)
+            with Sandbox() as sandbox:
+                self.prepare(sandbox)
+                yield Replay(self.recorder, names, sandbox, self.prefer_live, None, change), sandbox
+
+    @contextmanager
+    def played(
+        self, names: Names | None, change: Change | None = None
+    ) -> Iterator[tuple[Replay, Sandbox]]:
+        with self.staged(names, change) as (replay, sandbox):
+            replay.run(self.roots, self.wanted)
+            if change:
+                change.after_backward(sandbox.leaves)
+            yield replay, sandbox
+
+    def record(self, recording: Recording) -> None:
+        with self.staged(None, Change()) as (replay, _):
+            replay.tracer.recording = recording
+            replay.run(self.roots, self.wanted)
+
+
+def of_gradients(
+    recorder: Recorder, parameters: Sequence[Tensor] | None, step: list[Call] | None = None
+) -> Scene:
+    """Of these parameters or, with None, of all; by default in the last step that made any."""
+    tape = recorder.tape
+    if step is None:
+        steps = [tape.calls, *reversed(tape.earlier)]
+        step = next((s for s in steps if any(c.function.kind in GRADIENT_KINDS for c in s)), [])
+    roots = [call for call in step if call.function.kind in (*GRADIENT_KINDS, Kind.GET_GRAD)]
+    edited = [ref for call in roots if call.function.kind is Kind.GET_GRAD for ref in call.outputs]
+    losses = [ref for _, ref in recorder.losses] if step is tape.calls else []
+    passes = [call for call in roots if call.function.name == "backward"]
+
+    def damaged(replay: Replay, sandbox: Sandbox) -> list[Tensor]:
+        return [p.grad for p in parameters or sandbox.leaves if p.grad is not None]
+
+    def prepare(sandbox: Sandbox) -> None:
+        for parameter in parameters or ():
+            sandbox.protect_gradient(parameter)
+
+    losses = losses or [call.inputs[0] for call in passes if call.inputs]
+    return Scene(recorder, roots, edited, damaged, prepare, losses=losses, has_gradients=True)
+
+
+def before(recorder: Recorder) -> Scene | None:
+    """An earlier step that called backward from the same line as this one."""
+    if recorder.last_backward is None:
+        return None
+    site = recorder.last_backward.site
+    for step in reversed(recorder.tape.earlier):
+        passes = (call.site for call in step if call.function.kind is Kind.BACKWARD)
+        if site and any(other and other.span() == site.span() for other in passes):
+            return of_gradients(recorder, None, step)
+    return None

@@ -1,0 +1,140 @@
+"""Judge the trials of remedies, choose one, and make it the finding's fix."""
+
+from __future__ import annotations
+
+import textwrap
+from collections.abc import Sequence
+from dataclasses import replace
+
+from firstfault.findings import Attempt, Edit, Finding, Fix
+from firstfault.observations.remedy import Plan, Result, Trial
+from firstfault.rules import words
+from firstfault.rules.words import number
+
+# A finite gradient can ruin the weights too. These are ratios to the usual norm.
+_TAME, _RUINOUS = 100.0, 1e4
+_RUINOUS_NORM = 1e15  # With no history: Adam squares it.
+_NEGLIGIBLE_CHANGE, _LARGEST_CHANGE = 1e-6, 0.5
+
+
+def cures(trial: Trial) -> bool:
+    return _shortfall(trial) is None
+
+
+def is_enough(trial: Trial) -> bool:
+    """Whether a stronger form of this remedy would gain nothing."""
+    if not trial.result.is_clean:
+        return False
+    return _is_tame(trial) or (trial.change or 0) > _LARGEST_CHANGE
+
+
+def best(trials: Sequence[Trial]) -> Trial | None:
+    """One that can be pasted and leaves a usual gradient; then the one that changes least."""
+
+    def rank(trial: Trial) -> tuple[bool, bool, float]:
+        change = trial.change or 0.0
+        return not trial.edits, not _is_tame(trial), change * (change > _NEGLIGIBLE_CHANGE)
+
+    return min(filter(cures, trials), key=rank, default=None)
+
+
+def with_trials(finding: Finding, plan: Plan, trials: Sequence[Trial]) -> Finding:
+    if not trials or finding.fix is None:
+        return finding
+    advice, chosen = finding.fix.text, best(trials)
+    tried = tuple(Attempt(t.summary, cures(t), _shortfall(t) or _success(t)) for t in trials)
+    if chosen is None:
+        text = _joined(advice, "Not tested. The remedies that were tried did not cure it.")
+        return replace(finding, fix=Fix(text, False, tried=tried))
+    near = finding.location.file if finding.location else None
+    text = f"{chosen.summary[0].upper()}{chosen.summary[1:]}."
+    for edit in chosen.edits:
+        text = _joined(text, _instruction(edit, near))
+    text = _joined(text, _proof(chosen, finding.step))
+    if plan.keeps_advice or not chosen.edits:
+        text += f"\nNot tested: {advice}"
+    return replace(finding, fix=Fix(text, True, chosen.edits, tried))
+
+
+def _is_tame(trial: Trial) -> bool:
+    norm, usual = trial.result.gradient_norm, trial.usual_norm
+    return norm is None or not usual or norm <= _TAME * usual
+
+
+def _shortfall(trial: Trial) -> str | None:
+    result, usual = trial.result, trial.usual_norm
+    if result.error:
+        return f"raises {result.error}"
+    if result.spoiled:
+        late = f" after {words.count(result.updates, 'update')}" if result.updates else ""
+        return (
+            f"the {result.spoiled} {'are' if result.spoiled[-1] == 's' else 'is'} not finite{late}"
+        )
+    if (result.gradient_norm or 0) > (_RUINOUS * usual if usual else _RUINOUS_NORM):
+        against = f"; {number(usual)} is usual" if usual else ""
+        return f"the gradient norm is {number(result.gradient_norm)}{against}"
+    if result.first_loss is not None and (result.loss or 0) > result.first_loss:
+        return _course(result)
+    if (trial.change or 0) > _LARGEST_CHANGE:
+        return f"healthy values change by {_share(trial.change)}"
+    return None
+
+
+def _success(trial: Trial) -> str:
+    if trial.result.first_loss is not None:
+        return _course(trial.result)
+    parts = [
+        _figures(trial.result) or "no fault",
+        f"healthy values change by {_share(trial.change)}" if trial.change else None,
+    ]
+    return "; ".join(filter(None, parts))
+
+
+def _course(result: Result) -> str:
+    return (
+        f"the loss goes from {number(result.first_loss)} to {number(result.loss)} in "
+        f"{words.count(result.updates or 0, 'update')}"
+    )
+
+
+def _figures(result: Result) -> str:
+    figures = {"loss": result.loss, "gradient norm": result.gradient_norm}
+    return ", ".join(f"{name} {number(n)}" for name, n in figures.items() if n is not None)
+
+
+def _share(change: float | None) -> str:
+    return f"{100 * (change or 0):.3g}%" if (change or 0) >= 1e-4 else "under 0.01%"
+
+
+def _proof(trial: Trial, step: int | None) -> str:
+    if trial.from_step is not None:
+        return (
+            f"Verified on this batch, from the weights of step {trial.from_step}: "
+            f"{_course(trial.result)}. Without the change, the fault comes back."
+        )
+    figures = _figures(trial.result)
+    outcome = f"has {figures.replace(', ', ' and ')}" if figures else "gets past the fault"
+    proof = f"Verified: step {step}, replayed with this change, {outcome}."
+    if trial.change is None:
+        return proof
+    effect = f"change by {_share(trial.change)}" if trial.change else "stay the same"
+    return f"{proof} The loss and gradients of an earlier batch {effect}."
+
+
+def _instruction(edit: Edit, near: str | None) -> str:
+    file = "" if edit.file == near else f" of {edit.file}"
+    span = f"line {edit.line}"
+    if edit.last_line > edit.line and edit.action == "replace":
+        span = f"lines {edit.line} to {edit.last_line}"
+    order = {
+        "replace": f"Replace {span}{file} with:",
+        "before": f"Before {span}{file}, add:",
+        "after": f"After line {edit.last_line}{file}, add:",
+    }[edit.action]
+    code = textwrap.dedent("\n".join(edit.lines))
+    return f"{order}\n{textwrap.indent(code, '    ')}"
+
+
+def _joined(text: str, more: str) -> str:
+    ends_in_code = text.rpartition("\n")[2].startswith(" ")
+    return text + ("\n" if ends_in_code else " ") + more

@@ -1,0 +1,205 @@
+"""Which remedies are worth trying for a cause. None of them only hides the bad value."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable
+
+from firstfault.observations.index import BadIndex, Use
+from firstfault.observations.nonfinite import (
+    Circumstance,
+    NonfiniteFault,
+    Operation,
+    Source,
+    SourceKind,
+    SpoiledUpdate,
+)
+from firstfault.observations.remedy import (
+    AddEpsilon,
+    AverageSafely,
+    Clamp,
+    ClipError,
+    ClipNorm,
+    DropSamples,
+    GrowTable,
+    IndexChange,
+    Initialise,
+    LowerRate,
+    PassArgument,
+    Plan,
+    Remedy,
+    SetOption,
+    Truncate,
+    UnmaskEmptyRows,
+    WidenModule,
+    WidenOperation,
+    ZeroIndices,
+)
+from firstfault.rules import explosion, index, mechanisms, words
+
+Ladder = tuple[Remedy, ...]
+
+_HALVES = ("float16", "bfloat16")
+_EPSILONS = {"float16": (1e-4, 1e-3, 1e-2)}
+_EPSILONS_OTHERWISE = (1e-12, 1e-8, 1e-5, 1e-2)
+_MARGINS = (1e-6, 1e-4, 1e-2)  # From 1, where a smaller one would round away.
+_LARGEST_EXPONENTS = {"float16": (10, 5)}
+_LARGEST_EXPONENTS_OTHERWISE = (80, 40, 20)
+_THRESHOLDS = (1, 0.1, 0.01, 0.001)
+_NORM_CLIPPING: Ladder = (ClipNorm(1.0),)
+_WIDER_MODULES: Ladder = tuple(map(WidenModule, range(4)))
+_POSITIVE_OPERAND = {
+    **dict.fromkeys(("log", "log2", "log10", "sqrt", "rsqrt", "pow", "reciprocal"), 0),
+    **dict.fromkeys(("div", "true_divide", "divide", "xlogy", "atan2", "arctan2"), 1),
+}
+_SIGNED = ("div", "true_divide", "divide", "reciprocal", "atan2", "arctan2")
+_WITHIN_ONE = ("acos", "asin", "atanh", "erfinv", "arccos", "arcsin", "arctanh")
+# A value this far above the other samples' is a marker or a glitch, not a large reading.
+_BAD_SAMPLE_RATIO = 1e3
+
+
+def for_step(fault: NonfiniteFault) -> Plan:
+    """To try on the failing step alone."""
+    trail = fault.trail
+    if trail is None:
+        return Plan()
+    if trail.source:
+        return _for_source(trail.source)
+    birth = trail.birth
+    assert birth
+    if explosion.judge_divergence(fault, birth):
+        return Plan()  # The overflowing operation is innocent.
+    if (limit := _limit_of_bad_sample(fault, birth)) is not None:
+        return Plan(((DropSamples(limit),),))
+    has_gradients = bool(fault.training and fault.training.bad_gradients)
+    too_late = [_NORM_CLIPPING] if has_gradients and birth.backward else []
+    if trail.growth and trail.growth.repeated and birth.backward and mechanisms.is_overflow(birth):
+        return Plan((*too_late, tuple(map(ClipError, _THRESHOLDS))))
+    ladders = [*_for_operation(birth), *_wider(birth)]
+    return Plan((*too_late, *ladders) if ladders else (), _treats_symptom(birth))
+
+
+def for_updates(fault: NonfiniteFault) -> Plan:
+    """To try on a run of updates, from weights that were still sound."""
+    training, birth = fault.training, fault.trail and fault.trail.birth
+    if not (training and birth):
+        return Plan()
+    if not (explosion.judge_divergence(fault, birth) or explosion.weight_jump(fault)):
+        return Plan()
+    rates = (LowerRate(10), LowerRate(100), LowerRate(10_000))
+    if training.line_search is None:
+        return Plan((rates, _NORM_CLIPPING))
+    return Plan(((SetOption("line_search_fn", "strong_wolfe"),), rates))
+
+
+def for_arithmetic(update: SpoiledUpdate) -> Plan:
+    if update.eps_as_stored != 0:
+        return Plan()
+    is_half = update.bad.dtype == "float16"
+    ladder = tuple(SetOption("eps", eps) for eps in ((1e-4, 1e-3) if is_half else (1e-8, 1e-6)))
+    return Plan((ladder,), keeps_advice=is_half)
+
+
+def for_index(bad: BadIndex) -> Plan:
+    reason = index.reason_for(bad)
+    rows = max(bad.value, bad.high or 0, bad.population[1] if bad.population else 0) + 1
+    if reason.longest_input is not None and reason.length is not None:
+        is_sentinel = reason.rule == "length-sentinel"
+        return Plan(((Truncate(reason.length, reason.longest_input),),), is_sentinel)
+    if reason.rule == "token-type":
+        return Plan(((GrowTable(rows),), (ZeroIndices(),)))
+    if index.starts_at_one(bad):
+        return Plan(((IndexChange.SUBTRACT_ONE,),))
+    if index.is_marker(bad):
+        if bad.use is Use.CLASS and bad.ignore_index is not None:
+            return Plan(((PassArgument("ignore_index", bad.value),),), keeps_advice=True)
+        return Plan(((IndexChange.MARKER_TO_ZERO,),), keeps_advice=True)
+    if reason.rule == "vocabulary" and bad.value > 0:
+        return Plan(((GrowTable(max(rows, bad.tokenizer.size if bad.tokenizer else 0)),),))
+    if reason.rule == "out-of-range" and bad.high == bad.value == bad.size:
+        return Plan(((IndexChange.CLAMP,),), keeps_advice=True)
+    return Plan()
+
+
+def _for_source(source: Source) -> Plan:
+    if source.kind is SourceKind.INPUT:
+        knows_cause = source.reloaded or source.reload_numpy_error or source.set_up_birth
+        return Plan(((DropSamples(),),), keeps_advice=bool(knows_cause))
+    is_untouched = source.creation and not source.maker and source.finite_at_step is None
+    if source.kind is SourceKind.PARAMETER and is_untouched and not source.set_up_birth:
+        return Plan(((Initialise(0.1),),))
+    return Plan()
+
+
+def _limit_of_bad_sample(fault: NonfiniteFault, birth: Operation) -> float | None:
+    """A sample is not bad for being long or loud; one that its type cannot hold is."""
+    outlier, limit = fault.outlier, words.LARGEST.get(birth.result.dtype, math.inf)
+    if outlier and outlier.largest > max(limit, _BAD_SAMPLE_RATIO * outlier.typical):
+        return limit
+    return None
+
+
+def _for_operation(birth: Operation) -> list[Ladder]:
+    op = (birth.kernel.replace("reciprocal", "div") if birth.hand_written else birth.op).rstrip("_")
+    dtype = birth.result.dtype
+    epsilons = _EPSILONS.get(dtype, _EPSILONS_OTHERWISE)
+    far_below = -1e4 if dtype == "float16" else -1e9
+    match birth.circumstance:
+        case Circumstance.EMPTY:
+            return [(AverageSafely(),)]
+        case Circumstance.ALL_LABELS_IGNORED if op != "div":
+            return [(AverageSafely(birth.ignore_index),)]
+        case Circumstance.SINGLE_ELEMENT:
+            return [(PassArgument("correction", 0),)]
+        case Circumstance.MASKED_ROW:
+            return [(Clamp(0, low=far_below) if "softmax" in op else UnmaskEmptyRows(),)]
+        case Circumstance.UNINITIALISED | Circumstance.CONSTANT:
+            return []
+    if op == "ctc_loss":
+        return [(PassArgument("zero_infinity", True),)]
+    if op == "logsumexp":
+        return [(Clamp(0, low=far_below),)]
+    if op in ("mul", "add", "sub") and not birth.backward:
+        infinite = (n for n, o in enumerate(birth.operands[:2]) if o.value and math.isinf(o.value))
+        return [(Clamp(place, far_below, -far_below),) for place in infinite]
+    if op in ("exp", "expm1", "exp2", "cosh", "sinh"):
+        bounds = _LARGEST_EXPONENTS.get(dtype, _LARGEST_EXPONENTS_OTHERWISE)
+        return [tuple(Clamp(0, -n if op.endswith("h") else None, n) for n in bounds)]
+    if op in (*_WITHIN_ONE, "logit"):
+        return [tuple(Clamp(0, e if op == "logit" else e - 1, 1 - e) for e in _MARGINS)]
+    if op in ("log1p", "acosh", "arccosh"):
+        return [tuple(Clamp(0, low=e - 1 if op == "log1p" else e + 1) for e in _MARGINS)]
+    if op in _POSITIVE_OPERAND and not (mechanisms.is_overflow(birth) and op == "pow"):
+        return _away_from_zero(op, birth, epsilons)
+    return []
+
+
+def _away_from_zero(op: str, birth: Operation, epsilons: Iterable[float]) -> list[Ladder]:
+    place, epsilons = _POSITIVE_OPERAND[op], tuple(epsilons)
+    added = tuple(AddEpsilon(place, e) for e in epsilons)
+    clamped = tuple(Clamp(place, low=e) for e in epsilons)
+    if op in _SIGNED:  # A clamp would flip a negative divisor.
+        return [added]
+    return [clamped] if _is_negative(birth) else [added, clamped]
+
+
+def _is_negative(birth: Operation) -> bool:
+    operand = birth.operands[0].value if birth.operands and not birth.backward else None
+    return (operand or birth.forward_input or 0) < 0
+
+
+def _wider(birth: Operation) -> list[Ladder]:
+    dtype, exact = birth.result.dtype, birth.exact
+    if birth.circumstance or birth.hand_written:
+        return []
+    if dtype in _HALVES:
+        return [(WidenOperation("float32"), *_WIDER_MODULES)]
+    fits = exact is not None and abs(exact) < words.LARGEST.get(dtype, 0)
+    return [(WidenOperation("float64"),)] if fits and dtype == "float32" else []
+
+
+def _treats_symptom(birth: Operation) -> bool:
+    maker = birth.operands[0].maker if birth.operands else None
+    is_probability = birth.kernel == "log" and maker and maker.op in ("softmax", "sigmoid")
+    of_samples = (Circumstance.MASKED_ROW, Circumstance.ALL_LABELS_IGNORED)
+    return bool(is_probability or birth.circumstance in of_samples or birth.kernel == "ctc_loss")
