@@ -19,6 +19,7 @@ def clip_error(module: Any, threshold: float) -> Handle:
     """Clamp the gradient of each output of `module` to ±threshold, as it flows back.
 
     Clipping the parameters' gradients comes after backward, when an overflow has already spread.
+    In an `nn.RNN`, `nn.GRU` or `nn.LSTM` that runs one way, the state is clamped every 8 steps.
     """
     _check_positive("threshold", threshold)
     return _adapter().ErrorClipping(module, threshold)  # type: ignore[no-any-return]

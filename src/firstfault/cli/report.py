@@ -7,24 +7,30 @@ import json
 from pathlib import Path
 
 from firstfault.findings.report import read_report
+from firstfault.render.html import Run, html
 from firstfault.render.markdown import markdown
 from firstfault.render.sarif import sarif
 from firstfault.render.summary import summary
 from firstfault.render.terminal import Terminal
+from firstfault.storage.curves import read_curves
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "folders", nargs="+", type=Path, metavar="DIR", help="a run's folder, or its report.json"
     )
-    formats = ["text", "markdown", "sarif", "json"]
+    formats = ["text", "html", "markdown", "sarif", "json"]
     parser.add_argument("--format", choices=formats, default="text", help="what to print (text)")
 
 
 def execute(options: argparse.Namespace) -> int:
     reports = [read_report(folder) for folder in options.folders]
     terminal = Terminal(stderr=False)
-    if options.format == "markdown":
+    folders = [path if path.is_dir() else path.parent for path in options.folders]
+    if options.format == "html":
+        runs = [Run(f, report, read_curves(f)) for f, report in zip(folders, reports, strict=True)]
+        terminal.write(html(runs))
+    elif options.format == "markdown":
         terminal.write("\n\n".join(map(markdown, reports)))
     elif options.format == "sarif":
         terminal.write(json.dumps(sarif(reports), indent=2))
@@ -32,8 +38,8 @@ def execute(options: argparse.Namespace) -> int:
         data = [report.to_json() for report in reports]
         terminal.write(json.dumps(data if len(data) > 1 else data[0], indent=2))
     else:
-        for folder, report in zip(options.folders, reports, strict=True):
+        for given, folder, report in zip(options.folders, folders, reports, strict=True):
             for finding in report.findings:
-                terminal.show_finding(finding, folder if folder.is_dir() else folder.parent)
-            terminal.say(f"{summary(report)} Report: {folder}")
+                terminal.show_finding(finding, folder)
+            terminal.say(f"{summary(report)} Report: {given}")
     return 0

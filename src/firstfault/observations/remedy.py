@@ -40,6 +40,13 @@ class UnmaskEmptyRows:
 
 
 @dataclass(frozen=True)
+class SpreadDiagonal:
+    """Add `gap`, twice that, and so on along the diagonal, to part equal eigenvalues."""
+
+    gap: float
+
+
+@dataclass(frozen=True)
 class WidenOperation:
     dtype: str
 
@@ -112,6 +119,7 @@ Remedy = (
     | PassArgument
     | AverageSafely
     | UnmaskEmptyRows
+    | SpreadDiagonal
     | WidenOperation
     | WidenModule
     | ClipError
@@ -158,5 +166,6 @@ class Trial:
     edits: tuple[Edit, ...]
     result: Result
     usual_norm: float | None = None  # Of the gradient, in recent updates.
+    usual_loss: float | None = None
     change: float | None = None  # Relative, to the loss and gradients of an earlier, healthy batch.
     from_step: int | None = None  # Whose weights a run of several updates began with.

@@ -30,7 +30,7 @@ def finding_lines(finding: Finding, width: int, folder: Path | None = None) -> I
     yield from _excerpt(finding, colour, width)
     yield []
     yield from _section("cause", finding.cause, width)
-    if table := _table(finding.evidence.get("table")):
+    if table := _table(table_rows(finding)):
         yield []
         yield from _labelled(str(finding.evidence.get("table_title", "history")), table)
     if finding.fix:
@@ -144,12 +144,16 @@ def _labelled(label: str, lines: list[str]) -> Iterator[Line]:
         yield [((label if number == 0 else "").ljust(_MARGIN), "bold"), (line, "")]
 
 
-def _table(rows: Any) -> list[str]:
-    if not isinstance(rows, list | tuple) or not all(
+def table_rows(finding: Finding) -> list[list[str]]:
+    rows: Any = finding.evidence.get("table")
+    is_table = isinstance(rows, list | tuple) and all(
         r and isinstance(r, list | tuple) for r in rows
-    ):
-        return []
-    columns = [[str(cell) for cell in column] for column in zip(*rows, strict=False)]
+    )
+    return [[str(cell) for cell in row] for row in rows] if is_table else []
+
+
+def _table(rows: list[list[str]]) -> list[str]:
+    columns = list(zip(*rows, strict=False))
     widths = [max(map(len, column)) for column in columns]
     return [
         "  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])])

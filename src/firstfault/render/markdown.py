@@ -26,16 +26,16 @@ def markdown(report: Report) -> str:
 
 def _facts(facts: Mapping[str, Any]) -> Iterator[str]:
     for name, value in facts.items():
-        first, *rest = _flat(value).splitlines() or [""]
+        first, *rest = flat(value).splitlines() or [""]
         if first:
             yield from (f"{name}: {first}", *rest)
 
 
-def _flat(value: Any) -> str:
+def flat(value: Any) -> str:
     if isinstance(value, Mapping):
-        return ", ".join(f"{key} {_flat(item)}" for key, item in value.items() if item is not None)
+        return ", ".join(f"{key} {flat(item)}" for key, item in value.items() if item is not None)
     if isinstance(value, list | tuple):
-        return ("; " if any(isinstance(v, Mapping) for v in value) else " ").join(map(_flat, value))
+        return ("; " if any(isinstance(v, Mapping) for v in value) else " ").join(map(flat, value))
     return "" if value is None else str(value)
 
 

@@ -13,7 +13,7 @@ from firstfault.rules.words import number
 
 # A finite gradient can ruin the weights too. These are ratios to the usual norm.
 _TAME, _RUINOUS = 100.0, 1e4
-_RUINOUS_NORM = 1e15  # With no history: Adam squares it.
+_RUINOUS_SIZE = 1e15  # Whatever is usual: its square is near the end of float32.
 _NEGLIGIBLE_CHANGE, _LARGEST_CHANGE = 1e-6, 0.5
 
 
@@ -21,10 +21,12 @@ def cures(trial: Trial) -> bool:
     return _shortfall(trial) is None
 
 
-def is_enough(trial: Trial) -> bool:
+def is_enough(trial: Trial, weaker: Trial | None) -> bool:
     """Whether a stronger form of this remedy would gain nothing."""
     if not trial.result.is_clean:
         return False
+    if weaker and _figures(weaker.result) == _figures(trial.result) and cures(weaker):
+        return True
     return _is_tame(trial) or (trial.change or 0) > _LARGEST_CHANGE
 
 
@@ -57,8 +59,8 @@ def with_trials(finding: Finding, plan: Plan, trials: Sequence[Trial]) -> Findin
 
 
 def _is_tame(trial: Trial) -> bool:
-    norm, usual = trial.result.gradient_norm, trial.usual_norm
-    return norm is None or not usual or norm <= _TAME * usual
+    pairs = (trial.result.gradient_norm, trial.usual_norm), (trial.result.loss, trial.usual_loss)
+    return all(abs(now or 0) <= (_TAME * usual if usual else _RUINOUS_SIZE) for now, usual in pairs)
 
 
 def _shortfall(trial: Trial) -> str | None:
@@ -67,12 +69,13 @@ def _shortfall(trial: Trial) -> str | None:
         return f"raises {result.error}"
     if result.spoiled:
         late = f" after {words.count(result.updates, 'update')}" if result.updates else ""
-        return (
-            f"the {result.spoiled} {'are' if result.spoiled[-1] == 's' else 'is'} not finite{late}"
-        )
-    if (result.gradient_norm or 0) > (_RUINOUS * usual if usual else _RUINOUS_NORM):
+        verb = "are" if result.spoiled == "weights" else "is"
+        return f"the {result.spoiled} {verb} not finite{late}"
+    if (result.gradient_norm or 0) > (_RUINOUS * usual if usual else _RUINOUS_SIZE):
         against = f"; {number(usual)} is usual" if usual else ""
         return f"the gradient norm is {number(result.gradient_norm)}{against}"
+    if abs(result.loss or 0) > _RUINOUS_SIZE:
+        return f"the loss is {number(result.loss)}"
     if result.first_loss is not None and (result.loss or 0) > result.first_loss:
         return _course(result)
     if (trial.change or 0) > _LARGEST_CHANGE:

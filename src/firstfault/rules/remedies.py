@@ -13,6 +13,7 @@ from firstfault.observations.nonfinite import (
     Source,
     SourceKind,
     SpoiledUpdate,
+    Training,
 )
 from firstfault.observations.remedy import (
     AddEpsilon,
@@ -29,6 +30,7 @@ from firstfault.observations.remedy import (
     Plan,
     Remedy,
     SetOption,
+    SpreadDiagonal,
     Truncate,
     UnmaskEmptyRows,
     WidenModule,
@@ -44,7 +46,7 @@ _EPSILONS = {"float16": (1e-4, 1e-3, 1e-2)}
 _EPSILONS_OTHERWISE = (1e-12, 1e-8, 1e-5, 1e-2)
 _MARGINS = (1e-6, 1e-4, 1e-2)  # From 1, where a smaller one would round away.
 _LARGEST_EXPONENTS = {"float16": (10, 5)}
-_LARGEST_EXPONENTS_OTHERWISE = (80, 40, 20)
+_LARGEST_EXPONENTS_OTHERWISE = (80, 40, 20, 10)
 _THRESHOLDS = (1, 0.1, 0.01, 0.001)
 _NORM_CLIPPING: Ladder = (ClipNorm(1.0),)
 _WIDER_MODULES: Ladder = tuple(map(WidenModule, range(4)))
@@ -64,7 +66,7 @@ def for_step(fault: NonfiniteFault) -> Plan:
     if trail is None:
         return Plan()
     if trail.source:
-        return _for_source(trail.source)
+        return _for_source(trail.source, fault.step)
     birth = trail.birth
     assert birth
     if explosion.judge_divergence(fault, birth):
@@ -86,6 +88,10 @@ def for_updates(fault: NonfiniteFault) -> Plan:
         return Plan()
     if not (explosion.judge_divergence(fault, birth) or explosion.weight_jump(fault)):
         return Plan()
+    return for_divergence(training)
+
+
+def for_divergence(training: Training) -> Plan:
     rates = (LowerRate(10), LowerRate(100), LowerRate(10_000))
     if training.line_search is None:
         return Plan((rates, _NORM_CLIPPING))
@@ -121,12 +127,14 @@ def for_index(bad: BadIndex) -> Plan:
     return Plan()
 
 
-def _for_source(source: Source) -> Plan:
+def _for_source(source: Source, step: int) -> Plan:
     if source.kind is SourceKind.INPUT:
         knows_cause = source.reloaded or source.reload_numpy_error or source.set_up_birth
         return Plan(((DropSamples(),),), keeps_advice=bool(knows_cause))
-    is_untouched = source.creation and not source.maker and source.finite_at_step is None
-    if source.kind is SourceKind.PARAMETER and is_untouched and not source.set_up_birth:
+    is_written = source.maker or source.written_in_step or source.set_up_birth
+    is_as_created = source.creation and (step == 0 or "empty" in source.creation.op)
+    was_finite = source.finite_at_step is not None
+    if source.kind is SourceKind.PARAMETER and is_as_created and not (is_written or was_finite):
         return Plan(((Initialise(0.1),),))
     return Plan()
 
@@ -147,7 +155,7 @@ def _for_operation(birth: Operation) -> list[Ladder]:
     match birth.circumstance:
         case Circumstance.EMPTY:
             return [(AverageSafely(),)]
-        case Circumstance.ALL_LABELS_IGNORED if op != "div":
+        case Circumstance.ALL_LABELS_IGNORED:
             return [(AverageSafely(birth.ignore_index),)]
         case Circumstance.SINGLE_ELEMENT:
             return [(PassArgument("correction", 0),)]
@@ -160,8 +168,11 @@ def _for_operation(birth: Operation) -> list[Ladder]:
     if op == "logsumexp":
         return [(Clamp(0, low=far_below),)]
     if op in ("mul", "add", "sub") and not birth.backward:
-        infinite = (n for n, o in enumerate(birth.operands[:2]) if o.value and math.isinf(o.value))
-        return [(Clamp(place, far_below, -far_below),) for place in infinite]
+        finite = {-math.inf: (far_below, None), math.inf: (None, -far_below)}
+        given = enumerate(operand.value or 0 for operand in birth.operands[:2])
+        return [(Clamp(place, *finite[value]),) for place, value in given if value in finite]
+    if op in ("eigh", "eig", "svd") and birth.backward:
+        return [tuple(map(SpreadDiagonal, _MARGINS))]
     if op in ("exp", "expm1", "exp2", "cosh", "sinh"):
         bounds = _LARGEST_EXPONENTS.get(dtype, _LARGEST_EXPONENTS_OTHERWISE)
         return [tuple(Clamp(0, -n if op.endswith("h") else None, n) for n in bounds)]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 import linecache
+import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
@@ -175,6 +176,10 @@ def name_of(node: ast.AST) -> str | None:
     if isinstance(node, ast.BinOp | ast.AugAssign):
         return next((name for name, kind in _OPERATORS.items() if type(node.op) is kind), None)
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", None)
+
+
+def literal(number: float) -> str:
+    return re.sub(r"e\+?(-?)0*", r"e\1", f"{number:.7g}")
 
 
 def binds(statement: ast.AST, name: str) -> bool:

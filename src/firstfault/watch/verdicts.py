@@ -113,6 +113,9 @@ class Verdicts:
     def knows(self, finding_id: str) -> bool:
         return finding_id in self._published or finding_id in self._held
 
+    def has_published(self, finding_id: str) -> bool:
+        return finding_id in self._published
+
     def explain(self, birth: object) -> None:
         """A published finding accounts for this too."""
         self._births.add(birth)

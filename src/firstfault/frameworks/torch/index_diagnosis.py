@@ -57,7 +57,7 @@ class Found:
     def finding(self, watcher: Watcher) -> Finding:
         """With the remedies tried, and a capsule."""
         finding, scene, place = judge_index(self.bad), self.scene, self.violation.place
-        if watcher.verdicts.knows(finding.id):
+        if watcher.verdicts.has_published(finding.id):
             return finding
         if scene:
             with suppress(IsolationError):

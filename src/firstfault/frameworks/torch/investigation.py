@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -45,7 +45,8 @@ class Diagnosis:
     birth: object
     explains: tuple[object, ...] = ()
     cure: Treatment | None = None  # Only under --on-fault repair.
-    prefer_live: bool = False  # As in the replay that showed the fault.
+    prefer_live: bool = False  # This and the next are as in the replay that showed the fault.
+    kept: dict[int, tuple[int, int]] = field(default_factory=dict)
 
 
 def investigate_aside(
@@ -116,7 +117,8 @@ class Investigation:
         roots = [
             c for c in self._recorder.tape.calls if c.function.kind is Kind.MODULE and c.training
         ]
-        scene = Scene(self._recorder, roots, [], damaged, prepare)
+        losses = [ref for _, ref in self._recorder.losses]
+        scene = Scene(self._recorder, roots, losses, damaged, prepare, losses=losses)
         fault = self._follow(scene, [buffer for *_, buffer in slots])
         spoiled = tuple(f"{self.names.module(module)}.{name}" for module, name, _ in slots)
         statistics = any(name.startswith("running_") for _, name, _ in slots)
@@ -151,7 +153,8 @@ class Investigation:
     def _conclude(self, fault: NonfiniteFault, matters: bool) -> Diagnosis:
         watcher, traced, finding = self._watcher, self._traced, judge_nonfinite(fault)
         diagnosis = Diagnosis(finding, matters, birth_of(fault.trail))
-        is_new, repairs = not watcher.verdicts.knows(finding.id), watcher.policy.choice == "repair"
+        is_new = not watcher.verdicts.has_published(finding.id)
+        repairs = watcher.policy.choice == "repair"
         if not (traced and matters and (is_new or repairs)):
             return diagnosis
         finding, cure = prove_nonfinite(watcher, finding, fault, traced, self._update, self.names)
@@ -162,6 +165,7 @@ class Investigation:
             finding=finding,
             cure=cure if repairs else None,
             prefer_live=traced.scene.prefer_live,
+            kept=traced.scene.kept,
         )
 
     def _follow(self, scene: Scene, live: list[Tensor]) -> NonfiniteFault:

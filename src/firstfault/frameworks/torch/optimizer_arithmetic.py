@@ -12,8 +12,8 @@ from firstfault.frameworks.torch import twins, values
 from firstfault.frameworks.torch.capsule.making import with_capsule
 from firstfault.frameworks.torch.capsule.recording import Recording
 from firstfault.frameworks.torch.cure.proving import besides_diagnosis
-from firstfault.frameworks.torch.cure.rehearsal import of_option, with_setting
-from firstfault.frameworks.torch.cure.trials import Trials
+from firstfault.frameworks.torch.cure.rehearsal import of_option, rehearse, with_setting
+from firstfault.frameworks.torch.cure.trials import Clock, Trials
 from firstfault.frameworks.torch.investigation import Diagnosis
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.replay import tracing
@@ -22,9 +22,10 @@ from firstfault.frameworks.torch.taint import Origin
 from firstfault.frameworks.torch.tracer import Tracer
 from firstfault.observations.nonfinite import SpoiledUpdate
 from firstfault.observations.remedy import Remedy, Result, SetOption, Trial
+from firstfault.rules.explosion import divergence_story
 from firstfault.rules.optimizer import judge_update
 from firstfault.rules.proof import with_trials
-from firstfault.rules.remedies import for_arithmetic
+from firstfault.rules.remedies import for_arithmetic, for_divergence
 from firstfault.watch import sites
 
 if TYPE_CHECKING:
@@ -93,12 +94,17 @@ def diagnose_update(watcher: Watcher, update: Update, spoiled: list[Tensor]) -> 
         result = Result(spoiled="weights" if fails else None)
         return Trial(remedy=remedy, summary=treatment.summary, edits=treatment.edits, result=result)
 
-    if origin and origin.birth:
-        with besides_diagnosis(watcher, "further remedies"):
+    with besides_diagnosis(watcher, "further remedies"):
+        if plan.ladders and repeated:
             trials.climb(plan, attempt)
+        elif is_current and divergence_story(observed.training):
+            plan = for_divergence(observed.training)
+            rehearse(watcher.local.recorder, update, plan, trials, Clock())
+    finding = with_trials(finding, plan, trials.done)
+    if origin and origin.birth:
         finding = with_capsule(
             watcher,
-            with_trials(finding, plan, trials.done),
+            finding,
             origin,
             names,
             lambda recording: _repeat(watcher, optimizer, group, parameter, names, recording),

@@ -1,4 +1,4 @@
-"""The public remedies for PyTorch. They use public APIs only, and survive a copy of the model."""
+"""The public remedies for PyTorch. They survive a copy of the model."""
 
 from __future__ import annotations
 
@@ -12,15 +12,35 @@ import torch
 from torch import Tensor, nn
 
 _HALVES = (torch.float16, torch.bfloat16)
+_CHUNK_STEPS = 8
 
 
 class ErrorClipping:
     def __init__(self, module: nn.Module, threshold: float) -> None:
         self._threshold = threshold
         self._hook = _checked(module).register_forward_hook(self._after)
+        self._recurrent = None
+        is_stock = type(module) in (nn.RNN, nn.GRU, nn.LSTM) and "forward" not in vars(module)
+        if is_stock and not module.bidirectional:
+            self._recurrent, module.forward = module, self._in_chunks
 
     def remove(self) -> None:
         self._hook.remove()
+        if self._recurrent is not None:
+            vars(self._recurrent).pop("forward", None)
+
+    def _in_chunks(self, input: Any, hx: Any = None) -> Any:
+        """A recurrent layer hides its steps, so run it a few at a time and clamp in between."""
+        layer: Any = self._recurrent
+        forward = functools.partial(type(layer).forward, layer)
+        if not (torch.is_grad_enabled() and isinstance(input, Tensor)):
+            return forward(input, hx)
+        time, outputs = int(layer.batch_first and input.dim() == 3), []
+        for chunk in input.split(_CHUNK_STEPS, time):
+            output, hx = forward(chunk, hx)
+            self._after(layer, (), hx)
+            outputs.append(output)
+        return torch.cat(outputs, time), hx
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
         for tensor in _tensors(output):

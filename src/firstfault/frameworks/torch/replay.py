@@ -73,6 +73,7 @@ class Replay:
         prefer_live: bool = False,
         variation: Variation | None = None,
         change: Change | None = None,
+        kept: dict[int, tuple[int, int]] | None = None,
     ) -> None:
         self.tracer = Tracer(lambda module: names or Names(()), sandbox)
         self.tracer.follows = not (variation or change)
@@ -89,6 +90,8 @@ class Replay:
         self._prefer_live = prefer_live
         self._made: dict[int, Tensor] = {}
         self._twins: dict[int, list[Ref]] = {}
+        # Where, among a module call's results, an earlier replay found each tensor that it kept.
+        self._kept = {} if kept is None else kept
         self._given: dict[int, bool] = {}
 
     def run(
@@ -249,23 +252,31 @@ class Replay:
                 taint.blame(leaf.grad, origin)
 
     def _twin_finder(self, call: Call) -> Any:
-        """Autograd numbers its nodes in order, so a kept result recurs at the same offset."""
+        """Autograd numbers its nodes in order, so a kept result recurs at the same offset.
+
+        A remedy adds nodes. So once found, a result is known by the count of calls before it.
+        """
         refs = self._twins.get(id(call))
         if not refs:
             return None
         shift = private.next_sequence_number() - call.first_node
         pins = [self._tape.pins[id(ref)] for ref in refs]
-        expected = {(pin.node[0] + shift, pin.node[1]): pin for pin in pins if pin.node}
+        known = {self._kept[id(pin.ref)]: pin for pin in pins if id(pin.ref) in self._kept}
+        unknown = (pin for pin in pins if id(pin.ref) not in self._kept)
+        expected = {(pin.node[0] + shift, pin.node[1]): pin for pin in unknown if pin.node}
+        calls = itertools.count()
 
         def find(result: Any) -> None:
+            number = next(calls)
             with self.tracer.own_work():
-                for tensor in values.tensors_in(result):
-                    if tensor.grad_fn is not None:
-                        pin = expected.get(
-                            (private.sequence_number(tensor.grad_fn), tensor.output_nr)
-                        )
-                        if pin and (pin.held is None or pin.held.shape == tensor.shape):
-                            self._made[id(pin.ref)] = tensor
+                for place, tensor in enumerate(values.tensors_in(result)):
+                    pin = known.get((number, place))
+                    if pin is None and (node := tensor.grad_fn) is not None:
+                        pin = expected.get((private.sequence_number(node), tensor.output_nr))
+                        if pin and pin.held is not None and pin.held.shape != tensor.shape:
+                            continue
+                    if pin:
+                        self._made[id(pin.ref)], self._kept[id(pin.ref)] = tensor, (number, place)
 
         return find
 

@@ -29,6 +29,7 @@ class Scene:
     losses: Sequence[Ref] = field(default_factory=list)
     has_gradients: bool = False
     meets_bad_index: bool = False
+    kept: dict[int, tuple[int, int]] = field(default_factory=dict)  # Shared by its replays.
 
     @property
     def raises(self) -> bool:
@@ -44,7 +45,10 @@ class Scene:
                 change.install(undo)
             with Sandbox() as sandbox:
                 self.prepare(sandbox)
-                yield Replay(self.recorder, names, sandbox, self.prefer_live, None, change), sandbox
+                replay = Replay(
+                    self.recorder, names, sandbox, self.prefer_live, None, change, self.kept
+                )
+                yield replay, sandbox
 
     @contextmanager
     def played(

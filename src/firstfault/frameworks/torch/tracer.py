@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
-from firstfault.frameworks.torch import lookups, private, values
+from firstfault.frameworks.torch import lookups, private, remedies, values
 from firstfault.frameworks.torch.functions import Function, Kind, classify
 from firstfault.frameworks.torch.lookups import Lookup
 from firstfault.frameworks.torch.names import Names
@@ -257,13 +257,18 @@ class _Naming(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         tracer, function, kwargs = self._tracer, classify(func), kwargs or {}
-        _, relay = sites.caller(caller_of_mode(sys._getframe(1)))
+        frame = caller_of_mode(sys._getframe(1))
+        _, relay = sites.caller(frame)
         if function.kind in (Kind.IGNORED, Kind.BACKWARD):
             return relay(func, args, kwargs)
         outer, tracer.op = tracer.op, function.name
         first = private.next_sequence_number()
         try:
-            if tracer.sandbox and function.name in ("one_hot", "index", "index_put"):
+            if (
+                tracer.sandbox
+                and tracer.follows
+                and function.name in ("one_hot", "index", "index_put")
+            ):
                 with tracer.own_work():
                     tracer.check_lookups(
                         lookups.of_function(function.name, args, kwargs), function.name
@@ -273,7 +278,7 @@ class _Naming(TorchFunctionMode):
             result = relay(func, args, kwargs)
             if tracer.follows or tracer.recording:
                 tracer.name_nodes_since(first, function.name)
-            if tracer.on_result:
+            if tracer.on_result and frame.f_globals is not vars(remedies):
                 tracer.on_result(result)
             if tracer.on_call:
                 with tracer.own_work():

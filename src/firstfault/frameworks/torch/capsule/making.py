@@ -121,7 +121,9 @@ def with_index_capsule(
             args, kwargs = mapped([args, kwargs], Tensor, lambda tensor: Value(tensor.detach()))
             draft = _Draft(names)
             steps = draft.steps(
-                shrinking.with_zeros(Node(operation, args, kwargs, violation.place))
+                shrinking.of_bad_index(
+                    Node(operation, args, kwargs, violation.place), violation.lookup
+                )
             )
             # On the CPU, since the device would assert. Our own guard would hold the index back.
             with watcher.guard.lifted():

@@ -26,7 +26,9 @@ _REFUSED = re.compile(
 )
 _NAMED_KINDS = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
-_OUT_OF_RANGE = re.compile(r"out of (range|bounds?)|class values|invalid index", re.IGNORECASE)
+_OUT_OF_RANGE = re.compile(
+    r"out of (range|bounds?)|class values|invalid index|valid range|expected idx", re.IGNORECASE
+)
 _DEEPEST = 3
 
 

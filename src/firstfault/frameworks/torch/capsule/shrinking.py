@@ -10,6 +10,7 @@ from torch import Tensor
 
 from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.capsule.recording import Node, Value, mapped
+from firstfault.frameworks.torch.lookups import Lookup
 from firstfault.observations.common import Shape
 
 _ELEMENTWISE = ("_to_copy", "copy_", "masked_fill", "masked_fill_", "where")
@@ -33,16 +34,16 @@ def shrunk(node: Node, result: Tensor, kind: str) -> Node:
     return node
 
 
-def with_zeros(node: Node) -> list[Node]:
-    """For a bad index, only the shapes of the floating-point operands matter."""
-    makers = []
+def of_bad_index(node: Node, lookup: Lookup) -> list[Node]:
+    """Only the shapes of the floating-point operands matter, so these are made of zeros."""
+    makers, kernel = [], node.operation.overloadpacket.__name__
+    first_bad = lookup.index[lookup.violations()][:1]
 
     def zeros(value: Value) -> Value:
         tensor = value.tensor
         if not tensor.is_floating_point():
-            return value
-        is_embedding = node.operation.overloadpacket.__name__ == "embedding"
-        shape = [len(tensor), 1] if is_embedding else list(tensor.shape)
+            return Value(first_bad) if kernel in ("embedding", "one_hot") else value
+        shape = [len(tensor), 1] if kernel == "embedding" else list(tensor.shape)
         made = Value(tensor)
         settings = {"dtype": tensor.dtype}
         makers.append(Node(torch.ops.aten.zeros.default, [shape], settings, node.place, 0, [made]))

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from firstfault.findings import Edit
@@ -54,7 +55,9 @@ class IndexRemedies:
                 # Targets that are used after this call would have to be cut too.
                 is_whole = "labels" in long or not (self._call and self._call.grad)
                 summary = f"truncate each sequence to {to} tokens, special tokens included"
-                return self._on_inputs(summary, dict.fromkeys(long, f"{{0}}[:, :{to}]"), is_whole)
+                return self._on_inputs(
+                    summary, dict.fromkeys(long, f"{{0}}[:, :{to}].contiguous()"), is_whole
+                )
             case remedies.ZeroIndices() if argument and argument in dict(self._inputs):
                 return self._on_inputs(f"set `{argument}` to 0", {argument: "({0} * 0)"}, True)
             case remedies.GrowTable(rows):
@@ -80,13 +83,16 @@ class IndexRemedies:
         if expression.op.startswith("index") and len(seen.args) > 1 and type(seen.args[1]) is tuple:
             given = [((1, place), part) for place, part in enumerate(seen.args[1])]
         elif expression.op != "one_hot":
-            given = given[expression.op != "embedding" :]  # The first is the table.
+            given = given[not expression.op.startswith("embedding") :]  # The first is the table.
         indices = [(k, v) for k, v in given if isinstance(v, Tensor) and not v.is_floating_point()]
         keys = [key for key, value in indices if (value == bad.value).any()][:1]
-        if change is IndexChange.CLAMP and keys and isinstance(keys[0], tuple):
+        if keys and isinstance(keys[0], tuple):
+            if any(part is None or part is ... or _is_mask(part) for _, part in given):
+                return None  # The parts do not match the dimensions one to one.
             # The row and the column of a square grid meet its edge in the same way.
-            shape = seen.args[0].shape if len(given) == len(indices) else ()
-            keys += [k for (k, _), size in zip(indices, shape, strict=False) if size == bad.size]
+            sizes = seen.args[0].shape if change is IndexChange.CLAMP else ()
+            dims = {bad.dim, *(dim for dim, size in enumerate(sizes) if size == bad.size)}
+            keys = [key for key, _ in indices if isinstance(key, tuple) and key[1] in dims]
         noun = "labels" if bad.use.value == "class" else "index"
         summary, template = {
             IndexChange.SUBTRACT_ONE: (f"subtract 1 from the {noun}", "({0} - 1)"),
@@ -135,6 +141,10 @@ class IndexRemedies:
         if node.args:
             return source.replacing([source.change(node.args[0], str(rows))])
         return source.replacing([source.keyword_change(node, "num_embeddings", str(rows))])
+
+
+def _is_mask(part: Any) -> bool:
+    return isinstance(part, Tensor) and part.dtype is torch.bool
 
 
 def _resizes(model: Any, table: nn.Embedding) -> bool:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -27,9 +28,10 @@ from firstfault.frameworks.torch.places import Place
 from firstfault.frameworks.torch.provenance import Provenance
 from firstfault.observations import remedy as remedies
 from firstfault.observations.remedy import Remedy
-from firstfault.watch.source_file import SourceFile, Unpastable, name_of
+from firstfault.watch.source_file import SourceFile, Unpastable, literal, name_of
 
 _HALVES = (torch.float16, torch.bfloat16)
+_DIVISOR = "the divisor"
 
 
 @dataclass
@@ -75,9 +77,11 @@ def of_operation(remedy: Remedy, expression: Expression) -> Treatment | None:
             return _clamp(expression, seen, operand, low, high)
         case remedies.AddEpsilon(operand, epsilon):
             role = _role(op, operand)
+            if role == _DIVISOR and _is_count(seen.get(operand)):
+                return _clamp(expression, seen, operand, 1, None)
             return expression.rewritten(
-                f"add an epsilon of {epsilon:g} to {role}",
-                operands={operand: f"({{0}} + {epsilon:g})"},
+                f"add an epsilon of {literal(epsilon)} to {role}",
+                operands={operand: f"({{0}} + {literal(epsilon)})"},
             )
         case remedies.PassArgument(name, value):
             return expression.rewritten(f"pass `{name}={value}` to `{op}`", keywords={name: value})
@@ -93,26 +97,38 @@ def of_operation(remedy: Remedy, expression: Expression) -> Treatment | None:
                 if is_given
                 else None
             )
+        case remedies.SpreadDiagonal(gap):
+            ramp = f"{{0}}.new_full({{0}}.shape[-1:], {literal(gap)}).cumsum(0).diag()"
+            summary = f"part repeated values by adding steps of {literal(gap)} along the diagonal"
+            return expression.rewritten(summary, operands={0: f"({{0}} + {ramp})"})
         case remedies.WidenOperation(dtype) if expression.place.library is None:
             return _widen(expression, seen, dtype)
     return None
 
 
+def _is_count(value: Any) -> bool:
+    if isinstance(value, Tensor):
+        return not (value.is_floating_point() or value.is_complex() or (value < 0).any())
+    return type(value) is int and value >= 0
+
+
 def _role(op: str, operand: Key) -> str:
-    if op in ("div", "true_divide", "divide") and operand == 1:
-        return "the divisor"
+    if op.rstrip("_") in ("div", "true_divide", "divide") and operand == 1:
+        return _DIVISOR
     return f"the {'exponent' if op.startswith('exp') else 'operand'} of `{op}`"
 
 
 def _clamp(
     expression: Expression, seen: Seen, operand: Key, low: float | None, high: float | None
 ) -> Treatment | None:
-    bounds = {name: f"{n:.7g}" for name, n in (("min", low), ("max", high)) if n is not None}
+    bounds = {name: literal(n) for name, n in (("min", low), ("max", high)) if n is not None}
     template = f"{{0}}.clamp({', '.join(f'{name}={n}' for name, n in bounds.items())})"
     if not isinstance(seen.get(operand), Tensor):
         template = "{0}"
         for function, bound in (("max", bounds.get("min")), ("min", bounds.get("max"))):
             template = f"{function}({template}, {bound})" if bound else template
+        if seen.get(operand) in (-math.inf, math.inf):
+            template = f"({next(iter(bounds.values()))})"
     limits = " and ".join(f"at {'least' if k == 'min' else 'most'} {n}" for k, n in bounds.items())
     summary = f"clamp {_role(expression.op, operand)} to {limits}"
     if "softmax" in expression.op:
@@ -126,9 +142,12 @@ def _average(expression: Expression, seen: Seen, ignored: int | None) -> Treatme
         is_of_all = len(seen.args) == 1 and not seen.kwargs
         result = "({0}.sum() / max({0}.numel(), 1))"
         return expression.rewritten(summary, result=result) if is_of_all else None
+    if expression.op == "div":  # A mean that is taken by hand.
+        template = "{0}.clamp(min=1)" if isinstance(seen.get(1), Tensor) else "max({0}, 1)"
+        return expression.rewritten(summary, operands={1: template})
     if seen.get("reduction") != "mean" or seen.get("weight") is not None:
         return None
-    count = "max({0}.numel(), 1)" if ignored is None else f"({{1}} != {ignored}).sum().clamp(min=1)"
+    count = "max({1}.numel(), 1)" if ignored is None else f"({{1}} != {ignored}).sum().clamp(min=1)"
     return expression.rewritten(
         summary, keywords={"reduction": "sum"}, result=f"({{call}} / {count})"
     )
@@ -181,7 +200,7 @@ def error_clipping(
     place: Place, is_repeated: bool, threshold: float, names: Names
 ) -> Treatment | None:
     """`place` amplifies the gradient; `is_repeated` says that its module is called each round."""
-    module, bound = place.module, f"to within {threshold:g} of 0 (error clipping)"
+    module, bound = place.module, f"to ±{threshold:g} (error clipping)"
     try:
         source, statement, variables = _assignment(place)
     except Unpastable:
@@ -194,13 +213,14 @@ def error_clipping(
             f"    {name}.register_hook(lambda grad: grad.clamp(-{threshold:g}, {threshold:g}))",
         )
     ]
-    if module is not None and is_repeated:
+    if module is not None and (is_repeated or isinstance(module, nn.RNNBase)):
         edits = _by_api(module, names, f"clip_error({{}}, {threshold:g})")
         if source and statement and pasting.calls_module(statement.value, module, names):
             edits = (source.adding("after", statement, hooks),)
         change = OnModule(firstfault.clip_error, Address(module), (threshold,))
+        what = "state" if isinstance(module, nn.RNNBase) else "output"
         return Treatment(
-            f"clamp the gradient of `{names.module(module)}`'s output {bound}", change, edits
+            f"clamp the gradient of `{names.module(module)}`'s {what} {bound}", change, edits
         )
     if source is None or statement is None or len(variables) != 1:
         return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -49,7 +50,7 @@ def of_rewrite(rewrite: Rewrite, seen: Seen, place: Place, names: Names) -> Edit
         raise Unpastable
     operands = operand_nodes(node, None if is_layer else seen.function, seen.args)
     changes = [
-        source.change(operand, template.format(_as_operand(source, operand, template)))
+        source.change(operand, _filled(source, template, [operand]))
         for key, template in rewrite.operands.items()
         for operand in [_pick(node, operands, key)]
     ]
@@ -58,10 +59,10 @@ def of_rewrite(rewrite: Rewrite, seen: Seen, place: Place, names: Names) -> Edit
     if rewrite.result != "{call}":
         call = source.changed(node, changes)
         call = call if isinstance(node, ast.Call) else f"({call})"
-        used = [source.atom(operand) for operand in operands[:2]]
-        if isinstance(node, ast.AugAssign) or f"{{{len(used)}}}" in rewrite.result:
+        if isinstance(node, ast.AugAssign) or f"{{{len(operands)}}}" in rewrite.result:
             raise Unpastable
-        changes = [source.change(node, rewrite.result.format(*used, call=call))]
+        call = call if "{call}" in rewrite.result else ""
+        changes = [source.change(node, _filled(source, rewrite.result, operands[:2], call))]
     if rewrite.without_autocast:
         return _without_autocast(source, node, rewrite.without_autocast, changes)
     return source.replacing(changes)
@@ -76,7 +77,7 @@ def of_inputs(span: Span, model: nn.Module, templates: Mapping[Key, str], names:
     unpacked = {k: t for k, t in templates.items() if isinstance(k, str) and k not in named}
     operands = operand_nodes(node, None, ())
     changes = [
-        source.change(operand, template.format(source.atom(operand)))
+        source.change(operand, _filled(source, template, [operand]))
         for key, template in templates.items()
         if key not in unpacked
         for operand in [_pick(node, operands, key)]
@@ -176,7 +177,7 @@ def _operation(source: SourceFile, rewrite: Rewrite, place: Place, names: Names)
 def _is_named(node: Any, op: str) -> bool:
     if isinstance(node, ast.Subscript):
         return op in ("index", "index_put")
-    return name_of(node) == op
+    return name_of(node) == (op.rstrip("_") if isinstance(node, ast.AugAssign) else op)
 
 
 def _holds_attention(module: nn.Module, inner: nn.Module | None) -> bool:
@@ -207,10 +208,20 @@ def _pick(node: Any, operands: list[Any], key: Key) -> Any:
     return found
 
 
-def _as_operand(source: SourceFile, node: Any, template: str) -> str:
-    is_arithmetic = isinstance(node, ast.BinOp) and name_of(node) is not None
-    leads_a_sum = template.startswith(("({0} + ", "({0} - "))
-    return source.text(node) if is_arithmetic and leads_a_sum else source.atom(node)
+def _filled(source: SourceFile, template: str, operands: Sequence[Any], call: str = "") -> str:
+    for place, node in enumerate(operands):
+        is_repeated = template.count(f"{{{place}}}") + bool(call) > 1
+        if is_repeated and any(isinstance(part, ast.Call) for part in ast.walk(node)):
+            raise Unpastable  # It would run twice.
+    safe = template.format(*map(source.atom, operands), call=call)
+    plain = template.format(*map(source.text, operands), call=call)
+    with suppress(SyntaxError):  # Brackets that change nothing are left out.
+        if (
+            ast.dump(ast.parse(f"({plain})")) == ast.dump(ast.parse(f"({safe})"))
+            and "\n" not in plain
+        ):
+            return plain
+    return safe
 
 
 def _is_number(node: Any) -> bool:

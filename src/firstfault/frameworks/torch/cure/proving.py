@@ -95,6 +95,7 @@ class _Speller:
         self._traced = traced
         self._names = names
         self._entries: list[samples.Entry] = []
+        self._reaches_loss = bool(traced.scene.losses)
         place, birth = traced.origin.place, traced.origin.birth
         self.expression: Expression | None = None
         if place and birth:
@@ -103,6 +104,7 @@ class _Speller:
 
     def look_at(self, replay: Replay) -> None:
         self._entries = samples.entries_of(replay)
+        self._reaches_loss |= any(call.function.is_loss for call in replay.calls)
 
     def treatment(self, remedy: Remedy) -> Treatment | None:
         traced, names, origin = self._traced, self._names, self._traced.origin
@@ -116,7 +118,7 @@ class _Speller:
             case remedies.WidenModule(levels) if origin.place:
                 return numeric.wider_module(origin.place.module, levels, names)
             case remedies.DropSamples(limit):
-                return samples.dropping(self._entries, limit, names)
+                return samples.dropping(self._entries, limit, names, self._reaches_loss)
             case remedies.Initialise(bound) if origin.found:
                 named = names.tensor(origin.found.tensor)
                 return numeric.initialisation(named, bound, self._provenance)

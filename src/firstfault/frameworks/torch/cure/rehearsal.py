@@ -26,7 +26,7 @@ from firstfault.frameworks.torch.replay import Change
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.observations import remedy as remedies
 from firstfault.observations.remedy import Plan, Remedy, Result, Trial
-from firstfault.watch.source_file import SourceFile, Unpastable, name_of
+from firstfault.watch.source_file import SourceFile, Unpastable, literal, name_of
 
 _FEWEST_UPDATES, _MOST_UPDATES = 20, 200
 _CLOSURE_UPDATES = 3  # Each is many evaluations.
@@ -83,7 +83,7 @@ def with_setting(group: Group, remedy: Remedy) -> Group:
 
 def of_option(update: Update, option: remedies.SetOption) -> Treatment:
     ledger, value = update.ledger, option.value
-    written = f'"{value}"' if isinstance(value, str) else f"{value:g}"
+    written = f'"{value}"' if isinstance(value, str) else literal(value)
     verb = "raise" if option.name == "eps" else "set"
     edits = pasting.edits_or_none(
         lambda: pasting.of_keyword(
@@ -170,7 +170,7 @@ def _lower_rate(update: Update, divisor: int) -> Edit:
 
     def word(present: str | None) -> str:
         with suppress(ValueError):
-            return f"{float((present or str(given)).strip('()')) / divisor:g}"
+            return literal(float((present or str(given)).strip("()")) / divisor)
         return f"({present} / {divisor})"
 
     return pasting.of_keyword(ledger.created_at, ledger.optimizer or "", "lr", word)

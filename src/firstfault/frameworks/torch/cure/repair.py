@@ -29,7 +29,8 @@ def repair(recorder: Recorder, update: Update, diagnosis: Diagnosis) -> bool:
     if update.optimizer is None or not update.bad:
         return False  # The program has computed its own update from the bad gradient already.
     parameters = parameters_of(update.optimizer)
-    scene = replace(scenes.of_gradients(recorder, parameters), prefer_live=diagnosis.prefer_live)
+    scene = scenes.of_gradients(recorder, parameters)
+    scene = replace(scene, prefer_live=diagnosis.prefer_live, kept=diagnosis.kept)
     with scene.played(None, Change() if cure.lasts else cure.change) as (replay, sandbox):
         result = read(scene, replay, sandbox)
         if replay.lost or not result.is_clean:

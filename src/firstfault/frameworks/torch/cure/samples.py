@@ -52,7 +52,10 @@ def entries_of(replay: Replay) -> list[Entry]:
     return found
 
 
-def dropping(entries: list[Entry], limit: float | None, names: Names) -> Treatment | None:
+def dropping(
+    entries: list[Entry], limit: float | None, names: Names, reaches_loss: bool
+) -> Treatment | None:
+    """Short of a loss, the replay has not met the targets, which would have to be cut too."""
     sound = {
         id(entry): sound_rows(entry.tensor, limit or math.inf).cpu()
         for entry in entries
@@ -72,7 +75,7 @@ def dropping(entries: list[Entry], limit: float | None, names: Names) -> Treatme
     flaw = "a non-finite value" if limit is None else f"a value beyond {limit:g}"
     summary = f"drop each sample that holds {flaw} ({dropped} of these {len(keep)})"
     edits = pasting.edits_or_none(lambda: _lines(batch, spoiled, limit, names))
-    return Treatment(summary, change, edits, lasts=False)
+    return Treatment(summary, change, edits if reaches_loss else (), lasts=False)
 
 
 def _lines(batch: list[Entry], spoiled: list[Entry], limit: float | None, names: Names) -> Edit:

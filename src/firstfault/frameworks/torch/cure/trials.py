@@ -23,7 +23,7 @@ from firstfault.observations.remedy import Plan, Remedy, Result, Trial
 from firstfault.rules import proof
 
 BUDGET_S = 30.0
-_RECENT_NORMS = 20
+_RECENT_STEPS = 20
 
 
 class OutOfTime(Exception):
@@ -50,11 +50,12 @@ class Trials:
 
     def climb(self, plan: Plan, attempt: Callable[[Remedy], Trial | None]) -> None:
         for ladder in plan.ladders:
-            for remedy in ladder:
-                if trial := attempt(remedy):
-                    self.done.append(trial)
-                    if proof.is_enough(trial):
-                        break
+            weaker = None
+            for trial in filter(None, map(attempt, ladder)):
+                self.done.append(trial)
+                if proof.is_enough(trial, weaker):
+                    break
+                weaker = trial
 
     @property
     def cure(self) -> Treatment | None:
@@ -66,7 +67,8 @@ class StepBench:
     def __init__(self, scene: Scene, ledger: Ledger | None, clock: Clock) -> None:
         self._scene = scene
         self._clock = clock
-        self._usual_norm = _usual_norm(ledger) if scene.has_gradients else None
+        self._usual_norm = _usual(ledger, "gradient_norm") if scene.has_gradients else None
+        self._usual_loss = _usual(ledger, "loss")
         self._healthy = scenes.before(scene.recorder)
         self._baseline: list[list[Tensor]] | None = None
 
@@ -88,7 +90,7 @@ class StepBench:
     def run(self, trials: Trials, plan: Plan, spell: Callable[[Remedy], Treatment | None]) -> None:
         def attempt(remedy: Remedy) -> Trial | None:
             treatment = spell(remedy)
-            if treatment is None:
+            if treatment is None or any(t.summary == treatment.summary for t in trials.done):
                 return None
             self._clock.before_replay()
             with self._scene.played(None, treatment.change) as (replay, sandbox):
@@ -103,6 +105,7 @@ class StepBench:
                 edits=treatment.edits,
                 result=result,
                 usual_norm=self._usual_norm,
+                usual_loss=self._usual_loss and max(1.0, self._usual_loss),
                 change=self._change_by(treatment.change) if is_comparable else None,
             )
 
@@ -143,11 +146,13 @@ def read(scene: Scene, replay: Replay, sandbox: Sandbox) -> Result:
             if math.isfinite(norm)
             else Result(spoiled="gradient")
         )
-    for tensor in scene.damaged(replay, sandbox):
+    damaged = scene.damaged(replay, sandbox)
+    for tensor in damaged:
         # In an array, minus infinity is a masked score.
         if set(values.kinds_in(tensor)) - ({values.MINUS_INF} if tensor.numel() > 1 else set()):
             return Result(spoiled="result")
-    return Result()
+    is_loss = len(damaged) == 1 and damaged[0].numel() == 1 and damaged[0].requires_grad
+    return Result(loss=damaged[0].item() if is_loss else None)
 
 
 def _losses(scene: Scene, replay: Replay) -> list[Tensor]:
@@ -167,7 +172,7 @@ def _distance(before: list[Tensor], after: list[Tensor]) -> float:
     return moved / (values.exact_norm(before) or 1.0)
 
 
-def _usual_norm(ledger: Ledger | None) -> float | None:
-    norms = [record.get("gradient_norm") for record in ledger.history] if ledger else []
-    known = [norm for norm in norms[-_RECENT_NORMS:] if norm and math.isfinite(norm)]
+def _usual(ledger: Ledger | None, figure: str) -> float | None:
+    recent = [record.get(figure) for record in ledger.history][-_RECENT_STEPS:] if ledger else []
+    known = [abs(number) for number in recent if number and math.isfinite(number)]
     return statistics.median(known) if known else None

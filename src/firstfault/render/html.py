@@ -1,0 +1,132 @@
+"""Reports as one page that opens offline. It has no script, and all text in it is escaped."""
+
+from __future__ import annotations
+
+import itertools
+import textwrap
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from firstfault.findings import Finding, Location
+from firstfault.findings.report import Report
+from firstfault.render import chart as charts
+from firstfault.render.finding import fix_text, replay_command, table_rows
+from firstfault.render.markdown import flat
+from firstfault.render.summary import summary
+from firstfault.render.terminal import printable
+from firstfault.storage.curves import Curve
+
+_MOST_CURVES = 4
+_MOST_MARKS = 50
+
+
+@dataclass(frozen=True)
+class Run:
+    folder: Path
+    report: Report
+    curves: Sequence[Curve] = ()
+
+
+def html(runs: Sequence[Run]) -> str:
+    import jinja2
+
+    environment = jinja2.Environment(
+        loader=jinja2.FileSystemLoader(Path(__file__).parent),
+        autoescape=True,
+        finalize=_visible,
+        undefined=jinja2.StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
+    helpers = (summary, flat, fix_text, replay_command, table_rows)
+    own = {"blocks": _blocks, "excerpt": _excerpt, "path": _path, "charts": _charts}
+    environment.globals |= {
+        **{helper.__name__: helper for helper in helpers},
+        **own,
+        "frame": charts,
+    }
+    page = environment.get_template("report.html.jinja").render(runs=runs)
+    return page.encode("ascii", "xmlcharrefreplace").decode()  # Right in any locale's pipe.
+
+
+def _visible(value: Any) -> Any:
+    if hasattr(value, "__html__") or not isinstance(value, str):
+        return value
+    return "\n".join(map(printable, value.split("\n")))
+
+
+def _blocks(text: str) -> Iterator[tuple[bool, str]]:
+    """Paragraphs, and runs of indented lines, which are code."""
+    for is_code, lines in itertools.groupby(text.split("\n"), lambda line: line.startswith(" ")):
+        if is_code:
+            yield True, textwrap.dedent("\n".join(lines))
+        else:
+            yield from ((False, line) for line in lines if line)
+
+
+def _excerpt(finding: Finding) -> list[tuple[Location, Sequence[str], str, bool]]:
+    """Each line, its text split at the marked span, its label, and whether it is blamed."""
+    marks = [(item.location, item.role, False) for item in finding.related]
+    if finding.location:
+        marks.append((finding.location, finding.label or "", True))
+    blamed = finding.location.file if finding.location else None
+    marks.sort(key=lambda mark: (mark[0].file != blamed, mark[0].file, mark[0].line))
+    return [(location, _split(location), label, is_first) for location, label, is_first in marks]
+
+
+def _split(location: Location) -> tuple[str, str, str]:
+    source = location.source or ""
+    indent = len(source) - len(source.lstrip())
+    start = max(indent, location.column or 0)
+    end = len(source) if location.end_column is None else max(start, location.end_column)
+    return source[indent:start], source[start:end], source[end:]
+
+
+def _path(finding: Finding) -> list[dict[str, Any]]:
+    stops = finding.evidence.get("path")
+    shown = []
+    for stop in stops if isinstance(stops, list | tuple) else ():
+        if isinstance(stop, Mapping):
+            place = stop.get("location")
+            line = f"line {place.get('line')}" if isinstance(place, Mapping) else None
+            name = stop.get("module") or line or "outside any module"
+            shown.append({"name": name, "op": stop.get("op"), "backward": stop.get("backward")})
+    return shown
+
+
+def _charts(run: Run) -> list[charts.Chart]:
+    def is_sound(curve: Curve) -> bool:
+        return all(bucket.bad_step is None for bucket in curve.buckets)
+
+    found = []
+    for curve in sorted(run.curves, key=is_sound)[:_MOST_CURVES]:
+        marks = _marks(run, curve)
+        of = f", optimizer {curve.optimizer}" if len(run.curves) > 1 else ""
+        loss = {"loss": _points(curve, "loss"), "average": _points(curve, "running_average")}
+        norm = {"gradient norm": _points(curve, "gradient_norm")}
+        found.append(charts.chart(f"Loss{of}", "step", loss, marks))
+        found.append(charts.chart(f"Gradient norm{of}", "step", norm, marks))
+    return [chart for chart in found if chart]
+
+
+def _points(curve: Curve, column: str) -> charts.Points:
+    return [
+        (bucket.step, value)
+        for bucket in curve.buckets
+        for value in dict.fromkeys(bucket.extremes.get(column, ()))
+    ]
+
+
+def _marks(run: Run, curve: Curve) -> dict[int, str]:
+    bad = [bucket for bucket in curve.buckets if bucket.bad_step is not None]
+    marks = {bucket.bad_step or 0: "" for bucket in bad[:_MOST_MARKS]}
+    for finding in run.report.findings:
+        step = finding.step
+        if step is None or finding.severity.value == "note" or not 0 <= step < 2**63:
+            continue
+        # Each optimizer counts its own steps, and a finding does not say whose it means.
+        if len(run.curves) == 1 or any(b.step <= step <= b.last_step for b in bad):
+            return {**marks, step: f"fault at step {step}"}
+    return marks

@@ -1,0 +1,84 @@
+"""Read metrics.csv back, at the resolution of a chart, however long the run was."""
+
+from __future__ import annotations
+
+import csv
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from firstfault.errors import UsageError
+
+COLUMNS = ("loss", "running_average", "gradient_norm")
+_MOST_BUCKETS = 512
+_MOST_CURVES = 256
+
+
+@dataclass
+class Bucket:
+    """Some steps in a row. Their extremes are kept, so that a spike survives."""
+
+    step: int
+    last_step: int
+    extremes: dict[str, tuple[float, float]] = field(default_factory=dict)
+    bad_step: int | None = None  # The first with a value that is not finite.
+
+    def absorb(self, other: Bucket) -> Bucket:
+        self.last_step = other.last_step
+        self.bad_step = other.bad_step if self.bad_step is None else self.bad_step
+        for column, (low, high) in other.extremes.items():
+            own = self.extremes.get(column, (low, high))
+            self.extremes[column] = min(own[0], low), max(own[1], high)
+        return self
+
+
+@dataclass
+class Curve:
+    """Of one optimizer."""
+
+    optimizer: str
+    buckets: list[Bucket] = field(default_factory=list)
+    _width: int = 1
+    _rows: int = 0
+
+    def add(self, row: Bucket) -> None:
+        if self._rows == _MOST_BUCKETS * self._width:
+            pairs = zip(self.buckets[::2], self.buckets[1::2], strict=True)
+            self.buckets, self._width = [a.absorb(b) for a, b in pairs], 2 * self._width
+        if self._rows % self._width:
+            self.buckets[-1].absorb(row)
+        else:
+            self.buckets.append(row)
+        self._rows += 1
+
+
+def read_curves(folder: Path) -> list[Curve]:
+    """Empty where the run made no update. A row that a crash cut short is left out."""
+    file = folder / "metrics.csv"
+    if not file.is_file():
+        return []
+    curves: dict[str, Curve] = {}
+    try:
+        with file.open(encoding="utf-8-sig", errors="replace", newline="") as stream:
+            rows = csv.DictReader(stream)
+            if rows.fieldnames and not {"step", *COLUMNS} <= set(rows.fieldnames):
+                raise UsageError(f"{file} lacks the columns that firstfault writes; move it away")
+            for row in rows:
+                name, bucket = row.get("optimizer", "0"), _bucket(row)
+                if bucket and name and (name in curves or len(curves) < _MOST_CURVES):
+                    curves.setdefault(name, Curve(name)).add(bucket)
+    except (OSError, csv.Error) as error:
+        raise UsageError(f"cannot read {file}: {getattr(error, 'strerror', error)}") from None
+    return list(curves.values())
+
+
+def _bucket(row: Mapping[str, str]) -> Bucket | None:
+    try:
+        step = int(row["step"])
+        numbers = {column: float(row[column]) for column in COLUMNS if row[column] != ""}
+    except (ValueError, TypeError):
+        return None
+    finite = {column: (n, n) for column, n in numbers.items() if math.isfinite(n)}
+    bucket = Bucket(step, step, finite, step if len(finite) < len(numbers) else None)
+    return bucket if 0 <= step < 2**63 else None
