@@ -17,8 +17,9 @@ def contains(whole, part):
 
 
 @pytest.mark.parametrize("schema", range(1, SCHEMA + 1))
-def test_report_loses_nothing(schema):
-    path = Path(__file__).parent / f"report-{schema}.json"
+@pytest.mark.parametrize("name", ["report-{}.json", "run-{}/report.json"])
+def test_report_loses_nothing(schema, name):
+    path = Path(__file__).parent / name.format(schema)
     stored = json.loads(path.read_text())
 
     assert stored.pop("schema") == schema

@@ -1,8 +1,11 @@
 """Markdown, SARIF and JSON, in which users' text stays text."""
 
 import json
+import os
 from dataclasses import replace
 
+import jsonschema
+import pytest
 from harness import ROOT, firstfault
 from hypothesis import given
 from hypothesis import strategies as st
@@ -72,6 +75,17 @@ def test_sarif_makes_no_link_or_placeholder_of_users_text():
     assert result["message"]["text"].startswith("/a b/f[0] (1){{0}}#.py")
     uri = result["locations"][0]["physicalLocation"]["artifactLocation"]["uri"]
     assert uri == "file:///a%20b/f%5B0%5D%281%29%7B0%7D%23.py"
+
+
+@pytest.mark.skipif("SARIF_SCHEMA" not in os.environ, reason="SARIF_SCHEMA names no schema file")
+def test_sarif_validates_against_the_schema():
+    with open(os.environ["SARIF_SCHEMA"], "rb") as file:
+        schema = json.load(file)
+    log = sarif([REPORT, read_report(STORED.parent / "run-1"), with_text("/a b/é{0}")])
+
+    jsonschema.validate(log, schema)
+    with pytest.raises(jsonschema.ValidationError):
+        jsonschema.validate({**log, "version": "2"}, schema)
 
 
 def test_json_is_the_report(tmp_path):

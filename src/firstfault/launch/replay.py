@@ -36,6 +36,7 @@ def replay(capsule: Capsule, path: Path, python: str) -> Report:
             "platform": platform.platform(),
             "frameworks": {name: version},
             "devices": [{"type": "cpu", "name": machine.cpu_model()}],
+            "internal_error": None,
         },
         outcome=Outcome(status=int(bool(finding.reproduced)), complete=True),
         watched=Watched(processes=1, framework=f"{name} {version}"),

@@ -27,7 +27,7 @@ def is_enough(trial: Trial, weaker: Trial | None) -> bool:
         return False
     if weaker and _figures(weaker.result) == _figures(trial.result) and cures(weaker):
         return True
-    return _is_tame(trial) or (trial.change or 0) > _LARGEST_CHANGE
+    return (cures(trial) and _is_tame(trial)) or (trial.change or 0) > _LARGEST_CHANGE
 
 
 def best(trials: Sequence[Trial]) -> Trial | None:

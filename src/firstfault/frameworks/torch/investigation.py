@@ -107,7 +107,8 @@ class Investigation:
 
     def buffers(self, slots: list[tuple[nn.Module, str, Tensor]]) -> Diagnosis:
         def prepare(sandbox: Sandbox) -> None:
-            for _, _, buffer in slots:  # Or the old NaN would hide the new one.
+            scenes.unspoil_buffers(self._recorder, sandbox)
+            for _, _, buffer in slots:  # Of some, no copy was taken.
                 sandbox.protect_values(buffer)
                 buffer.data.nan_to_num_(1.0, 1.0, 1.0)
 
@@ -204,6 +205,9 @@ class Investigation:
             through_loss=origin.through_loss,
             path=tuple(place.waypoint(self.names) for place in origin.path),
         )
+        # A remedy may steer the step to other writes; those must not matter.
+        if scene and (self._ending or self._watcher.process.scratch):
+            scene = replace(scene, needs_guard=tracer.had_to_guard)
         self._traced = Traced(scene, origin) if scene else None
         if not origin.birth:
             return self._from_outside(trail, origin, tracer)

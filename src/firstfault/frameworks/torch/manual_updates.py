@@ -97,7 +97,8 @@ class ManualUpdates:
         if reading.bad:
             update.bad, update.backup = reading.bad, Backup(parameters)
         else:
-            self._ledger.ruined = False
+            if self._ledger.ruined:
+                watcher.policy.notice_recovery(update)
             if watcher.policy.intervenes:
                 update.backup = Backup(parameters)
             if not self._ledger.tolerated and update.step:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import threading
 import weakref
 from dataclasses import replace
@@ -67,6 +68,9 @@ class Policy:
         """The gradients were finite; the optimizer's own arithmetic was not."""
         from firstfault.frameworks.torch.optimizer_arithmetic import diagnose_update
 
+        if self.has_ruin:
+            self._let_ruin(update, None)
+            return
         diagnosis = diagnose_update(self._watcher, update, spoiled)
         if diagnosis and may_stop and self.choice != "continue":
             self._intervene(recorder, update, diagnosis, True, self._reason_to_stop(update, True))
@@ -79,12 +83,19 @@ class Policy:
             verdicts.publish(finding, "The program went on with these weights.")
             verdicts.explain(("source", finding.evidence.get("parameter")))
 
+    def notice_recovery(self, update: Update) -> None:
+        """The program may load sound weights over the ruined ones."""
+        if not (update.bad or update.skipped):
+            with self._watcher.aside():
+                norms = values.read(values.start_norms(self._parameters(update)))
+            update.ledger.ruined = not math.isfinite(sum(norms))
+
     def mends_buffers(self, recorder: Recorder, update: Update, finding: Finding | None) -> bool:
         """For buffers that went bad in a step which harms no weight."""
         if not self.intervenes or self._reason_to_stop(update, has_moved=False) is not None:
             return False
         restore_buffers(recorder.clean_buffers)
-        self._announce(update, "skip", "put the buffers back as they were before it", finding)
+        self._announce(update, "skip", "put the buffers back as they were before the step", finding)
         return True
 
     def _reason_to_stop(self, update: Update, has_moved: bool) -> str | None:
@@ -161,7 +172,8 @@ class Policy:
         if reason_to_stop is not None:
             self._stop(update, finding, has_moved, reason_to_stop)
         watcher.suspicions.account_for(recorder)
-        action, deed = "skip", "dropped the update; weights, buffers and optimizer state are clean"
+        kept = "weights, buffers and optimizer state" if update.optimizer else "weights and buffers"
+        action, deed = "skip", f"dropped the update; {kept} are as before"
         aftermath = f"The update{update.place} was dropped, {_WENT_ON}"
         update.dropped = True
         if diagnosis and diagnosis.cure and self._may_repair(recorder):

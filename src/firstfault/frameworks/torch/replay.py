@@ -55,7 +55,8 @@ def tracing(recorder: Recorder, tracer: Tracer) -> Iterator[None]:
     earlier, recorder.tracer = recorder.tracer, tracer
     update, recorder.update = recorder.update, None
     try:
-        with private.with_torch_function(), tracer.naming, tracer.dispatch:
+        kernels = tracer.dispatch if tracer.sees_kernels else contextlib.nullcontext()
+        with private.with_torch_function(), tracer.naming, kernels:
             yield
     finally:
         recorder.tracer, recorder.update = earlier, update

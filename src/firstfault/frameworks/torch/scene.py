@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.capsule.recording import Recording
 from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Kind
@@ -29,6 +30,9 @@ class Scene:
     losses: Sequence[Ref] = field(default_factory=list)
     has_gradients: bool = False
     meets_bad_index: bool = False
+    needs_guard: bool = (
+        True  # False once a replay has shown that it writes to nothing of the program's.
+    )
     kept: dict[int, tuple[int, int]] = field(default_factory=dict)  # Shared by its replays.
 
     @property
@@ -44,10 +48,13 @@ class Scene:
             if change:
                 change.install(undo)
             with Sandbox() as sandbox:
+                if self.has_gradients and not self.prefer_live:
+                    unspoil_buffers(self.recorder, sandbox)
                 self.prepare(sandbox)
                 replay = Replay(
                     self.recorder, names, sandbox, self.prefer_live, None, change, self.kept
                 )
+                replay.tracer.sees_kernels = self.needs_guard or change is None
                 yield replay, sandbox
 
     @contextmanager
@@ -62,8 +69,17 @@ class Scene:
 
     def record(self, recording: Recording) -> None:
         with self.staged(None, Change()) as (replay, _):
-            replay.tracer.recording = recording
+            replay.tracer.recording, replay.tracer.sees_kernels = recording, True
             replay.run(self.roots, self.wanted)
+
+
+def unspoil_buffers(recorder: Recorder, sandbox: Sandbox) -> None:
+    """Or a NaN that this step wrote to a buffer would pass for one that was there before."""
+    for (module, name), clean in reversed(recorder.clean_buffers):
+        buffer = None if (owner := module()) is None else private.buffers_of(owner).get(name)
+        if buffer is not None and buffer.shape == clean.shape and values.kinds_in(buffer):
+            sandbox.protect_values(buffer)
+            buffer.data.copy_(clean)
 
 
 def of_gradients(

@@ -71,6 +71,8 @@ class Tracer:
         # Set for an audit's experiment, which wants each call's values.
         self.on_call: Callable[[Function, Any, Any, Any], None] | None = None
         self.follows = True  # False where only the results count.
+        self.sees_kernels = True  # Several times slower, but it is what keeps writes in check.
+        self.had_to_guard = False  # Against a write to the program's tensors, or a collective.
         self.recording: Recording | None = None
         self.violation: Violation | None = None
         self.clipped: list[Violation] = []
@@ -186,6 +188,7 @@ class Tracer:
         written = _written(operation, kernel, args, kwargs) if may_write else []
         if self.sandbox:
             if operation.namespace in _COLLECTIVES:
+                self.had_to_guard = True
                 raise RuntimeError("a replay never enters a collective")
             if is_composite:  # Arrives whole when its inputs skip autograd.
                 with self.dispatch:
@@ -193,6 +196,7 @@ class Tracer:
             if kernel in lookups.KERNELS:
                 self._refuse_bad_index(operation, kernel, args, kwargs)
             if outside := [tensor for tensor in written if not self.taint.owns(tensor)]:
+                self.had_to_guard = True
                 if not self._modules and private.backward_task() < 0:
                     return outside[0] if private.schema_of(operation).returns else None
                 for tensor in outside:

@@ -98,6 +98,7 @@ class Updates:
         except Exception as error:
             watcher.process.fail(error)
         if update.retried and update.line_search is not None:
+            recorder.end_step()
             return self.step(step, compiler, args, kwargs)
         if update.retried:  # The gradients are there; a closure would add them a second time.
             self.step(step, compiler, args[:1], {})
@@ -176,7 +177,7 @@ class Updates:
                 with watcher.aside():
                     bad_index = self._examine(recorder, update, parameters, trusted, scale)
             else:
-                ledger.skipped_bad_losses, ledger.ruined = 0, False
+                ledger.skipped_bad_losses = 0
                 update.note_rate()
             if ledger.fragile or update.step >= ledger.next_calm:
                 self._keep_copies(update, parameters)
@@ -235,7 +236,7 @@ class Updates:
         elif reading.bad:
             self._on_bad_gradients(recorder, update, parameters, reading.bad, trusted)
         else:
-            update.ledger.skipped_bad_losses, update.ledger.ruined = 0, False
+            update.ledger.skipped_bad_losses = 0
             watcher.suspicions.after_clean_gradients(recorder, update, reading)
         return False
 
@@ -264,7 +265,9 @@ class Updates:
         if update.dropped and update.backup and not update.trusted:
             with self._watcher.aside():
                 update.backup.restore()  # A subclass went on after its `super().step()`.
-        if not (update.skipped or update.dropped or ledger.ruined or update.cannot_spoil_weights()):
+        if ledger.ruined:
+            self._watcher.policy.notice_recovery(update)
+        elif not (update.skipped or update.dropped or update.cannot_spoil_weights()):
             with private.without_torch_function():
                 moved = [p for p in parameters_of(update.optimizer) if p.grad is not None]
                 if ledger.tolerated:

@@ -64,7 +64,7 @@ class Expression:
         edits = pasting.edits_or_none(
             lambda: pasting.of_rewrite(rewrite, seen, self.place, self.names)
         )
-        where = "" if edits else f", where line {rewrite.span.line} reaches it"
+        where = "" if edits else f" (reached from line {rewrite.span.line})"
         return Treatment(summary + (where if self.place.library is None else ""), rewrite, edits)
 
 
