@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from firstfault import __version__
-from firstfault.cli import explain, replay, report, run
+from firstfault.cli import compare, explain, replay, report, run
 from firstfault.errors import UsageError
 from firstfault.render.terminal import Terminal
 
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"firstfault {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for command in (run, report, replay, explain):
+    for command in (run, compare, report, replay, explain):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False

@@ -26,7 +26,12 @@ class Chart:
 
 
 def chart(
-    title: str, x_label: str, series: Mapping[str, Points], marks: Mapping[int, str]
+    title: str,
+    x_label: str,
+    series: Mapping[str, Points],
+    marks: Mapping[int, str],
+    *,
+    logarithmic: bool = False,
 ) -> Chart | None:
     """`marks` label places along the x axis. None if there is no point to draw."""
     series = {name: points for name, points in series.items() if points}
@@ -35,7 +40,8 @@ def chart(
     xs = [*(x for points in series.values() for x, _ in points), *marks]
     ys = [y for points in series.values() for _, y in points]
     smallest = min((y for y in ys if y > 0), default=0.0)
-    is_logarithmic = min(ys) >= 0 and max(ys) > _LOGARITHMIC_RATIO * smallest > 0
+    is_wide = logarithmic or max(ys) > _LOGARITHMIC_RATIO * smallest
+    is_logarithmic = is_wide and min(ys) >= 0 and smallest > 0
 
     def scaled(y: float) -> float:
         # A quarter, so that the span between the largest floats is finite too.

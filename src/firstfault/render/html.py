@@ -100,7 +100,7 @@ def _charts(run: Run) -> list[charts.Chart]:
     def is_sound(curve: Curve) -> bool:
         return all(bucket.bad_step is None for bucket in curve.buckets)
 
-    found = []
+    found = [_error_chart(run)] if run.report.command == "compare" else []
     for curve in sorted(run.curves, key=is_sound)[:_MOST_CURVES]:
         marks = _marks(run, curve)
         of = f", optimizer {curve.optimizer}" if len(run.curves) > 1 else ""
@@ -109,6 +109,13 @@ def _charts(run: Run) -> list[charts.Chart]:
         found.append(charts.chart(f"Loss{of}", "step", loss, marks))
         found.append(charts.chart(f"Gradient norm{of}", "step", norm, marks))
     return [chart for chart in found if chart]
+
+
+def _error_chart(run: Run) -> charts.Chart | None:
+    from firstfault.render.divergence import page_chart  # Not on the way of `firstfault run`.
+    from firstfault.storage.operation_table import read_points
+
+    return page_chart(read_points(run.folder))
 
 
 def _points(curve: Curve, column: str) -> charts.Points:

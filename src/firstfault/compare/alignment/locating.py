@@ -1,0 +1,169 @@
+"""Find the operation after which two programs never agree again."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+
+from firstfault.compare import metrics
+from firstfault.compare.alignment.archive import Link
+from firstfault.compare.alignment.passes import Pass, Runner, astray, fed_by_input
+from firstfault.compare.alignment.program import Node, Result
+from firstfault.compare.metrics import Array
+
+_MOST_NODES = 48  # To try, on either side.
+_MOST_TRIALS = 60
+_TRIALS_PER_NODE = 3
+_LOOK_AHEAD = 120
+_UNRELATED = 0.7  # Beyond this error, nearness says nothing.
+
+
+@dataclass(frozen=True)
+class Parting:
+    """With the reference's tensor in place of `node`'s, the two programs agree again."""
+
+    node: int
+    counterpart: Link
+    steps: Sequence[int]  # The candidate's nodes since the last that agreed.
+    reference_steps: Sequence[int]
+    source: tuple[int, Link] | None  # An earlier node or a weight that is enough to put right.
+
+
+class Locator:
+    def __init__(self, runner: Runner, reference: Result, patches: Mapping[int, Link], base: Pass):
+        self._runner, self._archive, self._reference = runner, runner.archive, reference
+        self._patches, self._base = patches, base
+
+    def parting(self) -> Parting | None:
+        base, theirs = self._base, self._archive.nodes
+        assert base.result
+        lost = astray(base.nodes, base.result.ends, base.links.__contains__)
+        missing = astray(theirs, self._reference.ends, base.matched.__contains__)
+        nodes = _computed(base.nodes, lost)[:_MOST_NODES]
+        others = _computed(theirs, missing)[:_MOST_NODES]
+        arrays, trials = self._arrays(nodes), 0
+        for index in nodes:
+            # The candidate may have a step too many, and then the counterpart is an operand's.
+            operands = [base.links[p].index for p in base.nodes[index].parents if p in base.links]
+            for link in self._ranked(arrays[index], [*others, *operands])[:_TRIALS_PER_NODE]:
+                if (trials := trials + 1) > _MOST_TRIALS:
+                    return None
+                if self._heals(index, link, set(missing)):
+                    return self._narrowed(index, link, arrays[index])
+        return None
+
+    def _arrays(self, indices: Sequence[int]) -> dict[int, Array]:
+        last = max(indices, default=0)
+        return self._runner.run(
+            "collecting suspects",
+            self._patches,
+            known={},
+            keep=indices,
+            until=lambda _, node: node.index >= last,
+        ).arrays
+
+    def _ranked(self, array: Array, others: Sequence[int]) -> list[Link]:
+        scored = []
+        for place, other in enumerate(dict.fromkeys(others)):
+            links = list(self._archive.links(other, array.shape))
+            errors = [min(self._archive.estimate(link, array), _UNRELATED) for link in links]
+            if links and metrics.is_float(self._archive.array(other)) == metrics.is_float(array):
+                scored.append((min(errors), place, links[errors.index(min(errors))]))
+        ranked = [link for *_, link in sorted(scored, key=lambda entry: entry[:2])]
+        # The earliest is the likeliest, even where a residual makes a later one look nearer.
+        return list(dict.fromkeys([*ranked[:1], *(link for *_, link in scored[:1]), *ranked]))
+
+    def _heals(self, index: int, link: Link, missing: set[int]) -> bool:
+        descendants = {index}
+
+        def agrees_again(done: Pass, node: Node) -> bool:
+            if node.index <= index or descendants.isdisjoint(node.parents):
+                return False
+            descendants.add(node.index)
+            found = done.links.get(node.index)
+            if found is None or node.is_view or found.index not in missing:
+                return False
+            # A cast or a dropout that is off hands the substitute on, and proves nothing.
+            return found.index != link.index and link.index not in self._copies_of(found.index)
+
+        healed = False
+
+        def until(done: Pass, node: Node) -> bool:
+            nonlocal healed
+            healed = agrees_again(done, node)
+            return healed or node.index > index + _LOOK_AHEAD
+
+        done = self._trial({index: link}, index, until)
+        if healed or done is None or done.result is None:
+            return healed
+        change = metrics.output_change(self._reference.outputs, done.result.outputs, exact=True)
+        return change.difference.error <= self._runner.limit
+
+    def _copies_of(self, index: int) -> set[int]:
+        """The reference's tensors from which this one is only rearranged."""
+        node = self._archive.nodes[index]
+        return (
+            {n for p in node.parents for n in (p, *self._copies_of(p))} if node.is_view else set()
+        )
+
+    def _trial(self, patch: Mapping[int, Link], first: int, until: object) -> Pass | None:
+        try:
+            patches = {**self._patches, **patch}
+            return self._runner.run("trying a suspect", patches, first=first, until=until)  # type: ignore[arg-type]
+        except Exception:  # A wrong guess can be a wrong shape or index further on.
+            return None
+
+    def _narrowed(self, index: int, link: Link, array: Array) -> Parting:
+        base, theirs = self._base, self._archive.nodes
+        steps = astray(base.nodes, [index], base.links.__contains__)
+        their_steps = astray(theirs, [link.index], base.matched.__contains__)
+        ours = [n for n in _with_operands(base.nodes, steps) if n != index]
+        others = [n for n in _with_operands(theirs, their_steps) if n != link.index]
+        ours = [n for n in ours if not base.nodes[n].is_input][-_MOST_NODES:]
+        arrays, trials, source = self._arrays(ours), 0, None
+        for earlier in sorted(ours, key=lambda n: n in base.links):
+            for other in self._replacements(arrays[earlier], others):
+                if source or (trials := trials + 1) > _MOST_TRIALS:
+                    break
+                if self._restores(earlier, other, index, link):
+                    source = earlier, other
+        return Parting(index, link, steps, their_steps, source)
+
+    def _replacements(self, array: Array, others: Sequence[int]) -> list[Link]:
+        archive = self._archive
+        scored = [
+            (min(archive.estimate(link, array), _UNRELATED), link)
+            for other in others
+            for link in archive.links(other, array.shape)
+            if metrics.is_float(archive.array(other)) == metrics.is_float(array)
+        ]
+        differing = (
+            link
+            for _, link in sorted(scored, key=lambda pair: pair[0])
+            if archive.difference(link, array).error > self._runner.limit
+        )
+        return [link for link, _ in zip(differing, range(_TRIALS_PER_NODE + 1), strict=False)]
+
+    def _restores(self, earlier: int, other: Link, index: int, link: Link) -> bool:
+        try:
+            done = self._runner.run(
+                "tracing it back",
+                {**self._patches, earlier: other},
+                known={index: link},
+                until=lambda _, node: node.index >= index,
+            )
+        except Exception:
+            return False
+        found = done.differences.get(index)
+        return (found.error if found else math.inf) <= self._runner.limit
+
+
+def _computed(nodes: Sequence[Node], indices: Sequence[int]) -> list[int]:
+    """Those that hold activations."""
+    fed = fed_by_input(nodes)
+    return [n for n in indices if n in fed and not nodes[n].is_view and not nodes[n].is_input]
+
+
+def _with_operands(nodes: Sequence[Node], indices: Sequence[int]) -> list[int]:
+    return sorted({*indices, *(parent for n in indices for parent in nodes[n].parents)})

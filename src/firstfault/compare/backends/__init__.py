@@ -1,0 +1,1 @@
+"""One package for each framework. They are imported by name, when a comparison needs them."""

@@ -1,0 +1,1 @@
+"""Programs that are linked to ggml, such as whisper.cpp and llama.cpp."""

@@ -1,0 +1,1 @@
+"""ONNX Runtime, as reference and as candidate."""

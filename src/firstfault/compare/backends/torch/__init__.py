@@ -1,0 +1,1 @@
+"""PyTorch, as reference and as candidate."""

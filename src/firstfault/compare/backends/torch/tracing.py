@@ -1,0 +1,203 @@
+"""See each PyTorch function that a model calls, with its module and its line."""
+
+from __future__ import annotations
+
+import os
+import re
+import sys
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from types import FrameType
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+from torch.utils.weak import WeakIdKeyDictionary
+
+from firstfault.compare.backends.torch import running
+from firstfault.compare.backends.torch.running import Call
+from firstfault.compare.metrics import Array
+from firstfault.findings import Location
+from firstfault.frameworks.torch import private
+from firstfault.observations.divergence import Operation
+from firstfault.watch import sites
+
+Function = Callable[..., Any]
+
+_TORCH = os.path.dirname(torch.__file__) + os.sep
+_OPERATORS = "add|sub|mul|truediv|div|floordiv|mod|pow|matmul|and|or|xor"
+_AUGMENTED = re.compile(rf"__(i({_OPERATORS})|setitem)__")
+_SPELLING = re.compile(rf"__[ri]?({_OPERATORS})__")
+
+
+class Site(NamedTuple):
+    """All calls of one function by one expression in one module, or one stored tensor."""
+
+    name: str
+    module: str
+    span: sites.Span | None = None
+
+    @property
+    def family(self) -> Site:
+        """The same in every layer."""
+        return self._replace(module=re.sub(r"\d+", "*", self.module))
+
+
+STORED = "stored"
+
+
+class Tracer(TorchFunctionMode):
+    """Passes every call through. Subclasses do their work in `call`."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.modules: list[tuple[str, str]] = []
+        self.stored: dict[int, str] = {}  # The names of weights, buffers and inputs, by `id`.
+        self._located: dict[sites.Site, Location] = {}
+
+    def begin(self, model: nn.Module, call: Call) -> None:
+        tensors = {**running.stored_in(model), **call.tensors()}
+        self.stored = {id(tensor): name for name, tensor in tensors.items()}
+        for path, module in model.named_modules():
+            if not isinstance(module, torch.jit.ScriptModule):
+                entry = (path, type(module).__name__)
+                module.register_forward_pre_hook(
+                    lambda *_, entry=entry: self.modules.append(entry), prepend=True
+                )
+                module.register_forward_hook(self._leave, always_call=True)
+
+    def finish(self, result: Any) -> None:
+        """Called after the forward pass, with the tracer off."""
+
+    def call(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return self.call(func, args, kwargs or {})
+
+    def site(self, function: Function) -> Site:
+        innermost, _ = _callers(sys._getframe())
+        module = self.modules[-1][0] if self.modules else ""
+        return Site(name_of(function), module, innermost.span() if innermost else None)
+
+    def describe(self, function: Function, result: Tensor, constants: str = "") -> Operation:
+        innermost, users = _callers(sys._getframe())
+        module, kind = self.modules[-1] if self.modules else ("", None)
+        return replace(
+            of_tensor(name_of(function), result),
+            module=module or None,
+            module_type=kind,
+            location=self._location(users or innermost),
+            constants=constants,
+        )
+
+    def _leave(self, *_: Any) -> None:
+        self.modules.pop()
+
+    def _location(self, site: sites.Site | None) -> Location | None:
+        if site and site not in self._located:
+            found = site.location()
+            file = found.file.removeprefix(os.path.join(os.getcwd(), ""))
+            self._located[site] = replace(found, file=file)
+        return self._located[site] if site else None
+
+
+class Flow:
+    """Which operation made, or last wrote to, each tensor that is still alive."""
+
+    def __init__(self) -> None:
+        self._makers = WeakIdKeyDictionary()
+        self._writers: dict[int, int] = {}
+
+    def knows(self, tensor: Tensor) -> bool:
+        return tensor in self._makers
+
+    def sources(self, tensors: list[Tensor]) -> tuple[int, ...]:
+        found = []
+        for tensor in filter(self.knows, tensors):
+            maker = self._makers[tensor]
+            found.append(max(maker, self._writers.get(private.storage_key(tensor), maker)))
+        return tuple(dict.fromkeys(found))
+
+    def made(self, tensor: Tensor, index: int, *, is_view: bool = False) -> None:
+        self._makers[tensor] = index
+        if not is_view:
+            self._writers[private.storage_key(tensor)] = index
+
+
+@dataclass(frozen=True)
+class Side:
+    """A model as one side of a comparison runs it."""
+
+    model: nn.Module
+    call: Call
+    autocast: torch.dtype | None = None
+    backward: bool = False
+
+    def run(
+        self,
+        tracer: Tracer | None = None,
+        *,
+        seed: int = 0,
+        prepare: Callable[[nn.Module], Any] | None = None,
+    ) -> dict[str, Array]:
+        model, call = running.fresh(self.model), running.private_inputs(self.call, self.backward)
+        if prepare:
+            prepare(model)
+        if tracer:
+            tracer.begin(model, call)
+        device = next((p.device.type for p in model.parameters()), "cpu")
+        mixed = torch.autocast(device, self.autocast) if self.autocast else nullcontext()
+        with running.seeded(seed), torch.set_grad_enabled(self.backward):
+            with mixed, tracer or nullcontext():
+                result = model(*call.args, **call.kwargs)
+            if tracer:
+                tracer.finish(result)
+            return running.arrays_of(result, model, call, self.backward)
+
+
+def name_of(function: Function) -> str:
+    name = str(getattr(function, "__name__", function))
+    if name == "__get__":  # A property, such as `T`.
+        name = getattr(getattr(function, "__self__", None), "__name__", name)
+    if operator := _SPELLING.fullmatch(name):
+        return operator[1].replace("truediv", "div")
+    return name.strip("_") if name.startswith("__") else name.removesuffix(".default")
+
+
+def written_by(function: Function, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """The arguments that a call is meant to change."""
+    name = str(getattr(function, "__name__", "")).partition(".")[0]
+    is_in_place = (name.endswith("_") and not name.endswith("__")) or _AUGMENTED.fullmatch(name)
+    if name != "requires_grad_" and (is_in_place or kwargs.get("inplace")):
+        return running.tensors_in(args[:1])
+    return running.tensors_in(kwargs.get("out"))
+
+
+def shares_memory(tensor: Tensor, others: list[Tensor]) -> bool:
+    return private.storage_key(tensor) in map(private.storage_key, others)
+
+
+def of_tensor(name: str, tensor: Tensor) -> Operation:
+    dtype = running.dtype_name(tensor.dtype)
+    return Operation(name=name, dtype=dtype, shape=tuple(tensor.shape), ran_on=str(tensor.device))
+
+
+def of_stored(name: str, tensor: Tensor) -> Operation:
+    module = name.rpartition(".")[0] or None
+    return replace(of_tensor(STORED, tensor), node=name, module=module, is_stored=True)
+
+
+def _callers(frame: FrameType | None) -> tuple[sites.Site | None, sites.Site | None]:
+    """The innermost line outside PyTorch, and the innermost line of the user's own."""
+    innermost = None
+    while frame is not None and frame.f_code is not Side.run.__code__:
+        file = frame.f_code.co_filename
+        if not file.startswith(_TORCH) and (owner := sites.owner(file)) != sites.PLUMBING:
+            innermost = innermost or sites.site_of(frame)
+            if owner == sites.USER:
+                return innermost, sites.site_of(frame)
+        frame = frame.f_back
+    return innermost, None

@@ -1,0 +1,96 @@
+"""The files that --input takes: arrays, text and sound."""
+
+from __future__ import annotations
+
+import re
+import wave
+import zipfile
+from pathlib import Path
+
+import numpy as np
+
+from firstfault.compare.job import one_line, require
+from firstfault.compare.metrics import Array
+from firstfault.errors import UsageError
+from firstfault.storage.tensor_file import Stored, read_tensors
+
+SOUNDS = (".wav", ".flac", ".ogg", ".mp3")
+_BYTE_ORDER_MARKS = (b"\xff\xfe", b"\xfe\xff")
+
+
+def is_unnamed(name: str) -> bool:
+    """As `numpy.savez` names the arrays that it gets without a keyword."""
+    return re.fullmatch(r"arr_\d+", name) is not None
+
+
+def read_arrays(file: Path) -> dict[str, Array]:
+    suffix = file.suffix.lower()
+    if suffix not in (".npy", ".npz", ".safetensors"):
+        raise UsageError(f"{file} is no input for this model; give .npy, .npz or .safetensors")
+    try:
+        if suffix == ".safetensors":
+            arrays = {name: _array(t) for name, t in read_tensors(file.read_bytes()).items()}
+        elif isinstance(loaded := np.load(file, allow_pickle=False), np.ndarray):
+            arrays = {"arr_0": loaded}
+        else:
+            with loaded:
+                arrays = dict(loaded)
+    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+        raise UsageError(f"cannot read arrays from {file}: {one_line(error)}") from None
+    if not arrays or any(array.dtype.kind not in "biufc" for array in arrays.values()):
+        raise UsageError(f"{file} must hold arrays of numbers, and at least one")
+    return {name: a.astype(a.dtype.newbyteorder("="), order="C") for name, a in arrays.items()}
+
+
+def _array(stored: Stored) -> Array:
+    if stored.dtype == "bfloat16":
+        wide = np.frombuffer(stored.data, np.uint16).astype(np.uint32) << 16
+        return wide.view(np.float32).reshape(stored.shape)
+    return np.frombuffer(stored.data, stored.dtype).reshape(stored.shape)
+
+
+def read_text(file: Path) -> str:
+    try:
+        raw = file.read_bytes()
+        text = raw.decode("utf-16" if raw.startswith(_BYTE_ORDER_MARKS) else "utf-8-sig")
+    except (OSError, UnicodeDecodeError) as error:
+        raise UsageError(f"cannot read {file} as UTF-8 text: {one_line(error)}") from None
+    if "\0" in text:
+        raise UsageError(f"{file} holds NUL characters; save it as UTF-8")
+    if not text.strip():
+        raise UsageError(f"{file} holds no text")
+    return "\n".join(text.strip().splitlines())
+
+
+def read_sound(file: Path, rate: int) -> Array:
+    """One channel of float32 at this rate, whatever the file has."""
+    require("soundfile", "soxr", purpose="reading sound")
+    import soundfile
+    import soxr
+
+    try:
+        with file.open("rb") as stream:
+            samples, own_rate = soundfile.read(stream, dtype="float32", always_2d=True)
+    except (OSError, RuntimeError) as error:
+        reason = getattr(error, "error_string", None) or one_line(error)
+        raise UsageError(f"cannot read sound from {file}: {reason}") from None
+    if not samples.size or not np.isfinite(samples).all():
+        raise UsageError(f"{file} holds {'samples that are NaN' if samples.size else 'no samples'}")
+    mono: Array = samples.mean(axis=1)
+    return mono if own_rate == rate else np.asarray(soxr.resample(mono, own_rate, rate))
+
+
+def made_sound(rate: int) -> Array:
+    """Three seconds of a gliding tone with overtones and pauses, roughly like a voice."""
+    time = np.arange(3 * rate) / rate
+    phase = 2 * np.pi * np.cumsum(140 + 40 * np.sin(2 * np.pi * 0.7 * time)) / rate
+    voice = sum(np.sin(n * phase) / n for n in range(1, 20)) * np.sin(2 * np.pi * 2 * time) ** 2
+    noise = np.random.default_rng(0).standard_normal(time.size)
+    return np.asarray(0.2 * voice + 0.005 * noise, np.float32)
+
+
+def write_wav(file: Path, samples: Array, rate: int) -> None:
+    with wave.open(str(file), "wb") as out:
+        out.setparams((1, 2, rate, 0, "NONE", ""))
+        scaled = samples / max(1.0, float(np.abs(samples).max()))
+        out.writeframes((scaled * 32767).round().astype("<i2").tobytes())

@@ -1,0 +1,141 @@
+"""What a comparison of a reference with a candidate measured."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from enum import Enum
+
+from firstfault.findings import Location
+from firstfault.observations.common import Shape
+
+
+@dataclass(frozen=True, kw_only=True)
+class Difference:
+    """How a candidate's tensor differs from the reference's."""
+
+    nmse: float = 0.0  # Over the elements that are finite in both.
+    largest: float = 0.0
+    where: Shape = ()  # The first NaN or stray infinity, or else the largest error.
+    expected: float = 0.0
+    got: float = 0.0
+    nans: int = 0  # In one tensor and not in the other.
+    infinities: int = 0  # That differ in place or sign.
+    size: int = 0
+    problem: str | None = None  # Why the two could not be compared element by element.
+
+    @property
+    def is_finite(self) -> bool:
+        return not (self.nans or self.infinities or self.problem)
+
+    @property
+    def error(self) -> float:
+        """The error's norm as a share of the reference's."""
+        return math.sqrt(self.nmse) if self.is_finite else math.inf
+
+
+@dataclass(frozen=True, kw_only=True)
+class Operation:
+    name: str
+    module: str | None = None
+    module_type: str | None = None
+    node: str | None = None  # Its name in a graph, or that of a stored tensor.
+    location: Location | None = None
+    dtype: str = ""
+    shape: Shape = ()
+    ran_on: str = ""
+    is_stored: bool = False  # A weight, a buffer or an input.
+    constants: str = ""  # Its scalar arguments and attributes.
+
+
+@dataclass(frozen=True)
+class Measured:
+    """One operation. A difference is None where the reference has no such tensor."""
+
+    operation: Operation
+    own: Difference | None
+    inherited: Difference | None
+    floor: float  # The relative error that one rounding can make.
+
+
+@dataclass(frozen=True, kw_only=True)
+class OutputChange:
+    name: str  # Of the output that differs most.
+    difference: Difference
+    top_choices: tuple[int, int] | None = None  # How many changed, and of how many.
+    transcripts: tuple[str, str] | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Proof:
+    """A rerun with only the suspects changed."""
+
+    remedy: str  # How they were changed: "in float32".
+    suspects: tuple[Operation, ...]
+    after: Difference
+    calls_changed: int  # Those at which the change was seen to take effect.
+    cured: bool
+    code: tuple[str, ...] = ()  # Lines that cured it too.
+
+
+class Kind(str, Enum):
+    OVERFLOW = "overflow"
+    UNDERFLOW = "underflow"
+    NONFINITE = "nonfinite"
+    LOST_PRECISION = "lost-precision"
+    OPERATION = "operation"
+    WEIGHT = "weight"
+    OVERWRITE = "overwrite"
+    EXCEPTION = "exception"
+    OUTPUT = "output"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fault:
+    kind: Kind
+    blamed: Measured | None = None
+    position: int | None = None  # Among the comparison's operations.
+    peak: float | None = None  # The largest magnitude in the reference's result.
+    symptom: Measured | None = None  # Where the error grew, if that is elsewhere.
+    error_before_symptom: float | None = None
+    backward: bool = False
+    counterpart: Operation | None = None  # In a reference that is written another way.
+    candidate_steps: tuple[Operation, ...] = ()  # Since the last tensor that agreed.
+    reference_steps: tuple[Operation, ...] = ()
+    scale: float | None = None  # The result is the reference's times this.
+    tensor: str | None = None  # The weight at fault, or the tensor that was overwritten.
+    tensor_difference: Difference | None = None
+    other_tensors: tuple[str, ...] = ()  # Weights that are wrong too.
+    is_transposed: bool = False
+    exception: str | None = None
+    count: int = 1
+    proof: Proof | None = None
+    capsule: str | None = None
+    saved: str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Variation:
+    """Two runs of one side on one input gave different outputs."""
+
+    side: str
+    difference: Difference
+    operation: Operation | None = None  # The first that drew random numbers.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Comparison:
+    """Of one input."""
+
+    output: OutputChange
+    limit: float  # An error at the output above this was looked into.
+    operations: tuple[Measured, ...] = ()
+    faults: tuple[Fault, ...] = ()
+    variation: Variation | None = None
+    strays: tuple[Operation, ...] = ()  # Of the reference, that ran where it should not have.
+    versions: Mapping[str, str] = field(default_factory=dict)
+    gaps: tuple[str, ...] = ()
+    checked: frozenset[str] = frozenset(
+        ["output", "nondeterministic"]
+    )  # Rules, without the family.

@@ -1,0 +1,54 @@
+"""What a comparison checked, and the line that sums it up."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Mapping, Sequence
+
+from firstfault.findings import Finding, Severity
+from firstfault.findings.catalogue.divergence import RULES
+from firstfault.findings.report import Check
+from firstfault.observations.divergence import Comparison
+from firstfault.rules import words
+from firstfault.rules.divergence_words import at_output
+
+
+def checks_of(comparison: Comparison, findings: Sequence[Finding]) -> tuple[Check, ...]:
+    failed = {finding.rule for finding in findings}
+
+    def check(rule: str) -> Check:
+        if rule in failed:
+            return Check(rule, "failed")
+        if rule.partition("/")[2] in comparison.checked:
+            return Check(rule, "passed")
+        return Check(rule, "skipped", "this kind of comparison does not measure it")
+
+    return tuple(check(rule.id) for rule in RULES)
+
+
+def verdict(results: Mapping[str, Comparison], worst: str, findings: Sequence[Finding]) -> str:
+    comparison = results[worst]
+    counts = Counter(finding.severity.value for finding in findings)
+    found = ", ".join(words.count(number, name) for name, number in counts.items())
+    is_clean = all(finding.severity is Severity.NOTE for finding in findings)
+    has_grown = comparison.output.difference.error > comparison.limit
+    return words.sentences(
+        f"{found or 'no fault found'}.",
+        _coverage(comparison),
+        f"The worst of {len(results)} inputs is {worst}." if len(results) > 1 else None,
+        at_output(comparison.output) if is_clean else None,
+        "No small set of operations was found to cause that." if is_clean and has_grown else None,
+        f"Not compared: {'; '.join(comparison.gaps)}." if comparison.gaps else None,
+    )
+
+
+def _coverage(comparison: Comparison) -> str:
+    rows = comparison.operations
+    if not rows:
+        return "Compared the outputs only."
+    measured = sum(bool(row.own or row.inherited) for row in rows)
+    places = Counter(row.operation.ran_on for row in rows)
+    where = ", ".join(f"{n:,} on {place}" for place, n in places.most_common())
+    where = f"all on {next(iter(places))}" if len(places) == 1 else where
+    share = f"{measured:,} of " if measured < len(rows) else ""
+    return f"Compared {share}{words.count(len(rows), 'operation')} ({where})."

@@ -1,0 +1,67 @@
+"""How errors and operations read in the findings of a comparison."""
+
+from __future__ import annotations
+
+from firstfault.observations.divergence import Difference, Operation, OutputChange
+from firstfault.rules import words
+
+_LONGEST_TRANSCRIPT = 120
+
+
+def percent(share: float) -> str:
+    if share >= 10 or 0 < share < 1e-4:
+        return f"{share:.2g}" + (" times its size" if share >= 10 else "")
+    return f"{100 * share:.2g}%" if share < 0.995 else f"{100 * share:.0f}%"
+
+
+def amount(difference: Difference, *, short: bool = False) -> str:
+    """What follows a tensor's name."""
+    if short:
+        return percent(difference.error) if difference.is_finite else "not finite"
+    if difference.problem:
+        return difference.problem
+    if difference.is_finite:
+        is_exact = not difference.nmse
+        return (
+            "is exact"
+            if is_exact
+            else f"is off by {percent(difference.error)} (NMSE {difference.nmse:.2g})"
+        )
+    strays = [
+        difference.nans and words.count(difference.nans, "NaN"),
+        difference.infinities
+        and f"{difference.infinities:,} infinit{'y' if difference.infinities == 1 else 'ies'}",
+    ]
+    return f"differs in {' and '.join(filter(None, strays))} among {difference.size:,} values"
+
+
+def worst_element(difference: Difference) -> str:
+    if difference.problem or not difference.error:
+        return ""
+    got, expected = words.number(difference.got), words.number(difference.expected)
+    if got == expected:
+        got, expected = words.precise(difference.got), words.precise(difference.expected)
+    which = "The largest error is" if difference.is_finite else "The first is"
+    return f"{which}{words.at_element(difference.where)}: {got} for {expected}."
+
+
+def named(operation: Operation) -> str:
+    if operation.is_stored:
+        return f"storing `{operation.node}`"
+    node = f" (node `{operation.node}`)" if operation.node else ""
+    return f"`{operation.name}`{words.inside(operation.module, operation.module_type)}{node}"
+
+
+def at_output(output: OutputChange) -> str:
+    parts = [f"`{output.name}` {amount(output.difference)}"]
+    if output.top_choices:
+        changed, rows = output.top_choices
+        share = f"changes in {changed:,} of" if changed else "is the same in all"
+        parts.append(f"the top choice {share} {words.count(rows, 'row')}")
+    if output.transcripts:
+        expected, got = (text[:_LONGEST_TRANSCRIPT] for text in output.transcripts)
+        is_same = output.transcripts[0] == output.transcripts[1]
+        parts.append(
+            "the text is the same" if is_same else f'the text changes from "{expected}" to "{got}"'
+        )
+    return "; ".join(parts) + "."
