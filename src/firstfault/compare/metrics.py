@@ -18,7 +18,7 @@ Outputs = Mapping[str, Array]
 # The largest relative error of one rounding.
 _ROUNDOFF = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24, "float64": 2.0**-53}
 SINGLE, HALF = _ROUNDOFF["float32"], _ROUNDOFF["float16"]
-_CHUNK = 2**16
+_CHUNK = 2**14
 # Masks are "very negative" in each type's own way: -1e9, the type's lowest value, or -inf.
 _MASK, _WIDE_MASK = -6e4, -1e8
 
@@ -68,6 +68,17 @@ def difference(reference: Array, candidate: Array) -> Difference:
         infinities=infinities,
         size=reference.size,
     )
+
+
+def error(reference: Array, candidate: Array) -> float:
+    """That of `difference`, with a short cut for two small vectors of ordinary floats."""
+    if reference.dtype.kind == candidate.dtype.kind == "f":
+        a, b = reference.astype(np.float64), candidate.astype(np.float64)
+        with np.errstate(all="ignore"):
+            energy, squared_error = float(a @ a), float((a - b) @ (a - b))
+        if 0 < energy < _MASK**2 and math.isfinite(squared_error):
+            return math.sqrt(squared_error / energy)
+    return difference(reference, candidate).error
 
 
 def _of_floats(expected: Array, got: Array) -> tuple[float, float, int, int, int]:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 import math
 from collections import defaultdict
@@ -37,6 +38,7 @@ class Archive:
         self._path = file
         self._places: list[Array | tuple[int, np.dtype[np.generic], Shape]] = []
         self._by_size: dict[int, list[tuple[int, float]]] = defaultdict(list)
+        self._samples: dict[Link, Array] = {}
         self._end = 0
         file.write_bytes(b"")
 
@@ -86,9 +88,9 @@ class Archive:
 
     def estimate(self, link: Link, array: Array) -> float:
         """The error on a sample of the elements."""
-        places = np.random.default_rng(0).integers(array.size, size=_SAMPLE) if array.size else []
-        sample = slice(None) if array.size <= _SAMPLE else places
-        return metrics.difference(self._arranged(link).flat[sample], array.flat[sample]).error
+        if link not in self._samples:
+            self._samples[link] = _sample(self._arranged(link))
+        return metrics.error(self._samples[link], _sample(array))
 
     def difference(self, link: Link, array: Array) -> Difference:
         return metrics.difference(self.value(link, array.shape), array)
@@ -110,6 +112,18 @@ class Archive:
     def _arranged(self, link: Link) -> Array:
         array = self.array(link.index)
         return array if link.axes is None else array.squeeze().transpose(link.axes)
+
+
+@functools.lru_cache(maxsize=256)
+def _sampled_places(size: int) -> Array:
+    return (
+        np.random.default_rng(0).integers(size, size=_SAMPLE) if size > _SAMPLE else np.arange(size)
+    )
+
+
+def _sample(array: Array) -> Array:
+    places = _sampled_places(array.size)
+    return np.asarray(array.reshape(-1)[places] if array.flags.c_contiguous else array.flat[places])
 
 
 def _magnitude(array: Array) -> float:

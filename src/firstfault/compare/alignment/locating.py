@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 
 from firstfault.compare import metrics
@@ -50,7 +50,7 @@ class Locator:
                 if (trials := trials + 1) > _MOST_TRIALS:
                     return None
                 if self._heals(index, link, set(missing)):
-                    return self._narrowed(index, link, arrays[index])
+                    return self._narrowed(*self._descended(index, link, lost, missing))
         return None
 
     def _arrays(self, indices: Sequence[int]) -> dict[int, Array]:
@@ -107,14 +107,35 @@ class Locator:
             {n for p in node.parents for n in (p, *self._copies_of(p))} if node.is_view else set()
         )
 
-    def _trial(self, patch: Mapping[int, Link], first: int, until: object) -> Pass | None:
+    def _trial(
+        self, patch: Mapping[int, Link], first: int, until: Callable[[Pass, Node], bool]
+    ) -> Pass | None:
         try:
             patches = {**self._patches, **patch}
-            return self._runner.run("trying a suspect", patches, first=first, until=until)  # type: ignore[arg-type]
+            return self._runner.run("trying a suspect", patches, first=first, until=until)
         except Exception:  # A wrong guess can be a wrong shape or index further on.
             return None
 
-    def _narrowed(self, index: int, link: Link, array: Array) -> Parting:
+    def _descended(
+        self, index: int, link: Link, lost: Sequence[int], missing: Sequence[int]
+    ) -> tuple[int, Link]:
+        """Step back on both sides, for as long as one operand alone accounts for the difference."""
+        nodes, theirs = self._base.nodes, self._archive.nodes
+        ours, others = set(_computed(nodes, lost)), set(_computed(theirs, missing))
+        for _ in range(_MOST_NODES):
+            options = (
+                (operand, other)
+                for operand in _operands(nodes, index) & ours
+                for their in _operands(theirs, link.index) & others
+                for other in self._archive.links(their, nodes[operand].operation.shape)
+            )
+            step = next((pair for pair in options if self._restores(*pair, index, link)), None)
+            if step is None:
+                break
+            index, link = step
+        return index, link
+
+    def _narrowed(self, index: int, link: Link) -> Parting:
         base, theirs = self._base, self._archive.nodes
         steps = astray(base.nodes, [index], base.links.__contains__)
         their_steps = astray(theirs, [link.index], base.matched.__contains__)
@@ -163,6 +184,12 @@ def _computed(nodes: Sequence[Node], indices: Sequence[int]) -> list[int]:
     """Those that hold activations."""
     fed = fed_by_input(nodes)
     return [n for n in indices if n in fed and not nodes[n].is_view and not nodes[n].is_input]
+
+
+def _operands(nodes: Sequence[Node], index: int) -> set[int]:
+    """Seen through views."""
+    parents = nodes[index].parents
+    return {n for p in parents for n in (_operands(nodes, p) if nodes[p].is_view else (p,))}
 
 
 def _with_operands(nodes: Sequence[Node], indices: Sequence[int]) -> list[int]:

@@ -105,6 +105,7 @@ class Child:
             **({} if device is None else {"FIRSTFAULT_GGML_DEVICE": device}),
         }
         variables.setdefault("OMP_WAIT_POLICY", "passive")  # Several of these take turns.
+        variables["GGML_VK_DISABLE_GRAPH_OPTIMIZE"] = "1"  # It would reorder the nodes.
         with theirs:
             try:
                 self._process = subprocess.Popen(

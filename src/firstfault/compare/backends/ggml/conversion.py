@@ -122,8 +122,11 @@ class _FirstStep(nn.Module):
 
     def forward(self, features: Tensor, tokens: Tensor) -> dict[str, Tensor]:
         states = self.model(input_features=features, decoder_input_ids=tokens, use_cache=False)
-        logits = self.proj_out(states.last_hidden_state)
-        return {whisper.ENCODER: states.encoder_last_hidden_state, whisper.LOGITS: logits[:, -1]}
+        logits = self.proj_out(states.last_hidden_state)[:, -1]
+        return {
+            whisper.ENCODER: states.encoder_last_hidden_state,
+            whisper.LOGITS: logits - logits.mean(),
+        }
 
 
 def _call_like(seen: Glimpse) -> Call:

@@ -115,7 +115,9 @@ class Lockstep:
             if event == END:
                 last = found.rows[-1] if found.rows else None
                 ends |= (
-                    {last.operation.node or "": last.inherited} if last and last.inherited else {}
+                    {f"the result of graph {graph}": last.inherited}
+                    if last and last.inherited
+                    else {}
                 )
                 continue
             ours, theirs, alone = nodes

@@ -20,6 +20,7 @@ struct message { uint64_t kind, tensor; };
 
 static int channel = -2;  // -2 until the first graph, and -1 once we have let go.
 static void *scheduler;
+static __thread bool is_listing;  // ggml checks an index against the count, which must be its own.
 
 struct search { const char *name; void *found; };
 
@@ -48,13 +49,20 @@ static const char *device_name(void *device) {
     return GGML(const char *, "backend_dev_name", void *)(device);
 }
 
+static void *any_device(size_t index) {
+    is_listing = true;
+    void *device = GGML(void *, "backend_dev_get", size_t)(index);
+    is_listing = false;
+    return device;
+}
+
 // The CPU, and the first device whose name starts as asked. With nothing asked, all of them.
 static size_t visible(void **devices) {
     const char *wanted = getenv("FIRSTFAULT_GGML_DEVICE");
     size_t count = 0, all = GGML(size_t, "backend_dev_count", void)();
     bool is_found = false;
     for (size_t n = 0; n < all && count < MOST_DEVICES; n++) {
-        void *device = GGML(void *, "backend_dev_get", size_t)(n);
+        void *device = any_device(n);
         bool is_wanted = wanted && !is_found && !strncasecmp(device_name(device), wanted, strlen(wanted));
         is_found |= is_wanted;
         if (!wanted || is_wanted || GGML(int, "backend_dev_type", void *)(device) == CPU_DEVICE)
@@ -65,7 +73,7 @@ static size_t visible(void **devices) {
 
 size_t ggml_backend_dev_count(void) {
     void *devices[MOST_DEVICES];
-    return visible(devices);
+    return is_listing ? GGML(size_t, "backend_dev_count", void)() : visible(devices);
 }
 
 void *ggml_backend_dev_get(size_t index) {
@@ -127,7 +135,7 @@ static void greet(void *tensor) {
     char names[LONG_TEXT_BYTES] = "";
     for (size_t n = 0, all = GGML(size_t, "backend_dev_count", void)(); n < all; n++) {
         size_t used = strlen(names);
-        void *device = GGML(void *, "backend_dev_get", size_t)(n);
+        void *device = any_device(n);
         snprintf(names + used, sizeof names - used, "%s\n", device_name(device));
     }
     Dl_info library = {0};

@@ -107,8 +107,9 @@ class _Walk:
         if event == END or tensor is None:
             if self._last and self._graph in _OUTPUTS:
                 rows = self._child.array(self._last)[0]
-                is_logits = _OUTPUTS[self._graph] == LOGITS
-                self.outputs[_OUTPUTS[self._graph]] = rows[:, -1] if is_logits else rows
+                if _OUTPUTS[self._graph] == LOGITS:
+                    rows = rows[:, -1] - rows[:, -1].mean()  # A common shift means nothing.
+                self.outputs[_OUTPUTS[self._graph]] = rows
                 self.ends += self._makers.get(self._last.address, ())
             self._graph += 1
         elif event == BEFORE:

@@ -36,6 +36,7 @@ _MOST_RERUNS = 80
 _CHECKED = frozenset(
     {*(kind.value for kind in Kind if kind is not Kind.WEIGHT), "nondeterministic"}
 )
+_LOCAL_CURE = 8
 _CURE = 3  # Forcing must divide the error by this. Error that merely accumulates has no such seat.
 
 
@@ -168,6 +169,11 @@ class _Study:
                 break
             run = self._shadowed(forced).steps
             found = seen_in(run)
+        # The module in which the error shows is the place to mend, if that will do.
+        modules = {steps[symptom.index].site.family.module for symptom in first}
+        local = [site for site in forced if site.family.module in modules]
+        enough = before / _LOCAL_CURE if math.isfinite(before) else 2 * limit
+        forced = local if self._rerun(local)[0].error <= enough else forced
         best = self._rerun(forced)[0].error
         cured = best < before / _CURE
         if cured:

@@ -70,10 +70,12 @@ def _feeds_itself(steps: Sequence[Step], index: int) -> bool:
 def _in_backward(steps: Sequence[Step], floor: float) -> list[Symptom]:
     """Operations that receive a sound gradient and pass on one that is not."""
     found = []
+    # A tensor's gradient is the sum over its readers, and one of them may have been spoilt already.
+    spoilt = {p for s in steps if s.gradient and not s.gradient.is_finite for p in s.parents}
     for index, step in reversed(list(enumerate(steps))):
         if step.gradient is None or not step.gradient.is_finite or step.is_view:
             continue
-        passed = [g.error for parent in step.parents if (g := steps[parent].gradient)]
+        passed = [g.error for p in step.parents if p not in spoilt and (g := steps[p].gradient)]
         worst = max(passed, default=0.0)
         jumps = worst > max(_NOTICEABLE * floor, _GAIN * step.gradient.error, 0.5)
         if math.isinf(worst) or (jumps and not step.has_matrix):

@@ -1,0 +1,138 @@
+"""Real whisper.cpp. Most tests use a Whisper of one narrow layer, which it runs in a blink."""
+
+import os
+import shutil
+import subprocess
+
+import numpy as np
+import pytest
+import torch
+import transformers
+from comparing import assert_silent, the_fault
+
+import firstfault
+from firstfault.compare import input_files
+from firstfault.errors import UsageError
+
+pytestmark = pytest.mark.skipif(not shutil.which("whisper-cli"), reason="no whisper-cli")
+TINY = "openai/whisper-tiny"
+
+# A second backend's kernel, put into the real CPU one where it is the candidate.
+FAULTY_KERNEL = """
+#define _GNU_SOURCE
+#include <dlfcn.h>
+#include <stdlib.h>
+#include <string.h>
+struct params { int thread, threads; };
+void ggml_compute_forward_norm(struct params *params, char *node) {
+    ((void (*)(void *, void *))dlsym(RTLD_NEXT, "ggml_compute_forward_norm"))(params, node);
+    if (strcmp(getenv("FIRSTFAULT_GGML_DEVICE"), "cpu")) return;
+    float *result = *(float **)(node + 248), *operand = *(float **)(*(char **)(node + 152) + 248);
+    for (int n = 0; n < 20000 && ((long *)(node + 16))[1] == 1500; n++) TARGET[n] *= 2;
+}
+"""
+
+
+@pytest.fixture(autouse=True)
+def single_thread(monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "1")
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory):
+    """A folder with the model, and its conversion under `out`."""
+    folder = tmp_path_factory.mktemp("whisper")
+    sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 256}
+    config = {f"{part}_{name}": n for part in ("encoder", "decoder") for name, n in sizes.items()}
+    torch.manual_seed(0)
+    config = transformers.WhisperConfig(d_model=64, max_target_positions=32, init_std=0.1, **config)
+    transformers.WhisperForConditionalGeneration(config).save_pretrained(folder)
+    transformers.AutoProcessor.from_pretrained(TINY).save_pretrained(folder)
+    found = assert_silent(folder, "whisper.cpp", out=folder / "out")
+    assert found["operations"] > 50
+    return folder
+
+
+def command(small, wav):
+    options = ["-t", "1", "-nfa", "-nf", "-nt", "-bs", "1", "-bo", "1"]
+    return ["whisper-cli", "-m", small / "out/ggml-model.bin", "-f", wav, *options]
+
+
+def test_corrupted_tensor_is_named_and_restoring_it_cures(small, tmp_path):
+    raw = bytearray((small / "out/ggml-model.bin").read_bytes())
+    name = b"encoder.blocks.0.mlp.2.weight"
+    start = raw.index(name) + len(name)
+    raw[start : start + 4096] = bytes(4096)
+    (tmp_path / "bad.bin").write_bytes(raw)
+
+    finding = the_fault(small, tmp_path / "bad.bin")
+
+    assert (finding.evidence["tensor"], finding.fix.verified) == (name.decode(), True)
+
+
+def test_quantised_weights_are_read_and_are_no_fault(small, tmp_path):
+    quantise = ["whisper-quantize", small / "out/ggml-model.bin", tmp_path / "q.bin", "q5_0"]
+    subprocess.run(quantise, check=True, capture_output=True)
+
+    assert assert_silent(small, tmp_path / "q.bin")["inputs"][0]["error"] > 0.01
+
+    raw = bytearray((tmp_path / "q.bin").read_bytes())
+    start = raw.index(name := b"decoder.blocks.0.attn.key.weight") + len(name)
+    raw[start : start + 1408] = bytes(1408)
+    (tmp_path / "q.bin").write_bytes(raw)
+    assert the_fault(small, tmp_path / "q.bin").evidence["tensor"] == name.decode()
+
+
+def test_unmodified_command_agrees_with_itself_on_each_input(small, tmp_path):
+    input_files.write_wav(tmp_path / "a.wav", input_files.made_sound(16_000), 16_000)
+
+    found = assert_silent(command(small, "{input}"), "CPU", inputs=[tmp_path / "a.wav"])
+
+    assert found["inputs"][0]["error"] == 0 and found["ran_on"]["CPU"] > 80
+
+
+def with_faulty_kernel(tmp_path, monkeypatch, target):
+    (tmp_path / "kernel.c").write_text(FAULTY_KERNEL.replace("TARGET", target))
+    subprocess.run(
+        ["cc", "-shared", "-fPIC", "-o", "kernel.so", "kernel.c"], cwd=tmp_path, check=True
+    )
+    monkeypatch.setenv("LD_PRELOAD", str(tmp_path / "kernel.so"))
+
+
+def test_wrong_kernel_is_told_from_the_nodes_that_inherit_its_error(small, tmp_path, monkeypatch):
+    with_faulty_kernel(tmp_path, monkeypatch, "result")
+
+    finding = the_fault(small / "out/ggml-model.bin", "cpu", out=tmp_path / "out")
+
+    assert (finding.op, finding.count, finding.fix.verified) == ("NORM", 3, True)
+    assert (tmp_path / "out/operation/tensors.safetensors").exists()
+
+
+def test_kernel_that_writes_to_its_operand_is_named(small, tmp_path, monkeypatch):
+    with_faulty_kernel(tmp_path, monkeypatch, "operand")
+
+    first = firstfault.compare_models(small / "out/ggml-model.bin", "cpu").findings[0]
+
+    assert (first.rule, first.op) == ("divergence/overwrite", "NORM")
+
+
+def test_missing_backend_and_broken_files_are_refused(small, tmp_path):
+    model = small / "out/ggml-model.bin"
+    (tmp_path / "short.bin").write_bytes(model.read_bytes()[:30])
+    np.save(tmp_path / "a.npy", np.zeros(3))
+
+    with pytest.raises(UsageError, match="has no backend Abacus; it has .*CPU"):
+        firstfault.compare_models(model, "Abacus")
+    with pytest.raises(UsageError, match="whisper-cli ended with"):
+        firstfault.compare_models(tmp_path / "short.bin", "CPU")
+    with pytest.raises(UsageError, match="cannot read sound"):
+        firstfault.compare_models(model, "CPU", inputs=[tmp_path / "a.npy"])
+
+
+@pytest.mark.skipif("FIRSTFAULT_TEST_GGML" not in os.environ, reason="no ggml with BLAS")
+def test_blas_agrees_with_the_cpu_and_is_kept_out_of_the_reference(small, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", os.environ["FIRSTFAULT_TEST_GGML"])
+
+    found = assert_silent(small / "out/ggml-model.bin", "BLAS")
+
+    assert found["ran_on"]["BLAS"] > 5 and found["inputs"][0]["error"] > 0

@@ -1,0 +1,107 @@
+"""A PyTorch model against a port of it, and against itself compiled."""
+
+import pytest
+import torch
+from comparing import assert_silent, subjects, the_fault
+from torch import nn
+
+import firstfault
+
+PORTS, CASES = subjects("ports"), subjects("precisions")
+
+
+def test_port_that_fuses_folds_and_reorders_is_silent():
+    found = assert_silent(PORTS.original, PORTS.port())
+
+    assert 0 < found["inputs"][0]["error"] < 1e-5
+
+
+def test_sound_port_in_half_precision_is_silent():
+    model, inputs = subjects("language_model").original()
+
+    assert_silent(subjects("language_model").original, (model.bfloat16(), inputs))
+
+
+@pytest.mark.parametrize(
+    ("mistake", "operation", "module", "words"),
+    [
+        ("eps", "layer_norm", "layers.0.before", "eps=0.1"),
+        ("order", "scaled_dot_product_attention", "layers.0", "`softmax(-1)`"),
+        ("bias", "linear", "layers.0.shrink", "layers.0.shrink.bias"),
+        ("base", "pow", "layers.0", "500000"),
+        ("heads", "reshape", "layers.0", "counterpart"),
+        ("no activation", "linear", "layers.0.grow", "`gelu`"),
+        ("gelu", "gelu", "layers.0", "tanh"),
+        ("extra step", "mul", "layers.0", "times 2"),
+    ],
+)
+def test_mistake_is_found_in_the_first_layer_and_counted_in_all(mistake, operation, module, words):
+    finding = the_fault(PORTS.original, PORTS.port(mistake))
+
+    assert (finding.op, finding.module, finding.count) == (operation, module, PORTS.DEPTH)
+    assert words in finding.title + finding.cause
+    assert finding.fix.verified
+
+
+def test_mistake_in_one_layer_is_blamed_on_that_layer_alone():
+    finding = the_fault(PORTS.original, PORTS.port("mask", layers=[1]))
+
+    assert (finding.op, finding.module, finding.count) == (
+        "scaled_dot_product_attention",
+        "layers.1",
+        1,
+    )
+
+
+def test_square_weight_that_was_not_transposed_is_called_that():
+    scene = subjects("language_model")
+    model, inputs = scene.port()
+
+    finding = the_fault(scene.original, (model, inputs))
+
+    assert finding.rule == "divergence/weight"
+    assert "`layers.0.mixer.merge.weight` is transposed" in finding.title
+    for layer in model.layers:
+        layer.mixer.merge.weight.data = layer.mixer.merge.weight.T
+    assert_silent(scene.original, (model, inputs))
+
+
+def test_port_may_take_its_input_in_another_layout():
+    x, layer = torch.randn(2, 6, 5), nn.Linear(5, 3)
+    port = nn.Sequential(CASES.Formula(lambda x: x.mT), layer)
+
+    assert_silent((layer, (x,)), (port, (x.mT.contiguous(),)))
+
+
+def test_port_that_changes_its_input_is_named():
+    plain, in_place = (nn.ReLU(), (torch.randn(9),)), nn.ReLU(inplace=True)
+
+    assert the_fault(plain, in_place).rule == "divergence/overwrite"
+    assert_silent((in_place, plain[1]), in_place)
+
+
+def test_output_of_another_shape_is_a_fault():
+    finding = the_fault((nn.Linear(4, 3), (torch.randn(2, 4),)), nn.Linear(4, 5))
+
+    assert "has shape [2, 5], not [2, 3]" in finding.title
+
+
+def miscompiles_tanh(graph, example_inputs):
+    for node in graph.graph.nodes:
+        if node.target is torch.tanh:
+            node.target = torch.nn.functional.softsign
+    graph.recompile()
+    return graph.forward
+
+
+def test_miscompiled_module_is_found_and_sparing_it_cures():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.Tanh()), nn.ReLU())
+    subject = model, (torch.randn(4, 8),)
+
+    with torch.compiler.set_stance(force_backend=miscompiles_tanh):
+        finding = the_fault(subject, "compile")
+    with torch.compiler.set_stance(force_backend="eager"):
+        firstfault.assert_models_agree(subject, "compile")
+
+    assert (finding.module, finding.fix.verified) == ("1.1", True)

@@ -1,0 +1,37 @@
+"""Helpers for the tests of `firstfault compare`. They run in one process, since torch loads slowly."""
+
+import functools
+import importlib.util
+import sys
+
+from harness import PROGRAMS
+
+import firstfault
+
+SUBJECTS = PROGRAMS / "compare"
+
+
+@functools.cache
+def subjects(name):
+    spec = importlib.util.spec_from_file_location(f"subjects_{name}", SUBJECTS / f"{name}.py")
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
+
+
+def the_fault(*arguments, **options):
+    report = firstfault.compare_models(*arguments, **options)
+    assert report.outcome.status == 1, facts(report)["summary"]
+    assert len(report.findings) == 1, [finding.title for finding in report.findings]
+    return report.findings[0]
+
+
+def assert_silent(*arguments, **options):
+    report = firstfault.compare_models(*arguments, **options)
+    assert [finding.title for finding in report.findings] == []
+    assert (report.outcome.status, report.outcome.complete) == (0, True)
+    return facts(report)
+
+
+def facts(report):
+    return report.environment["comparison"]
