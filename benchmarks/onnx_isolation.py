@@ -5,7 +5,7 @@
 
 The model is a six-layer encoder. In the faulty copy, one normalisation has a wrong epsilon.
 Polygraphy bisects the graph with `debug reduce`, against saved outputs of every node of the sound
-model, as its manual advises. Memory is the peak of the largest process.
+model. Memory is the peak of the largest process.
 """
 
 import json
@@ -45,14 +45,19 @@ def write_models():
 
 
 def measured(*commands):
-    """Seconds in all, and the largest peak in MiB."""
-    start, peak = time.perf_counter(), 0
+    """Seconds in all, the largest peak in MiB, and seconds of CPU time."""
+    start, peak, busy = time.perf_counter(), 0, 0
     environment = {**os.environ, "PATH": f"{TOOLS}{os.pathsep}{os.environ['PATH']}"}
     for command in commands:
         with open("log.txt", "a") as log:
             child = subprocess.Popen(command.split(), stdout=log, stderr=log, env=environment)
-            peak = max(peak, os.wait4(child.pid, 0)[2].ru_maxrss / 1024)
-    return time.perf_counter() - start, peak
+            usage = os.wait4(child.pid, 0)[2]
+        peak, busy = max(peak, usage.ru_maxrss / 1024), busy + usage.ru_utime + usage.ru_stime
+    return time.perf_counter() - start, peak, busy
+
+
+def shown(figures):
+    return "{:6.1f} s  {:6.0f} MiB  {:6.1f} s of CPU".format(*figures)
 
 
 def main():
@@ -61,14 +66,14 @@ def main():
         "firstfault compare --out out sound.onnx --candidate faulty.onnx --input input.npz"
     )
     named = json.loads(Path("out/report.json").read_text())["findings"][0]["evidence"]["node"]
-    print(f"firstfault  {ours[0]:6.1f} s  {ours[1]:6.0f} MiB  names {named}", flush=True)
+    print(f"firstfault  {shown(ours)}  names {named}", flush=True)
 
     theirs = measured(
         "polygraphy run sound.onnx --onnxrt --load-inputs input.json --onnx-outputs mark all "
         "--save-outputs golden.json",
         "polygraphy data to-input input.json golden.json -o layers.json",
-        "polygraphy debug reduce faulty.onnx -o reduced.onnx --mode bisect --load-inputs input.json "
-        "--check polygraphy run polygraphy_debug.onnx --onnxrt --load-inputs layers.json "
+        "polygraphy debug reduce faulty.onnx -o reduced.onnx --load-inputs input.json "
+        "--mode bisect --check polygraphy run polygraphy_debug.onnx --onnxrt --load-inputs layers.json "
         "--load-outputs golden.json --atol 1e-4 --rtol 1e-4",
     )
     import onnx
@@ -77,10 +82,10 @@ def main():
     verdict = "among them" if PLANTED in left else "not among them"
     runs = Path("log.txt").read_text().count("Running check command")
     print(
-        f"Polygraphy  {theirs[0]:6.1f} s  {theirs[1]:6.0f} MiB  "
+        f"Polygraphy  {shown(theirs)}  "
         f"leaves {len(left)} nodes after {runs} runs, the faulty one {verdict}"
     )
-    print(f"ratio       {ours[0] / theirs[0]:6.2f}    {ours[1] / theirs[1]:6.2f}")
+    print("ratios     ", *(f"{a / b:6.2f}    " for a, b in zip(ours, theirs, strict=True)))
 
 
 if __name__ == "__main__":

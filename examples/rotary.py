@@ -1,4 +1,7 @@
-"""A rotary-position encoder on a sequence of 900 tokens."""
+"""An encoder that is sound in float32 and not in bfloat16.
+
+firstfault compare examples/rotary.py:build --candidate bfloat16
+"""
 
 import torch
 from torch import nn

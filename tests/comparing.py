@@ -1,4 +1,4 @@
-"""Helpers for the tests of `firstfault compare`. They run in one process, since torch loads slowly."""
+"""Helpers for the tests of `compare`. They run in one process, since torch loads slowly."""
 
 import functools
 import importlib.util

@@ -121,7 +121,7 @@ def test_missing_backend_and_broken_files_are_refused(small, tmp_path):
     (tmp_path / "short.bin").write_bytes(model.read_bytes()[:30])
     np.save(tmp_path / "a.npy", np.zeros(3))
 
-    with pytest.raises(UsageError, match="has no backend Abacus; it has .*CPU"):
+    with pytest.raises(UsageError, match=r"has no backend Abacus; it has .*CPU"):
         firstfault.compare_models(model, "Abacus")
     with pytest.raises(UsageError, match="whisper-cli ended with"):
         firstfault.compare_models(tmp_path / "short.bin", "CPU")

@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from comparing import assert_silent, facts, subjects, the_fault
+from harness import ROOT
 from torch import nn
 
 import firstfault
@@ -63,7 +64,7 @@ def test_overflow_behind_finite_logits_is_blamed_on_the_first_norm_that_has_it()
 
 
 def test_amplified_rounding_is_traced_back_to_the_count():
-    finding = the_fault(subjects("long_context").build, "bfloat16")
+    finding = the_fault(f"{ROOT}/examples/rotary.py:build", "bfloat16")
 
     assert (finding.op, finding.module) == ("arange", "phase_table")
     assert "`cos` amplifies" in finding.title

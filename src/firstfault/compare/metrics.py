@@ -28,7 +28,7 @@ def roundoff(dtype: str) -> float:
 
 
 def own_limit(floor: float) -> float:
-    """Long sums and fast approximations of exp or erf take float32 kernels far past one rounding."""
+    """Long sums, and fast forms of exp or erf, take float32 kernels far past one rounding."""
     return max(8 * floor, 1e-4)
 
 
@@ -120,6 +120,15 @@ def scale_between(reference: Array, candidate: Array, limit: float) -> float | N
         factor = float(a @ b / (a @ a)) if a.size == b.size > 1 else math.nan
     is_usable = math.isfinite(factor) and factor != 0
     return factor if is_usable and difference(a * factor, b).error <= limit else None
+
+
+def is_transposed(reference: Array, candidate: Array) -> bool:
+    """Only a square matrix can be, and keep its shape."""
+    if reference.ndim != 2 or not reference.shape == reference.T.shape == candidate.shape:
+        return False
+    return difference(reference.T, candidate).error < min(
+        0.25, difference(reference, candidate).error / 4
+    )
 
 
 def paired(reference: Outputs, candidate: Outputs) -> dict[str, str]:

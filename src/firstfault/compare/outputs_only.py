@@ -3,17 +3,28 @@
 from __future__ import annotations
 
 from firstfault.compare import metrics
-from firstfault.observations.divergence import Comparison, Fault, Kind, OutputChange, Variation
+from firstfault.observations.divergence import (
+    Comparison,
+    Fault,
+    Kind,
+    Operation,
+    OutputChange,
+    Variation,
+)
 
 _NOISE_MARGIN = 4  # Times the difference between two runs of a nondeterministic model.
 
 
 def variation_of(
-    side: str, first: metrics.Outputs, second: metrics.Outputs, floor: float
+    side: str,
+    first: metrics.Outputs,
+    second: metrics.Outputs,
+    floor: float,
+    drawing: Operation | None = None,
 ) -> Variation | None:
     spread = metrics.output_change(first, second).difference
     is_steady = spread.error <= 8 * floor  # Threads may sum in another order.
-    return None if is_steady else Variation(side=side, difference=spread)
+    return None if is_steady else Variation(side=side, difference=spread, operation=drawing)
 
 
 def above_noise(limit: float, variation: Variation | None) -> float:

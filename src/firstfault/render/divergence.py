@@ -13,7 +13,7 @@ _COLUMNS, _PAGE_COLUMNS = 72, 400
 _BARS, _PLAIN_BARS = "▁▂▃▄▅▆▇█", ".:-=+*#@"
 _LABEL = 11
 
-Rows = Sequence[Row] | Sequence[Point]
+Rows = Sequence[Row | Point]
 
 
 def summary(report: Report) -> str:

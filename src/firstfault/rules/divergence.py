@@ -55,7 +55,8 @@ def _of_fault(fault: Fault, results: Mapping[str, Comparison], name: str) -> Fin
         (fault.counterpart.location if fault.counterpart else None, "the reference's counterpart"),
         *((s.location, "part of the fix") for s in (fault.proof.suspects if fault.proof else ())),
     ]
-    evidence: dict[str, Any] = {"input": name, "output": asdict(comparison.output.difference)}
+    output = asdict(comparison.output.difference)
+    evidence: dict[str, Any] = {"input": name, "output": output, "tensor": fault.tensor}
     if blamed:
         evidence |= _evidence(fault, blamed)
     if len(results) > 1:
@@ -102,7 +103,6 @@ def _evidence(fault: Fault, blamed: Measured) -> dict[str, Any]:
         "node": blamed.operation.node,
         "ran_on": blamed.operation.ran_on,
         "position": fault.position,
-        "tensor": fault.tensor,
         "suspects": [{"op": s.name, "module": s.module, "node": s.node} for s in suspects],
         "output_after_fix": asdict(fault.proof.after) if fault.proof else None,
         "table_title": "error",
@@ -134,15 +134,24 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
     if fault.backward:
         assert blamed.inherited
         outcome = "loses its precision" if blamed.inherited.is_finite else "is not finite"
-        return f"the gradient of {who} {outcome} in {dtype}", words.sentences(
+        return f"the gradient of {who} {outcome} in {dtype}", _sentences(
             f"The gradient that reaches it is off by {percent(fault.error_before_symptom or 0)}; "
             f"the one that it passes back {amount(blamed.inherited)}.",
             worst_element(blamed.inherited),
         )
     if fault.kind is Kind.OVERFLOW:
         shown = blamed.inherited or shown
-        return f"{who} overflows {dtype}", words.sentences(
-            fault.peak and f"In the reference it reaches {words.number(fault.peak)};" or None,
+        # A residual sum overflows through what is added to it, and that is what the fix widens.
+        suspects = fault.proof.suspects if fault.proof and fault.proof.cured else ()
+        is_fed = suspects and (suspects[0].name, suspects[0].module) != (
+            operation.name,
+            operation.module,
+        )
+        fed = (
+            f"; the cure starts at {named(suspects[0])}" if is_fed and not fault.counterpart else ""
+        )
+        return f"{who} overflows {dtype}{fed}", _sentences(
+            (fault.peak and f"In the reference it reaches {words.number(fault.peak)};") or None,
             f"{dtype} ends at {words.number(words.LARGEST.get(dtype))}.",
             shown and f"The candidate's result {amount(shown)}. {worst_element(shown)}",
             _symptom(fault),
@@ -151,15 +160,15 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
         shown = blamed.inherited or shown
         assert shown
         is_own = blamed.own is not None and not blamed.own.is_finite
-        return f"{who} gives {'NaN' if shown.nans else 'infinity'} in {dtype}", words.sentences(
-            f"Its operands are finite wherever the reference's are, and its result {amount(shown)}.",
+        return f"{who} gives {'NaN' if shown.nans else 'infinity'} in {dtype}", _sentences(
+            f"Its operands are finite wherever the reference's are. Its result {amount(shown)}.",
             "It does so on the reference's own operands too." if is_own else None,
             worst_element(shown),
             _constants(operation),
             _symptom(fault),
         )
     if fault.kind is Kind.UNDERFLOW:
-        return f"{who} underflows {dtype}", words.sentences(
+        return f"{who} underflows {dtype}", _sentences(
             f"In the reference it is {words.number(fault.peak)} at most, and {dtype} loses digits "
             f"below {words.number(_SMALLEST_NORMAL.get(dtype, 1.2e-38))}.",
             shown and f"Its result {amount(shown)}. {worst_element(shown)}",
@@ -167,7 +176,7 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
         )
     if fault.kind is Kind.LOST_PRECISION:
         return _of_lost_precision(fault, blamed)
-    return f"{who} computes another result than the reference", words.sentences(
+    return f"{who} computes another result than the reference", _sentences(
         shown
         and f"On the reference's inputs its result {amount(shown)}, where one rounding "
         f"makes up to {percent(blamed.floor)}. {worst_element(shown)}",
@@ -187,7 +196,7 @@ def _of_lost_precision(fault: Fault, blamed: Measured) -> tuple[str, str]:
     else:
         title = f"{who} loses precision in {dtype}"
     grown = blamed.inherited if not fault.symptom else None
-    return title, words.sentences(
+    return title, _sentences(
         own and f"By itself it {amount(own)}. {worst_element(own)}",
         grown and f"In the whole run it {amount(grown)}." if grown != own else None,
         _symptom(fault),
@@ -200,13 +209,18 @@ def _of_weight(fault: Fault) -> tuple[str, str]:
     state = "is transposed" if fault.is_transposed else "differs from the reference's"
     reader = f"{named(blamed.operation)} reads a wrong weight: " if blamed else ""
     own = blamed.own if blamed else None
-    return f"{reader}`{fault.tensor}` {state}", words.sentences(
+    return f"{reader}`{fault.tensor}` {state}", _sentences(
         "It holds the right values with its two axes swapped; being square, it fits either way."
         if fault.is_transposed
         else f"The tensor {amount(difference)}. {worst_element(difference)}",
         own and f"On the reference's inputs the operation's result {amount(own)}.",
         fault.counterpart and f"Its counterpart is {named(fault.counterpart)}.",
     )
+
+
+def _sentences(*parts: object) -> str:
+    """Takes the result of `measurement and text`, too."""
+    return words.sentences(*(part for part in parts if isinstance(part, str)))
 
 
 def _symptom(fault: Fault) -> str | None:
@@ -230,7 +244,7 @@ def _steps(fault: Fault) -> str | None:
 
     if not fault.candidate_steps:
         return None
-    return words.sentences(
+    return _sentences(
         fault.counterpart and f"Its counterpart is {named(fault.counterpart)}.",
         f"Since the last tensors that agree, the candidate runs {listed(fault.candidate_steps)} "
         f"and the reference {listed(fault.reference_steps)}.",
@@ -272,8 +286,8 @@ def _fix(fault: Fault, before: Difference) -> Fix:
     elif proof.remedy == "summed in float32":
         kinds = words.listed(list(dict.fromkeys(suspect.name for suspect in proof.suspects)))
         advice = (
-            f"Have {kinds} summed in float32, not float16: ask for `GGML_PREC_F32` on each such node, with "
-            "`ggml_mul_mat_set_prec` or `ggml_flash_attn_ext_set_prec`."
+            f"Have {kinds} summed in float32, not float16: ask for `GGML_PREC_F32` on each such "
+            "node, with `ggml_mul_mat_set_prec` or `ggml_flash_attn_ext_set_prec`."
         )
     elif proof.remedy == "left uncompiled":
         advice = f"Put `@torch.compiler.disable` on {_suspects(proof.suspects)}."
@@ -288,7 +302,7 @@ def _fix(fault: Fault, before: Difference) -> Fix:
         f"The change took effect in {words.count(proof.calls_changed, 'call')}."
     ]
     if proof.code:
-        lines += ["Their whole modules in float32 cure it too:", *(f"    {c}" for c in proof.code)]
+        lines += ["This cures it too:", *(f"    {c}" for c in proof.code)]
     return Fix("\n".join(lines), proof.cured, tried=(Attempt(remedy, proof.cured, result),))
 
 

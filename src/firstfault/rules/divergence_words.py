@@ -27,12 +27,10 @@ def amount(difference: Difference, *, short: bool = False) -> str:
             if is_exact
             else f"is off by {percent(difference.error)} (NMSE {difference.nmse:.2g})"
         )
-    strays = [
-        difference.nans and words.count(difference.nans, "NaN"),
-        difference.infinities
-        and f"{difference.infinities:,} infinit{'y' if difference.infinities == 1 else 'ies'}",
-    ]
-    return f"differs in {' and '.join(filter(None, strays))} among {difference.size:,} values"
+    strays = [words.count(difference.nans, "NaN")] if difference.nans else []
+    if count := difference.infinities:
+        strays.append("1 infinity" if count == 1 else f"{count:,} infinities")
+    return f"differs in {' and '.join(strays)} among {difference.size:,} values"
 
 
 def worst_element(difference: Difference) -> str:
@@ -56,8 +54,8 @@ def at_output(output: OutputChange) -> str:
     parts = [f"`{output.name}` {amount(output.difference)}"]
     if output.top_choices:
         changed, rows = output.top_choices
-        share = f"changes in {changed:,} of" if changed else "is the same in all"
-        parts.append(f"the top choice {share} {words.count(rows, 'row')}")
+        share = f" in {changed:,} of {rows:,} rows" if rows > 1 else ""
+        parts.append(f"the top choice changes{share}" if changed else "the top choice is the same")
     if output.transcripts:
         expected, got = (text[:_LONGEST_TRANSCRIPT] for text in output.transcripts)
         is_same = output.transcripts[0] == output.transcripts[1]

@@ -30,7 +30,7 @@ class Block(nn.Module):
         q, k, v = (
             f(h).unflatten(-1, (HEADS, SIZE)).transpose(1, 2) for f in (self.q, self.k, self.v)
         )
-        scores = rotate(q, angles(1e4)) @ rotate(k, angles(1e4)).mT / SIZE**0.5
+        scores = rotate(q, angles(1e4)) @ rotate(k, angles(1e4)).transpose(2, 3) / SIZE**0.5
         future = torch.ones(LENGTH, LENGTH, dtype=torch.bool).triu(1)
         mixed = scores.masked_fill(future, -torch.inf).softmax(-1) @ v
         x = x + self.o(mixed.transpose(1, 2).flatten(2))

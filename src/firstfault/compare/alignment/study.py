@@ -7,22 +7,20 @@ from dataclasses import replace
 
 from firstfault.compare import metrics
 from firstfault.compare.alignment.archive import Archive, Link
+from firstfault.compare.alignment.blaming import fault_at, is_listed
 from firstfault.compare.alignment.locating import Locator, Parting
 from firstfault.compare.alignment.passes import Pass, Runner, siblings
 from firstfault.compare.alignment.program import Node, Program, Result
 from firstfault.compare.job import Job, smallest
-from firstfault.compare.saving import save_operation
 from firstfault.observations.divergence import (
     Comparison,
     Difference,
     Fault,
     Kind,
     Measured,
-    Operation,
     OutputChange,
     Proof,
 )
-from firstfault.rules.words import LARGEST
 
 _ROUNDS = 4
 _CHECKED = frozenset(["overflow", "operation", "weight", "output", "nondeterministic"])
@@ -79,12 +77,14 @@ class _Study:
             )
             for node in base.nodes
         }
-        listed = [n.index for n in base.nodes if not (n.is_view or n.operation.is_stored)]
+        listed = [n.index for n in base.nodes if is_listed(n)]
         faults: list[Fault] = []
         if partings and self._is_sudden(partings[0][0], base, rows):
             proof = self._proof(base, patches, output.difference)
             for parting, patched in partings:
-                fault = self._fault(parting, base, rows, listed, save=not faults)
+                fault = fault_at(
+                    parting, self._runner, base, rows, None if faults else self._job.out
+                )
                 faults.append(replace(fault, count=patched, proof=None if faults else proof))
         elif is_apart and self._is_beyond_rounding(output.difference):
             faults.append(Fault(kind=Kind.OUTPUT))
@@ -153,12 +153,12 @@ class _Study:
             known={parting.node: parting.counterpart},
             until=lambda _, node: node.index >= parting.node,
         ).differences[parting.node]
-        if self._floor <= metrics.SINGLE or self._job.tolerance is not None:
-            return here.error > _JUMP * before
-        # In half precision an operation may amplify the rounding of its operands, and be sound.
-        own = rows[parting.node].own if parting.source is None else here
-        worst = min(here.error, own.error if own else here.error)
-        return worst > max(_JUMP * before, metrics.own_limit(self._floor))
+        # An operation may amplify the rounding of its operands, and be sound: its own error tells.
+        source = parting.source[0] if parting.source else parting.node
+        own = rows[source if is_listed(base.nodes[source]) else parting.node].own or here
+        is_rounded = self._floor > metrics.SINGLE and self._job.tolerance is None
+        allowed = metrics.own_limit(self._floor) if is_rounded else self._runner.limit
+        return min(here.error, own.error) > allowed and here.error > _JUMP * before
 
     def _proof(self, base: Pass, patches: Mapping[int, Link], before: Difference) -> Proof:
         runs: dict[tuple[int, ...], Pass] = {}
@@ -185,89 +185,3 @@ class _Study:
             calls_changed=len(done.replaced),
             cured=bool(done.replaced) and (cures(needed) or after.error < before.error / 10),
         )
-
-    def _fault(
-        self,
-        parting: Parting,
-        base: Pass,
-        rows: Mapping[int, Measured],
-        listed: Sequence[int],
-        *,
-        save: bool,
-    ) -> Fault:
-        nodes, theirs = base.nodes, self._archive.nodes
-        index, link = parting.source or (parting.node, parting.counterpart)
-        stored = nodes[index].operation if nodes[index].operation.is_stored else None
-        is_weight = stored is not None and stored.shape not in ((), (1,))
-        if stored:  # Blame the operation that reads it.
-            readers = (n for n in parting.steps if n in listed and _reads(nodes, n, index))
-            blamed = next(readers, parting.node)
-        else:
-            blamed = index
-        arrays = self._runner.run(
-            "saving the operation",
-            {},
-            known={},
-            keep=[index, blamed, *nodes[blamed].parents, *(() if is_weight else parting.steps)],
-            until=lambda _, node: node.index >= parting.node,
-        ).arrays
-        their_link = link if blamed == index else parting.counterpart
-        has_counterpart = blamed in (index, parting.node)
-        expected = (
-            self._archive.value(their_link, arrays[blamed].shape) if has_counterpart else None
-        )
-        kind = Kind.WEIGHT if is_weight else Kind.OPERATION
-        broken = (n for n in parting.steps if n in listed and _has_infinity(arrays.get(n)))
-        here = rows[parting.node].inherited
-        if self._floor > metrics.SINGLE and not is_weight and (first := next(broken, None)):
-            if first != blamed or (here and here.infinities):
-                blamed, expected, kind = first, expected if first == blamed else None, Kind.OVERFLOW
-        row = rows[blamed]
-        if expected is not None and (stored or row.own is None):
-            row = replace(row, own=metrics.difference(expected, arrays[blamed]))
-        fault = Fault(
-            kind=kind,
-            blamed=row,
-            position=sum(n < blamed for n in listed),
-            symptom=rows[parting.node] if blamed != parting.node else None,
-            counterpart=None if expected is None else theirs[their_link.index].operation,
-            candidate_steps=_computing(nodes, parting.steps),
-            reference_steps=_computing(theirs, parting.reference_steps),
-        )
-        if expected is not None:
-            peak = metrics.peak(expected)
-            fits = peak <= LARGEST.get(row.operation.dtype, peak)
-            scale = metrics.scale_between(expected, arrays[blamed], self._runner.limit)
-            fault = replace(fault, peak=peak, scale=scale, kind=kind if fits else Kind.OVERFLOW)
-        if stored and is_weight:
-            right, actual = self._archive.value(link, arrays[index].shape), arrays[index]
-            is_square = actual.ndim == 2 and actual.shape[0] == actual.shape[1]
-            fault = replace(
-                fault,
-                tensor=stored.node,
-                tensor_difference=metrics.difference(right, actual),
-                is_transposed=is_square
-                and metrics.difference(right.T, actual).error <= self._limit,
-            )
-        if not save:
-            return fault
-        operands = (arrays[p] for p in nodes[blamed].parents if p in arrays)
-        tensors = {f"input.{n}": array for n, array in enumerate(operands)}
-        tensors |= {"candidate": arrays[blamed]} | (
-            {} if expected is None else {"reference": expected}
-        )
-        return replace(fault, saved=save_operation(self._job.out, row.operation, tensors))
-
-
-def _reads(nodes: Sequence[Node], index: int, source: int) -> bool:
-    parents = nodes[index].parents
-    return source in parents or any(nodes[p].is_view and _reads(nodes, p, source) for p in parents)
-
-
-def _has_infinity(array: metrics.Array | None) -> bool:
-    return array is not None and metrics.is_float(array) and bool((array == float("inf")).any())
-
-
-def _computing(nodes: Sequence[Node], indices: Sequence[int]) -> tuple[Operation, ...]:
-    chosen = (nodes[index] for index in indices)
-    return tuple(n.operation for n in chosen if not (n.is_view or n.operation.is_stored))

@@ -69,7 +69,7 @@ def _of_two_graphs(reference: WhisperProgram, candidate: WhisperProgram, job: Jo
     limit = metrics.output_limit(floor) if job.tolerance is None else job.tolerance
     versions = {"ggml": got.library.version}
     if expected.floor != got.floor and job.tolerance is None and output.difference.is_finite:
-        gap = "the nodes, since quantised weights differ by design (compare with the Transformers model)"
+        gap = "nodes and weights, since one file is quantised (use the Transformers model)"
         return Comparison(
             output=output, limit=1.0, versions=versions, gaps=(gap,), checked=frozenset()
         )

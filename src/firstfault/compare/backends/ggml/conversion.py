@@ -51,7 +51,7 @@ def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
     model: Any = comparing.load(subject, {}).model if subject.form is Form.PRETRAINED else None
     if job.backward or not hasattr(model, "proj_out") or model.config.model_type != "whisper":
         raise UsageError(
-            f"{candidate.name} needs a Whisper model in Transformers as its subject, and no --backward"
+            f"{candidate.name} needs a Transformers Whisper as its subject, and no --backward"
         )
     weights = {
         whisper_file.file_name(name): as_array(tensor)
@@ -185,15 +185,13 @@ def _faults(
     name, *others = wrong
     right = weights[name]
     stored = whisper_file.read(path, entries[name]).reshape(right.shape)
-    is_square = right.ndim == 2 and right.shape[0] == right.shape[1]
     tensors = {"reference": right, "candidate": stored}
     fault = Fault(
         kind=Kind.WEIGHT,
         tensor=name,
         tensor_difference=wrong[name],
         other_tensors=tuple(others),
-        is_transposed=is_square
-        and metrics.difference(right.T, stored).error < wrong[name].error / 4,
+        is_transposed=metrics.is_transposed(right, stored),
         count=len(wrong),
         saved=save_operation(job.out, _stored(name, entries[name]), tensors),
     )

@@ -107,18 +107,15 @@ class Lockstep:
     def _measured(
         self, reference: Child, candidate: Child, guided: Child
     ) -> tuple[_Findings, dict[str, Difference]]:
-        found, ends = _Findings(), {}
+        found = _Findings()
+        ends: dict[str, Difference] = {}
         operands: list[Tensor] = []
         hashes: dict[Tensor, bytes] = {}
         inputs: dict[str, metrics.Array] = {}
         for graph, event, nodes in self._stops([reference, candidate, guided]):
             if event == END:
                 last = found.rows[-1] if found.rows else None
-                ends |= (
-                    {f"the result of graph {graph}": last.inherited}
-                    if last and last.inherited
-                    else {}
-                )
+                ends |= {f"graph {graph}": last.inherited} if last and last.inherited else {}
                 continue
             ours, theirs, alone = nodes
             if not found.rows:

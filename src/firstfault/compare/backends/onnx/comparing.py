@@ -44,7 +44,7 @@ def program_to_blame(
     agrees: Callable[[metrics.Outputs], bool],
     job: Job,
 ) -> OnnxProgram:
-    """The optimised graph if only that is wrong. Otherwise the file's, which has the user's names."""
+    """The optimised graph if only that is wrong. Otherwise the file's, with the user's names."""
     if not agrees(got) and agrees(candidate.outputs(feeds, optimise=False)[0]):
         return OnnxProgram(candidate.optimised(job.scratch / "optimised.onnx"), feeds)
     return OnnxProgram(candidate.path, feeds)
@@ -57,8 +57,10 @@ def _compare(reference: Model, candidate: Model, given: Any, job: Job) -> Compar
     expected, again = reference.outputs(feeds, optimise=False)
     got, got_again = candidate.outputs(other_feeds, optimise=True)
     floor = max(reference.floor, candidate.floor)
-    variation = variation_of("reference", expected, again, floor)
-    variation = variation or variation_of("candidate", got, got_again, floor)
+    variation = variation_of("reference", expected, again, floor, reference.first_random)
+    variation = variation or variation_of(
+        "candidate", got, got_again, floor, candidate.first_random
+    )
     is_exact = floor <= metrics.SINGLE and variation is None
     output = metrics.output_change(expected, got, exact=is_exact)
     limit = metrics.output_limit(floor) if job.tolerance is None else job.tolerance

@@ -41,7 +41,7 @@ def compare(model: nn.Module, call: Call, path: Path | None, job: Job) -> Compar
             got,
             lambda agrees: program_to_blame(candidate, feeds, got, agrees, job),
             candidate.floor,
-            variation_of("candidate", got, again, candidate.floor),
+            variation_of("candidate", got, again, candidate.floor, candidate.first_random),
             job,
         )
     except NodeFailed as error:

@@ -17,10 +17,12 @@ from firstfault.compare import input_files, metrics
 from firstfault.compare.job import one_line
 from firstfault.compare.metrics import Array
 from firstfault.errors import UsageError
+from firstfault.observations.divergence import Operation
 
 PROVIDER = "CPUExecutionProvider"
 VERSIONS = {"onnxruntime": str(onnxruntime.__version__)}
 _FREE_SIZE = 16
+_RANDOM = ("Random", "Dropout", "Multinomial", "Bernoulli")
 _FLOAT16 = onnx.TensorProto.FLOAT16
 _BYTES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
 _QUANTISED_FLOOR = 2.0**-7  # One step of 256, of a range that outliers stretch.
@@ -73,6 +75,8 @@ class Model:
         stored = {tensor.name for tensor in graph.initializer}
         self.inputs = [self._input(value) for value in graph.input if value.name not in stored]
         self.floor = _floor(graph)
+        drawing = (node for node in graph.node if node.op_type.startswith(_RANDOM))
+        self.first_random = next((Operation(name=n.op_type, node=n.name) for n in drawing), None)
 
     def outputs(self, feeds: Feeds, *, optimise: bool) -> tuple[metrics.Outputs, metrics.Outputs]:
         """Of two runs."""
@@ -133,7 +137,7 @@ class Model:
             sizes = enumerate(wanted.shape or ())
             shape = [size if isinstance(size, int) else _FREE_SIZE if n else 1 for n, size in sizes]
             if wanted.dtype.kind == "f":
-                values = random.standard_normal(shape)
+                values: Array = random.standard_normal(shape)
             else:
                 values = np.ones(shape) if "mask" in wanted.name else random.integers(2, size=shape)
             feeds[wanted.name] = np.asarray(values, wanted.dtype)

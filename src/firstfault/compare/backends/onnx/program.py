@@ -114,7 +114,7 @@ class OnnxProgram:
         plain.attribute.extend(node.attribute)
         try:
             declared = [_declared(alias[name], value) for name, value in given.items()]
-            key = tuple(part.SerializeToString() for part in (plain, *declared))
+            key = (plain.SerializeToString(), *(value.SerializeToString() for value in declared))
             if key not in self._sessions:
                 results = [onnx.ValueInfoProto(name=alias[name]) for name in outputs]
                 whole = helper.make_model(

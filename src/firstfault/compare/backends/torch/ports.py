@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,11 +16,11 @@ from firstfault.compare.alignment.study import compare_programs
 from firstfault.compare.backends.torch import running
 from firstfault.compare.backends.torch.program import TorchProgram
 from firstfault.compare.backends.torch.running import Call
-from firstfault.compare.backends.torch.tracing import Side, Tracer
+from firstfault.compare.backends.torch.tracing import Function, Side, Tracer
 from firstfault.compare.job import Job, one_line
 from firstfault.compare.outputs_only import by_outputs, variation_of
 from firstfault.errors import UsageError
-from firstfault.observations.divergence import Comparison, Fault, Kind, Variation
+from firstfault.observations.divergence import Comparison, Fault, Kind, Operation, Variation
 
 
 def checked_outputs(
@@ -37,7 +38,21 @@ def checked_outputs(
         raise UsageError(
             f"the {role} fails on its input ({', '.join(given)}): {one_line(error)}"
         ) from error
-    return first, variation_of(role, first, second, floor_of(side))
+    if variation := variation_of(role, first, second, floor_of(side)):
+        side.run(drawing := _FirstRandom())
+        variation = replace(variation, operation=drawing.operation)
+    return first, variation
+
+
+class _FirstRandom(Tracer):
+    operation: Operation | None = None
+
+    def call(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        state, result = torch.get_rng_state(), function(*args, **kwargs)
+        if self.operation is None and not torch.equal(state, torch.get_rng_state()):
+            made = running.tensors_in(result)
+            self.operation = self.describe(function, made[0]) if made else None
+        return result
 
 
 def floor_of(side: Side) -> float:

@@ -76,9 +76,7 @@ class _Study:
         steps = traced.steps
         self._floor = max([self._floor, *(step.measured.floor for step in steps)])
         limit = metrics.output_limit(self._floor) if job.tolerance is None else job.tolerance
-        if variation:
-            variation = replace(variation, operation=traced.first_random)
-            limit = above_noise(limit, variation)
+        limit = above_noise(limit, variation)
         rows = [step.measured for step in steps if _is_listed(step)]
         comparison = Comparison(
             output=output,

@@ -66,7 +66,6 @@ class Shadowing(Forcing):
         super().__init__(forced, originals, narrow)
         self.steps: list[Step] = []
         self.outputs: dict[str, metrics.Array] = {}  # The shadows'.
-        self.first_random: Operation | None = None
         self.kept: Kept | None = None
         self._on_step, self._keep = on_step, keep
         self._shadows, self._flow = WeakIdKeyDictionary(), Flow()
@@ -109,8 +108,6 @@ class Shadowing(Forcing):
             self._meet(tensor)
         is_view = not written and all(tracing.shares_memory(tensor, given) for tensor in made)
         is_random = not torch.equal(random_state, torch.get_rng_state())
-        if is_random:
-            self.first_random = self.first_random or self.describe(function, made[0])
         if is_random or "empty" in tracing.name_of(function):
             self._follow(made, self._flow.sources(given), function)
             return result

@@ -143,7 +143,10 @@ class Side:
         seed: int = 0,
         prepare: Callable[[nn.Module], Any] | None = None,
     ) -> dict[str, Array]:
-        model, call = running.fresh(self.model), running.private_inputs(self.call, self.backward)
+        model = running.fresh(self.model)
+        # Only where nothing else has a gradient: the model may write to its input.
+        is_frozen = not any(parameter.requires_grad for parameter in model.parameters())
+        call = running.private_inputs(self.call, self.backward and is_frozen)
         if prepare:
             prepare(model)
         if tracer:

@@ -1,0 +1,97 @@
+"""Turn a place where two programs part into a fault, with the tensors that show it."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from pathlib import Path
+
+from firstfault.compare import metrics
+from firstfault.compare.alignment.locating import Parting
+from firstfault.compare.alignment.passes import Pass, Runner, astray
+from firstfault.compare.alignment.program import Node
+from firstfault.compare.metrics import Array
+from firstfault.compare.saving import save_operation
+from firstfault.observations.divergence import Fault, Kind, Measured, Operation
+from firstfault.rules.words import LARGEST
+
+
+def is_listed(node: Node) -> bool:
+    return not (node.is_view or node.operation.is_stored)
+
+
+def fault_at(
+    parting: Parting, runner: Runner, base: Pass, rows: Mapping[int, Measured], out: Path | None
+) -> Fault:
+    nodes, archive = base.nodes, runner.archive
+    source, source_link = parting.source or (parting.node, parting.counterpart)
+    stored = nodes[source].operation if nodes[source].operation.is_stored else None
+    steps, their_steps = parting.steps, parting.reference_steps
+    if parting.source and is_listed(nodes[source]):
+        steps = astray(nodes, [source], base.links.__contains__)
+        their_steps = astray(archive.nodes, [source_link.index], base.matched.__contains__)
+    computing = [n for n in steps if is_listed(nodes[n])]
+    arrays = runner.run(
+        "saving the operation",
+        {},
+        known={},
+        keep=[source, *computing, *(p for n in (source, *computing) for p in nodes[n].parents)],
+        until=lambda _, node: node.index >= parting.node,
+    ).arrays
+
+    readers = (n for n in computing if _reads(nodes, n, source))
+    overflows = (n for n in computing if _is_infinite_in_float16(nodes[n], arrays[n]))
+    overflow = None if stored else next(overflows, None)
+    blamed = next(readers, parting.node) if stored else source if overflow is None else overflow
+    link = {parting.node: parting.counterpart, source: source_link}.get(blamed)
+    fault = Fault(
+        kind=Kind.OPERATION if overflow is None else Kind.OVERFLOW,
+        blamed=rows[blamed],
+        position=sum(map(is_listed, nodes[:blamed])),
+        symptom=rows[parting.node] if blamed != parting.node else None,
+        candidate_steps=_operations(nodes, steps),
+        reference_steps=_operations(archive.nodes, their_steps),
+    )
+    operands = (arrays[p] for p in nodes[blamed].parents if p in arrays)
+    tensors = {f"input.{n}": array for n, array in enumerate(operands)}
+    tensors["candidate"] = arrays[blamed]
+    if link:
+        tensors["reference"] = archive.value(link, arrays[blamed].shape)
+        fault = replace(fault, counterpart=archive.nodes[link.index].operation)
+        fault = _with_result(fault, tensors["reference"], arrays[blamed], runner.limit)
+    if stored and arrays[source].size > 1:  # A scalar reads better as the operation's constant.
+        right, actual = archive.value(source_link, arrays[source].shape), arrays[source]
+        fault = replace(
+            fault,
+            kind=Kind.WEIGHT,
+            tensor=stored.node,
+            tensor_difference=metrics.difference(right, actual),
+            is_transposed=metrics.is_transposed(right, actual),
+        )
+    return replace(fault, saved=save_operation(out, rows[blamed].operation, tensors))
+
+
+def _with_result(fault: Fault, expected: Array, got: Array, limit: float) -> Fault:
+    row, peak = fault.blamed, metrics.peak(expected)
+    assert row
+    return replace(
+        fault,
+        kind=fault.kind if peak <= LARGEST.get(row.operation.dtype, peak) else Kind.OVERFLOW,
+        blamed=row if row.own else replace(row, own=metrics.difference(expected, got)),
+        peak=peak,
+        scale=metrics.scale_between(expected, got, limit),
+    )
+
+
+def _reads(nodes: Sequence[Node], index: int, source: int) -> bool:
+    parents = nodes[index].parents
+    return source in parents or any(nodes[p].is_view and _reads(nodes, p, source) for p in parents)
+
+
+def _is_infinite_in_float16(node: Node, array: Array) -> bool:
+    """Minus infinity may be a mask."""
+    return node.operation.dtype == "float16" and bool((array == float("inf")).any())
+
+
+def _operations(nodes: Sequence[Node], indices: Sequence[int]) -> tuple[Operation, ...]:
+    return tuple(nodes[index].operation for index in indices if is_listed(nodes[index]))
