@@ -51,7 +51,9 @@ def measured(*commands):
     for command in commands:
         with open("log.txt", "a") as log:
             child = subprocess.Popen(command.split(), stdout=log, stderr=log, env=environment)
-            usage = os.wait4(child.pid, 0)[2]
+            _, status, usage = os.wait4(child.pid, 0)
+        if os.waitstatus_to_exitcode(status) != command.startswith("firstfault"):  # 1: a finding.
+            sys.exit(f"`{command}` failed:\n{Path('log.txt').read_text()[-2000:]}")
         peak, busy = max(peak, usage.ru_maxrss / 1024), busy + usage.ru_utime + usage.ru_stime
     return time.perf_counter() - start, peak, busy
 
@@ -71,10 +73,10 @@ def main():
     theirs = measured(
         "polygraphy run sound.onnx --onnxrt --load-inputs input.json --onnx-outputs mark all "
         "--save-outputs golden.json",
-        "polygraphy data to-input input.json golden.json -o layers.json",
+        "polygraphy data merge input.json golden.json -o layers.json",
         "polygraphy debug reduce faulty.onnx -o reduced.onnx --load-inputs input.json "
-        "--mode bisect --check polygraphy run polygraphy_debug.onnx --onnxrt --load-inputs layers.json "
-        "--load-outputs golden.json --atol 1e-4 --rtol 1e-4",
+        "--mode bisect --check polygraphy run polygraphy_debug.onnx --onnxrt "
+        "--load-inputs layers.json --load-outputs golden.json --atol 1e-4 --rtol 1e-4",
     )
     import onnx
 

@@ -181,7 +181,9 @@ def test_model_folder_gets_an_input_and_its_overflow_is_found(tmp_path):
     sizes = {"d_model": 32, "d_ff": 64, "d_kv": 8, "num_heads": 4, "num_layers": 2}
     model = transformers.T5ForConditionalGeneration(transformers.T5Config(vocab_size=99, **sizes))
     model.save_pretrained(tmp_path / "sound")
-    model.encoder.block[1].layer[1].DenseReluDense.wo.weight.data[3:5] = torch.tensor([[5e3], [4e4]])
+    model.encoder.block[1].layer[1].DenseReluDense.wo.weight.data[3:5] = torch.tensor(
+        [[5e3], [4e4]]
+    )
     model.save_pretrained(tmp_path / "loud")
 
     finding = the_fault(tmp_path / "loud", "float16")

@@ -47,6 +47,16 @@ def test_size_that_tracing_froze_is_found(tmp_path):
     assert "x.sum(-1) / frames" in finding.location.source
 
 
+def test_branch_that_tracing_dropped_is_shown_with_its_module(tmp_path):
+    model, (x,) = CASES.around(lambda x: x / x.abs().max() if x.abs().max() > 9 else x)
+    path = export(tmp_path / "model.onnx", model, (x,))
+
+    finding = the_fault((model, (20 * x,)), path)
+
+    assert finding.module == "exit" and "`div` in `core`" in finding.cause
+    assert_silent((model, (x,)), path)
+
+
 def test_export_with_folded_batch_norms_is_silent(tmp_path):
     assert_silent(SPOTTER.build, spotter(tmp_path / "right.onnx", 52))
 

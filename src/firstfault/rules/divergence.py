@@ -227,7 +227,7 @@ def _symptom(fault: Fault) -> str | None:
     if fault.symptom is None or fault.symptom.inherited is None:
         return None
     before = fault.error_before_symptom
-    operands = f"'s operands are off by {percent(before)} and its result" if before else ""
+    operands = f" gets operands that are off by {percent(before)}, and its result" if before else ""
     return (
         f"Further on, {named(fault.symptom.operation)}{operands} {amount(fault.symptom.inherited)}."
     )
@@ -240,6 +240,8 @@ def _constants(operation: Operation) -> str | None:
 def _steps(fault: Fault) -> str | None:
     def listed(steps: Sequence[Operation]) -> str:
         calls = [f"`{s.name}({s.constants})`" if s.constants else f"`{s.name}`" for s in steps]
+        if len({step.module for step in steps}) > 1:
+            calls = [call + words.inside(s.module) for call, s in zip(calls, steps, strict=True)]
         return ", ".join(["..."] * (len(calls) > _MOST_LISTED) + calls[-_MOST_LISTED:]) or "nothing"
 
     if not fault.candidate_steps:

@@ -141,6 +141,8 @@ class Locator:
         their_steps = astray(theirs, [link.index], base.matched.__contains__)
         ours = [n for n in _with_operands(base.nodes, steps) if n != index]
         others = [n for n in _with_operands(theirs, their_steps) if n != link.index]
+        # A result that agrees is innocent. A view of it may still be arranged wrongly.
+        ours = [n for n in ours if n not in base.links or base.nodes[n].is_view]
         ours = [n for n in ours if not base.nodes[n].is_input][-_MOST_NODES:]
         arrays, trials, source = self._arrays(ours), 0, None
         for earlier in sorted(ours, key=lambda n: n in base.links):

@@ -74,7 +74,10 @@ def own_noise(side: Side, expected: metrics.Outputs) -> float:
 def compare_models(
     model: nn.Module, call: Call, port: nn.Module, own: Call | None, job: Job
 ) -> Comparison:
-    candidate = Side(port, call if own is None else _fed(call, own))
+    if own is None:  # Floats take the type of its weights, if those are all of one.
+        types = {parameter.dtype for parameter in port.parameters()}
+        own = call.map(lambda t: t.to(*types) if t.is_floating_point() and len(types) == 1 else t)
+    candidate = Side(port, _fed(call, own))
     comparison = compare_sides(Side(model, call), candidate, job)
     comparison = replace(comparison, checked=comparison.checked | {Kind.OVERWRITE.value})
     if name := _overwritten(candidate, besides=Side(model, call)):
