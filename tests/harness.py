@@ -1,10 +1,13 @@
 """Run programs in real subprocesses, with and without firstfault."""
 
+import atexit
+import functools
 import json
 import os
 import re
 import subprocess
 import sys
+import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
@@ -107,6 +110,30 @@ def plain(folder, program, **settings):
     return execute([sys.executable, "train.py"], place(folder, program), **settings)
 
 
+@functools.cache
+def warm_python(threads):
+    server = subprocess.Popen(
+        [sys.executable, ROOT / "tests/warm_python.py"],
+        env=environment(threads),
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+    )
+    atexit.register(server.communicate)
+    return server
+
+
+def warm_plain(folder, program, threads=1):
+    """`plain`, without the seconds that importing PyTorch takes."""
+    server = warm_python(threads)
+    with tempfile.TemporaryDirectory() as scratch:
+        streams = [Path(scratch, name) for name in ("stdout", "stderr")]
+        request = [str(place(folder, program)), list(map(str, streams)), TIME_LIMIT_S]
+        print(json.dumps(request), file=server.stdin, flush=True)
+        status = int(server.stdout.readline())
+        return Run(status, *(path.read_text(errors="replace") for path in streams), folder)
+
+
 def text_of(finding):
     return " ".join([finding["title"], finding["cause"], finding["fix"]["text"]])
 
@@ -114,7 +141,7 @@ def text_of(finding):
 def assert_left_alone(folder, program, *options, **settings):
     """The same output, weights, buffers, gradients and random state, and no alarm."""
     source = program.read_text() + FINGERPRINT
-    expected = plain(folder / "plain", source, **settings)
+    expected = warm_plain(folder / "plain", source, **settings)
     assert expected.status == 0, expected.stderr
 
     run = watch(folder / "watched", source, *options, **settings)

@@ -1,6 +1,7 @@
 """The docs show what the product does today."""
 
 import re
+import shutil
 
 import pytest
 from harness import ROOT, STOPPED, firstfault
@@ -18,7 +19,9 @@ def without_numbers(text):
 def test_readme_shows_the_finding_of_its_example(tmp_path):
     shown = re.search(r"```text\n(error\[.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)[1]
 
-    run = firstfault(ROOT, "run", "--out", tmp_path, "examples/translate.py")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+
+    run = firstfault(tmp_path, "run", "examples/translate.py")
 
     assert run.status == STOPPED
     assert without_numbers(run.stderr.rpartition("firstfault: ")[0]) == without_numbers(shown)

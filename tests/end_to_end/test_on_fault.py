@@ -4,7 +4,7 @@ import re
 import textwrap
 
 import pytest
-from harness import PROGRAMS, STOPPED, assert_left_alone, plain, watch
+from harness import PROGRAMS, STOPPED, assert_left_alone, warm_plain, watch
 
 # Batch 3 is bad in forward, so that BatchNorm's statistics are spoiled before any update sees it.
 TRAINS = """
@@ -72,7 +72,7 @@ def interventions(run):
 def test_skip_leaves_the_state_of_a_run_that_never_saw_the_batch(tmp_path):
     run = watch(tmp_path / "watched", program(EVERY_KIND), "--on-fault", "skip")
 
-    assert run.stdout == plain(tmp_path, program(EVERY_KIND, "continue")).stdout != ""
+    assert run.stdout == warm_plain(tmp_path, program(EVERY_KIND, "continue")).stdout != ""
     assert (run.status, interventions(run)) == (0, [("skip", 3)] * 4)
     assert (run.finding["op"], run.finding["count"]) == ("log", 4)
     assert run.stderr.count("step 3: dropped the update") == 4
@@ -88,16 +88,45 @@ def test_repair_gives_the_state_of_the_fixed_program(tmp_path):
 
     run = watch(tmp_path / "watched", faulty, "--on-fault", "repair")
 
-    assert run.stdout == plain(tmp_path, fixed).stdout != ""
+    assert run.stdout == warm_plain(tmp_path, fixed).stdout != ""
     assert (run.status, interventions(run)) == (0, [("repair", 3)] * 3)
 
 
-def test_continue_changes_nothing_and_reports_the_cause_once(tmp_path):
-    source = program(["stock"]) + "print(nn.Linear(1, 1)(torch.ones(1)).item() * 0)"
+def test_second_repair_sees_the_first_remedy_once(tmp_path):
+    source = """
+        import torch
+        import torch.nn.functional as F
+        torch.manual_seed(0)
+        model = torch.nn.Linear(4, 3)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for step in range(8):
+            scores, target = model(torch.randn(8, 4)), torch.randn(8 * (step != 2), 3)
+            spread = (scores * (step != 5)).square().sum()
+            loss = {} + torch.sqrt({})
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        print(round(model.weight.sum().item(), 5))
+    """
+    kept = "scores[: len(target)], target"
+    faulty = source.format(f"F.mse_loss({kept}) * scores.mean()", "spread")
+    safe_mean = f"F.mse_loss({kept}, reduction='sum') / max(target.numel(), 1) * scores.mean()"
 
-    run = watch(tmp_path / "watched", source, "--on-fault", "continue")
+    run = watch(tmp_path / "watched", faulty, "--on-fault", "repair")
 
-    assert run.stdout == plain(tmp_path, source).stdout
+    assert interventions(run) == [("repair", 2), ("repair", 5)]
+    assert run.stdout == warm_plain(tmp_path, source.format(safe_mean, "spread + 1e-12")).stdout
+
+
+@pytest.mark.parametrize("options", [[], ["--like-cuda"]], ids=["in a fork", "in the process"])
+def test_continue_changes_nothing_and_reports_the_cause_once(tmp_path, options):
+    source = program(["stock"]) + "print(torch.rand(3))"
+
+    run = watch(tmp_path / "watched", source, "--on-fault", "continue", *options)
+
+    assert run.finding["fix"]["verified"]
+
+    assert run.stdout == warm_plain(tmp_path, source).stdout
     assert "nan" in run.stdout
     assert (run.status, interventions(run), len(run.report["findings"])) == (0, [], 1)
 
@@ -135,7 +164,7 @@ def test_printed_lines_load_the_state_from_before_the_bad_step(tmp_path, kind):
         "    print(torch.rand(1) == expected)\n",
     )
 
-    expected, loaded, same_random_state = plain(tmp_path, source).stdout.splitlines()
+    expected, loaded, same_random_state = warm_plain(tmp_path, source).stdout.splitlines()
 
     assert (run.status, loaded, same_random_state) == (STOPPED, expected, "tensor([True])")
 

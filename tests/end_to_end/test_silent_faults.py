@@ -3,7 +3,7 @@
 import ast
 
 import pytest
-from harness import PROGRAMS, plain, text_of, watch
+from harness import PROGRAMS, text_of, warm_plain, watch
 
 from firstfault.findings.catalogue import RULES
 
@@ -57,7 +57,7 @@ def test_experiments_without_a_fork_find_the_same_and_leave_no_trace(tmp_path, n
     run = watch(tmp_path, program, "--like-cuda")
 
     assert_found(run, name)
-    assert run.stdout == plain(tmp_path, program).stdout
+    assert run.stdout == warm_plain(tmp_path, program).stdout
 
 
 def test_honest_perplexity_stands_beside_the_leaked_one(tmp_path):

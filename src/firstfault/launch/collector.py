@@ -18,6 +18,7 @@ from firstfault.watch import channel
 from firstfault.watch.pulse import Reading, read_pulse, resident_bytes
 
 _DEPARTED_KEPT = 256
+_MOST_INTERVENTIONS = 10_000  # Keeps a long run's report readable. Each is still printed.
 _SUFFIXES = (channel.EVENTS, channel.PULSE, channel.PYTHON_STACK)
 
 
@@ -154,7 +155,8 @@ class Collector:
             case "message":
                 self._on_message(event["text"])
             case "intervention":
-                self.interventions.append(Intervention.from_json(event))
+                if len(self.interventions) < _MOST_INTERVENTIONS:
+                    self.interventions.append(Intervention.from_json(event))
                 self._on_message(f"step {event['step']}: {event['text']}")
             case "progress":
                 self._on_message(_progress(**event))

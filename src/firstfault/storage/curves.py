@@ -73,10 +73,16 @@ def read_curves(folder: Path) -> list[Curve]:
     return list(curves.values())
 
 
+def _rounded(text: str) -> float:
+    """Or a chart of a clipped norm would show nothing but its rounding error."""
+    number = float(text)
+    return float(f"{number:.4g}") if abs(number) < 1e308 else number
+
+
 def _bucket(row: Mapping[str, str]) -> Bucket | None:
     try:
         step = int(row["step"])
-        numbers = {column: float(row[column]) for column in COLUMNS if row[column] != ""}
+        numbers = {column: _rounded(row[column]) for column in COLUMNS if row[column] != ""}
     except (ValueError, TypeError):
         return None
     finite = {column: (n, n) for column, n in numbers.items() if math.isfinite(n)}

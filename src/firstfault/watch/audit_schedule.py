@@ -54,8 +54,13 @@ class AuditSchedule:
         self.is_due = True
 
     def _open(self, optimizers: int) -> None:
-        length = _WINDOW * max(1, min(optimizers, _MOST_OPTIMIZERS))
+        length = _WINDOW * taking_turns(optimizers)
         self._until = max(self._until, self.updates + length + 1)
+
+
+def taking_turns(optimizers: int) -> int:
+    """How many updates make one round of the program's loop."""
+    return max(1, min(optimizers, _MOST_OPTIMIZERS))
 
 
 def is_sampled(count: int, free: int) -> bool:

@@ -25,7 +25,7 @@ class Process:
         self.settings = settings
         self.attached = True
         self.failed = False  # The program met an uncaught exception, or exits with an error.
-        self.shield = Shield(self)
+        self.shield = Shield(self.detach)
         self.scratch = False  # True in a fork of ours that lives for one replay.
         self.on_exception: list[Callable[[BaseException], None]] = []
         self.on_failure: list[Callable[[], None]] = []
@@ -121,10 +121,10 @@ class Process:
 class Shield:
     """Keeps a failure of ours from reaching the program."""
 
-    __slots__ = ("_process",)
+    __slots__ = ("_give_up",)
 
-    def __init__(self, process: Process) -> None:
-        self._process = process
+    def __init__(self, give_up: Callable[[Exception], None]) -> None:
+        self._give_up = give_up
 
     def __enter__(self) -> None:
         return None
@@ -134,7 +134,7 @@ class Shield:
     ) -> bool:
         if not isinstance(error, Exception) or raised_by_signal_handler(trace):
             return False
-        self._process.detach(error)
+        self._give_up(error)
         return True
 
 

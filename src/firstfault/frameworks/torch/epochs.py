@@ -7,6 +7,8 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
+from firstfault.watch.audit_schedule import is_sampled
+
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.loaders import Batch, Feed
     from firstfault.frameworks.torch.watcher import Watcher
@@ -42,7 +44,7 @@ class Epochs:
             if len(epoch.order) < _FIRST_INDICES and batch.indices:
                 epoch.order += batch.indices[: _FIRST_INDICES - len(epoch.order)]
             self._classify(epoch)
-            if epoch.trains and epoch.batches & (epoch.batches - 1) == 0:
+            if epoch.trains and is_sampled(epoch.batches, 1):
                 audit = self._watcher.audit
                 audit.tell(audit.streams, lambda: audit.streams.on_training_batch(batch, epoch))
         if epoch.batches == epoch.length:

@@ -275,7 +275,7 @@ def _argument(index: Tensor, active: tuple[ActiveModule, ...]) -> str | None:
         for name, value in entry.kwargs.items():
             if (
                 isinstance(value, Tensor)
-                and values.dense(value) is value
+                and values.is_dense(value)
                 and private.storage_key(value) == key
             ):
                 return name
@@ -301,7 +301,7 @@ def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay) -> BadIndex:
     holders = []
     for ref in {id(r): r for call in replay.calls for r in call.inputs}.values():
         tensor = replay.made(ref)
-        if tensor is not None and values.dense(tensor) is tensor and not tensor.is_floating_point():
+        if tensor is not None and values.is_dense(tensor) and not tensor.is_floating_point():
             holders.append((ref, tensor))
     for ref, tensor in holders:
         batch = batch_of(watcher, recorder, ref)

@@ -160,6 +160,12 @@ class Backup:
             for group, saved in zip(self._optimizer.param_groups, self._groups, strict=False):
                 group.update(saved)
 
+    def of_the_same_weights(self) -> Backup:
+        """As they are now."""
+        other = Backup(())
+        other._weights = [(parameter, _on_host(parameter)) for parameter, _ in self._weights]
+        return other
+
     def restore_weights(self) -> None:
         for parameter, copy in self._weights:
             parameter.data.copy_(copy)

@@ -14,7 +14,7 @@ from torch import Tensor
 from firstfault.findings import Finding
 from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.encoding import Ref
-from firstfault.frameworks.torch.ledger import Backup, Ledger, Update
+from firstfault.frameworks.torch.ledger import Ledger, Update
 from firstfault.frameworks.torch.module_habits import restore_buffers
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.watch.audit_schedule import is_sampled
@@ -133,7 +133,7 @@ class Policy:
             return None
         moved = None
         if update.backup and not update.evaluation:  # The step ran on the earlier weights.
-            moved = Backup(self._parameters(update))
+            moved = update.backup.of_the_same_weights()
             update.backup.restore_weights()
         try:
             if ending:

@@ -60,6 +60,7 @@ class Recorder(TorchFunctionMode):
         self.failed: Call | None = None
         self.update: Any = None  # The optimizer step that this thread is in.
         self.mode_place = -1  # Where the mode was, while that step runs.
+        self.lowest_place = 0  # Above a remedy's mode, which may arrive while ours is off.
         self.loss_was_scaled = False
         # The rest describes the step since the last update.
         self.last_backward: Call | None = None
@@ -86,7 +87,7 @@ class Recorder(TorchFunctionMode):
     def leave(self, place: int) -> None:
         self.depth -= 1
         if self.has_mode:
-            insert_function_mode(self, place)
+            insert_function_mode(self, place if place < 0 else max(place, self.lowest_place))
 
     def end_step(self) -> None:
         self.tape.end_step()
@@ -217,7 +218,7 @@ class Recorder(TorchFunctionMode):
             call = tape.capture(call.callee, call.function, call.site, args, kwargs)
             call.writes = [weakref.ref(tensor) for tensor in (*targets, *bases)]
             for target, base in zip(targets, bases, strict=True):
-                if changes_values and values.dense(base) is base:
+                if changes_values and values.is_dense(base):
                     tape.before_write(
                         base, 0 if call.function.name == "index_put" else target.numel()
                     )

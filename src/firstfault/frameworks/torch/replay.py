@@ -217,6 +217,7 @@ class Replay:
             self._sandbox.protect_gradient(leaf)
         self._sandbox.protect_generators(generator for generator, _ in call.random)
         randomness.restore(list(call.random))
+        tracer.outer_op = call.function.name if kind is Kind.GRADIENT_EDIT else None
         tracer.on_result = self._twin_finder(call)
         with _as_recorded(call, call.grad and not variation), tracing(self._recorder, tracer):
             if kind is Kind.MODULE:

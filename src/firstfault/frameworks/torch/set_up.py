@@ -29,7 +29,7 @@ class SetUp:
 
     def check(self, call: Call, operand: Tensor, result: Tensor) -> None:
         self.checks_left -= 1
-        is_plain = values.dense(result) is result and result.is_cpu
+        is_plain = values.is_dense(result) and result.is_cpu
         if (
             is_plain
             and values.kinds_in(result)

@@ -105,7 +105,7 @@ def batch_of(
         maker = recorder.tape.maker_of(ref)
         is_move = maker and maker.function.name in _MOVES and maker.inputs
         ref = maker.inputs[0] if maker and is_move else None
-    if tensor is not None and values.dense(tensor) is tensor:
+    if tensor is not None and values.is_dense(tensor):
         key = private.storage_key(tensor)
         for batch in reversed(watcher.batches):
             parts = (values.dense(part) for ref in batch.tensors if (part := ref()) is not None)

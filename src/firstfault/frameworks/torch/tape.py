@@ -197,7 +197,7 @@ class Tape:
         earlier = self.pins.pop(id(ref), None)
         self._charged -= earlier.charge if earlier else 0
         pin = Pin(ref, self._step, charge=_LEAST_CHARGE)
-        if values.dense(tensor) is tensor:
+        if values.is_dense(tensor):
             size = tensor.numel() * tensor.element_size() * (1 if tensor.is_cpu else 2)
             if tensor.requires_grad and (node := _node_of(tensor)) is not None:
                 pin.node = (private.sequence_number(node), tensor.output_nr)

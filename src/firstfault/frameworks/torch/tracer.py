@@ -79,6 +79,7 @@ class Tracer:
         self.failed_operands: list[Tensor] = []
         self.own_error: Exception | None = None
         self.op: str | None = None
+        self.outer_op: str | None = None  # Such as clipping, whose parts the user never wrote.
         self._modules: list[ActiveModule] = []
         self._calls: Counter[int] = Counter()
         self._operations: Counter[Any] = Counter()
@@ -146,7 +147,7 @@ class Tracer:
         if self.site and self.site not in lines:
             lines.append(self.site)
         module, call = (active.module, active.call) if active else (None, 1)
-        return Place(self.op or kernel, tuple(lines), module, call, library)
+        return Place(self.outer_op or self.op or kernel, tuple(lines), module, call, library)
 
     def _in_backward(
         self, node: Any, kernel: str, lines: list[sites.Site], library: sites.Site | None

@@ -5,7 +5,6 @@ from __future__ import annotations
 import traceback
 import weakref
 from collections.abc import Callable
-from types import TracebackType
 from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
@@ -34,8 +33,8 @@ from firstfault.frameworks.torch.ledger import Update
 from firstfault.frameworks.torch.module_habits import Habits
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.frameworks.torch.tape import Call
-from firstfault.watch.audit_schedule import AuditSchedule, is_sampled
-from firstfault.watch.process import raised_by_signal_handler
+from firstfault.watch.audit_schedule import AuditSchedule, is_sampled, taking_turns
+from firstfault.watch.process import Shield, raised_by_signal_handler
 from firstfault.watch.sites import Site
 
 if TYPE_CHECKING:
@@ -43,7 +42,6 @@ if TYPE_CHECKING:
 
 _FREE_FLOWS = 64
 _FLOWS_AFTER_A_CHANGE = 4
-_MOST_OPTIMIZERS = 4
 _EVALUATION_CALLS = 8  # From one line; then a flow has seen enough of an evaluation.
 _MOST_CONTEXTS = 256
 _REVISED = "This replaces the earlier finding, with the figures of a later step."
@@ -55,7 +53,7 @@ class Auditor:
     def __init__(self, watcher: Watcher) -> None:
         self.watcher = watcher
         self.recorder = watcher.local.recorder
-        self.shield = _Shield(self)
+        self.shield = Shield(lambda error: self.give_up(error, self._checks))
         self.schedule = AuditSchedule()
         self.backward_passes = 0
         self.last_backward: Site | None = None
@@ -95,6 +93,10 @@ class Auditor:
     def has_unseen_passes(self) -> bool:
         return len(self._passes) > _MOST_PASSES
 
+    @property
+    def _optimizers(self) -> int:
+        return taking_turns(len(self.watcher.updates.ledgers))
+
     def is_here(self) -> bool:
         """Whether the program itself is running, on the audited thread."""
         recorder = self.watcher.local.recorder
@@ -129,10 +131,9 @@ class Auditor:
 
     def changed(self, *, is_new_run: bool = False) -> None:
         """There is a new optimizer, new weights or the like: audit the next updates."""
-        optimizers = len(self.watcher.updates.ledgers)
-        if self._checks and self.schedule.changed(optimizers, is_new_run=is_new_run):
+        if self._checks and self.schedule.changed(self._optimizers, is_new_run=is_new_run):
             self.is_due = self.wants_calls = True
-            self._flows_left = _FLOWS_AFTER_A_CHANGE * min(max(1, optimizers), _MOST_OPTIMIZERS)
+            self._flows_left = _FLOWS_AFTER_A_CHANGE * self._optimizers
             if is_new_run:
                 self._met.clear()
                 self._each(lambda check: check.on_new_run())
@@ -144,8 +145,7 @@ class Auditor:
             if is_sampled(self._asks, _FREE_FLOWS):
                 self.schedule.stay()
                 self.is_due = self.wants_calls = True
-                optimizers = min(len(self.watcher.updates.ledgers), _MOST_OPTIMIZERS)
-                self._flows_left = max(self._flows_left, 1, optimizers)
+                self._flows_left = max(self._flows_left, self._optimizers)
 
     def await_model_call(self) -> None:
         self.wants_calls = bool(self._checks)
@@ -244,14 +244,12 @@ class Auditor:
         if self.observer:
             self._end_flow(None)
         was_due = self.is_due
-        self.schedule.advance(len(self.watcher.updates.ledgers))
+        self.schedule.advance(self._optimizers)
         if self.schedule.is_due and self._checks:
             self.is_due = True
             if not was_due:
-                optimizers = max(1, min(len(self.watcher.updates.ledgers), _MOST_OPTIMIZERS))
-                self._flows_left = (
-                    optimizers if self.schedule.is_thorough or self.follows_leak else 0
-                )
+                wants_flows = self.schedule.is_thorough or self.follows_leak
+                self._flows_left = self._optimizers if wants_flows else 0
             if self._wants_flow():
                 self._begin_flow()
         elif was_due:
@@ -322,21 +320,3 @@ class Auditor:
                     if raised_by_signal_handler(error.__traceback__):
                         raise
                     self.give_up(error, [check])
-
-
-class _Shield:
-    """A failure in what all checks share ends the audits, and leaves the tripwire on."""
-
-    def __init__(self, auditor: Auditor) -> None:
-        self._auditor = auditor
-
-    def __enter__(self) -> None:
-        return None
-
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> bool:
-        if not isinstance(error, Exception) or raised_by_signal_handler(trace):
-            return False
-        self._auditor.give_up(error, self._auditor._checks)
-        return True

@@ -24,6 +24,7 @@ from firstfault.rules.ineffective.schedules import (
     judge_unread_rate,
 )
 from firstfault.watch import sites
+from firstfault.watch.audit_schedule import is_sampled
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor
@@ -131,7 +132,7 @@ class Schedules(Check):
                 self.auditor.backward_passes,
                 self.watcher.epochs.counts.copy(),
             )
-        if record.steps & (record.steps - 1) == 0:
+        if is_sampled(record.steps, 1):
             record.site = sites.user_site(frame)
             self._review(record, args[0], is_told=bool(args[1:]) or kwargs.get("epoch") is not None)
 

@@ -7,9 +7,10 @@ from dataclasses import replace
 
 from torch import Tensor
 
+from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch import scene as scenes
-from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.cure.changes import OptimizerOption
+from firstfault.frameworks.torch.cure.rewriting import Rewrite
 from firstfault.frameworks.torch.cure.trials import read
 from firstfault.frameworks.torch.investigation import Diagnosis
 from firstfault.frameworks.torch.ledger import Update
@@ -24,6 +25,8 @@ def repair(recorder: Recorder, update: Update, diagnosis: Diagnosis) -> bool:
     assert cure
     if cure.lasts:
         cure.change.install(ExitStack())  # Never closed.
+    if isinstance(cure.change, Rewrite):
+        recorder.lowest_place = private.place_under_users_modes() + 1
     if isinstance(cure.change, OptimizerOption):
         return True
     if update.optimizer is None or not update.bad:
