@@ -30,7 +30,7 @@ def test_stored_report_shows_the_same_finding_without_the_source(tmp_path):
 
     assert set(run.finding) >= FINDING_FIELDS
     assert (run.finding["op"], run.finding["reproduced"]) == ("acos", True)
-    assert run.finding["fix"]["verified"] is None
+    assert run.finding["fix"]["verified"] is True
     assert again.stdout.rpartition("Report:")[0] == run.stderr.rpartition("Report:")[0]
 
 

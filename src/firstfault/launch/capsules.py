@@ -8,7 +8,7 @@ import shutil
 from dataclasses import replace
 from pathlib import Path
 
-from firstfault.findings import Finding, Severity
+from firstfault.findings import Finding
 from firstfault.storage.capsule_folder import DRAFT_PREFIX, MANIFEST
 
 
@@ -18,10 +18,10 @@ class Capsules:
         self._names: dict[str, str | None] = {}
 
     def kept(self, finding: Finding) -> Finding:
-        """Pass a finding whose secrets are hidden. A healthy run leaves no data behind."""
+        """Pass a finding whose secrets are hidden."""
         draft = finding.capsule
-        if draft is None or finding.severity is Severity.NOTE:
-            return replace(finding, capsule=None)
+        if draft is None:
+            return finding
         if draft not in self._names:
             self._names[draft] = self._finish(self._folder / Path(draft).name, finding)
         return replace(finding, capsule=self._names[draft])

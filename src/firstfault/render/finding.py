@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 import shlex
 import textwrap
 from collections.abc import Iterator
@@ -55,9 +56,10 @@ def replay_command(capsule: Path) -> str:
 
 
 def _attempts(fix: Fix, width: int) -> list[str]:
-    """Nothing where the one remedy that was tried is the fix."""
+    """Of a remedy at several strengths, the last. Nothing if that leaves only the fix."""
+    last = {re.sub(r"[\d.e+-]*\d", "", attempt.remedy): attempt for attempt in fix.tried}
     lines = []
-    for attempt in fix.tried if len(fix.tried) > 1 or not fix.verified else ():
+    for attempt in last.values() if len(last) > 1 or not fix.verified else ():
         text = f"{'cures' if attempt.cured else 'fails'}  {attempt.remedy}: {attempt.result}"
         lines += textwrap.wrap(
             text, width - _MARGIN, subsequent_indent=" " * 7, break_on_hyphens=False

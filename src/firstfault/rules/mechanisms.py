@@ -27,8 +27,7 @@ class Mechanism:
 def explain(operation: Operation) -> Mechanism:
     if operation.backward and not operation.hand_written:
         return _derivative(operation)
-    if operation.hand_written:  # The user wrote these kernels, so they go by their own names.
-        operation = replace(operation, op=operation.kernel.replace("reciprocal", "div"))
+    operation = replace(operation, op=written_op(operation))
     rules: tuple[Callable[[Operation], Mechanism | None], ...] = (
         _circumstance,
         _domain,
@@ -36,6 +35,11 @@ def explain(operation: Operation) -> Mechanism:
         _overflow,
     )
     return next(filter(None, (rule(operation) for rule in rules)), None) or _unexplained(operation)
+
+
+def written_op(operation: Operation) -> str:
+    """In a hand-written backward the user wrote the kernels, so they go by their own names."""
+    return operation.kernel.replace("reciprocal", "div") if operation.hand_written else operation.op
 
 
 def is_overflow(operation: Operation) -> bool:

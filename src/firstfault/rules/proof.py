@@ -14,6 +14,7 @@ from firstfault.rules.words import number
 # A finite gradient can ruin the weights too. These are ratios to the usual norm.
 _TAME, _RUINOUS = 100.0, 1e4
 _RUINOUS_SIZE = 1e15  # Whatever is usual: its square is near the end of float32.
+_LEAST_PROGRESS = 1e-3
 _NEGLIGIBLE_CHANGE, _LARGEST_CHANGE = 1e-6, 0.5
 
 
@@ -76,7 +77,8 @@ def _shortfall(trial: Trial) -> str | None:
         return f"the gradient norm is {number(result.gradient_norm)}{against}"
     if abs(result.loss or 0) > _RUINOUS_SIZE:
         return f"the loss is {number(result.loss)}"
-    if result.first_loss is not None and (result.loss or 0) > result.first_loss:
+    first = result.first_loss
+    if first is not None and (result.loss or 0) > first - _LEAST_PROGRESS * abs(first):
         return _course(result)
     if (trial.change or 0) > _LARGEST_CHANGE:
         return f"healthy values change by {_share(trial.change)}"

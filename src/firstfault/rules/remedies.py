@@ -58,6 +58,7 @@ _SIGNED = ("div", "true_divide", "divide", "reciprocal", "atan2", "arctan2")
 _WITHIN_ONE = ("acos", "asin", "atanh", "erfinv", "arccos", "arcsin", "arctanh")
 # A value this far above the other samples' is a marker or a glitch, not a large reading.
 _BAD_SAMPLE_RATIO = 1e3
+_BOTTOMLESS = -1e9
 
 
 def for_step(fault: NonfiniteFault) -> Plan:
@@ -92,6 +93,8 @@ def for_updates(fault: NonfiniteFault) -> Plan:
 
 
 def for_divergence(training: Training) -> Plan:
+    if min((record.loss or 0 for record in training.history), default=0) < _BOTTOMLESS:
+        return Plan()  # A loss with no floor falls at any rate; a lower one only takes longer.
     rates = (LowerRate(10), LowerRate(100), LowerRate(10_000))
     if training.line_search is None:
         return Plan((rates, _NORM_CLIPPING))
@@ -148,7 +151,7 @@ def _limit_of_bad_sample(fault: NonfiniteFault, birth: Operation) -> float | Non
 
 
 def _for_operation(birth: Operation) -> list[Ladder]:
-    op = (birth.kernel.replace("reciprocal", "div") if birth.hand_written else birth.op).rstrip("_")
+    op = mechanisms.written_op(birth).rstrip("_")
     dtype = birth.result.dtype
     epsilons = _EPSILONS.get(dtype, _EPSILONS_OTHERWISE)
     far_below = -1e4 if dtype == "float16" else -1e9
@@ -173,7 +176,7 @@ def _for_operation(birth: Operation) -> list[Ladder]:
         return [(Clamp(place, *finite[value]),) for place, value in given if value in finite]
     if op in ("eigh", "eig", "svd") and birth.backward:
         return [tuple(map(SpreadDiagonal, _MARGINS))]
-    if op in ("exp", "expm1", "exp2", "cosh", "sinh"):
+    if op in ("exp", "expm1", "exp2", "cosh", "sinh", "poisson_nll_loss"):
         bounds = _LARGEST_EXPONENTS.get(dtype, _LARGEST_EXPONENTS_OTHERWISE)
         return [tuple(Clamp(0, -n if op.endswith("h") else None, n) for n in bounds)]
     if op in (*_WITHIN_ONE, "logit"):

@@ -6,6 +6,7 @@ import ast
 import linecache
 import re
 from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from firstfault.findings import Edit
@@ -176,6 +177,41 @@ def name_of(node: ast.AST) -> str | None:
     if isinstance(node, ast.BinOp | ast.AugAssign):
         return next((name for name, kind in _OPERATORS.items() if type(node.op) is kind), None)
     return node.attr if isinstance(node, ast.Attribute) else getattr(node, "id", None)
+
+
+def merged(edits: Sequence[Edit], path: str) -> tuple[Edit, ...]:
+    """Edits to one file, last first, so that each one's line numbers hold when its turn comes."""
+    result: list[Edit] = []
+    for edit in sorted(edits, key=lambda edit: -edit.line):
+        other = result[-1] if result else None
+        if other is None or edit.last_line < other.line:
+            result.append(edit)
+        elif {(e.line, e.last_line, e.action, len(e.lines)) for e in (edit, other)} == {
+            (edit.line, edit.line, "replace", 1)
+        }:
+            original = linecache.getline(path, edit.line).rstrip("\n")
+            result[-1] = replace(edit, lines=(_both(original, edit.lines[0], other.lines[0]),))
+        else:
+            raise Unpastable
+    return tuple(result)
+
+
+def _both(original: str, *versions: str) -> str:
+    """Each version differs from the original in one stretch."""
+    stretches = []
+    for version in versions:
+        start = _shared_start(original, version)
+        tail = _shared_start(original[start:][::-1], version[start:][::-1])
+        stretches.append((start, len(original) - tail, version[start : len(version) - tail]))
+    (start, end, text), (later_start, later_end, later_text) = sorted(stretches)
+    if end >= later_start:
+        raise Unpastable
+    return original[:start] + text + original[end:later_start] + later_text + original[later_end:]
+
+
+def _shared_start(one: str, other: str) -> int:
+    differing = (n for n, pair in enumerate(zip(one, other, strict=False)) if pair[0] != pair[1])
+    return next(differing, min(len(one), len(other)))
 
 
 def literal(number: float) -> str:

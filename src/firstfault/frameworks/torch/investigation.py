@@ -194,10 +194,9 @@ class Investigation:
         return replace(fault, obstacle=obstacles[0], last_seen_bad=self._earliest_bad(scene))
 
     def _trail(self, tracer: Tracer, damaged: list[Tensor], scene: Scene | None) -> Trail | None:
-        traced = [(origin, t) for t in damaged if (origin := tracer.taint.origin_of(t))]
-        if not traced:
+        if (first := tracer.taint.first_origin(damaged)) is None:
             return None
-        origin, tensor = min(traced, key=lambda pair: (pair[0].rank, pair[0].serial))
+        origin, tensor = first
         memory = tracer.taint.memory(tensor)
         trail = Trail(
             turned=origin.turned,

@@ -132,6 +132,10 @@ class Taint:
         ]
         return min(origins, key=_blame)
 
+    def first_origin(self, damaged: list[Tensor]) -> tuple[Origin, Tensor] | None:
+        traced = [(origin, tensor) for tensor in damaged if (origin := self.origin_of(tensor))]
+        return min(traced, key=lambda pair: _blame(pair[0]), default=None)
+
     def blame(self, tensor: Tensor, origin: Origin) -> None:
         if memory := self.memory(tensor):
             memory.origins = dict.fromkeys(values.kinds_in(tensor), origin)

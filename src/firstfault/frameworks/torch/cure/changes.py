@@ -42,6 +42,15 @@ def _found_at(address: int, kind: str) -> Address | None:
 
 
 @dataclass(frozen=True)
+class Several(Change):
+    changes: tuple[Change, ...]
+
+    def install(self, undo: ExitStack) -> None:
+        for change in self.changes:
+            change.install(undo)
+
+
+@dataclass(frozen=True)
 class OnModule(Change):
     remedy: Callable[..., Any]  # A function of the public API.
     module: Address

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,6 +21,7 @@ from firstfault.frameworks.torch.cure.changes import (
     ClipGradientNorm,
     Fill,
     OnModule,
+    Several,
     Treatment,
 )
 from firstfault.frameworks.torch.cure.rewriting import Key, Rewrite, Seen
@@ -28,7 +31,7 @@ from firstfault.frameworks.torch.places import Place
 from firstfault.frameworks.torch.provenance import Provenance
 from firstfault.observations import remedy as remedies
 from firstfault.observations.remedy import Remedy
-from firstfault.watch.source_file import SourceFile, Unpastable, literal, name_of
+from firstfault.watch.source_file import SourceFile, Unpastable, literal, merged, name_of
 
 _HALVES = (torch.float16, torch.bfloat16)
 _DIVISOR = "the divisor"
@@ -66,6 +69,21 @@ class Expression:
         )
         where = "" if edits else f" (reached from line {rewrite.span.line})"
         return Treatment(summary + (where if self.place.library is None else ""), rewrite, edits)
+
+
+def of_operations(remedy: Remedy, expressions: Sequence[Expression]) -> Treatment | None:
+    """The same remedy in each place."""
+    parts = [part for e in expressions if (part := of_operation(remedy, e))]
+    if len(parts) < max(2, len(expressions)):
+        return parts[0] if len(expressions) == len(parts) == 1 else None
+    edits: tuple[Edit, ...] = ()
+    files = {expression.probe.span.file for expression in expressions}
+    if len(files) == 1 and all(part.edits for part in parts):
+        with suppress(Unpastable):
+            edits = merged([edit for part in parts for edit in part.edits], files.pop())
+    lines = " and ".join(dict.fromkeys(str(e.probe.span.line) for e in expressions))
+    summary = f"{parts[0].summary}, in {len(parts)} places (line {lines})"
+    return Treatment(summary, Several(tuple(part.change for part in parts)), edits)
 
 
 def of_operation(remedy: Remedy, expression: Expression) -> Treatment | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -26,10 +26,13 @@ from firstfault.observations.nonfinite import NonfiniteFault
 from firstfault.observations.remedy import Remedy
 from firstfault.rules import proof
 from firstfault.rules import remedies as plans
+from firstfault.rules.mechanisms import written_op
 from firstfault.watch.process import raised_by_signal_handler
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
+
+_MOST_PLACES = 4
 
 
 @dataclass(frozen=True)
@@ -71,8 +74,11 @@ def prove_nonfinite(
         if proof.best(trials.done) is None and (plan := plans.for_step(fault)).ladders:
             speller = _Speller(watcher, traced, names)
             bench = StepBench(scene, update.ledger if update else None, clock)
-            if bench.fails_as_it_is(speller.expression, speller.look_at):
+            while bench.fails_as_it_is(speller.expressions, speller.look_at):
                 bench.run(trials, plan, speller.treatment)
+                if trials.cure or not speller.finds_another_place(trials, clock):
+                    break
+                trials.forget_rewrites()
     return proof.with_trials(finding, plan, trials.done), trials.cure
 
 
@@ -84,7 +90,9 @@ def prove_index(
         expression = Expression.at(place, place.op, names)
         speller = IndexRemedies(bad, expression, names, watcher.parameters)
         bench = StepBench(scene, None, Clock())
-        if plan.ladders and bench.fails_as_it_is(expression, speller.look_at):
+        if plan.ladders and bench.fails_as_it_is(
+            [expression] if expression else [], speller.look_at
+        ):
             bench.run(trials, plan, speller.treatment)
     return proof.with_trials(finding, plan, trials.done)
 
@@ -96,11 +104,30 @@ class _Speller:
         self._names = names
         self._entries: list[samples.Entry] = []
         self._reaches_loss = bool(traced.scene.losses)
-        place, birth = traced.origin.place, traced.origin.birth
-        self.expression: Expression | None = None
-        if place and birth:
-            op = birth.kernel.replace("reciprocal", "div") if birth.hand_written else birth.op
-            self.expression = Expression.at(place, op, names)
+        first = self._birthplace(traced.origin)
+        self.expressions = [first] if first else []
+
+    def _birthplace(self, origin: Origin) -> Expression | None:
+        place, birth = origin.place, origin.birth
+        return Expression.at(place, written_op(birth), self._names) if place and birth else None
+
+    def finds_another_place(self, trials: Trials, clock: Clock) -> bool:
+        """As in `log(p)` and `log(1 - p)`: with one guarded, the same operation fails elsewhere."""
+        if not trials.rewrites() or len(self.expressions) >= _MOST_PLACES:
+            return False
+        scene = self._traced.scene
+        clock.before_replay()
+        with ExitStack() as undo:
+            trials.rewrites()[-1].install(undo)
+            with scene.played(self._names) as (replay, sandbox):
+                found = replay.tracer.taint.first_origin(scene.damaged(replay, sandbox))
+        other = self._birthplace(found[0]) if found else None
+        if other is None or other.op != self.expressions[0].op:
+            return False
+        if any(other.probe.span == known.probe.span for known in self.expressions):
+            return False
+        self.expressions.append(other)
+        return True
 
     def look_at(self, replay: Replay) -> None:
         self._entries = samples.entries_of(replay)
@@ -122,4 +149,4 @@ class _Speller:
             case remedies.Initialise(bound) if origin.found:
                 named = names.tensor(origin.found.tensor)
                 return numeric.initialisation(named, bound, self._provenance)
-        return numeric.of_operation(remedy, self.expression) if self.expression else None
+        return numeric.of_operations(remedy, self.expressions)

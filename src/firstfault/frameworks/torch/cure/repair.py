@@ -9,7 +9,7 @@ from torch import Tensor
 
 from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch import scene as scenes
-from firstfault.frameworks.torch.cure.changes import OptimizerOption
+from firstfault.frameworks.torch.cure.changes import OptimizerOption, Several
 from firstfault.frameworks.torch.cure.rewriting import Rewrite
 from firstfault.frameworks.torch.cure.trials import read
 from firstfault.frameworks.torch.investigation import Diagnosis
@@ -25,7 +25,7 @@ def repair(recorder: Recorder, update: Update, diagnosis: Diagnosis) -> bool:
     assert cure
     if cure.lasts:
         cure.change.install(ExitStack())  # Never closed.
-    if isinstance(cure.change, Rewrite):
+    if isinstance(cure.change, Rewrite | Several):
         recorder.lowest_place = private.place_under_users_modes() + 1
     if isinstance(cure.change, OptimizerOption):
         return True

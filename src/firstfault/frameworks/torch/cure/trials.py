@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
 import torch
@@ -13,8 +13,9 @@ from torch import Tensor
 
 from firstfault.frameworks.torch import scene as scenes
 from firstfault.frameworks.torch import values
-from firstfault.frameworks.torch.cure.changes import KeepRows, Treatment
+from firstfault.frameworks.torch.cure.changes import KeepRows, Several, Treatment
 from firstfault.frameworks.torch.cure.numeric import Expression
+from firstfault.frameworks.torch.cure.rewriting import Rewrite
 from firstfault.frameworks.torch.ledger import Ledger
 from firstfault.frameworks.torch.replay import Change, Replay
 from firstfault.frameworks.torch.sandbox import Sandbox
@@ -57,6 +58,16 @@ class Trials:
                     break
                 weaker = trial
 
+    def rewrites(self) -> list[Change]:
+        changes = (treatment.change for treatment in self.treatments.values())
+        return [change for change in changes if isinstance(change, Rewrite | Several)]
+
+    def forget_rewrites(self) -> None:
+        """They are about to be tried again, in more places."""
+        stale = set(map(id, self.rewrites()))
+        self.treatments = {r: t for r, t in self.treatments.items() if id(t.change) not in stale}
+        self.done = [trial for trial in self.done if trial.remedy in self.treatments]
+
     @property
     def cure(self) -> Treatment | None:
         chosen = proof.best(self.done)
@@ -73,11 +84,11 @@ class StepBench:
         self._baseline: list[list[Tensor]] | None = None
 
     def fails_as_it_is(
-        self, expression: Expression | None, look_at: Callable[[Replay], None]
+        self, expressions: Sequence[Expression], look_at: Callable[[Replay], None]
     ) -> bool:
         """The control. Without it, a clean replay would prove nothing."""
         self._clock.before_replay()
-        with self._scene.played(None, expression.probe if expression else Change()) as (
+        with self._scene.played(None, Several(tuple(e.probe for e in expressions))) as (
             replay,
             sandbox,
         ):
