@@ -78,7 +78,7 @@ def for_step(fault: NonfiniteFault) -> Plan:
     too_late = [_NORM_CLIPPING] if has_gradients and birth.backward else []
     if trail.growth and trail.growth.repeated and birth.backward and mechanisms.is_overflow(birth):
         return Plan((*too_late, tuple(map(ClipError, _THRESHOLDS))))
-    ladders = [*_for_operation(birth), *_wider(birth)]
+    ladders = [*for_operation(birth), *_wider(birth)]
     return Plan((*too_late, *ladders) if ladders else (), _treats_symptom(birth))
 
 
@@ -150,7 +150,7 @@ def _limit_of_bad_sample(fault: NonfiniteFault, birth: Operation) -> float | Non
     return None
 
 
-def _for_operation(birth: Operation) -> list[Ladder]:
+def for_operation(birth: Operation) -> list[Ladder]:
     op = mechanisms.written_op(birth).rstrip("_")
     dtype = birth.result.dtype
     epsilons = _EPSILONS.get(dtype, _EPSILONS_OTHERWISE)

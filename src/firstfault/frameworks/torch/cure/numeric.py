@@ -82,7 +82,8 @@ def of_operations(remedy: Remedy, expressions: Sequence[Expression]) -> Treatmen
         with suppress(Unpastable):
             edits = merged([edit for part in parts for edit in part.edits], files.pop())
     lines = " and ".join(dict.fromkeys(str(e.probe.span.line) for e in expressions))
-    summary = f"{parts[0].summary}, in {len(parts)} places (line {lines})"
+    deeds = " and ".join(dict.fromkeys(part.summary for part in parts))
+    summary = f"{deeds}, in {len(parts)} places (line {lines})"
     return Treatment(summary, Several(tuple(part.change for part in parts)), edits)
 
 

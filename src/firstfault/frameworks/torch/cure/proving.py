@@ -112,7 +112,7 @@ class _Speller:
         return Expression.at(place, written_op(birth), self._names) if place and birth else None
 
     def finds_another_place(self, trials: Trials, clock: Clock) -> bool:
-        """As in `log(p)` and `log(1 - p)`: with one guarded, the same operation fails elsewhere."""
+        """As in `log(p)` and `log(1 - p)`: with one guarded, another needs the same guard."""
         if not trials.rewrites() or len(self.expressions) >= _MOST_PLACES:
             return False
         scene = self._traced.scene
@@ -122,7 +122,9 @@ class _Speller:
             with scene.played(self._names) as (replay, sandbox):
                 found = replay.tracer.taint.first_origin(scene.damaged(replay, sandbox))
         other = self._birthplace(found[0]) if found else None
-        if other is None or other.op != self.expressions[0].op:
+        births = [found[0].birth if found else None, self._traced.origin.birth]
+        ladders = [plans.for_operation(birth) for birth in births if birth]
+        if other is None or len(ladders) < 2 or ladders[0] != ladders[1]:
             return False
         if any(other.probe.span == known.probe.span for known in self.expressions):
             return False
