@@ -102,6 +102,16 @@ def test_long_run_is_thinned_but_keeps_its_spike_and_its_fault(tmp_path):
     assert [bucket.bad_step for bucket in curve.buckets if bucket.bad_step] == [44_444]
 
 
+def test_cell_that_is_no_number_is_named(tmp_path):
+    folder = shutil.copytree(STORED, tmp_path / "run")
+    (folder / "metrics.csv").write_text(HEADER + "0,0,#DIV/0!,1,1,2,0.1,0\n")
+
+    run = firstfault(tmp_path, "report", folder, "--format", "html")
+
+    assert (run.status, run.stdout) == (2, "")
+    assert "metrics.csv, line 2" in run.stderr and "#DIV/0!" in run.stderr
+
+
 @given(st.lists(st.floats(allow_nan=False, allow_infinity=False), min_size=1, max_size=6))
 def test_any_finite_values_are_drawn_inside_the_frame(values):
     drawn = chart.chart("t", "step", {"loss": list(enumerate(values))}, {0: "fault"})

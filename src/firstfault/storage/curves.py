@@ -65,9 +65,11 @@ def read_curves(folder: Path) -> list[Curve]:
             if rows.fieldnames and not {"step", *COLUMNS} <= set(rows.fieldnames):
                 raise UsageError(f"{file} lacks the columns that firstfault writes; move it away")
             for row in rows:
-                name, bucket = row.get("optimizer", "0"), _bucket(row)
-                if bucket and name and (name in curves or len(curves) < _MOST_CURVES):
-                    curves.setdefault(name, Curve(name)).add(bucket)
+                name, is_whole = row.get("optimizer") or "0", None not in (*row, *row.values())
+                if is_whole and row["step"] and (name in curves or len(curves) < _MOST_CURVES):
+                    curves.setdefault(name, Curve(name)).add(_bucket(row))
+    except (ValueError, OverflowError) as error:
+        raise UsageError(f"{file}, line {rows.line_num}: {error}") from None
     except (OSError, csv.Error) as error:
         raise UsageError(f"cannot read {file}: {getattr(error, 'strerror', error)}") from None
     return list(curves.values())
@@ -79,12 +81,8 @@ def _rounded(text: str) -> float:
     return float(f"{number:.4g}") if abs(number) < 1e308 else number
 
 
-def _bucket(row: Mapping[str, str]) -> Bucket | None:
-    try:
-        step = int(row["step"])
-        numbers = {column: _rounded(row[column]) for column in COLUMNS if row[column] != ""}
-    except (ValueError, TypeError):
-        return None
+def _bucket(row: Mapping[str, str]) -> Bucket:
+    step = int(float(row["step"]))
+    numbers = {column: _rounded(row[column]) for column in COLUMNS if row[column]}
     finite = {column: (n, n) for column, n in numbers.items() if math.isfinite(n)}
-    bucket = Bucket(step, step, finite, step if len(finite) < len(numbers) else None)
-    return bucket if 0 <= step < 2**63 else None
+    return Bucket(step, step, finite, step if len(finite) < len(numbers) else None)

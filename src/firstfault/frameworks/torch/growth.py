@@ -32,14 +32,18 @@ class Link(NamedTuple):
     depth: int
 
 
+class Amplifier(NamedTuple):
+    place: Place
+    is_cell: bool  # Its module is called once in each round; otherwise the loop is inside that.
+
+
 def growth_before(
     birth: Operation,
     last: Link | None,
     names: Names,
     calls_of: Callable[[nn.Module], int],
     provenance: Provenance,
-) -> tuple[Growth, Place] | None:
-    """The climb, and the place that amplifies most."""
+) -> tuple[Growth, Amplifier] | None:
     chain: list[Link] = []
     while last is not None:
         if last.peak > 0:
@@ -65,7 +69,8 @@ def growth_before(
     module = visits[0].place.module
     repeated = len(visits) >= _FEWEST_REPEATS
     calls = len(visits)
-    if repeated and module is not None and len({link.place.call for link in visits}) == len(visits):
+    is_cell = repeated and len({link.place.call for link in visits}) == len(visits)
+    if is_cell and module is not None:
         stages, calls = [(str(link.place.call), link.peak) for link in visits], calls_of(module)
     elif repeated:
         order = range(calls, 0, -1) if birth.backward else range(1, calls + 1)
@@ -90,7 +95,7 @@ def growth_before(
         weight_std=weight.tensor.detach().float().std().item() if weight else None,
         weight_set_at=written.location if written else None,
     )
-    return growth, visits[0].place
+    return growth, Amplifier(visits[0].place, is_cell)
 
 
 def _identity(link: Link) -> object:

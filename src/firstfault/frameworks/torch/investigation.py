@@ -213,9 +213,7 @@ class Investigation:
         growth, amplifier = growth_before(
             origin.birth, origin.chain, self.names, tracer.calls_of, self._watcher.parameters
         ) or (None, None)
-        if scene and amplifier:
-            repeats = amplifier.module is not None and tracer.calls_of(amplifier.module) > 1
-            self._traced = Traced(scene, origin, amplifier, repeats)
+        self._traced = Traced(scene, origin, amplifier) if scene else None
         return replace(trail, birth=origin.birth, growth=growth)
 
     def _from_outside(self, trail: Trail, origin: Origin, tracer: Tracer) -> Trail | None:

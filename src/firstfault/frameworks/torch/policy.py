@@ -166,6 +166,9 @@ class Policy:
         reason_to_stop: str | None,
     ) -> None:
         watcher, finding = self._watcher, diagnosis.finding if diagnosis else None
+        follows_fault = update.step - 1 in update.ledger.faults
+        if finding and finding.reproduced is False and follows_fault and self._first:
+            finding = None  # Most likely the last one's NaN, carried on in a hidden state.
         if update.backup:
             update.backup.restore()
         restore_buffers(recorder.clean_buffers)
@@ -225,14 +228,15 @@ class Policy:
             aftermath = f"Stopped inside the update{place}, before it wrote the bad value."
         else:
             aftermath = f"Stopped after the update{place}; the weights are already spoiled."
+        if finding and finding.id in self._first:
+            watcher.verdicts.recurred(finding.id)
+        finding = finding or next(reversed(self._first.values()), None)
         is_revised = bool(finding and finding.id in self._first)
         if finding:
             finding = self._first.pop(finding.id, finding)
             if not self._has_saved and (update.backup or not has_moved):
                 self._has_saved = True
                 finding = replace(finding, saved=watcher.saver.save_last_clean())
-        if finding and is_revised:
-            watcher.verdicts.recurred(finding.id)
         if reason:
             aftermath = f"{reason} At step {update.step}: s{aftermath[1:]}"
         watcher.verdicts.stop(finding, aftermath, revised=is_revised)

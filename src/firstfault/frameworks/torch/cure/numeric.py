@@ -26,6 +26,7 @@ from firstfault.frameworks.torch.cure.changes import (
 )
 from firstfault.frameworks.torch.cure.rewriting import Key, Rewrite, Seen
 from firstfault.frameworks.torch.functions import Kind, classify
+from firstfault.frameworks.torch.growth import Amplifier
 from firstfault.frameworks.torch.names import Named, Names
 from firstfault.frameworks.torch.places import Place
 from firstfault.frameworks.torch.provenance import Provenance
@@ -215,10 +216,8 @@ def norm_clipping(limit: float) -> Treatment:
     return Treatment(f"clip the gradient norm to {limit:g}", ClipGradientNorm(limit), lasts=False)
 
 
-def error_clipping(
-    place: Place, is_repeated: bool, threshold: float, names: Names
-) -> Treatment | None:
-    """`place` amplifies the gradient; `is_repeated` says that its module is called each round."""
+def error_clipping(amplifier: Amplifier, threshold: float, names: Names) -> Treatment | None:
+    place = amplifier.place
     module, bound = place.module, f"to ±{threshold:g} (error clipping)"
     try:
         source, statement, variables = _assignment(place)
@@ -232,7 +231,7 @@ def error_clipping(
             f"    {name}.register_hook(lambda grad: grad.clamp(-{threshold:g}, {threshold:g}))",
         )
     ]
-    if module is not None and (is_repeated or isinstance(module, nn.RNNBase)):
+    if module is not None and (amplifier.is_cell or isinstance(module, nn.RNNBase)):
         edits = _by_api(module, names, f"clip_error({{}}, {threshold:g})")
         if source and statement and pasting.calls_module(statement.value, module, names):
             edits = (source.adding("after", statement, hooks),)

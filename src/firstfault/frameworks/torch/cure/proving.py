@@ -14,6 +14,7 @@ from firstfault.frameworks.torch.cure.indices import IndexRemedies
 from firstfault.frameworks.torch.cure.numeric import Expression
 from firstfault.frameworks.torch.cure.rehearsal import rehearse
 from firstfault.frameworks.torch.cure.trials import BUDGET_S, Clock, OutOfTime, StepBench, Trials
+from firstfault.frameworks.torch.growth import Amplifier
 from firstfault.frameworks.torch.ledger import Update
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.places import Place
@@ -41,8 +42,7 @@ class Traced:
 
     scene: Scene
     origin: Origin
-    amplifier: Place | None = None
-    amplifier_repeats: bool = False
+    amplifier: Amplifier | None = None
 
 
 @contextmanager
@@ -141,9 +141,7 @@ class _Speller:
             case remedies.ClipNorm(limit):
                 return numeric.norm_clipping(limit)
             case remedies.ClipError(threshold) if traced.amplifier:
-                return numeric.error_clipping(
-                    traced.amplifier, traced.amplifier_repeats, threshold, names
-                )
+                return numeric.error_clipping(traced.amplifier, threshold, names)
             case remedies.WidenModule(levels) if origin.place:
                 return numeric.wider_module(origin.place.module, levels, names)
             case remedies.DropSamples(limit):
