@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from firstfault import __version__
-from firstfault.cli import explain, report, run
+from firstfault.cli import doctor, explain, report, run
 from firstfault.errors import UsageError
 from firstfault.render.terminal import Terminal
 
@@ -27,7 +27,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"firstfault {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
-    for command in (run, report, explain):
+    for command in (run, doctor, report, explain):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(
             name, help=command.__doc__, description=command.__doc__, allow_abbrev=False
