@@ -5,9 +5,12 @@ from typing import NamedTuple
 import pytest
 from harness import PROGRAMS, STOPPED, text_of, watch
 
-from firstfault.findings.catalogue import RULES
+from firstfault.findings.catalogue import RULES, Needs
 
-RULE_OF_FOLDER = {rule.partition("/")[2]: rule for rule in RULES}
+# doctor's rules have their subjects in tests/doctor.
+RULE_OF_FOLDER = {
+    r.id.partition("/")[2]: r.id for r in RULES.values() if r.needs is not Needs.DOCTOR
+}
 SIGFPE, SIGBUS, SIGKILL = -8, -7, -9
 
 

@@ -1,25 +1,99 @@
-"""Explain a rule or a family of rules; with no argument, list them."""
+"""Explain a rule, or a native error or log; with no argument, list the rules."""
 
 from __future__ import annotations
 
 import argparse
+import json
+import os
+import re
+import select
+import sys
+from contextlib import suppress
 
+from firstfault.cli.doctor import TIME_LIMIT_S
+from firstfault.errors import UsageError
 from firstfault.findings.catalogue import RULES, named
 from firstfault.render import rules
 from firstfault.render.terminal import Terminal
 
+_WAIT_FOR_LOG_S = 2
+_KEPT_BYTES = 16 * 2**20  # Of a log's start, and of its end.
+_CHUNK = 2**20
+_UNKNOWN = (
+    "no MKL, oneDNN, CUDA, cuBLAS, cuDNN or NCCL error and no message of the loader was found in "
+    "that text; `firstfault doctor` examines this machine without one"
+)
+
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("rule", nargs="?", metavar="RULE", help="such as nonfinite/backward")
-    parser.add_argument("--markdown", action="store_true", help="print it as Markdown")
+    parser.add_argument(
+        "words",
+        nargs="*",
+        metavar="RULE|TEXT",
+        help="such as nonfinite/backward or 'MKL error -1140'; `-` reads a log from stdin",
+    )
+    parser.add_argument("--markdown", action="store_true", help="print a rule as Markdown")
 
 
 def execute(options: argparse.Namespace) -> int:
-    asked = (options.rule or "").strip().lower()
-    chosen = named(options.rule) if asked else list(RULES.values())
+    text = " ".join(options.words).strip()
+    asked = text.lower()
+    is_rule = any(asked in (rule.id, rule.family) for rule in RULES.values())
+    if not is_rule and not options.markdown:
+        log = _read_log() if text == "-" or (not options.words and _has_input()) else text
+        if log and _explain_error(log):
+            return 0
+        if text == "-" or (log.strip() and not re.fullmatch(r"[A-Za-z][\w/-]*", text)):
+            hint = f"; to read the file, use `firstfault explain - < {text}`"
+            raise UsageError(_UNKNOWN + (hint if os.path.isfile(text) else ""))
+    chosen = named(text) if asked else list(RULES.values())
     if options.markdown:
         text = rules.markdown(chosen)
     else:
         text = rules.explanation(chosen[0]) if asked in RULES else rules.listing(chosen)
     Terminal(stderr=False).write(text)
     return 0
+
+
+def _explain_error(text: str) -> bool:
+    # Only now, so that the other commands start no slower.
+    from firstfault.doctor import causes, symptoms
+    from firstfault.launch import checkup
+    from firstfault.render.doctor import decoded
+
+    known = symptoms.recognise(text)
+    if not known:
+        return False
+    terminal, examiner = Terminal(stderr=False), checkup.examiner_here(TIME_LIMIT_S)
+    shown: set[str] = set()
+    with checkup.scratch_folder() as scratch:
+        for number, symptom in enumerate(known):
+            diagnosis = causes.diagnose(symptom, causes.Scene(), examiner, scratch)
+            fresh = [finding for finding in diagnosis.findings if finding.id not in shown]
+            here = diagnosis.checked
+            if diagnosis.findings:
+                here = f"This machine has a cause for it, shown {'below' if fresh else 'above'}."
+            terminal.write(("\n" if number else "") + decoded(symptom, here))
+            for finding in fresh:
+                shown.add(finding.id)
+                terminal.show_finding(finding)
+    return True
+
+
+def _has_input() -> bool:
+    """A script may leave stdin open and silent, and still expect the list of rules."""
+    with suppress(OSError, ValueError, AttributeError):
+        if not sys.stdin.isatty():
+            return bool(select.select([sys.stdin], [], [], _WAIT_FOR_LOG_S)[0])
+    return False
+
+
+def _read_log() -> str:
+    try:
+        head, tail = sys.stdin.buffer.read(_KEPT_BYTES), bytearray()
+        while len(head) == _KEPT_BYTES and (chunk := sys.stdin.buffer.read(_CHUNK)):
+            tail += chunk
+            del tail[: max(0, len(tail) - _KEPT_BYTES) // 4 * 4]
+    except (OSError, AttributeError):  # It is closed, or not for reading.
+        return ""
+    return (head + tail).decode(json.detect_encoding(head), "replace")

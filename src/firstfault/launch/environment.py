@@ -19,6 +19,13 @@ ALLOWED_VARIABLES = (
     *("PYTHONHASHSEED", "TOKENIZERS_PARALLELISM", "ACCELERATE_MIXED_PRECISION"),
     *("WORLD_SIZE", "RANK", "LOCAL_RANK"),
 )
+# These steer native libraries, and go into doctor's report.
+NATIVE_VARIABLES = (
+    *("LD_LIBRARY_PATH", "LD_PRELOAD", "GLIBC_TUNABLES", "KMP_DUPLICATE_LIB_OK"),
+    *("MKL_ENABLE_INSTRUCTIONS", "MKL_THREADING_LAYER", "MKL_INTERFACE_LAYER", "MKL_CBWR"),
+    *("ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "NPY_DISABLE_CPU_FEATURES"),
+    *("NVIDIA_VISIBLE_DEVICES", "CUDA_MODULE_LOADING"),
+)
 
 
 def describe(command: Sequence[str], collector: Collector) -> dict[str, Any]:

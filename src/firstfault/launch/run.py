@@ -22,7 +22,7 @@ from firstfault.launch.collector import Collector
 from firstfault.launch.redaction import redact
 from firstfault.launch.silencing import Silencer
 from firstfault.rules.crash import judge_allocation, judge_death
-from firstfault.watch import sites
+from firstfault.watch import scene, sites
 from firstfault.watch.settings import STOPPED_STATUS, Settings
 
 _POLL_S = 0.25
@@ -90,10 +90,16 @@ def run(
         )
         collector = Collector(Path(folder), show, on_message)
         ending = _supervise(command, settings, collector)
+        scenes = [path.read_bytes() for path in sorted(Path(folder).glob(f"*{scene.SUFFIX}"))]
     crashes = [
         *map(judge_death, deaths.deaths(collector, ending)),
         *map(judge_allocation, deaths.failed_allocations(collector)),
     ]
+    if scenes:
+        from firstfault.launch.scenes import diagnose  # Only a run that failed pays for doctor.
+
+        is_explained = any(f.severity is Severity.ERROR for f in [*collector.findings, *crashes])
+        crashes += diagnose(scenes, failed=ending.returncode != 0, is_explained=is_explained)
     crashes = list({finding.id: finding for finding in crashes}.values())
     for finding in crashes:
         show(finding)
@@ -227,4 +233,5 @@ def _checks(collector: Collector, findings: Sequence[Finding], silencer: Silence
             reason = reason or rule.unseen
         return Check(rule.id, "skipped" if reason else "passed", reason)
 
-    return [check(rule) for rule in RULES.values()]
+    # doctor's rules are not checked on every run; one is listed where it explained a failure.
+    return [check(r) for r in RULES.values() if r.needs is not Needs.DOCTOR or r.id in failed]

@@ -5,9 +5,14 @@ from __future__ import annotations
 import os
 import re
 import struct
+from typing import TYPE_CHECKING
 
+from firstfault.native.cpuid_code import SNAPSHOT_BYTES
 from firstfault.native.signal_recorder import CONTEXT_BYTES, SIGINFO_BYTES
 from firstfault.observations.crash import NativeFault, Region
+
+if TYPE_CHECKING:
+    from firstfault.observations.cpu import Cpu, Instruction
 
 _REGISTERS_AT = SIGINFO_BYTES + 40
 _RSP, _RIP, _ERROR_CODE, _TRAP = 15, 16, 19, 20
@@ -27,7 +32,8 @@ def decode(details: bytes, frames: bytes) -> NativeFault | None:
         return None
     _, _, code, address = struct.unpack_from("iiiQ", details)
     registers = struct.unpack_from("23Q", details, _REGISTERS_AT)
-    maps = details[SIGINFO_BYTES + CONTEXT_BYTES :].decode(errors="replace")
+    raw_maps, _, after_sigill = details[SIGINFO_BYTES + CONTEXT_BYTES :].partition(b"\0")
+    maps = raw_maps.decode(errors="replace")
     regions = [Region(int(m[1], 16), int(m[2], 16), m[3], m[4]) for m in _MAPPING.finditer(maps)]
 
     def region_at(place: int) -> Region | None:
@@ -43,6 +49,7 @@ def decode(details: bytes, frames: bytes) -> NativeFault | None:
     names = filter(None, map(library_at, callers))
     sent = code <= 0
     has_address = not sent and code != _SI_KERNEL
+    cpu, instruction = _illegal(after_sigill) if after_sigill and not sent else (None, None)
     return NativeFault(
         code=code,
         sender=address & 0xFFFFFFFF if sent else None,  # si_pid shares its place with si_addr.
@@ -56,4 +63,13 @@ def decode(details: bytes, frames: bytes) -> NativeFault | None:
         near_stack_pointer=has_address and abs(address - registers[_RSP]) < _STACK_REACH,
         library=library_at(registers[_RIP]),
         calling_library=next((name for name in names if not _C_RUNTIME.match(name)), None),
+        cpu=cpu,
+        instruction=instruction,
     )
+
+
+def _illegal(record: bytes) -> tuple[Cpu | None, Instruction | None]:
+    from firstfault.native import cpuid, instructions  # Few runs ever need them.
+
+    cpu = cpuid.decode(record[:SNAPSHOT_BYTES])
+    return cpu, instructions.decode(record[SNAPSHOT_BYTES:], cpu)

@@ -13,11 +13,15 @@ import sys
 from _signal import SIGABRT, SIGFPE, SIGILL, SIGSEGV  # type: ignore[import-not-found,unused-ignore]
 from typing import Any
 
+from firstfault.native import cpuid_code
+
 SIGNALS = (SIGILL, SIGABRT, 7, SIGFPE, SIGSEGV)  # 7 is SIGBUS, which Windows does not name.
 
 # The details file holds a siginfo_t, the start of a ucontext_t, and then /proc/self/maps.
+# After SIGILL there follow a zero byte, what CPUID said, and the bytes of the instruction.
 SIGINFO_BYTES, CONTEXT_BYTES = 128, 256
 FRAMES_SUFFIX = "-frames"
+_FAULT_ADDRESS_AT, _LONGEST_INSTRUCTION = 16, 15
 _MOST_FRAMES = 64
 _PAGE = 4096
 _MOST_MAP_PAGES = 256
@@ -114,7 +118,7 @@ class SignalRecorder:
         maps_path = self._cell(self._memory(b"/proc/self/maps\0"))
         copy_page = self._call("read", maps, self._page, self._cell(_PAGE), into=count)
         copy_page += self._call("write", output, self._page, count)
-        table = self._memory(16 + 40 * (2 * _MOST_MAP_PAGES + 8))
+        table = self._memory(16 + 40 * (2 * _MOST_MAP_PAGES + 12))
         siginfo, context = table, table + 8
         return self._handler(
             table,
@@ -123,7 +127,22 @@ class SignalRecorder:
             + self._call("write", output, context, self._cell(CONTEXT_BYTES))
             + self._call("open", maps_path, self._cell(os.O_RDONLY), into=maps)
             + copy_page * _MOST_MAP_PAGES
+            + (self._instruction(output, siginfo) if number == SIGILL else b"")
             + self._pass_on(number, self._before_details[number]),
+        )
+
+    def _instruction(self, output: int, siginfo: int) -> bytes:
+        """Only this process can ask its CPU: under an emulator, the launcher has another."""
+        snapshot = self._cell(self._code_address + self._code.tell())
+        self._code.write(cpuid_code.CODE)
+        size = 1 + cpuid_code.SNAPSHOT_BYTES
+        answer, info = self._memory(size), self._memory(SIGINFO_BYTES)
+        address = info + _FAULT_ADDRESS_AT
+        return (
+            struct.pack("5Q", snapshot, *[self._cell(answer + 1)] * 3, self._memory(8))
+            + self._call("write", output, self._cell(answer), self._cell(size))
+            + self._call("memcpy", self._cell(info), siginfo, self._cell(SIGINFO_BYTES))
+            + self._call("write", output, address, self._cell(_LONGEST_INSTRUCTION))
         )
 
     def _backtrace_handler(self, number: int) -> int:

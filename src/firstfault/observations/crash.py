@@ -1,8 +1,14 @@
 """The death of a process."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 from firstfault.findings import Location
+
+if TYPE_CHECKING:
+    from firstfault.observations.cpu import Cpu, Instruction
 
 
 @dataclass(frozen=True)
@@ -35,6 +41,8 @@ class NativeFault:
     near_stack_pointer: bool
     library: str | None  # Where the failing instruction is.
     calling_library: str | None  # The nearest caller outside the C runtime.
+    cpu: Cpu | None = None  # After SIGILL, as the process saw it.
+    instruction: Instruction | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

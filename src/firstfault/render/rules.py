@@ -34,7 +34,8 @@ def markdown(rules: Sequence[Rule]) -> str:
     for rule in rules:
         parts += [f"## {rule.id}", _fill(rule.details)]
         if rule.faulty:
-            parts.append(f"```python\n# Faulty\n{rule.faulty}\n\n# Fixed\n{rule.fixed}\n```")
+            examples = f"# Faulty\n{rule.faulty}\n\n# Fixed\n{rule.fixed}"
+            parts.append(f"```{rule.language}\n{examples}\n```")
         parts.append(_fill(f"**Limits.** {rule.limits}"))
     return "\n\n".join(parts)
 

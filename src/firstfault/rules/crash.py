@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Sequence
+from dataclasses import asdict
 from typing import Any
 
 from firstfault.findings import Finding, Fix, Severity
@@ -37,6 +38,8 @@ def judge_death(death: Death) -> Finding:
         rule, title, cause, fix = _killed(death, who)
     else:
         rule, title = "crash/signal", f"{who} died of {death.signal} ({_NAMES[death.signal]})"
+        if native and native.instruction:
+            library = native.library  # The instruction's own, not its caller.
         title += f" in {library}" if library else ""
         cause, fix = _signal(death, native)
     if death.location and not death.exact:
@@ -57,6 +60,9 @@ def judge_death(death: Death) -> Finding:
             "worker": death.worker,
             "library": library,
             "address": hex(native.address) if native and native.address is not None else None,
+            **(
+                {"instruction": asdict(native.instruction)} if native and native.instruction else {}
+            ),
             **(_memory_table(death.memory, on_device=False) if death.signal == "SIGKILL" else {}),
         },
     )
@@ -154,6 +160,10 @@ def _signal(death: Death, native: NativeFault | None) -> tuple[str, str]:
             "The process sent this signal to itself; no instruction faulted.",
             "Look at what this line calls.",
         )
+    if signal == "SIGILL" and native and native.instruction:
+        from firstfault.rules.cpu import illegal_instruction  # Few runs ever need it.
+
+        return illegal_instruction(native.instruction, native.library, native.cpu)
     if signal == "SIGILL":
         return (
             "The CPU met an instruction that it does not have. Most likely the library was built "

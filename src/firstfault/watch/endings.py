@@ -13,6 +13,7 @@ from typing import Any, NoReturn
 from firstfault.watch import pulse, sites
 from firstfault.watch.imports import when_imported
 from firstfault.watch.process import Process
+from firstfault.watch.scene import Scenes
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc")
 _WORKER_KILLED = re.compile(r"\(pid (\d+)\) is killed by signal: Killed")
@@ -27,6 +28,7 @@ class Endings:
         self._children: list[Any] = []  # Those that ran when an exception went uncaught.
         self._killed_on_purpose: set[int] = set()
         self._ended = False
+        self._scenes = Scenes(process)
         process.on_fork.append(self._reset)
 
     def install(self) -> None:
@@ -41,7 +43,7 @@ class Endings:
         @functools.wraps(leave)
         def exit(status: Any = None, /) -> NoReturn:
             if status not in (None, 0):
-                self._failing_exit(sys.exc_info()[1])
+                self._failing_exit(status, sys.exc_info()[1])
             leave(status)
 
         sys.excepthook, sys.exit = excepthook, exit
@@ -113,8 +115,12 @@ class Endings:
 
         base._bootstrap, base.kill = _bootstrap, kill_on_purpose
 
-    def _failing_exit(self, handled: BaseException | None) -> None:
+    def _failing_exit(self, status: object, handled: BaseException | None) -> None:
         self._process.failed = True
+        if isinstance(status, str) and handled is None and not self._process.scratch:
+            with self._process.shield:
+                place = sites.location_of(sites.user_site(sys._getframe()))
+                self._scenes.of_failure([status], places=[place] if place else [])
         if isinstance(handled, Exception):
             self._examine(handled)  # Caught only to be printed, as Hydra and Click do.
         elif self._process.attached and not self._process.scratch:
@@ -135,10 +141,21 @@ class Endings:
         is_examinable = isinstance(error, Exception) and not any(
             map(is_out_of_memory, causes(error))
         )
+        if is_examinable:
+            with process.shield:
+                self._take_down_scene(error)
         if process.attached and is_examinable:
             for callback in process.on_exception:
                 with process.shield:
                     callback(error)
+
+    def _take_down_scene(self, error: BaseException) -> None:
+        chain = causes(error)[::-1]
+        self._scenes.of_failure(
+            [f"{type(cause).__name__}: {message_of(cause)}" for cause in chain],
+            [cause.path for cause in chain if isinstance(cause, ImportError)],
+            sites.user_locations(error.__traceback__)[:3],
+        )
 
     def _describe(self, error: BaseException) -> None:
         send = self._process.channel.send
@@ -177,6 +194,7 @@ class Endings:
         with process.shield:
             process.report_libraries()
             self._report_killed_children()
+            self._scenes.at_end()
         process.channel.send("end")
 
     def _report_killed_children(self) -> None:

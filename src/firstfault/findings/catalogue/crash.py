@@ -10,7 +10,9 @@ RULES = (
         details=(
             "The finding gives the step, the Python line, the native library, and what the "
             "faulting address was: a read-only memory map, a file that shrank, full shared "
-            "memory, a null pointer or the end of the stack. Loader workers are covered."
+            "memory, a null pointer or the end of the stack. For SIGILL it gives the "
+            "instruction, the CPU extension that it needs, and whether this CPU model should have "
+            "that. Loader workers are covered."
         ),
         faulty='x = torch.from_numpy(np.load(path, mmap_mode="r")[:32])\nx.clamp_(-1, 1)',
         fixed='x = torch.from_numpy(np.load(path, mmap_mode="r")[:32].copy())\nx.clamp_(-1, 1)',

@@ -14,6 +14,7 @@ class Needs(Enum):
     MODEL = auto()
     UPDATE = auto()
     AUDIT = auto()  # The rule's own check must have had something to look at.
+    DOCTOR = auto()  # `firstfault doctor` checks it.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,6 +27,7 @@ class Rule:
     unseen: str = ""  # Why an audit had nothing to look at.
     faulty: str = ""
     fixed: str = ""
+    language: str = "python"  # Of the two examples.
 
     @property
     def family(self) -> str:

@@ -1,0 +1,1 @@
+"""Examine native libraries, the CPU and GPUs. Nothing here runs in the watched process."""

@@ -1,0 +1,146 @@
+"""Examine a program that has run, from its loader's trace and from what it printed."""
+
+from __future__ import annotations
+
+import os
+import shutil
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from firstfault.doctor import causes, symptoms
+from firstfault.doctor.causes import Scene
+from firstfault.doctor.examination import Examination
+from firstfault.doctor.examiner import Examiner
+from firstfault.doctor.loader import Search
+from firstfault.doctor.scan import RealProcess, Scanner
+from firstfault.doctor.subjects import Gatherer
+from firstfault.doctor.trace import Image
+from firstfault.findings import Finding, Severity
+from firstfault.observations.library import Displaced, OpenMpRuntimes, Sighting
+from firstfault.observations.symptom import Symptom, Topic
+from firstfault.rules.library import judge_libraries
+
+_MOST_REPLAYS = 24
+_MOST_SYMPTOMS = 4
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traced:
+    returncode: int
+    signal: str | None
+    images: Sequence[Image]
+    symptoms: Sequence[Symptom]
+    jars: Sequence[str]
+    gaps: Sequence[str] = ()
+
+
+def of_program(traced: Traced, examiner: Examiner, scratch: str) -> Examination:
+    examination = Examination(gaps=list(traced.gaps), archives=len(traced.jars))
+    loaded = {request.path for image in traced.images for request in image.loaded if request.path}
+    examination.files = len(loaded)
+    elves = filter(None, map(examiner.files.get, sorted(loaded)))
+    examination.libraries = {elf.soname: elf for elf in elves if elf.soname}
+    if not traced.images:
+        reason = (
+            examiner.unsupported or "the program is static or setuid, so the loader kept no log"
+        )
+        examination.gaps.append(f"what was loaded: {reason}")
+    findings = list(_failures(traced, examiner, scratch))
+    if not examiner.unsupported:
+        findings += judge_libraries(_conflicts(traced, examiner, scratch))
+    examination.findings = [*findings, *examiner.model_note(findings)]
+    return examination
+
+
+def _failures(traced: Traced, examiner: Examiner, scratch: str) -> Iterator[Finding]:
+    known = [*traced.symptoms, *symptoms.recognise(traced.signal or "")]
+    for symptom in known[:_MOST_SYMPTOMS]:
+        diagnosis = causes.diagnose(symptom, _scene(symptom, traced, examiner), examiner, scratch)
+        is_certain = traced.returncode or (diagnosis.findings and symptom.topic is Topic.AES)
+        for finding in diagnosis.or_decoded:
+            yield (
+                finding
+                if is_certain
+                else _as_note(finding, "The program still ended with status 0.")
+            )
+    last = traced.images[-1] if traced.images else None
+    if traced.returncode and not known and last and last.requests[-1] in last.unmet:
+        # Programs try optional libraries all the time, so this proves nothing.
+        for symptom in symptoms.recognise(
+            f"{last.requests[-1].name}: cannot open shared object file"
+        ):
+            diagnosis = causes.diagnose(
+                symptom, _scene(symptom, traced, examiner), examiner, scratch
+            )
+            remark = "It is the last thing that the program tried to load before it failed."
+            yield from (_as_note(finding, remark) for finding in diagnosis.findings)
+
+
+def _as_note(finding: Finding, aftermath: str) -> Finding:
+    return replace(finding, severity=Severity.NOTE, aftermath=aftermath)
+
+
+def _scene(symptom: Symptom, traced: Traced, examiner: Examiner) -> Scene:
+    """Of the process that the error is most likely from."""
+
+    def failures(image: Image) -> list[str]:
+        unmet = [r for r in image.unmet if symptom.missing in (None, r.name) and not r.is_dlopen]
+        undone = [r for r in image.requests if r.is_undone and symptom.missing is None]
+        roots = [r.root.path if r.root else _program(image) for r in [*unmet, *undone]]
+        return [path for path in reversed(roots) if path]
+
+    def fit(image: Image) -> tuple[bool, bool, int]:
+        is_named = any(request.name == symptom.missing for request in image.unmet)
+        return is_named, bool(failures(image)) or not image.has_started, len(image.requests)
+
+    image = max(traced.images, key=fit, default=Image(""))
+    loaded = [request.path for request in image.loaded if request.path and image.has_started]
+    return Scene(
+        process=RealProcess(program=_program(image), loaded=loaded),
+        suspects=failures(image),
+        jars=traced.jars,
+        variables=_variables(image, examiner),
+        observed=_observed(image, examiner),
+    )
+
+
+def _conflicts(traced: Traced, examiner: Examiner, scratch: str) -> Iterator[Sighting]:
+    """Replay each process's loads on paper, held to what the real loader chose."""
+    distinct = {tuple(request.path for request in image.loaded): image for image in traced.images}
+    largest = sorted(distinct.values(), key=lambda image: -len(image.requests))
+    for image in largest[:_MOST_REPLAYS]:
+        gatherer, searcher = Gatherer(scratch), examiner.searcher(_variables(image, examiner))
+        searcher.observed = _observed(image, examiner)
+        opened = [request.path for request in image.loaded if request.is_dlopen]
+        for path in dict.fromkeys(filter(None, [_program(image), *opened])):
+            if examiner.files.get(path):
+                gatherer.add_file(path)
+        if traced.jars and image is largest[0]:
+            gatherer.add_together(traced.jars)
+        used = {os.path.realpath(request.path or "") for request in image.loaded}
+        for sighting in Scanner(gatherer, searcher).run().sightings:
+            fault = sighting.fault
+            if isinstance(fault, Displaced):
+                is_real = os.path.realpath(fault.used) in used
+                if is_real and os.path.realpath(fault.intended.file) not in used:
+                    yield Sighting(fault)
+            elif isinstance(fault, OpenMpRuntimes) and os.path.realpath(fault.other) in used:
+                yield Sighting(fault)
+
+
+def _program(image: Image) -> str | None:
+    found = shutil.which(image.program) if image.program else None
+    return os.path.abspath(found) if found else None
+
+
+def _variables(image: Image, examiner: Examiner) -> dict[str, str]:
+    """A start script may have set the search path."""
+    return {**examiner.variables, "LD_LIBRARY_PATH": image.library_path or ""}
+
+
+def _observed(image: Image, examiner: Examiner) -> dict[str, Search]:
+    return {
+        request.name: Search(request.path, request.route)
+        for request in image.loaded
+        if request.path and examiner.files.get(request.path)
+    }

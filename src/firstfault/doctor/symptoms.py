@@ -1,0 +1,160 @@
+"""Recognise native errors in what a program printed or raised."""
+
+from __future__ import annotations
+
+import os
+import re
+from collections.abc import Iterator
+from dataclasses import replace
+
+from firstfault.doctor import vendor_codes
+from firstfault.observations.symptom import Symptom, Topic
+
+MOST = 12
+_COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_LOOK_BACK = 1500
+_NAME = r"[^\s:'\"`,()]{1,300}"
+
+
+def _of_loader(title: str, meaning: str, advice: str) -> Symptom:
+    return Symptom(
+        source="the loader",
+        title=title,
+        meaning=meaning,
+        advice=advice,
+        topic=Topic.LIBRARY,
+        is_of_loader=True,
+    )
+
+
+_NOT_FOUND = _of_loader(
+    "{clue} was not found",
+    "No file of exactly that name, built for this machine, is in the folders that are searched.",
+    "Install that release of the library, or put its folder on LD_LIBRARY_PATH before the start.",
+)
+_NO_VERSION = _of_loader(
+    "the symbol version {clue} was not found",
+    "The library that was loaded is older than the one that its user was built against.",
+    "Make a newer copy the first that is found, or install a build made for an older system.",
+)
+_NO_SYMBOL = _of_loader(
+    "the symbol {clue} is undefined",
+    "A library was built against another release, or another C++ ABI, of one that it uses.",
+    "Rebuild it against what is installed, or install matching releases of the two.",
+)
+# Where a pattern has no `clue`, the loader has put the file's name just before it.
+_PATTERNS = {
+    r": cannot open shared object file": _NOT_FOUND,
+    rf": undefined symbol: (?P<clue>{_NAME})": _NO_SYMBOL,
+    rf": symbol (?P<clue>{_NAME}),? version \S+ not defined in file": _NO_SYMBOL,
+    r": version \W(?P<clue>[\w.]{1,80})\W not found(?: \(required by (?P<file>[^)\n]+)\))?": (
+        _NO_VERSION
+    ),
+    r": cannot enable executable stack": _of_loader(
+        "{clue} asks for an executable stack",
+        "From glibc 2.41 on, the loader refuses that to a library that is loaded after the start.",
+        "Upgrade the library, or clear the flag with `patchelf --clear-execstack`.",
+    ),
+    r": wrong ELF class": _of_loader(
+        "{clue} is built for another word size",
+        "A 32-bit library cannot be loaded into a 64-bit process, nor the other way round.",
+        "Install the build for this architecture.",
+    ),
+    r": (?:invalid ELF header|file too short|ELF load command|cannot read file data)": _of_loader(
+        "{clue} is not a whole ELF file",
+        "It was cut short, or is something else under that name, such as a Git LFS pointer.",
+        "Download or install it again.",
+    ),
+    r": cannot allocate memory in static TLS block": _of_loader(
+        "{clue} found no room for its thread-local storage",
+        "It needs space that is set aside when a process starts, and earlier libraries took it.",
+        "Import it before the others, or name it in LD_PRELOAD.",
+    ),
+    r": failed to map segment from shared object": _of_loader(
+        "{clue} could not be mapped",
+        "Its folder is mounted `noexec`, as /tmp often is, or the address space is used up.",
+        "Unpack it to another folder (`-Djava.io.tmpdir` in Java), or raise `ulimit -v`.",
+    ),
+    r": CPU ISA level is lower than required": _of_loader(
+        "{clue} was built for a newer CPU",
+        "It records an x86-64 level that this CPU does not reach.",
+        "Install a build for an older level, or have the hypervisor pass the host's CPU through.",
+    ),
+    r"\bno (?P<clue>[\w.+-]{1,200}) in java\.library\.path": replace(
+        _NOT_FOUND,
+        source="Java",
+        title="Java did not find the library {clue}",
+        meaning="`System.loadLibrary` looks in java.library.path only, and never inside a JAR.",
+        advice="Add the library's folder with `-Djava.library.path`.",
+    ),
+    r"MKL FATAL ERROR: Cannot load (?P<clue>libmkl\w+\.so(?:\.\d+)?)": replace(
+        _NOT_FOUND,
+        source="MKL",
+        title="MKL could not load its part {clue}",
+        meaning="MKL loads its kernels from beside the path by which it was itself opened.",
+        advice="Keep all of MKL's files together, and put that folder on LD_LIBRARY_PATH.",
+    ),
+    r"OMP: Error #15: Initializing (?P<clue>[\w.+-]+)": replace(
+        _NOT_FOUND,
+        source="OpenMP",
+        title="a second OpenMP runtime, {clue}, was started",
+        meaning="Intel's and LLVM's runtimes end the process when they find another copy running.",
+        advice="Install builds that share one runtime, such as all from one package channel.",
+    ),
+    r"(?P<clue>cuDNN) version incompatibility": replace(
+        _NOT_FOUND,
+        source="PyTorch",
+        title="PyTorch loaded another cuDNN than it was built with",
+        meaning="A cuDNN from outside the environment was found before the one that came with it.",
+        advice="Take the other cuDNN's folder out of LD_LIBRARY_PATH.",
+    ),
+    r"(?P<clue>Torch not compiled with CUDA enabled)": Symptom(
+        source="PyTorch",
+        title="PyTorch was built without CUDA",
+        meaning="The program asked for a GPU, and the installed build is for the CPU only.",
+        advice="Install a CUDA build, or run the program on the CPU.",
+        topic=Topic.DEVICE,
+    ),
+    r"(?P<clue>Illegal instruction|\bSIGILL\b)": Symptom(
+        source="the kernel",
+        title="a process died of an illegal instruction",
+        meaning="Most often a library was built for CPU extensions that this machine lacks.",
+        advice="For a Python program, `firstfault run` names the library and the instruction.",
+        topic=Topic.CPU,
+    ),
+}
+
+
+def recognise(text: str, *, mkl_is_loaded: bool = False) -> list[Symptom]:
+    """In the order of the text, each once."""
+    text = _COLOUR.sub("", text)
+    placed = [*_messages(text), *vendor_codes.find(text, mkl_is_loaded=mkl_is_loaded)]
+    first: dict[tuple[str, str], Symptom] = {}
+    for _, symptom in sorted(placed, key=lambda pair: pair[0]):
+        # CUDA's runtime and its driver have a name each for one error.
+        what = str(symptom.number) if symptom.code else symptom.title
+        first.setdefault((symptom.source, what), symptom)
+    return list(first.values())[:MOST]
+
+
+def _messages(text: str) -> Iterator[tuple[int, Symptom]]:
+    for pattern, template in _PATTERNS.items():
+        for found in re.finditer(pattern, text):
+            before = text[max(0, found.start() - _LOOK_BACK) : found.start()].rpartition("\n")[2]
+            *earlier, subject = map(_file_name, before.split(": "))
+            groups = found.groupdict()
+            clue = groups.get("clue") or os.path.basename(subject)
+            files = [*reversed(earlier), subject] if template is _NOT_FOUND else [subject]
+            file = groups.get("file") or next((name for name in files if "/" in name), None)
+            if clue:
+                symptom = replace(template, title=template.title.format(clue=clue), clue=clue)
+                missing = subject if template is _NOT_FOUND else None
+                yield found.start(), replace(symptom, file=file, missing=missing)
+
+
+def _file_name(field: str) -> str:
+    """The end of a field, without what a logger or a traceback put in front."""
+    field = field.strip()
+    if field.startswith(("/", "./", "../")) and os.path.exists(field):
+        return field  # It may hold spaces.
+    return re.split(r"[\s'\"`(\[]", field)[-1]

@@ -1,0 +1,123 @@
+"""Find vendors' error codes in text.
+
+vendor_codes.tsv has the numbers and names of mkl_vsl_defines.h (MKL 2022), dnnl_common_types.h,
+driver_types.h and cuda.h (CUDA 13.0), cublas_api.h, cuDNN 8's and 9's headers, and nccl.h.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Iterator
+from pathlib import Path
+
+from firstfault.doctor.vendor_meanings import explanation
+from firstfault.observations.symptom import Symptom
+
+_NAME = re.compile(r"\b(?:VSL_|dnnl_|cudaError|CUDA_ERROR_|CUBLAS_STATUS_|CUDNN_STATUS_|nccl)\w+")
+_WORD = r"(?:error|failure|failed|status|code|returned|result)"
+_THEN_NUMBER = (
+    rf"\W{{0,3}}{_WORD}(?:[^\w\n-]{{0,4}}(?:{_WORD}|with|is))*[^\w\n-]{{0,4}}(\d{{1,4}})(?![\w.]\w)"
+)
+_NEGATIVE = r"[^\n]{0,80}?(?<![\w.])"
+_NUMBERED = (
+    # LAPACK's and PARDISO's small negative numbers mean other things than VSL's.
+    ("MKL", rf"(?:mkl|vsl|\bv[sdi]rng){_NEGATIVE}(-\d{{4}})\b(?!\.\d)"),
+    ("MKL", rf"(?:\bvsl|\bv[sdi]rng){_NEGATIVE}(-\d)\b(?!\.\d)"),
+    ("oneDNN", rf"\b(?:onednn|dnnl|mkl-?dnn){_THEN_NUMBER}"),
+    ("CUDA driver", rf"\b(?:cuda driver(?: api)?|cuinit|cu(?=result)){_THEN_NUMBER}"),
+    ("CUDA runtime", rf"\bcuda(?: runtime)?{_THEN_NUMBER}"),
+    ("CUDA runtime", r"\bcudaerror_t\W{1,3}(\d{1,3})\b"),
+    ("CUDA runtime", r"cudaGetDeviceCount[^\n]{0,160}?(?:Error|returned) (\d{1,3})\b"),
+    ("cuBLAS", rf"\bcublas(?:lt)?{_THEN_NUMBER}"),
+    ("cuDNN", rf"\bcudnn{_THEN_NUMBER}"),
+    ("NCCL", rf"\bnccl{_THEN_NUMBER}"),
+)
+# What the libraries, and the frameworks around them, print in place of a name.
+_PHRASES = {
+    "CUDA error: invalid argument": "cudaErrorInvalidValue",
+    "CUDA error: out of memory": "cudaErrorMemoryAllocation",
+    "CUDA out of memory": "cudaErrorMemoryAllocation",
+    "CUDA error: initialization error": "cudaErrorInitializationError",
+    "invalid configuration argument": "cudaErrorInvalidConfiguration",
+    "CUDA driver is a stub library": "cudaErrorStubLibrary",
+    "CUDA driver version is insufficient": "cudaErrorInsufficientDriver",
+    "NVIDIA driver on your system is too old": "cudaErrorInsufficientDriver",
+    "Found no NVIDIA driver": "cudaErrorInsufficientDriver",
+    "busy or unavailable": "cudaErrorDevicesUnavailable",
+    "invalid device function": "cudaErrorInvalidDeviceFunction",
+    "no CUDA-capable device is detected": "cudaErrorNoDevice",
+    "No CUDA GPUs are available": "cudaErrorNoDevice",
+    "invalid device ordinal": "cudaErrorInvalidDevice",
+    "device kernel image is invalid": "cudaErrorInvalidKernelImage",
+    "no kernel image is available": "cudaErrorNoKernelImageForDevice",
+    "uncorrectable ECC error": "cudaErrorECCUncorrectable",
+    "PTX JIT compilation failed": "cudaErrorInvalidPtx",
+    "PTX was compiled with an unsupported toolchain": "cudaErrorUnsupportedPtxVersion",
+    "an illegal memory access was encountered": "cudaErrorIllegalAddress",
+    "too many resources requested for launch": "cudaErrorLaunchOutOfResources",
+    "launch timed out and was terminated": "cudaErrorLaunchTimeout",
+    "device-side assert triggered": "cudaErrorAssert",
+    "an illegal instruction was encountered": "cudaErrorIllegalInstruction",
+    "CUDA error: misaligned address": "cudaErrorMisalignedAddress",
+    "unspecified launch failure": "cudaErrorLaunchFailure",
+    "system not yet initialized": "cudaErrorSystemNotReady",
+    "unsupported display driver / cuda driver combination": "cudaErrorSystemDriverMismatch",
+    "forward compatibility was attempted": "cudaErrorCompatNotSupportedOnDevice",
+    "CUDA unknown error": "cudaErrorUnknown",
+    "CUDA error: unknown error": "cudaErrorUnknown",
+    "unhandled cuda error": "ncclUnhandledCudaError",
+    "unhandled system error": "ncclSystemError",
+    "could not create a primitive descriptor": "dnnl_unimplemented",
+}
+
+
+@functools.cache
+def _table() -> list[tuple[str, int, str]]:
+    lines = Path(__file__).with_suffix(".tsv").read_text().splitlines()
+    return [(source, int(n), name) for source, n, name in (line.split("\t") for line in lines)]
+
+
+def name_of(source: str, number: int) -> str | None:
+    return next((name for s, n, name in _table() if s.startswith(source) and n == number), None)
+
+
+def find(text: str, *, mkl_is_loaded: bool = False) -> Iterator[tuple[int, Symptom]]:
+    """Each code, with the place where the text first gives it."""
+    places: dict[str, int] = {}
+    names = {name for _, _, name in _table()}
+
+    def note(name: str | None, place: int) -> None:
+        if name in names and name:
+            places[name] = min(place, places.get(name, place))
+
+    for found in _NAME.finditer(text):
+        note(found[0], found.start())
+    bare = r"(?<![\w.])(-1[01]\d\d)\b(?!\.\d)" if mkl_is_loaded else r"\A\s*(-\d{4})\s*\Z"
+    for source, pattern in (*_NUMBERED, ("MKL", bare)):
+        for found in re.finditer(pattern, text, re.IGNORECASE):
+            note(name_of(source, int(found[1])), found.start())
+    lowered = text.lower()
+    for phrase, name in _PHRASES.items():
+        if (place := lowered.find(phrase.lower())) >= 0:
+            note(name, place)
+    return ((place, symptom_of(name)) for name, place in places.items())
+
+
+def symptom_of(name: str) -> Symptom:
+    rows = [(source, number) for source, number, other in _table() if other == name]
+    source, number = rows[0]
+    vendor = source.split()[0]
+    meaning, advice, topic = explanation(vendor, name, number)
+    numbers = f"{vendor} error {number}"
+    if vendor == "cuDNN":  # Version 9 renumbered them.
+        numbers = "cuDNN error " + ", ".join(f"{n} in version {s[-1]}" for s, n in rows)
+    return Symptom(
+        source=vendor,
+        title=f"{numbers}: {name}",
+        meaning=meaning,
+        advice=advice,
+        topic=topic,
+        code=name,
+        number=number,
+    )

@@ -1,0 +1,215 @@
+"""What `firstfault doctor` finds: libraries, the CPU and devices."""
+
+from functools import partial
+
+from firstfault.findings.catalogue.rule import Needs, Rule
+
+_rule = partial(Rule, needs=Needs.DOCTOR, language="sh")
+_NO_GPU = "It has been tested against a stand-in for the driver, and never on a GPU."
+
+RULES = (
+    _rule(
+        id="library/missing",
+        summary="a library that is needed, and is nowhere",
+        details=(
+            "A file names a library that the loader does not find, and no release of it is among "
+            "the examined files or the system's. The finding lists where it was looked for."
+        ),
+        limits=(
+            "A library that code loads by a computed name is seen only when a program runs. A "
+            "wheel's need is left unchecked if the wheels that it requires were not given."
+        ),
+    ),
+    _rule(
+        id="library/soname",
+        summary="a library that is there under a slightly different name",
+        details=(
+            "The loader takes only the exact name. `libmkl_rt.so.2` does not answer to "
+            "`libmkl_rt.so`, even once it is loaded, nor `libcublas.so.12` to `libcublas.so.11`."
+        ),
+        faulty="gcc -shared jni.c -lmkl_rt    # against a build whose soname is libmkl_rt.so",
+        fixed="gcc -shared jni.c -l:libmkl_rt.so.2    # against the one that is shipped",
+        limits="Names match if they differ only in a version or in auditwheel's hash.",
+    ),
+    _rule(
+        id="library/unreachable",
+        summary="a library that is installed where the loader does not look",
+        details=(
+            "The file exists, but no RPATH, RUNPATH or search path leads to it, and nothing loads "
+            "it first. A RUNPATH serves only the file that has it, not that file's dependencies."
+        ),
+        faulty="gcc main.c -Llib -lmodel",
+        fixed="gcc main.c -Llib -lmodel -Wl,-rpath,'$ORIGIN/lib'",
+        limits=(
+            "A package that loads libraries by hand and names this one, or lists a folder for "
+            "them, is trusted to load it in time."
+        ),
+    ),
+    _rule(
+        id="library/shadowed",
+        summary="a bundled library that loses to another build from outside",
+        details=(
+            "A file comes with a library, and gets another build through LD_LIBRARY_PATH, "
+            "LD_PRELOAD or the system's folders. It is an error if that build lacks a symbol, and "
+            "otherwise a warning: upgrading the bundled copy would change nothing."
+        ),
+        faulty="LD_LIBRARY_PATH=/usr/local/cuda/lib64 python train.py",
+        fixed="env -u LD_LIBRARY_PATH python train.py",
+        limits="A compiler's runtime, such as libstdc++, counts only if a symbol is lost.",
+    ),
+    _rule(
+        id="library/duplicate",
+        summary="two different builds under one soname",
+        details=(
+            "A process holds one library per soname. Whichever build is loaded first serves the "
+            "users of both, so the order of imports decides what runs."
+        ),
+        limits=(
+            "Whether a program imports both packages is not known. A compiler's runtime counts "
+            "only if a symbol is lost."
+        ),
+    ),
+    _rule(
+        id="library/openmp",
+        summary="two OpenMP runtimes that refuse each other",
+        details=(
+            "Intel's and LLVM's runtimes end the process with `OMP: Error #15` when a second copy "
+            "of either starts. GNU's libgomp runs beside them, and beside itself."
+        ),
+        limits="Whether a program starts both is not known.",
+    ),
+    _rule(
+        id="library/symbol",
+        summary="a symbol that no loaded library defines",
+        details=(
+            "The file was built against another release of a dependency, or for the other C++ "
+            "string ABI. The finding demangles the symbol, and names the ABI of each side if the "
+            "same function exists for the other one."
+        ),
+        faulty="g++ -shared -D_GLIBCXX_USE_CXX11_ABI=0 op.cpp -lengine",
+        fixed="g++ -shared -D_GLIBCXX_USE_CXX11_ABI=1 op.cpp -lengine",
+        limits=(
+            "With lazy binding, a missing function fails only when it is called. A symbol that "
+            "another examined library could lend through RTLD_GLOBAL is taken as defined."
+        ),
+    ),
+    _rule(
+        id="library/symbol-version",
+        summary="a symbol version, such as GLIBCXX_3.4.30, that the loaded library lacks",
+        details=(
+            "The library that the loader picks is older than the one that the file was built "
+            "against. The finding gives its newest version, and a copy that would do, if any."
+        ),
+        limits="A library without any versions is accepted, as the loader accepts it.",
+    ),
+    _rule(
+        id="library/architecture",
+        summary="a file that is built for another processor",
+        details=(
+            "The loader passes over such a file in silence, and then reports that none exists. A "
+            "JAR or package that also holds a build for this machine is sound."
+        ),
+        limits="Nothing else is checked in such a file.",
+    ),
+    _rule(
+        id="library/executable-stack",
+        summary="a library that asks for an executable stack",
+        details=(
+            "From glibc 2.41 on, `dlopen` refuses it. One assembly file without a stack note is "
+            "enough to mark a library. On an older glibc this is a note."
+        ),
+        faulty="gcc -shared model.c kernel.s",
+        fixed="gcc -shared model.c kernel.s -Wl,-z,noexecstack",
+        limits="A refusal by SELinux is not foreseen.",
+    ),
+    _rule(
+        id="library/corrupt",
+        summary="a library or an archive that cannot be read",
+        details=(
+            "It is cut short, malformed, or something else under a library's name, such as a Git "
+            "LFS pointer. The other files are still examined."
+        ),
+        limits="Only the parts that the loader reads are checked, not the code.",
+    ),
+    _rule(
+        id="library/load-failure",
+        summary="a load that failed, for a cause that no other rule found",
+        details=(
+            "A program or a probe failed with a message of the loader, or a framework could not be "
+            "imported, and the files on this machine do not show why. The message is decoded."
+        ),
+        limits="If the program still exits with 0, this is a note.",
+    ),
+    _rule(
+        id="library/vendor-error",
+        summary="an error code of MKL, oneDNN, CUDA, cuBLAS, cuDNN or NCCL",
+        details=(
+            "A program failed with the code, and its cause was not found on this machine. The "
+            "finding says what the code means, and what was examined."
+        ),
+        limits="Rare codes are known by name only. If the program exits with 0, this is a note.",
+    ),
+    _rule(
+        id="cpu/missing-feature",
+        summary="a library that needs a CPU feature that is not there",
+        details=(
+            "MKL's ARS5 generator needs AES-NI; a probe died of an instruction that CPUID does not "
+            "list; or a file records a newer x86-64 level. If this CPU model has the feature, the "
+            "firmware or a hypervisor has most likely switched it off."
+        ),
+        faulty="qemu-x86_64 -cpu Skylake-Client,-aes ./program",
+        fixed="qemu-x86_64 -cpu Skylake-Client ./program",
+        limits="x86-64 only. Most libraries do not record their needs, so only running them tells.",
+    ),
+    _rule(
+        id="cpu/hidden-feature",
+        summary="a feature that this CPU model has, and CPUID does not list",
+        details=(
+            "The firmware or a hypervisor hides it. This is a note until something that needs the "
+            "feature is found."
+        ),
+        limits="Intel's models from Nehalem and AMD's from Bulldozer on are known.",
+    ),
+    _rule(
+        id="cpu/probe",
+        summary="a library that loads, and then crashes or computes a wrong answer",
+        details=(
+            "MKL, NumPy, PyTorch, Paddle and ONNX Runtime each multiply two matrices in a child "
+            "process, and the result is compared with the known one. Random draws are checked for "
+            "their mean and spread."
+        ),
+        limits="Only the current environment is probed. A probe that runs out of time is no fault.",
+    ),
+    _rule(
+        id="device/driver",
+        summary="an NVIDIA driver that is too old for the framework, or does not start",
+        details=(
+            "The framework's major CUDA release is above the driver's, or `cuInit` fails, as it "
+            "does with a linking stub or after a driver upgrade without a reboot."
+        ),
+        limits=_NO_GPU,
+    ),
+    _rule(
+        id="device/architecture",
+        summary="a GPU that the framework has no kernels for",
+        details="The build holds neither machine code nor PTX for the GPU's compute capability.",
+        limits=f"For PyTorch and Paddle in the current environment. {_NO_GPU}",
+    ),
+    _rule(
+        id="device/cpu-build",
+        summary="a CPU-only build on a machine with a GPU",
+        details="The driver shows a GPU, and no installed framework was built with CUDA.",
+        limits=_NO_GPU,
+    ),
+    _rule(
+        id="device/hidden",
+        summary="GPUs that the environment hides",
+        details=(
+            "The driver shows no GPU, and shows some once CUDA_VISIBLE_DEVICES is unset. Hiding "
+            "only some of them is no fault."
+        ),
+        faulty="CUDA_VISIBLE_DEVICES=1 python train.py    # on a machine with one GPU",
+        fixed="CUDA_VISIBLE_DEVICES=0 python train.py",
+        limits=_NO_GPU,
+    ),
+)

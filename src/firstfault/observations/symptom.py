@@ -1,0 +1,30 @@
+"""A native error, as its text gives it."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from enum import Enum, auto
+
+
+class Topic(Enum):
+    """What on a machine could confirm the cause."""
+
+    AES = auto()
+    CPU = auto()
+    DEVICE = auto()
+    LIBRARY = auto()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Symptom:
+    source: str  # Such as `MKL` or `the loader`.
+    title: str
+    meaning: str
+    advice: str
+    topic: Topic | None = None
+    code: str | None = None  # The vendor's name for it.
+    number: int | None = None
+    missing: str | None = None  # A library that the loader did not find.
+    clue: str | None = None  # The library, symbol or version that a matching fault would name.
+    file: str | None = None  # The file that was being loaded.
+    is_of_loader: bool = False
