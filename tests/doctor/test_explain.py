@@ -1,0 +1,114 @@
+"""`explain` on error text."""
+
+import subprocess
+
+import pytest
+from harness import FIRSTFAULT, firstfault
+from workshop import GIVES_42, USES_PART
+
+from firstfault.doctor import vendor_codes
+from firstfault.doctor.symptoms import recognise
+
+
+@pytest.mark.parametrize(
+    ("text", "title"),
+    [
+        ("MKL error -1140", "MKL error -1140: VSL_RNG_ERROR_ARS5_NOT_SUPPORTED"),
+        ("-1140", "MKL error -1140: VSL_RNG_ERROR_ARS5_NOT_SUPPORTED"),
+        ("vslNewStream failed with status -3", "MKL error -3: VSL_ERROR_BADARGS"),
+        ("oneDNN error: status 3", "oneDNN error 3: dnnl_unimplemented"),
+        (
+            "cuda runtime error (710) : device-side assert triggered",
+            "CUDA error 710: cudaErrorAssert",
+        ),
+        ("OSError: (External) CUDA error(35), ", "CUDA error 35: cudaErrorInsufficientDriver"),
+        ("CUDA failure 100: ; GPU=0", "CUDA error 100: cudaErrorNoDevice"),
+        ("CUresult = 209", "CUDA error 209: CUDA_ERROR_NO_BINARY_FOR_GPU"),
+        (
+            "\x1b[31mcuBLAS\x1b[0m error 15 at ggml-cuda.cu:7548",
+            "cuBLAS error 15: CUBLAS_STATUS_NOT_SUPPORTED",
+        ),
+        (
+            "CUDNN failure 4000",
+            "cuDNN error 4000 in version 9, 4 in version 8: CUDNN_STATUS_INTERNAL_ERROR",
+        ),
+        ("cudnn error 6", "cuDNN error 6 in version 8: CUDNN_STATUS_ARCH_MISMATCH"),
+        ("NCCL error in: a.cpp:1191, unhandled system error", "NCCL error 2: ncclSystemError"),
+        (
+            "ImportError: libcudnn.so.8: cannot open shared object file",
+            "libcudnn.so.8 was not found",
+        ),
+        (
+            "/x/_C.so: undefined symbol: _ZN3c105ErrorC2Ev",
+            "the symbol _ZN3c105ErrorC2Ev is undefined",
+        ),
+        (
+            "/l/libstdc++.so.6: version `GLIBCXX_3.4.30' not found",
+            "the symbol version GLIBCXX_3.4.30 was not found",
+        ),
+        (
+            "UnsatisfiedLinkError: no jniblas in java.library.path",
+            "Java did not find the library jniblas",
+        ),
+    ],
+)
+def test_error_is_recognised(text, title):
+    assert [symptom.title for symptom in recognise(text)] == [title]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "step 3 loss -1140",
+        "MKL 2024.1, reward -1140.5",
+        "Intel MKL ERROR: Parameter -4 was incorrect on entry to DGEMM",
+        "CUDA 12.4, cuDNN 9, NCCL version 2.21.5",
+        "cuda:1 error 0.25; cuda error 3.5e-4",
+        "ncclCommInitRank complete, CUDNN_STATUS_SUCCESS",
+    ],
+)
+def test_ordinary_output_is_no_error(text):
+    assert recognise(text) == []
+
+
+def test_every_code_is_found_by_its_name():
+    names = {name for _, _, name in vendor_codes._table()}
+
+    assert {
+        name for name in names if [s.code for s in recognise(f"got {name}.")] != [name]
+    } == set()
+    assert set(vendor_codes._PHRASES.values()) <= names
+
+
+def test_log_on_stdin_is_traced_to_this_machines_files(shop, host):
+    part = shop.library("libpart.so.1", GIVES_42)
+    user = shop.library("my libs/libuser.so", USES_PART, part, runpath="$ORIGIN")
+    shop.library("my libs/libpart.so.1", "int older;")
+    shop.venv()
+    log = f"starting\n{shop.run(host, user).stderr}giving up\n"
+
+    said = " ".join(shop.inside("explain", input=log).stdout.split())
+
+    assert "the symbol part is undefined" in said
+    assert "most likely belongs to my libs/libpart.so.1" in said
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_log_saved_on_windows(encoding):
+    log = "é\r\nCUBLAS_STATUS_ALLOC_FAILED\r\n".encode(encoding)
+
+    done = subprocess.run([*FIRSTFAULT, "explain", "-"], input=log, capture_output=True)
+
+    assert done.stdout.startswith(b"cuBLAS error 3")
+
+
+def test_text_without_a_known_error_is_refused(tmp_path):
+    run = firstfault(tmp_path, "explain", "KeyError: 'label'")
+
+    assert (run.status, run.stdout, run.stderr.count("\n")) == (2, "", 1)
+
+
+def test_open_and_silent_stdin_still_lists_the_rules():
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen([*FIRSTFAULT, "explain"], **pipes) as process:
+        assert b"library/soname" in process.stdout.read()
