@@ -26,7 +26,8 @@ HOST = r"""
     int main(int count, char **paths) {
         void *library = 0;
         for (int n = 1; n < count; n++)
-            if (!(library = dlopen(paths[n], RTLD_NOW))) return fprintf(stderr, "%s\n", dlerror()), 1;
+            if (!(library = dlopen(paths[n], RTLD_NOW)))
+                return fprintf(stderr, "%s\n", dlerror()), 1;
         printf("%d\n", ((int (*)(void)) dlsym(library, "answer"))());
     }
 """

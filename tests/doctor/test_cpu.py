@@ -24,7 +24,8 @@ if status:
 """
 DRAWS_IN_C = r"""
     #include <stdio.h>
-    int vslNewStream(void **, int, unsigned), vsRngGaussian(int, void *, int, float *, float, float);
+    int vslNewStream(void **, int, unsigned);
+    int vsRngGaussian(int, void *, int, float *, float, float);
     int main(void) {
         void *stream;
         float out[8];

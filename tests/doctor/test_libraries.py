@@ -180,7 +180,7 @@ def two_openmp_runtimes(shop, faulty):
         runtimes[1] = shop.write("two/libomp.so.5", renamed)
     source = (
         "int omp_get_max_threads(void); int threads;"
-        "__attribute__((constructor)) static void start(void) { threads = omp_get_max_threads(); }"
+        "__attribute__((constructor)) static void go(void) { threads = omp_get_max_threads(); }"
     )
     names = ("one/libone.so", "two/libtwo.so")
     return Scene(

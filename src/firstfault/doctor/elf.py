@@ -11,8 +11,11 @@ import re
 import stat
 import struct
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import NamedTuple
+
+from firstfault.doctor.exports import VERSION_MASK, GnuHash, SymbolTable
 
 MAGIC = b"\x7fELF"
 X86_64, AARCH64 = "x86-64", "AArch64"
@@ -27,7 +30,7 @@ _SONAME, _RPATH, _RUNPATH, _GNU_HASH = 14, 15, 29, 0x6FFFFEF5
 _VERSYM, _FLAGS_1, _VERDEF, _VERNEED = 0x6FFFFFF0, 0x6FFFFFFB, 0x6FFFFFFC, 0x6FFFFFFE
 _NO_DEFAULT_FOLDERS, _PIE = 0x800, 0x8000000
 _BUILD_ID, _PROPERTIES, _ISA_NEEDED = 3, 5, 0xC0008002
-_DYNSYM_SECTION, _SYMBOL_BYTES, _GLOBAL, _WEAK_VERSION, _VERSION_MASK = 11, 24, 1, 2, 0x7FFF
+_DYNSYM_SECTION, _SYMBOL_BYTES, _WEAK_VERSION = 11, 24, 2
 _COPY_RELOCATION = {X86_64: 5, AARCH64: 1024}
 _MOST_VERSIONS = 4096
 _LARGEST_TABLE = 512 * 2**20
@@ -107,66 +110,43 @@ class Elf:
     @cached_property
     def imports(self) -> list[Symbol]:
         """The symbols that another file must define."""
-        offsets, sections, bindings, versions = self._symbols
-        places = [
-            n for n, section in enumerate(sections) if not section and bindings[n] >> 4 == _GLOBAL
-        ]
-        places += [n for n in self._copied_symbols() if n < len(offsets)]
+        table = self._symbols
+        places = [*table.undefined(), *(n for n in self._copied_symbols() if n < len(table))]
         names = {index: version for index, (_, version, _) in self.versions_needed.items()}
-        return [(self._name(offsets[n]), names.get(versions[n] & _VERSION_MASK)) for n in places]
+        return [(table.name(place), names.get(table.version(place))) for place in places]
 
     def lacks(self, symbols: list[Symbol]) -> list[Symbol]:
         """Those that this file does not define. A definition with no version serves any."""
         if not symbols:
             return symbols
-        exports, more = self._exports
-        indices = self._version_indices
+        versions_of, names = self._symbols.versions_of, self.versions_defined
         return [
             (name, version)
             for name, version in symbols
-            if (index := exports.get(name)) is None
-            or (
-                version is not None
-                and (index := index & _VERSION_MASK) > 1
-                and index != indices.get(version)
-                and (name, indices.get(version)) not in more
-            )
+            if not (found := versions_of(name))
+            or (version and all(index > 1 and names.get(index) != version for index in found))
         ]
 
     def defines(self, name: bytes) -> bool:
-        return name + b"\0" in self.strings and name in self._exports[0]
+        return bool(self._tags and self._symbols.versions_of(name))
 
     @property
     def exported_names(self) -> Iterator[bytes]:
-        return iter(self._exports[0])
+        return self._symbols.defined_names()
 
     @cached_property
-    def _version_indices(self) -> dict[str, int]:
-        return {version: index for index, version in self.versions_defined.items()}
-
-    @cached_property
-    def _exports(self) -> tuple[dict[bytes, int], set[tuple[bytes, int]]]:
-        """Each name's version; and, where a name has several, every pair."""
-        offsets, sections, _, versions = self._symbols
-        strings, find = self.strings, self.strings.find
-        pairs = [
-            (strings[offset : find(0, offset)], version)
-            for offset, section, version in zip(offsets, sections, versions, strict=True)
-            if section
-        ]
-        exports = dict(pairs)
-        if len(exports) == len(pairs):
-            return exports, set()
-        return exports, {(name, version & _VERSION_MASK) for name, version in pairs}
-
-    @cached_property
-    def _symbols(self) -> tuple[memoryview, memoryview, memoryview, memoryview]:
-        """Columns: name, section, binding and version."""
+    def _symbols(self) -> SymbolTable:
         count = self._symbol_count if _SYMTAB in self._tags else 0
-        table = memoryview(self._read_later(_SYMTAB, count * _SYMBOL_BYTES))
-        versions = self._read_later(_VERSYM, count * 2) or bytes(count * 2)
-        columns = table.cast("I")[::6], table.cast("H")[3::12], table[4::24]
-        return *columns, memoryview(versions).cast("H")
+        table = self._read_later(_SYMTAB, count * _SYMBOL_BYTES)
+        index = None
+        with suppress(BadElf, struct.error):  # The names can do without it.
+            buckets, first, bloom = struct.unpack("<III", self._read_later(_GNU_HASH, 12))
+            if buckets and first < count:
+                start = 4 + 2 * bloom
+                size = 4 * (start + buckets + count - first)
+                words = memoryview(self._read_later(_GNU_HASH, size)).cast("I")[start:]
+                index = GnuHash(first, words[:buckets], words[buckets:])
+        return SymbolTable(self.strings, table, self._read_later(_VERSYM, count * 2), index)
 
     def _copied_symbols(self) -> list[int]:
         """A program appears to define each variable that it takes from a library."""
@@ -266,10 +246,10 @@ class Elf:
         for at, (_, file, first, _) in self._chain(self._tags.get(_VERNEED), "<IIII"):
             for _, (flags, index, name, _) in self._chain(at + first, "<4xHHII"):
                 need = (self._text(file), self._text(name), bool(flags & _WEAK_VERSION))
-                self.versions_needed[index & _VERSION_MASK] = need
+                self.versions_needed[index & VERSION_MASK] = need
         for at, (index, first, _) in self._chain(self._tags.get(_VERDEF), "<4xH6xII"):
             (name,) = struct.unpack("<I", self._at(at + first, 4))
-            self.versions_defined[index & _VERSION_MASK] = self._text(name)
+            self.versions_defined[index & VERSION_MASK] = self._text(name)
 
     def _chain(self, at: int | None, layout: str) -> Iterator[tuple[int, tuple[int, ...]]]:
         """Records whose last field is the distance to the next."""
@@ -308,13 +288,10 @@ class Elf:
             if tag in self._tags and size:
                 self._check_span(self._offset(self._tags[tag]), size)
 
-    def _name(self, offset: int) -> bytes:
-        return self.strings[offset : self.strings.find(0, offset)]
-
     def _text(self, offset: int) -> str:
         if offset >= len(self.strings):
             raise BadElf("has a name outside its string table")
-        return os.fsdecode(self._name(offset))
+        return os.fsdecode(self.strings[offset : self.strings.find(0, offset)])
 
     def _offset(self, address: int) -> int:
         for segment in self._segments:

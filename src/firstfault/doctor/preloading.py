@@ -27,7 +27,7 @@ class Preloading:
         self._base, self._stock, self._earlier = base, stock, earlier
         self._files = base.searcher.files
         self._loads: dict[str, dict[Elf, str]] = {}
-        self._answers: dict[tuple[str, str], bool] = {}
+        self._answers: dict[tuple[str, str, bool], bool] = {}
 
     def supply(self, entry: Entry, requester: Loaded, name: str, search: Search) -> str | None:
         stock = self._stock
@@ -67,9 +67,9 @@ class Preloading:
         if entry.claim is Claim.OPTIONAL:
             return search.path is None
         if entry.package:
-            key = (entry.family, path)
+            key = (entry.family, path, search.path is None)
             if key not in self._answers:
-                self._answers[key] = self._package_provides(entry, entry.package, path)
+                self._answers[key] = self._package_provides(entry, entry.package, path, search)
             return self._answers[key]
         if entry.elf.is_program:
             return _has_start_script(entry.path)
@@ -85,7 +85,7 @@ class Preloading:
         is_installed = self.entries.subject.kind in (Kind.ENVIRONMENT, Kind.WHEELS)
         return not is_installed or elf in self.loaded_by(self.entries.family_of(path))
 
-    def _package_provides(self, entry: Entry, package: Package, path: str) -> bool:
+    def _package_provides(self, entry: Entry, package: Package, path: str, search: Search) -> bool:
         elf, owner = self._files.get(path), self.entries.package_at(path)
         others = {start.package for start in self.entries.starts} - {package, owner}
         candidates = [package, owner, *sorted(filter(None, others), key=lambda other: other.name)]
@@ -101,9 +101,9 @@ class Preloading:
         for other in filter(None, candidates):
             if elf in self.loaded_by(other.name) and is_imported(other):
                 return True
-        return any(
-            other and is_imported(other) and other.preloads(path) for other in (package, owner)
-        )
+        # Reading a whole package is slow, and worth it only before a failure is declared.
+        near = entry.path if search.path else None
+        return any(p and p.preloads(path, near) and is_imported(p) for p in (package, owner))
 
 
 def _has_start_script(program: str) -> bool:

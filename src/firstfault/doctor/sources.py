@@ -39,7 +39,7 @@ class Package:
 
     @property
     def has_source(self) -> bool:
-        return bool(self._files)
+        return os.path.isfile(f"{self._folder}/__init__.py") or bool(self._files)
 
     def mentions(self, word: str, near: str | None = None) -> bool:
         pattern = re.compile(rf"(?<!\w){re.escape(word)}(?!\w)")
@@ -55,14 +55,15 @@ class Package:
             if name in self._text(file) and self._calls_loader(file)
         ]
 
-    def preloads(self, library: str) -> bool:
+    def preloads(self, library: str, only_above: str | None = None) -> bool:
         """Whether it loads libraries, and names this one or lists a folder for them."""
-        loaders = [file for file in self._files if self._calls_loader(file)]
+        files = list(self._above(only_above)) if only_above else self._files
+        loaders = [file for file in files if self._calls_loader(file)]
         if any(_LISTS_FILES.search(self._text(file)) for file in loaders):
             return True
         base = stem(library)
         name = re.compile(rf"""{re.escape(base)}\b|["']{re.escape(base[3:])}["']""", re.IGNORECASE)
-        return bool(loaders) and any(name.search(self._text(file)) for file in self._files)
+        return bool(loaders) and any(name.search(self._text(file)) for file in files)
 
     def reach_of_module(self, path: str) -> Reach | None:
         return self._reach.get(self.module_name(path))

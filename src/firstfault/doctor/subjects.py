@@ -110,7 +110,7 @@ class Gatherer:
 
     def _environment_files(self, top: str, python: PythonEnvironment) -> Iterator[str]:
         programs = os.path.join(python.prefix, "bin") if python.prefix else None
-        for folder, subfolders, names in self._walk(top):
+        for folder, subfolders, names in self._walk(top, skipped=(".py", ".pyi", ".h")):
             unwanted = {"include", *(_NOT_OF_ENVIRONMENT if folder == python.prefix else ())}
             subfolders[:] = [n for n in subfolders if n not in unwanted and ".dist-info" not in n]
             for name in names:
@@ -155,7 +155,9 @@ class Gatherer:
     def _on_corrupt(self, label: str, problem: str) -> None:
         self.corrupt.append(Corrupt(file=label, problem=problem))
 
-    def _walk(self, top: str) -> Iterator[tuple[str, list[str], list[str]]]:
+    def _walk(
+        self, top: str, skipped: tuple[str, ...] = ()
+    ) -> Iterator[tuple[str, list[str], list[str]]]:
         """Like `os.walk`, in a fixed order, and without its `lstat` of every folder."""
         pending, seen = [top], 0
         while pending and seen <= MOST_ENTRIES:
@@ -164,7 +166,7 @@ class Gatherer:
             names: list[str] = []
             try:
                 with os.scandir(folder) as entries:
-                    for entry in entries:
+                    for entry in [e for e in entries if not e.name.endswith(skipped)]:
                         is_folder = entry.is_dir(follow_symlinks=False)
                         (subfolders if is_folder else names).append(entry.name)
             except OSError as error:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ctypes
 import os
 import re
+from collections import defaultdict
 from collections.abc import Sequence
 
 from firstfault.doctor.elf import Elf, Symbol
@@ -26,10 +27,13 @@ class Binder:
         """Most are met by a direct dependency, which is the same from load to load."""
         key = (library.elf, *(needed.elf for needed in library.needs.values()))
         if key not in self._left:
-            symbols = library.elf.imports
-            for provider in sorted(key[1:], key=lambda elf: len(elf.strings)):
-                symbols = provider.lacks(symbols)
-            self._left[key] = symbols
+            by_version: dict[str | None, list[Symbol]] = defaultdict(list)
+            for symbol in library.elf.imports:
+                by_version[symbol[1]].append(symbol)
+            for provider in sorted(key[1:], key=lambda elf: -len(elf.strings)):
+                for version in by_version.keys() & {None, *provider.versions_defined.values()}:
+                    by_version[version] = provider.lacks(by_version[version])
+            self._left[key] = [symbol for left in by_version.values() for symbol in left]
         symbols = self._left[key]
         if symbols:
             for other in (*load.process.shared_scope, *load.root.closure()):
