@@ -156,4 +156,5 @@ def alarm(run):
 
 
 def assert_clean(run):
+    assert run.report["environment"]["internal_error"] is None
     assert (run.status, run.alarms) == (0, []), run.stdout + run.stderr

@@ -85,6 +85,18 @@ def test_module_is_at_fault_only_if_the_package_needs_it(shop, source, is_fault)
     assert [f["rule"] for f in shop.doctor("env").alarms] == ["library/missing"] * is_fault
 
 
+@pytest.mark.parametrize("later", ["answer = _core.answer", "answer = 42"])
+def test_handled_failure_is_a_fault_if_the_import_fails_after_all(shop, later):
+    site = shop.venv()
+    shop.extension(site / "model/_core", USES_PART, shop.library("libvendor.so.9", GIVES_42))
+    shop.write(site / "model/__init__.py", f"try: from . import _core\nexcept: pass\n{later}")
+
+    rules = [finding["rule"] for finding in shop.inside("doctor").alarms]
+
+    assert rules == ([] if imports(shop) else ["library/missing"])
+    assert bool(rules) == ("_core" in later)
+
+
 def test_library_that_a_package_opens_with_ctypes_is_examined(shop):
     site = shop.venv()
     shop.library(site / "model/libmodel.so", USES_PART, shop.library("libpart.so.1", GIVES_42))
@@ -120,7 +132,10 @@ def test_it_works_where_importing_torch_is_what_is_broken(shop):
     finding = alarm(shop.inside("doctor", LD_LIBRARY_PATH=str(shop / "cuda")))
 
     assert (finding["rule"], finding["severity"]) == ("library/shadowed", "error")
-    assert finding["fix"] == {"text": "Take cuda out of LD_LIBRARY_PATH.", "verified": True}
+    assert finding["fix"] == {
+        "text": f"Take {shop / 'cuda'} out of LD_LIBRARY_PATH.",
+        "verified": True,
+    }
 
 
 def test_run_brings_in_the_finding_for_a_native_import_error(shop):
@@ -187,6 +202,14 @@ def test_wheels_are_examined_as_if_installed_together(shop):
     without_its_requirement = shop.doctor(wheel)
     assert_clean(without_its_requirement)
     assert "were not given (vendor)" in without_its_requirement.stdout
+
+
+def test_module_may_use_the_interpreters_maths_library(shop):
+    source = "double cbrt(double); double x = 74089; int answer(void) { return cbrt(x); }"
+    shop.extension("app/model", source)
+
+    assert shop.run(sys.executable, "-c", "import app.model as m; print(m.answer)").stdout == "42\n"
+    assert shop.doctor("app").report["findings"] == []
 
 
 def test_environment_of_the_tests_is_healthy(shop):

@@ -99,11 +99,21 @@ def test_jar_may_hold_builds_for_other_systems(shop):
     ours = shop.library("libjni.so", GIVES_42 + JNI)
     theirs = for_other_machine(shop.library("other/libjni.so", GIVES_42 + JNI))
     bsd = shop.library("bsd/libjni.so", JNI, shop.library("libc.so.7", GIVES_42))
-    shop.archive("all.jar", {"a/libjni.so": ours, "b/libjni.so": theirs, "c/libjni.so": bsd})
+    aix = b"\x01\xf7" + bytes(100)
+    builds = {f"{n}/libjni.so": build for n, build in enumerate([ours, theirs, bsd, aix])}
+    shop.archive("all.jar", builds)
     shop.archive("theirs.jar", {"b/libjni.so": theirs})
 
     assert_clean(shop.doctor("all.jar"))
     assert alarm(shop.doctor("theirs.jar"))["rule"] == "library/architecture"
+
+
+def test_dependency_for_another_machine_in_another_jar_is_one_finding(shop):
+    part = shop.library("libpart.so", GIVES_42)
+    shop.archive("bindings.jar", {"libjni.so": shop.library("libjni.so", JNI, part)})
+    shop.archive("part.jar", {"libpart.so": for_other_machine(part)})
+
+    assert alarm(shop.doctor("part.jar", "bindings.jar"))["rule"] == "library/architecture"
 
 
 def test_damage_is_reported_and_the_rest_is_examined(shop):

@@ -110,7 +110,7 @@ def origin_is_the_folder_of_the_link(shop, faulty):
     return Scene([shop / "app/libuser.so" if faulty else user])
 
 
-@scene("library/shadowed", "other/libpart.so.1", "Take other out of LD_LIBRARY_PATH")
+@scene("library/shadowed", "other/libpart.so.1", "/other out of LD_LIBRARY_PATH")
 def library_path_beats_runpath(shop, faulty):
     part = shop.library("app/libpart.so.1", GIVES_42)
     shop.library("other/libpart.so.1", GIVES_7)
@@ -191,6 +191,36 @@ def two_openmp_runtimes(shop, faulty):
     )
 
 
+@scene("library/openmp", "both GNU's OpenMP runtime")
+def two_copies_of_libgomp(shop, faulty):
+    gomp = Path(shop.run("gcc", "-print-file-name=libgomp.so.1").stdout.strip())
+    renamed = gomp.read_bytes().replace(b"\0libgomp.so.1\0", b"\0libgomp.so.9\0")
+    second = shop.write("two/libgomp.so.9", renamed) if faulty else gomp
+    sets = "int omp_set_num_threads(int); __attribute__((constructor)) void go(void) { %s; }"
+    reads = "int omp_get_max_threads(void); int answer(void) { return omp_get_max_threads(); }"
+    first = shop.library("one/libone.so", sets % "omp_set_num_threads(42)", gomp)
+    return Scene([first, shop.library("two/libtwo.so", reads, second, runpath="$ORIGIN")])
+
+
+@scene("library/unreachable", "a/libpart.so")
+def loaded_library_answers_to_its_soname_only(shop, faulty):
+    soname = [] if faulty else ["-Wl,-soname,libpart.so"]
+    part = shop.compile("a/libpart.so", GIVES_42, "-shared", "-fPIC", *soname)
+    return Scene([part, shop.library("b/libuser.so", USES_PART, "-La", "-lpart")])
+
+
+@scene("library/symbol", "most likely belongs to app/libpart.so")
+def broken_library_among_sound_ones(shop, faulty):
+    keeps = "int keep(void) { return 0; }"
+    part = shop.library("app/libpart.so", GIVES_42 + keeps)
+    source = "int keep(void), part(void); int answer(void) { return keep() + part(); }"
+    user = shop.library("app/libuser.so", source, part, runpath="$ORIGIN")
+    shop.library("app/libsound.so", ALONE)
+    if faulty:
+        shop.library(part, keeps)
+    return Scene(["app"], [user])
+
+
 @scene("library/symbol", "`engine::run(int)`", "libengine.so")
 def removed_function(shop, faulty):
     source = "namespace engine { int run(%s) { return 42; } }"
@@ -217,7 +247,8 @@ def other_string_abi(shop, faulty):
     # Declared as libstdc++ declares it, without the seconds that its header takes to compile.
     text = (
         "namespace std { template<class> struct char_traits; template<class> class allocator; %s"
-        "template<class C, class T = char_traits<C>, class A = allocator<C>> class basic_string; %s }"
+        "template<class C, class T = char_traits<C>, class A = allocator<C>> "
+        "class basic_string; %s }"
         "namespace engine { int size(const std::basic_string<char> *); }"
     )
     new, old = text % ("inline namespace __cxx11 {", "}"), text % ("", "")
@@ -341,13 +372,21 @@ def test_plug_in_that_nothing_loads_is_no_fault(shop):
     assert idle == {"app/plugins/libaccelerate.so": "needs libvendor.so.3"}
 
 
+def test_plug_in_below_the_library_that_it_extends_is_no_fault(shop):
+    core, absent = shop.library("app/libcore.so", ALONE), shop.library("libvendor.so.3", GIVES_42)
+    shop.library("app/more/libgpu.so", USES_PART, core, absent, runpath="$ORIGIN/..")
+
+    assert_clean(shop.doctor("app"))
+
+
 def test_plug_in_may_use_what_its_host_defines_and_has_loaded(shop):
     core = shop.library("app/lib/libcore.so", "int core;")
     source = "extern int core; int part(void); int answer(void) { return part() + core; }"
     shop.library("app/plugins/libplugin.so", source, core)
     opens = (
         "#include <dlfcn.h>\n" + GIVES_42 + "int main(void) {"
-        'return ((int (*)(void)) dlsym(dlopen("app/plugins/libplugin.so", RTLD_NOW), "answer"))(); }'
+        'void *plugin = dlopen("app/plugins/libplugin.so", RTLD_NOW);'
+        'return ((int (*)(void)) dlsym(plugin, "answer"))(); }'
     )
     program = shop.program("app/run", core, "-rdynamic", source=opens, runpath="$ORIGIN/lib")
 

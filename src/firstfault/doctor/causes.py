@@ -13,7 +13,7 @@ from firstfault.doctor.scan import RealProcess, Scan, Scanner
 from firstfault.doctor.subjects import Gatherer
 from firstfault.findings import Finding, Severity
 from firstfault.observations.cpu import AES
-from firstfault.observations.library import Fault, OpenMpRuntimes, Sighting
+from firstfault.observations.library import UNKNOWN_FILE, Fault, OpenMpRuntimes, Sighting
 from firstfault.observations.symptom import Symptom, Topic
 from firstfault.rules.library import judge_libraries
 from firstfault.rules.symptom import judge_symptom
@@ -119,7 +119,7 @@ def _library(symptom: Symptom, scene: Scene, examiner: Examiner, scratch: str) -
     scanner = Scanner(gatherer, searcher, scene.process)
     faults = _matching(symptom, scanner.run())
     if not faults and symptom.missing and not (suspects and symptom.missing in named):
-        user = symptom.file if symptom.file and symptom.file != symptom.missing else "the program"
+        user = symptom.file if symptom.file and symptom.file != symptom.missing else UNKNOWN_FILE
         faults = list(filter(None, [scanner.look_for(symptom.missing, user)]))
     reproduced = True if scene.process else None
     findings = judge_libraries(Sighting(fault, reproduced=reproduced) for fault in faults)

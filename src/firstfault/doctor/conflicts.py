@@ -13,12 +13,13 @@ from firstfault.doctor.entries import Claim, Entries, Entry
 from firstfault.doctor.host import Host
 from firstfault.doctor.inspection import Inspector, Setting
 from firstfault.doctor.loader import Load, Loaded, Process, Supply
-from firstfault.doctor.names import Labels, is_compiler_runtime, stem
+from firstfault.doctor.names import Labels, is_compiler_runtime, is_content_hashed, stem
 from firstfault.doctor.stock import same_build
 from firstfault.doctor.subjects import Kind
 from firstfault.observations.library import Displaced, Fault, OpenMpRuntimes, Route, Twins
 
 _MOST_BUILDS = 6  # Of one soname; every pair is tried.
+_LLVM, _GNU = "LLVM", "GNU"
 _YES = ("1", "true", "on", "yes", "t", "y", ".true.")
 
 
@@ -63,27 +64,34 @@ def _openmp_pairs(trials: Sequence[Trial], labels: Labels, host: Host) -> Iterat
     runtimes: dict[str, User] = {}
     for trial in trials:
         for library in trial.load.new:
-            if library.name not in runtimes and _is_llvm_openmp(library.elf, library.name):
-                runtimes[library.name] = (trial, library)
+            # Wheels each bring a libgomp of their own, and are built for that.
+            maker = _openmp_maker(library.elf, library.name)
+            if maker == _LLVM or (maker and not (trial.entry.package or trial.entry.is_extension)):
+                runtimes.setdefault(library.name, (trial, library))
     for (first, one), (second, other) in itertools.combinations(runtimes.values(), 2):
-        if first.is_used if first is second else _may_meet(first, second):
+        maker = _openmp_maker(one.elf, one.name)
+        meet = first.is_used if first is second else _may_meet(first, second)
+        if meet and maker == _openmp_maker(other.elf, other.name):
+            is_allowed = host.variables.get("KMP_DUPLICATE_LIB_OK", "").lower() in _YES
+            is_renamed = is_content_hashed(one.name) or is_content_hashed(other.name)
             yield OpenMpRuntimes(
                 file=labels(one.path),
                 loaded_by=labels(first.entry.path) if one is not first.load.root else None,
                 other=labels(other.path),
-                other_loaded_by=labels(second.entry.path)
-                if other is not second.load.root
-                else None,
-                tolerated=host.variables.get("KMP_DUPLICATE_LIB_OK", "").lower() in _YES,
+                other_loaded_by=None if other is second.load.root else labels(second.entry.path),
+                are_gnu=maker == _GNU,
+                tolerated=is_renamed if maker == _GNU else is_allowed,
             )
 
 
 @functools.cache
-def _is_llvm_openmp(elf: Elf, name: str) -> bool:
-    """Intel's runtime is LLVM's. GNU's libgomp gets on with either, and with itself."""
-    if elf.defines(b"__kmpc_fork_call"):
-        return "stub" not in name
-    return stem(name) in ("libomp", "libiomp5") and b"\0omp_" in elf.strings
+def _openmp_maker(elf: Elf, name: str) -> str | None:
+    """Intel's runtime is LLVM's. GNU's runs beside it."""
+    if b"omp_" not in elf.strings or "stub" in name:
+        return None
+    if elf.defines(b"__kmpc_fork_call") or stem(name) in ("libomp", "libiomp5"):
+        return _LLVM
+    return _GNU if elf.defines(b"GOMP_parallel") else None
 
 
 def _may_meet(one: Trial, other: Trial) -> bool:

@@ -19,9 +19,11 @@ from firstfault.doctor.exports import VERSION_MASK, GnuHash, SymbolTable
 
 MAGIC = b"\x7fELF"
 X86_64, AARCH64 = "x86-64", "AArch64"
-LIBRARY_NAME = re.compile(r"\.so(\.\d\w*)*$")
+LIBRARY_NAME = re.compile(r"\.so(\.\d[\w+-]*)*$")
 _MACHINES = {3: "32-bit x86", 8: "MIPS", 20: "PowerPC", 21: "PowerPC 64", 22: "s390", 40: "Arm"}
 _MACHINES |= {43: "SPARC", 62: X86_64, 183: AARCH64, 243: "RISC-V", 258: "LoongArch"}
+_OTHER_FORMATS = dict.fromkeys([b"\xcf\xfa", b"\xce\xfa", b"\xca\xfe"], "macOS")
+_OTHER_FORMATS |= {b"MZ": "Windows", b"\x01\xdf": "AIX", b"\x01\xf7": "AIX"}
 _EXECUTABLE, _SHARED = 2, 3
 _LINUX_ABIS = (0, 3)
 _LOAD, _DYNAMIC, _INTERPRETER, _NOTE, _STACK = 1, 2, 3, 4, 0x6474E551
@@ -319,10 +321,8 @@ def _not_elf(start: bytes) -> str:
         return "is empty"
     if start.startswith(b"version https://git-lfs"):
         return "is a Git LFS pointer, not the library itself"
-    if start[:4] in (b"\xcf\xfa\xed\xfe", b"\xca\xfe\xba\xbe"):
-        return "is built for macOS"
-    if start.startswith(b"MZ"):
-        return "is built for Windows"
+    if start[:2] in _OTHER_FORMATS:
+        return f"is built for {_OTHER_FORMATS[start[:2]]}"
     is_text = all(32 <= byte < 127 or byte in b"\t\r\n" for byte in start)
     return "is text, not an ELF file" if is_text else "is not an ELF file"
 

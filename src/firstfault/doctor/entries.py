@@ -10,7 +10,7 @@ from enum import IntEnum
 from functools import cached_property
 
 from firstfault.doctor.elf import X86_64, Elf, ElfFiles
-from firstfault.doctor.names import is_under, stem, without_architecture
+from firstfault.doctor.names import is_below, is_under, stem, without_architecture
 from firstfault.doctor.sources import Package, Reach
 from firstfault.doctor.subjects import Kind, Subject
 
@@ -98,7 +98,7 @@ class Entries:
             elif self.subject.kind is Kind.ENVIRONMENT or stem(path) in needed:
                 pass
             elif entry.family not in with_starts:
-                entry.claim = Claim.OFFERED
+                entry.claim = Claim.POSSIBLE if self._extends_one_above(entry) else Claim.OFFERED
             elif not entry.package and (host := self._host_naming(path)):
                 entry.claim, entry.host = Claim.POSSIBLE, host
             yield entry
@@ -155,7 +155,7 @@ class Entries:
                 return None  # A helper or a test, which the package starts in its own way.
             if subject.kind is not Kind.FOLDER:
                 entry.claim = Claim.POSSIBLE
-        elif subject.kind is Kind.FOLDER and _is_jni(elf):
+        elif subject.kind is Kind.FOLDER and is_jni(elf):
             entry.claim = Claim.OFFERED
         else:
             return None
@@ -174,6 +174,14 @@ class Entries:
         if not is_importable or package.site.endswith("lib-dynload"):  # `_tkinter` may lack Tk.
             return Claim.OPTIONAL
         return Claim.OFFERED if folders else Claim.SURE
+
+    def _extends_one_above(self, entry: Entry) -> bool:
+        """A plug-in lies in a folder below the library that it links to."""
+        return any(
+            (elf.soname or os.path.basename(path)) in entry.elf.needed
+            and is_below(entry.path, path)
+            for elf, path in self.usable.items()
+        )
 
     def _host_naming(self, path: str) -> Entry | None:
         name = os.fsencode(os.path.basename(path))
@@ -214,8 +222,9 @@ def _module(path: str) -> str:
 
 
 def _is_extension(path: str, elf: Elf) -> bool:
-    return b"PyInit_%s\0" % os.fsencode(_module(path)) in elf.strings
+    name = os.fsencode(_module(path))
+    return bool(EXTENSION_NAME.search(path)) or b"PyInit_%s\0" % name in elf.strings
 
 
-def _is_jni(elf: Elf) -> bool:
+def is_jni(elf: Elf) -> bool:
     return b"\0Java_" in elf.strings or b"JNI_OnLoad\0" in elf.strings

@@ -74,6 +74,10 @@ class Examiner:
                 and os.path.realpath(fault.used) in ending.answer["mapped"]
             ):
                 kept.append(replace(sighting, fault=replace(fault, lacking=())))
+        for package, fault in list(scan.hollow.items())[:_MOST_IMPORTS]:
+            # It handles the failure, by its source. It may yet be unable to go on without.
+            if self.prober.run("extension", package).error:
+                kept.append(Sighting(fault, failed_import=package))
         return kept
 
     def probe_frameworks(self, names: Sequence[str] = FRAMEWORKS) -> None:

@@ -125,7 +125,8 @@ def _conflicts(traced: Traced, examiner: Examiner, scratch: str) -> Iterator[Sig
                 if is_real and os.path.realpath(fault.intended.file) not in used:
                     yield Sighting(fault)
             elif isinstance(fault, OpenMpRuntimes) and os.path.realpath(fault.other) in used:
-                yield Sighting(fault)
+                # Had they both started, the program would have said so.
+                yield Sighting(replace(fault, tolerated=fault.tolerated or not traced.returncode))
 
 
 def _program(image: Image) -> str | None:

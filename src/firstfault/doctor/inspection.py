@@ -73,24 +73,18 @@ class Inspector:
             found = self._files.read(search.obstacle)
             problem = str(found) if isinstance(found, BadElf) else "is not a shared library"
             return Corrupt(file=label(search.obstacle), problem=problem, needed_by=requester)
-        if search.foreign and (foreign := self._files.get(search.foreign[0])):
+        name = os.path.basename(wanted)
+        paths = self._stock.anywhere(name, search.steps)
+        strangers = search.foreign or ([] if paths else self._stock.for_other_machines(name))
+        if strangers and (foreign := self._files.get(strangers[0])):
             return WrongMachine(
-                file=label(search.foreign[0]),
+                file=label(strangers[0]),
                 machine=foreign.machine,
                 host_machine=self._host.machine,
                 needed_by=requester,
             )
         owner = self._stock.owners.get(user.elf) if user else None
-        name = os.path.basename(wanted)
-        paths = self._stock.anywhere(name, search.steps)
-        searched = {os.path.realpath(folder) for _, folder in search.steps if folder}
-        # A file in a searched folder, with the right soname and the wrong file name, is no match.
-        exact = [
-            path
-            for path in paths
-            if self._stock.answers_to(path, name)
-            and (os.path.basename(path) == name or self._is_loaded_by_path(path, searched))
-        ]
+        exact = [path for path in paths if self._would_serve(path, name)]
         links = (os.path.join(folder, name) for _, folder in search.steps if folder)
         dead = next((p for p in links if os.path.islink(p) and not os.path.exists(p)), None)
         return Unresolved(
@@ -103,8 +97,11 @@ class Inspector:
             runpath_of=self._uninherited(user, wanted) if user else None,
         )
 
-    def _is_loaded_by_path(self, path: str, searched: set[str]) -> bool:
-        return self._labels.folder_of(path) is None and os.path.dirname(path) not in searched
+    def _would_serve(self, path: str, name: str) -> bool:
+        """A search goes by the file's name; what is loaded from an archive, by its soname."""
+        if self._labels.folder_of(path):
+            return os.path.basename(path) == name
+        return getattr(self._files.get(path), "soname", None) == name
 
     def _uninherited(self, user: Loaded, name: str) -> str | None:
         ancestors = (a for a in user.lineage() if a.elf.runpath is not None)
@@ -117,7 +114,8 @@ class Inspector:
         versions = symbols.absent_versions(library)
         undefined = self._binder.undefined(library, load) if with_symbols else []
         if undefined:
-            absent = {version for names in versions.values() for version in names}
+            # A library that is too old for one version is too old for its other symbols too.
+            absent = {v for name, v, _ in library.elf.versions_needed.values() if name in versions}
             # A system library may leave a function unbound for as long as nobody calls it.
             is_system = library.elf not in self._stock.owners and library is not load.root
             undefined = [
@@ -163,6 +161,7 @@ class Inspector:
             file=self._labels(library.path),
             name=name,
             used=self._labels(used.path),
+            used_folder=self._labels.folder_of(used.path),
             route=used.route,
             intended=self._stock.copy(intended),
             first_user=self._labels(first_user.path) if first_user and not is_given else None,

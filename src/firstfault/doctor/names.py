@@ -6,7 +6,7 @@ import functools
 import os
 import re
 
-_SUFFIX = re.compile(r"\.so(\.\w+)*$")
+_SUFFIX = re.compile(r"\.so(\.[\w+-]+)*$")
 _CONTENT_HASH = re.compile(r"(-[0-9a-f]{8})+(?=\.|$)")  # As auditwheel renames what it bundles.
 _RELEASE = re.compile(r"[-_.]\d+(\.\d+)*$|(?<=[a-z])\d+(\.\d+)+$")
 _ARCHITECTURE = re.compile(
@@ -66,6 +66,11 @@ class Labels:
 
 def is_under(path: str, folder: str) -> bool:
     return path == folder or path.startswith(os.path.join(folder, ""))
+
+
+def is_below(file: str, other: str) -> bool:
+    """Whether one file lies in a folder below that of another."""
+    return os.path.dirname(file).startswith(os.path.join(os.path.dirname(other), ""))
 
 
 def _tidy(path: str) -> str:

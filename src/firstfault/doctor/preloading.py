@@ -10,7 +10,7 @@ from functools import cached_property
 from firstfault.doctor.elf import Elf
 from firstfault.doctor.entries import Claim, Entries, Entry
 from firstfault.doctor.loader import Loaded, Process, Search
-from firstfault.doctor.names import is_under
+from firstfault.doctor.names import is_below
 from firstfault.doctor.packages import listing, read_text
 from firstfault.doctor.sources import Package
 from firstfault.doctor.stock import Stock
@@ -39,6 +39,11 @@ class Preloading:
             return None  # It relies on its run path, and something got in the way.
         if search.path and self._files.get(search.path) in map(self._files.get, copies):
             return None
+        # A loaded library answers to its soname alone. JARs may be unpacked into one folder.
+        meets_neighbours = "ORIGIN" in f"{requester.elf.rpath}{requester.elf.runpath}"
+        in_jar = requester.path in self.entries.subject.jars
+        if not (entry.package or entry.elf.is_program or (in_jar and meets_neighbours)):
+            copies = [p for p in copies if getattr(self._files.get(p), "soname", None) == name]
         copies.sort(key=lambda path: -len(os.path.commonpath([path, entry.path])))
         return next((path for path in copies if self._provides(entry, path, search)), None)
 
@@ -73,9 +78,7 @@ class Preloading:
             return self._answers[key]
         if entry.elf.is_program:
             return _has_start_script(entry.path)
-        # A plug-in in a folder below the library that it extends.
-        home, own = os.path.dirname(path), os.path.dirname(entry.path)
-        return subject.kind is Kind.FOLDER and home != own and is_under(own, home)
+        return subject.kind is Kind.FOLDER and is_below(entry.path, path)
 
     def _leaves_loaded(self, path: str) -> bool:
         """Whether a later PATH can count on this file of an earlier one."""

@@ -12,7 +12,7 @@ from functools import partial
 from firstfault.doctor import conflicts
 from firstfault.doctor.conflicts import Trial
 from firstfault.doctor.elf import BadElf, Elf, NotElf, Symbol
-from firstfault.doctor.entries import EXTENSION_NAME, Claim, Entries, Entry
+from firstfault.doctor.entries import EXTENSION_NAME, Claim, Entries, Entry, is_jni
 from firstfault.doctor.inspection import Inspector, Setting
 from firstfault.doctor.loader import Load, Loaded, Process, Searcher
 from firstfault.doctor.names import DRIVER_LIBRARY, stem
@@ -39,6 +39,7 @@ _FROM_OUTSIDE = (Route.LIBRARY_PATH, Route.PRELOAD, Route.CACHE, Route.DEFAULT)
 class Scan:
     sightings: list[Sighting] = field(default_factory=list)
     modules: dict[Fault, str] = field(default_factory=dict)  # The import that would meet a fault.
+    hollow: dict[str, Fault] = field(default_factory=dict)  # Packages with no file that loads.
     idle: dict[str, str] = field(default_factory=dict)  # Plug-ins that cannot load, and why.
     files: dict[Elf, str] = field(default_factory=dict)
     system: dict[str, Elf] = field(default_factory=dict)  # What the subjects take from outside.
@@ -193,6 +194,9 @@ class Scanner:
         )
         of_host = _OF_JAVA if is_python else _OF_JAVA + _OF_PYTHON
         left = [symbol for symbol in left if not symbol[0].startswith(of_host)]
+        if not is_python and (entry.is_extension or is_jni(entry.elf)):
+            maths = self._searcher.search("libm.so.6", None).path  # Python and Java both have it.
+            left = elf.lacks(left) if maths and (elf := self._files.get(maths)) else left
         for earlier in load.process.libraries:  # It may have been loaded with RTLD_GLOBAL.
             left = earlier.lacks(left)
         releases = {stem(other.name) for other in load.root.closure()}
@@ -210,7 +214,7 @@ class Scanner:
         if entry.package is None:
             elf = self._files.get(path)
             is_sibling = library.elf is not entry.elf and path in entries.subject.jars
-            is_plug_in = not (entry.is_extension or b"\0Java_" in entry.elf.strings)
+            is_plug_in = not (entry.is_extension or is_jni(entry.elf))
             return is_sibling or is_plug_in or bool(elf and elf.is_program)
         owner = entries.package_at(path)
         if not entry.is_extension and owner is entry.package:
@@ -224,6 +228,8 @@ class Scanner:
             if trial.entry.claim is not Claim.OPTIONAL:
                 families[trial.entry.family].append(trial)
         subject = entries.subject
+        sound = (trial.entry for trial in trials if not trial.faults)
+        with_a_sound_file = {entry.family for entry in sound if ".libs/" not in entry.path}
         for trial in (trial for trial in trials if trial.faults):
             entry = trial.entry
             claim = entries.settle(entry)
@@ -242,6 +248,8 @@ class Scanner:
                     continue
                 else:
                     self._scan.idle.setdefault(self._labels(entry.path), _lack(fault))
+                    if entry.package and entry.family not in with_a_sound_file:
+                        self._scan.hollow.setdefault(entry.family, fault)
                     if _is_worth_a_note(fault, claim, subject):
                         self._scan.sightings.append(Sighting(fault, is_loaded=False))
 

@@ -59,6 +59,11 @@ class Stock:
                 distinct.setdefault(elf, path)
         return list(distinct.values())
 
+    def for_other_machines(self, name: str) -> list[str]:
+        files = (path for subject in self._subjects for path in subject.files)
+        elves = ((p, self._files.get(p)) for p in files if os.path.basename(p) == name)
+        return [path for path, elf in elves if elf and elf.machine != self._host.machine]
+
     def beside(self, path: str, name: str) -> list[str]:
         folder = os.path.dirname(path)
         return [p for p in self._nearby.get(stem(name), []) if os.path.dirname(p) == folder]

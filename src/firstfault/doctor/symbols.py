@@ -12,6 +12,7 @@ from firstfault.doctor.elf import Elf, Symbol
 from firstfault.doctor.loader import Load, Loaded
 from firstfault.doctor.names import is_compiler_runtime
 from firstfault.doctor.probing import in_child
+from firstfault.observations.library import Route
 
 _CXX11 = re.compile(r"std::__cxx11::|\[abi:cxx11\]")
 _OLD_STRING = "std::basic_string<char, std::char_traits<char>, std::allocator<char> >"
@@ -65,7 +66,8 @@ def newest_like(version: str, provider: Elf) -> str | None:
 
 
 def likely_provider(library: Loaded, symbol: Symbol) -> Loaded | None:
-    """The dependency that its version names, that has its namespace, or that gives it nothing."""
+    """The dependency that its version names, that has its namespace, that gives it nothing, or
+    that is its only one besides the system's."""
     name, version = symbol
     for file, needed, _ in library.elf.versions_needed.values():
         if needed == version:
@@ -79,7 +81,9 @@ def likely_provider(library: Loaded, symbol: Symbol) -> Loaded | None:
     if any(scores.values()):
         return max(scores, key=lambda other: scores[other])
     imports = library.elf.imports
-    return next((o for o in others if len(o.elf.lacks(imports)) == len(imports)), None)
+    unused = (other for other in others if len(other.elf.lacks(imports)) == len(imports))
+    is_alone = len(others) == 1 and others[0].route not in (Route.CACHE, Route.DEFAULT)
+    return next(unused, others[0] if is_alone else None)
 
 
 def lookalikes(name: bytes, provider: Elf) -> list[bytes]:

@@ -80,7 +80,7 @@ _PATTERNS = {
         "It records an x86-64 level that this CPU does not reach.",
         "Install a build for an older level, or have the hypervisor pass the host's CPU through.",
     ),
-    r"\bno (?P<clue>[\w.+-]{1,200}) in java\.library\.path": replace(
+    r"no (?P<clue>[\w.+-]{1,200}) in java\.library\.path": replace(
         _NOT_FOUND,
         source="Java",
         title="Java did not find the library {clue}",
@@ -115,7 +115,7 @@ _PATTERNS = {
         advice="Install a CUDA build, or run the program on the CPU.",
         topic=Topic.DEVICE,
     ),
-    r"(?P<clue>Illegal instruction|\bSIGILL\b)": Symptom(
+    r"(?P<clue>Illegal instruction|SIGILL\b)": Symptom(
         source="the kernel",
         title="a process died of an illegal instruction",
         meaning="Most often a library was built for CPU extensions that this machine lacks.",

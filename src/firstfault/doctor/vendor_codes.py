@@ -14,24 +14,25 @@ from pathlib import Path
 from firstfault.doctor.vendor_meanings import explanation
 from firstfault.observations.symptom import Symptom
 
-_NAME = re.compile(r"\b(?:VSL_|dnnl_|cudaError|CUDA_ERROR_|CUBLAS_STATUS_|CUDNN_STATUS_|nccl)\w+")
+_NAME = re.compile(r"(?:VSL_|dnnl_|cudaError|CUDA_ERROR_|CUBLAS_STATUS_|CUDNN_STATUS_|nccl)\w+")
 _WORD = r"(?:error|failure|failed|status|code|returned|result)"
 _THEN_NUMBER = (
     rf"\W{{0,3}}{_WORD}(?:[^\w\n-]{{0,4}}(?:{_WORD}|with|is))*[^\w\n-]{{0,4}}(\d{{1,4}})(?![\w.]\w)"
 )
 _NEGATIVE = r"[^\n]{0,80}?(?<![\w.])"
+# Matched against lower-case text. Each starts with a literal, which keeps a long log quick.
 _NUMBERED = (
+    *(("MKL", rf"{word}{_NEGATIVE}(-\d{{4}})\b(?!\.\d)") for word in ("mkl", "v(?:sl|[sdi]rng)")),
     # LAPACK's and PARDISO's small negative numbers mean other things than VSL's.
-    ("MKL", rf"(?:mkl|vsl|\bv[sdi]rng){_NEGATIVE}(-\d{{4}})\b(?!\.\d)"),
-    ("MKL", rf"(?:\bvsl|\bv[sdi]rng){_NEGATIVE}(-\d)\b(?!\.\d)"),
-    ("oneDNN", rf"\b(?:onednn|dnnl|mkl-?dnn){_THEN_NUMBER}"),
-    ("CUDA driver", rf"\b(?:cuda driver(?: api)?|cuinit|cu(?=result)){_THEN_NUMBER}"),
-    ("CUDA runtime", rf"\bcuda(?: runtime)?{_THEN_NUMBER}"),
-    ("CUDA runtime", r"\bcudaerror_t\W{1,3}(\d{1,3})\b"),
-    ("CUDA runtime", r"cudaGetDeviceCount[^\n]{0,160}?(?:Error|returned) (\d{1,3})\b"),
-    ("cuBLAS", rf"\bcublas(?:lt)?{_THEN_NUMBER}"),
-    ("cuDNN", rf"\bcudnn{_THEN_NUMBER}"),
-    ("NCCL", rf"\bnccl{_THEN_NUMBER}"),
+    ("MKL", rf"v(?:sl|[sdi]rng){_NEGATIVE}(-\d)\b(?!\.\d)"),
+    ("oneDNN", rf"dnn(?:l|(?<=onednn)|(?<=mkldnn)|(?<=mkl-dnn)){_THEN_NUMBER}"),
+    ("CUDA driver", rf"cu(?:da driver(?: api)?|init|(?=result)){_THEN_NUMBER}"),
+    ("CUDA runtime", rf"cuda(?: runtime)?{_THEN_NUMBER}"),
+    ("CUDA runtime", r"cudaerror_t\W{1,3}(\d{1,3})\b"),
+    ("CUDA runtime", r"cudagetdevicecount[^\n]{0,160}?(?:error|returned) (\d{1,3})\b"),
+    ("cuBLAS", rf"cublas(?:lt)?{_THEN_NUMBER}"),
+    ("cuDNN", rf"cudnn{_THEN_NUMBER}"),
+    ("NCCL", rf"nccl{_THEN_NUMBER}"),
 )
 # What the libraries, and the frameworks around them, print in place of a name.
 _PHRASES = {
@@ -93,11 +94,11 @@ def find(text: str, *, mkl_is_loaded: bool = False) -> Iterator[tuple[int, Sympt
 
     for found in _NAME.finditer(text):
         note(found[0], found.start())
+    lowered = text.lower()
     bare = r"(?<![\w.])(-1[01]\d\d)\b(?!\.\d)" if mkl_is_loaded else r"\A\s*(-\d{4})\s*\Z"
     for source, pattern in (*_NUMBERED, ("MKL", bare)):
-        for found in re.finditer(pattern, text, re.IGNORECASE):
+        for found in re.finditer(pattern, lowered):
             note(name_of(source, int(found[1])), found.start())
-    lowered = text.lower()
     for phrase, name in _PHRASES.items():
         if (place := lowered.find(phrase.lower())) >= 0:
             note(name, place)

@@ -31,7 +31,7 @@ _NO_KERNEL: Explanation = (
 )
 _OLD_DRIVER: Explanation = (
     "The NVIDIA driver is absent, or older than the CUDA release that the program was built with.",
-    "Upgrade the driver, or install a build for an older CUDA.",
+    "Install or upgrade the driver, or install a build for an older CUDA.",
     Topic.DEVICE,
 )
 _MIXED: Explanation = (

@@ -6,6 +6,7 @@ import os
 import platform
 import sys
 import tempfile
+import traceback
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -55,14 +56,22 @@ def check(
     paths: Sequence[str], command: Sequence[str], silencer: Silencer, limit_s: float
 ) -> Checkup:
     examiner = examiner_here(limit_s, may_run=not paths)
-    program = None
+    program = internal_error = None
     with scratch_folder() as scratch:
-        if command:
-            examination, program = _of_command(command, examiner, scratch)
-        elif paths:
-            examination = examinations.of_paths(paths, examiner, scratch)
-        else:
-            examination = examinations.of_environment(examiner, scratch)
+        try:
+            if command:
+                examination, program = _of_command(command, examiner, scratch)
+            elif paths:
+                examination = examinations.of_paths(paths, examiner, scratch)
+            else:
+                examination = examinations.of_environment(examiner, scratch)
+        except UsageError:
+            raise
+        except (Exception, KeyboardInterrupt) as error:  # The report must still be written.
+            internal_error = traceback.format_exc()
+            examiner.prober.results.clear()
+            gap = f"anything, as firstfault was stopped by {type(error).__name__}"
+            examination = Examination(python=examiner.python, gaps=[gap])
     findings = examinations.in_order(f for f in examination.findings if not silencer.silences(f))
     gaps = [*examination.gaps]
     gaps += [
@@ -76,7 +85,11 @@ def check(
     has_alarms = any(finding.severity is not Severity.NOTE for finding in findings)
     report = Report(
         command="doctor",
-        environment=_describe(examination, examiner, paths, command, program),
+        environment={
+            **_describe(examination, examiner, paths, command),
+            "program": program,
+            "internal_error": internal_error,
+        },
         outcome=Outcome(
             status=FINDINGS if has_alarms else CLEAN if is_able else UNABLE, complete=not gaps
         ),
@@ -134,7 +147,7 @@ def _checks(
         "library": no_files,
         "library/load-failure": None if is_traced else no_probe,
         "library/vendor-error": None if is_traced else no_probe,
-        "cpu": no_cpu,
+        "cpu": no_cpu or (no_probe and no_files),
         "cpu/hidden-feature": no_cpu
         or (None if cpu and cpu_models.design(cpu)[0] else "this CPU model is not known"),
         "cpu/probe": no_probe,
@@ -159,7 +172,6 @@ def _describe(
     examiner: Examiner,
     paths: Sequence[str],
     command: Sequence[str],
-    program: dict[str, Any] | None,
 ) -> dict[str, Any]:
     python, cpu = examination.python, examiner.cpu
     driver = examiner.devices.driver if examiner.devices else None
@@ -175,7 +187,7 @@ def _describe(
         "executable": python and python.interpreter,
         "platform": f"{platform.system()}-{platform.release()}-{platform.machine()}",
         "system": {
-            **operating_system(),
+            **_operating_system(),
             "glibc": ".".join(map(str, host.glibc_version() or ())) or None,
         },
         "cpu": cpu
@@ -205,11 +217,10 @@ def _describe(
             "archives": examination.archives,
             "idle_plug_ins": dict(list(examination.idle.items())[:_MOST_LISTED]),
         },
-        "program": program,
     }
 
 
-def operating_system() -> dict[str, str | None]:
+def _operating_system() -> dict[str, str | None]:
     release: dict[str, str] = {}
     with suppress(OSError):
         release = platform.freedesktop_os_release()

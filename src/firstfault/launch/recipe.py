@@ -7,13 +7,15 @@ import subprocess
 from collections.abc import Sequence
 from contextlib import suppress
 
+from firstfault.errors import UsageError
 from firstfault.launch.checkup import Checkup
 from firstfault.observations.reproduction import Recipe
 
 
 def recipe_of(checkup: Checkup) -> Recipe:
     facts, python = checkup.report.environment, checkup.examination.python
-    assert python
+    if python is None:
+        raise UsageError("no Dockerfile was written, as the environment could not be examined")
     interpreter = os.path.realpath(python.interpreter or "")
     # Python brings its own.
     files = {

@@ -6,6 +6,7 @@ import os
 import signal
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -96,10 +97,7 @@ def run(
         *map(judge_allocation, deaths.failed_allocations(collector)),
     ]
     if scenes:
-        from firstfault.launch.scenes import diagnose  # Only a run that failed pays for doctor.
-
-        is_explained = any(f.severity is Severity.ERROR for f in [*collector.findings, *crashes])
-        crashes += diagnose(scenes, failed=ending.returncode != 0, is_explained=is_explained)
+        crashes += _native_causes(scenes, collector, crashes, failed=ending.returncode != 0)
     crashes = list({finding.id: finding for finding in crashes}.values())
     for finding in crashes:
         show(finding)
@@ -159,6 +157,20 @@ def _supervise(command: Sequence[str], settings: Settings, collector: Collector)
         if kills_before is None
         else machine.out_of_memory_kills() != kills_before,
     )
+
+
+def _native_causes(
+    scenes: Sequence[bytes], collector: Collector, crashes: Sequence[Finding], *, failed: bool
+) -> list[Finding]:
+    is_explained = any(f.severity is Severity.ERROR for f in [*collector.findings, *crashes])
+    try:
+        from firstfault.launch.scenes import diagnose  # Only a run that failed pays for doctor.
+
+        return diagnose(scenes, failed=failed, is_explained=is_explained)
+    except Exception as error:  # The report must still be written.
+        collector.gaps.append(f"native causes, as firstfault failed with {type(error).__name__}")
+        collector.failed_checks["library"] = {"details": traceback.format_exc()}
+        return []
 
 
 def _status(

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
+UNKNOWN_FILE = "the program"  # The loader's message does not say who asked.
+
 
 class Route(Enum):
     """How the loader came to a file."""
@@ -52,6 +54,7 @@ class Displaced(Fault):
 
     name: str
     used: str
+    used_folder: str | None
     route: Route
     intended: Copy
     first_user: str | None = None  # What had loaded `used` before.
@@ -72,7 +75,8 @@ class Twins(Fault):
 class OpenMpRuntimes(Fault):
     other: str
     other_loaded_by: str | None
-    tolerated: bool  # KMP_DUPLICATE_LIB_OK is set.
+    are_gnu: bool
+    tolerated: bool  # By KMP_DUPLICATE_LIB_OK, or by a packager who renamed a copy on purpose.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -137,3 +141,4 @@ class Sighting:
     is_loaded: bool = True  # False if nothing was seen to load the file.
     reproduced: bool | None = None  # Whether the real loader failed too.
     fix_verified: bool | None = None
+    failed_import: str | None = None  # The file's package, which failed with other words.

@@ -92,7 +92,7 @@ def judge_probe(probe: Probe, cpu: Cpu | None) -> Finding | None:
     elif probe.state == "refused":
         title, cause = f"returns status {probe.status}", "A test call with sound arguments failed."
     elif instruction:
-        cause, fix = illegal_instruction(instruction, library, cpu)
+        cause, fix = illegal_instruction(instruction, library, cpu, probe.name.split()[0])
         title = "dies of SIGILL"
         if instruction.absent:
             rule = "cpu/missing-feature"
@@ -124,12 +124,12 @@ def judge_probe(probe: Probe, cpu: Cpu | None) -> Finding | None:
 
 
 def illegal_instruction(
-    instruction: Instruction, library: str | None, cpu: Cpu | None
+    instruction: Instruction, library: str | None, cpu: Cpu | None, package: str | None = None
 ) -> tuple[str, str]:
     """The cause and the fix."""
     place = library or "code that was generated at run time"
     ran = f"The instruction `{instruction.text}` in {place}"
-    rebuild = f"Install a build of {library or 'that code'} for this CPU."
+    rebuild = f"Install a build of {package or library or 'that code'} for this CPU."
     if instruction.is_trap:
         return (
             f"{ran} is one that a CPU does not have, whatever its model. Code stops itself that "

@@ -59,7 +59,10 @@ def _finding(group: list[tuple[Sighting, _Verdict]]) -> Finding:
             fault.loaded_by and f"{_base(fault.file)} is loaded by {fault.loaded_by}.",
             f"The same holds for {words.some([_base(o) for o in others])}." if others else None,
             "The real loader failed in this way." if sighting.reproduced else None,
-            None if sighting.is_loaded else "It may be optional: nothing was seen to need it.",
+            sighting.failed_import and f"A test of `import {sighting.failed_import}` failed.",
+            None
+            if sighting.is_loaded
+            else "It may be optional: nothing is known to load it every time.",
         ),
         op=verdict.subject,
         module=_base(fault.file),
@@ -104,8 +107,9 @@ def _verdict(fault: seen.Fault) -> _Verdict:
 
 def _unresolved(fault: seen.Unresolved) -> _Verdict:
     needs = f"{_base(fault.file)} needs {fault.name}"
+    asker = fault.file.capitalize() if fault.file == seen.UNKNOWN_FILE else fault.file
     cause = words.sentences(
-        f"{fault.file} needs {fault.name}.",
+        f"{asker} needs {fault.name}.",
         _searched(fault.searched) or "No such file exists.",
         fault.dead_link and "{} is a link to {}, which does not exist.".format(*fault.dead_link),
     )
@@ -130,6 +134,8 @@ def _unresolved(fault: seen.Unresolved) -> _Verdict:
         cause += f" What is there instead: {there}. The loader takes only the exact name."
         name = _base(copy.file) if copy.name == fault.name else copy.name
         title = f"{needs}, but what is there is {name}"
+        if name == fault.name:
+            title = f"{needs}, and the file of that name has no soname"
         return _Verdict("library/soname", title, cause, _near_miss_fix(fault), fault.name)
     cause += " No other release of it was found."
     fix = f"Install the package that provides {_base(fault.name)}."
@@ -141,7 +147,11 @@ def _near_miss_fix(fault: seen.Unresolved) -> str:
     if copy.name == fault.name and copy.folder:
         link = shlex.join(["ln", "-sf", _base(copy.file), f"{copy.folder}/{fault.name}"])
         return f"That file is the right library without its link. Make the link:\n    {link}"
+    if copy.name == fault.name:
+        return f"Link {fault.name} with `-Wl,-soname,{fault.name}`, so that it answers once loaded."
     if copy.name.startswith(f"{fault.name}."):
+        if fault.file == seen.UNKNOWN_FILE:
+            return f"Use a build of whatever asks for {fault.name} that asks for {copy.name}."
         command = shlex.join(["patchelf", "--replace-needed", fault.name, copy.name, user])
         return f"Use a build of {user} that was linked against {copy.name}, or:\n    {command}"
     return (
@@ -163,7 +173,9 @@ def _searched(steps: Sequence[tuple[Route, str]]) -> str | None:
 def _displaced(fault: seen.Displaced) -> _Verdict:
     user, intended = _base(fault.file), fault.intended
     lacks = (
-        f"It lacks {_symbol_list(fault.lacking)}, which {user} needs." if fault.lacking else None
+        f"It lacks {_symbol_list(fault.lacking, fault.clues)}, which {user} needs."
+        if fault.lacking
+        else None
     )
     severity = Severity.ERROR if fault.lacking and fault.order_is_known else Severity.WARNING
     cause = f"{fault.file} needs {fault.name} and comes with {intended.file}."
@@ -182,11 +194,10 @@ def _displaced(fault: seen.Displaced) -> _Verdict:
         return _Verdict(
             "library/duplicate", title, words.sentences(cause, lacks), fix, fault.name, severity
         )
-    folder = os.path.dirname(fault.used)
     if fault.route is Route.PRELOAD:
         fix = f"Take {fault.used} out of LD_PRELOAD."
     elif fault.route is Route.LIBRARY_PATH:
-        fix = f"Take {folder} out of LD_LIBRARY_PATH."
+        fix = f"Take {fault.used_folder} out of LD_LIBRARY_PATH."
     elif intended.folder and not fault.first_user:
         fix = f"Give {user} a run path to its copy, or put that first:\n{_export(intended.folder)}"
     else:
@@ -223,15 +234,14 @@ def _twins(fault: seen.Twins) -> _Verdict:
 def _openmp(fault: seen.OpenMpRuntimes) -> _Verdict:
     names = f"{_base(fault.file)} and {_base(fault.other)}"
     user = f" {fault.other_loaded_by} loads {_base(fault.other)}." if fault.other_loaded_by else ""
-    ending = (
-        "KMP_DUPLICATE_LIB_OK lets both run, each with its own threads."
-        if fault.tolerated
-        else "If both start in one process, the second ends it with `OMP: Error #15`."
-    )
+    kind, effect = "Intel's or LLVM's", "If both start, the second ends the process with Error #15."
+    if fault.are_gnu or fault.tolerated:
+        kind = "GNU's" if fault.are_gnu else kind
+        effect = "Each keeps its own threads, and a limit set in one does not hold in the other."
     return _Verdict(
         "library/openmp",
         f"two OpenMP runtimes, {names}, can meet in one process",
-        f"{fault.file} and {fault.other} are both Intel's or LLVM's OpenMP runtime. {ending}{user}",
+        f"{fault.file} and {fault.other} are both {kind} OpenMP runtime. {effect}{user}",
         "Install builds that share one runtime, such as all from one package channel.",
         names,
         Severity.NOTE if fault.tolerated else Severity.WARNING,
@@ -240,7 +250,7 @@ def _openmp(fault: seen.OpenMpRuntimes) -> _Verdict:
 
 def _symbols(fault: seen.MissingSymbols) -> _Verdict:
     user, first, twin = _base(fault.file), _short(fault.symbols[0]), fault.abi_twin
-    cause = f"{fault.file} needs {_symbol_list(fault.symbols)}, and no loaded library defines it."
+    cause = f"{fault.file} needs {_symbol_list(fault.symbols, fault.mangled)}, and no loaded library defines it."
     if twin:
         theirs, ours = (0, 1) if twin.wants_cxx11 else (1, 0)
         return _Verdict(
@@ -282,7 +292,8 @@ def _versions(fault: seen.MissingVersions) -> _Verdict:
 
 
 def _machine(fault: seen.WrongMachine) -> _Verdict:
-    cause = f"{fault.file} is for the {fault.machine} architecture; ours is {fault.host_machine}."
+    host = fault.host_machine
+    cause = f"{fault.file} is for the {fault.machine} architecture, and this machine is {host}."
     if fault.needed_by:
         cause += f" {fault.needed_by} needs it; the loader passes over it, and finds no other."
     return _Verdict(
@@ -334,8 +345,8 @@ def _corrupt(fault: seen.Corrupt) -> _Verdict:
     )
 
 
-def _symbol_list(symbols: Sequence[str]) -> str:
-    return words.some([_short(symbol) for symbol in symbols])
+def _symbol_list(readable: Sequence[str], all_of_them: Sequence[str]) -> str:
+    return words.some([_short(readable[0]), *all_of_them[1:]])
 
 
 def _short(symbol: str) -> str:

@@ -71,10 +71,11 @@ RULES = (
     ),
     _rule(
         id="library/openmp",
-        summary="two OpenMP runtimes that refuse each other",
+        summary="two OpenMP runtimes in one process",
         details=(
             "Intel's and LLVM's runtimes end the process with `OMP: Error #15` when a second copy "
-            "of either starts. GNU's libgomp runs beside them, and beside itself."
+            "of either starts. Two copies of GNU's libgomp run, but share neither threads nor "
+            "settings. libgomp beside one of the others is no fault, nor is a wheel's own copy."
         ),
         limits="Whether a program starts both is not known.",
     ),
