@@ -97,6 +97,19 @@ def test_handled_failure_is_a_fault_if_the_import_fails_after_all(shop, later):
     assert bool(rules) == ("_core" in later)
 
 
+def test_modules_for_a_gpu_or_of_the_standard_library_may_be_unloadable(shop):
+    site = shop.venv()
+    shop.extension(site / "model/_core", USES_PART, shop.library("libnvidia-none.so.1", GIVES_42))
+    shop.write(site / "model/__init__.py", IMPORTS)
+    standard = site.parent / "lib-dynload"
+    shop.extension(standard / "_gui", USES_PART, shop.library("libtoolkit.so", GIVES_42))
+
+    run = shop.inside("doctor", PYTHONPATH=str(standard))
+
+    assert_clean(run)
+    assert len(run.report["environment"]["examined"]["idle_plug_ins"]) >= 2
+
+
 def test_library_that_a_package_opens_with_ctypes_is_examined(shop):
     site = shop.venv()
     shop.library(site / "model/libmodel.so", USES_PART, shop.library("libpart.so.1", GIVES_42))

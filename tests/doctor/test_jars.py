@@ -83,6 +83,15 @@ def test_system_copy_hides_the_near_miss(shop, main_class):
         assert "changing its version changes nothing" in finding["cause"]
 
 
+def test_even_an_identical_system_copy_hides_it(shop, main_class):
+    two_jars(shop, main_class, "libmkl_rt.so")
+    shop.write("system/libmkl_rt.so", (shop / "libmkl_rt.so.2").read_bytes())
+
+    run = shop.doctor("mkl.jar", "bindings.jar", LD_LIBRARY_PATH=str(shop / "system"))
+
+    assert alarm(run)["rule"] == "library/shadowed"
+
+
 def test_matching_jars_are_clean_even_beside_a_system_copy(shop, main_class):
     java = two_jars(shop, main_class, "libmkl_rt.so.2")
     system = {"LD_LIBRARY_PATH": str(shop / "build")}

@@ -201,9 +201,8 @@ class Entries:
 
     def _is_filed_as_ours(self, path: str) -> bool:
         """As under `linux-x86_64/` in a JAR."""
-        folder = os.path.basename(os.path.dirname(path))
         pattern = _MACHINE_IN_PATH[self._machine == X86_64]
-        return path in self.subject.jars and bool(re.search(pattern, folder))
+        return bool(re.search(pattern, self.subject.members.get(path, "")))
 
     def _is_for_another_system(self, path: str, elf: Elf) -> bool:
         """JARs and packages carry builds for every system, and pick one when they run."""
@@ -213,7 +212,7 @@ class Entries:
             return True
         if path not in self.subject.jars:
             return False
-        inner = "/".join(path.split("/")[-3:])
+        inner = self.subject.members[path]
         return bool(_OTHER_SYSTEM.search(inner)) or any(map(_OTHER_C_LIBRARY.match, elf.needed))
 
 

@@ -12,7 +12,7 @@ from firstfault.doctor.elf import Elf, ElfFiles
 from firstfault.doctor.loader import Searcher
 from firstfault.doctor.names import Labels, stem
 from firstfault.doctor.packages import PythonEnvironment
-from firstfault.doctor.probing import FRAMEWORKS, Prober
+from firstfault.doctor.probing import FRAMEWORKS, Ending, Prober
 from firstfault.doctor.scan import Scan
 from firstfault.findings import Finding
 from firstfault.observations.cpu import AES, Ars5Failure, Cpu, Probe
@@ -56,15 +56,16 @@ class Examiner:
 
     def confirm(self, scan: Scan) -> list[Sighting]:
         """Import the modules that look broken. What then works was loaded in a way not foreseen."""
-        kept, tried = [], 0
+        kept: list[Sighting] = []
+        endings: dict[str, Ending] = {}
         for sighting in scan.sightings:
-            fault, module = sighting.fault, scan.modules.get(sighting.fault)
+            fault, module = sighting.fault, scan.modules.get(sighting.fault, "")
             is_granted = isinstance(fault, ExecutableStack) and not fault.refused
-            if module is None or is_granted or tried >= _MOST_IMPORTS:
+            if module and not is_granted and module not in endings and len(endings) < _MOST_IMPORTS:
+                endings[module] = self.prober.run("extension", module)
+            if is_granted or (ending := endings.get(module)) is None:
                 kept.append(sighting)
                 continue
-            tried += 1
-            ending = self.prober.run("extension", module)
             if ending.answer is None:
                 is_same = any(clue in f"{ending.error}{ending.output}" for clue in clues_of(fault))
                 verified = self._try_fix(fault, module) if is_same else None
@@ -76,7 +77,8 @@ class Examiner:
                 kept.append(replace(sighting, fault=replace(fault, lacking=())))
         for package, fault in list(scan.hollow.items())[:_MOST_IMPORTS]:
             # It handles the failure, by its source. It may yet be unable to go on without.
-            if self.prober.run("extension", package).error:
+            error = self.prober.run("extension", package).error
+            if error and "ModuleNotFoundError" not in error:
                 kept.append(Sighting(fault, failed_import=package))
         return kept
 

@@ -128,7 +128,9 @@ class Inspector:
         for name, used in library.needs.items():
             intended = self._intended(library, name, setting)
             elf = self._files.get(intended) if intended else None
-            if intended is None or elf is None or same_build(elf, used.elf):
+            if intended is None or elf is None:
+                continue
+            if same_build(elf, used.elf) and self._stock.answers_to(intended, name):
                 continue
             left = elf.lacks(undefined)
             lacking, undefined = sorted(set(undefined) - set(left), key=undefined.index), left

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 import os
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -21,6 +20,7 @@ from firstfault.doctor.stock import Stock
 from firstfault.doctor.subjects import Gatherer, Kind, Subject
 from firstfault.observations.library import (
     Corrupt,
+    Displaced,
     ExecutableStack,
     Fault,
     MissingSymbols,
@@ -223,35 +223,36 @@ class Scanner:
 
     def _weigh(self, trials: list[Trial], entries: Entries) -> None:
         """A file that may not be loaded is at fault only where the files contradict each other."""
-        families: dict[str, list[Trial]] = defaultdict(list)
-        for trial in trials:
-            if trial.entry.claim is not Claim.OPTIONAL:
-                families[trial.entry.family].append(trial)
         subject = entries.subject
-        sound = (trial.entry for trial in trials if not trial.faults)
-        with_a_sound_file = {entry.family for entry in sound if ".libs/" not in entry.path}
+        sound = [trial.entry for trial in trials if all(map(_is_harmless, trial.faults))]
+        in_use = {entry.family for entry in sound if entry.claim > Claim.OPTIONAL}
+        with_any = {entry.family for entry in sound if ".libs/" not in entry.path}
         for trial in (trial for trial in trials if trial.faults):
-            entry = trial.entry
+            entry, package = trial.entry, trial.entry.package
             claim = entries.settle(entry)
-            if claim is Claim.OFFERED and all(peer.faults for peer in families[entry.family]):
-                needs_driver = any(DRIVER_LIBRARY.match(miss.name) for miss in trial.load.misses)
-                claim = claim if needs_driver else Claim.SURE
+            if any(DRIVER_LIBRARY.match(miss.name) for miss in trial.load.misses):
+                is_named = subject.kind is Kind.FILE or entry.path == subject.focus
+                claim = claim if is_named else Claim.OPTIONAL  # Having no GPU is no fault.
+            elif claim is Claim.OFFERED and entry.family not in in_use:
+                claim = Claim.SURE
+            elif package and entry.family not in with_any and package.has_source:
+                is_unreported = claim < Claim.SURE and not _is_contradiction(trial.faults[0])
+                self._scan.hollow |= {entry.family: trial.faults[0]} if is_unreported else {}
             for fault in trial.faults:
-                is_contradiction = _is_contradiction(fault)
-                if subject.unseen and isinstance(fault, Unresolved) and not is_contradiction:
-                    self._leave_unchecked(fault, subject)
-                elif claim is Claim.SURE or (claim > Claim.OPTIONAL and is_contradiction):
-                    self._scan.sightings.append(Sighting(fault))
-                    if entry.is_extension and entry.package:
-                        self._scan.modules[fault] = entry.package.module_name(entry.path)
-                elif isinstance(fault, ExecutableStack) and not fault.refused:
-                    continue
-                else:
-                    self._scan.idle.setdefault(self._labels(entry.path), _lack(fault))
-                    if entry.package and entry.family not in with_a_sound_file:
-                        self._scan.hollow.setdefault(entry.family, fault)
-                    if _is_worth_a_note(fault, claim, subject):
-                        self._scan.sightings.append(Sighting(fault, is_loaded=False))
+                self._file(fault, entry, claim, subject)
+
+    def _file(self, fault: Fault, entry: Entry, claim: Claim, subject: Subject) -> None:
+        is_contradiction = _is_contradiction(fault)
+        if subject.unseen and isinstance(fault, Unresolved) and not is_contradiction:
+            self._leave_unchecked(fault, subject)
+        elif claim is Claim.SURE or (claim > Claim.OPTIONAL and is_contradiction):
+            self._scan.sightings.append(Sighting(fault))
+            if entry.is_extension and entry.package:
+                self._scan.modules[fault] = entry.package.module_name(entry.path)
+        elif not _is_harmless(fault):
+            self._scan.idle.setdefault(self._labels(entry.path), _lack(fault))
+            if _is_worth_a_note(fault, claim, subject):
+                self._scan.sightings.append(Sighting(fault, is_loaded=False))
 
     def _leave_unchecked(self, fault: Unresolved, subject: Subject) -> None:
         shown = ", ".join(subject.unseen[:3]) + (" and more" if subject.unseen[3:] else "")
@@ -287,6 +288,13 @@ def _is_contradiction(fault: Fault) -> bool:
     if isinstance(fault, MissingSymbols):
         return bool(fault.expected_in or fault.abi_twin)
     return True
+
+
+def _is_harmless(fault: Fault) -> bool:
+    """The file loads here all the same."""
+    if isinstance(fault, Displaced):
+        return not fault.lacking
+    return isinstance(fault, ExecutableStack) and not fault.refused
 
 
 def _is_worth_a_note(fault: Fault, claim: Claim, subject: Subject) -> bool:

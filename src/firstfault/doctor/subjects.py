@@ -40,6 +40,7 @@ class Subject:
     files: list[str] = field(default_factory=list)
     sites: list[str] = field(default_factory=list)  # Folders that Python imports from.
     jars: dict[str, str] = field(default_factory=dict)  # The JAR that each file came from.
+    members: dict[str, str] = field(default_factory=dict)  # Its folder in that JAR.
     python: PythonEnvironment | None = None
     focus: str | None = None  # The part that was asked for; the rest is only its setting.
     unseen: tuple[str, ...] = ()  # Required packages that were not given.
@@ -69,7 +70,9 @@ class Gatherer:
 
     def add(self, given: str) -> None:
         path = os.path.abspath(given)
-        site = _SITE.match(path)
+        if site := _SITE.match(path):  # A venv's `lib64` is a link.
+            path = os.path.realpath(site[0]) + path[site.end() :]
+            site = _SITE.match(path)
         if python := environment_at(path):
             self.add_environment(python)
         elif os.path.isfile(path) and _is_archive(path):
@@ -149,6 +152,7 @@ class Gatherer:
             owner.files += files
             if not unpacked.is_wheel:
                 owner.jars |= dict.fromkeys(files, unpacked.label)
+                owner.members |= {f: os.path.dirname(f)[len(unpacked.folder) :] for f in files}
             elif unpacked.folder not in owner.sites:
                 owner.sites.append(unpacked.folder)
 

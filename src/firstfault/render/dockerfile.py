@@ -52,6 +52,8 @@ def _left_behind(recipe: Recipe, system: str | None) -> Iterator[str]:
     yield f"The kernel: {recipe.kernel}."
     if system is None or system == "rhel":
         yield f"The OS, {recipe.system} {recipe.release}, for which no image is known."
+    if recipe.conda_packages:
+        yield "Conda channels: every conda package is asked of conda-forge."
     if recipe.local_packages:
         yield f"Packages that did not come from an index: {', '.join(recipe.local_packages)}."
     if odd := [name for name, v in recipe.packages.items() if not _is_plain(f"{name}=={v}")]:

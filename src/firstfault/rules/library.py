@@ -126,7 +126,12 @@ def _unresolved(fault: seen.Unresolved) -> _Verdict:
             title = "is installed where the loader does not look"
             fix = f"Put its folder on the search path before the start:\n{_export(copy.folder)}"
         inherited = f"The RUNPATH of {fault.runpath_of} leads there, but RUNPATH is not inherited."
-        cause = words.sentences(cause, f"It is at {copy.file}.", fault.runpath_of and inherited)
+        cause = words.sentences(
+            cause,
+            f"It is at {copy.file}.",
+            fault.runpath_of and inherited,
+            f"{fault.near[0].file} has another name, and does not serve." if fault.near else None,
+        )
         return _Verdict("library/unreachable", f"{needs}, which {title}", cause, fix, fault.name)
     if fault.near:
         copy = fault.near[0]
@@ -202,7 +207,7 @@ def _displaced(fault: seen.Displaced) -> _Verdict:
         fix = f"Give {user} a run path to its copy, or put that first:\n{_export(intended.folder)}"
     else:
         fix = f"Load {intended.file} first."
-    cause += f" The loader takes another build, {fault.used}, through {fault.route.value}."
+    cause += f" The loader takes {fault.used} instead, through {fault.route.value}."
     if intended.name != fault.name:
         cause += (
             f" The bundled file is named {intended.name}, so it never answers to {fault.name}: "
@@ -250,7 +255,8 @@ def _openmp(fault: seen.OpenMpRuntimes) -> _Verdict:
 
 def _symbols(fault: seen.MissingSymbols) -> _Verdict:
     user, first, twin = _base(fault.file), _short(fault.symbols[0]), fault.abi_twin
-    cause = f"{fault.file} needs {_symbol_list(fault.symbols, fault.mangled)}, and no loaded library defines it."
+    needed = _symbol_list(fault.symbols, fault.mangled)
+    cause = f"{fault.file} needs {needed}, which no loaded library defines."
     if twin:
         theirs, ours = (0, 1) if twin.wants_cxx11 else (1, 0)
         return _Verdict(
