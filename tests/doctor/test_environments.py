@@ -110,6 +110,17 @@ def test_modules_for_a_gpu_or_of_the_standard_library_may_be_unloadable(shop):
     assert len(run.report["environment"]["examined"]["idle_plug_ins"]) >= 2
 
 
+@pytest.mark.parametrize(("keeper", "alarms"), [("model", 1), ("other", 0)])
+def test_only_its_own_package_contradicts_a_module_that_may_be_unused(shop, keeper, alarms):
+    site = shop.venv()
+    shop.extension(site / "model/_gpu", USES_PART, shop.library("libvendor.so.9", GIVES_42))
+    shop.write(site / "model/__init__.py", "def on_gpu():\n from . import _gpu")
+    shop.extension(site / "other/_core", ALONE)
+    shop.library(site / keeper / "libvendor.so.10", GIVES_42)
+
+    assert [f["rule"] for f in shop.doctor("env").report["findings"]] == ["library/soname"] * alarms
+
+
 def test_library_that_a_package_opens_with_ctypes_is_examined(shop):
     site = shop.venv()
     shop.library(site / "model/libmodel.so", USES_PART, shop.library("libpart.so.1", GIVES_42))

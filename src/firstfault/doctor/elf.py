@@ -20,6 +20,7 @@ from firstfault.doctor.exports import VERSION_MASK, GnuHash, SymbolTable
 MAGIC = b"\x7fELF"
 X86_64, AARCH64 = "x86-64", "AArch64"
 LIBRARY_NAME = re.compile(r"\.so(\.\d[\w+-]*)*$")
+EXTENSION_NAME = re.compile(r"\.(cpython-(\d+)[^.]*|abi3)\.so$")
 _MACHINES = {3: "32-bit x86", 8: "MIPS", 20: "PowerPC", 21: "PowerPC 64", 22: "s390", 40: "Arm"}
 _MACHINES |= {43: "SPARC", 62: X86_64, 183: AARCH64, 243: "RISC-V", 258: "LoongArch"}
 _OTHER_FORMATS = dict.fromkeys([b"\xcf\xfa", b"\xce\xfa", b"\xca\xfe"], "macOS")

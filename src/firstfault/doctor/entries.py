@@ -9,12 +9,11 @@ from dataclasses import dataclass
 from enum import IntEnum
 from functools import cached_property
 
-from firstfault.doctor.elf import X86_64, Elf, ElfFiles
+from firstfault.doctor.elf import EXTENSION_NAME, X86_64, Elf, ElfFiles
 from firstfault.doctor.names import is_below, is_under, stem, without_architecture
 from firstfault.doctor.sources import Package, Reach
 from firstfault.doctor.subjects import Kind, Subject
 
-EXTENSION_NAME = re.compile(r"\.(cpython-(\d+)[^.]*|abi3)\.so$")
 _OTHER_SYSTEM = re.compile(r"(?i)bsd|sunos|solaris|android|musl|alpine|dragonfly|aix|darwin|qnx")
 _OTHER_C_LIBRARY = re.compile(r"libc\.so(\.(?!6$)[\d.]+)?$|libc\.musl|ld-musl")
 _MACHINE_IN_PATH = {True: r"(?i)x86[-_]64|amd64|x64", False: r"(?i)aarch_?64|arm64"}

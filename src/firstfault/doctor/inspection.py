@@ -9,7 +9,13 @@ from dataclasses import dataclass, replace
 from firstfault.doctor import symbols
 from firstfault.doctor.elf import BadElf, Symbol
 from firstfault.doctor.loader import Load, Loaded, Search, Searcher
-from firstfault.doctor.names import JVM_LIBRARY, Labels, is_compiler_runtime, stem
+from firstfault.doctor.names import (
+    JVM_LIBRARY,
+    Labels,
+    is_compiler_runtime,
+    is_content_hashed,
+    stem,
+)
 from firstfault.doctor.stock import Stock, same_build
 from firstfault.observations.cpu import LEVELS
 from firstfault.observations.library import (
@@ -74,7 +80,11 @@ class Inspector:
             problem = str(found) if isinstance(found, BadElf) else "is not a shared library"
             return Corrupt(file=label(search.obstacle), problem=problem, needed_by=requester)
         name = os.path.basename(wanted)
-        paths = self._stock.anywhere(name, search.steps)
+        paths = [
+            path
+            for path in self._stock.anywhere(name, search.steps)
+            if not (is_content_hashed(path) and self._stock.is_another_packages(path, file))
+        ]
         strangers = search.foreign or ([] if paths else self._stock.for_other_machines(name))
         if strangers and (foreign := self._files.get(strangers[0])):
             return WrongMachine(
@@ -83,7 +93,6 @@ class Inspector:
                 host_machine=self._host.machine,
                 needed_by=requester,
             )
-        owner = self._stock.owners.get(user.elf) if user else None
         exact = [path for path in paths if self._would_serve(path, name)]
         links = (os.path.join(folder, name) for _, folder in search.steps if folder)
         dead = next((p for p in links if os.path.islink(p) and not os.path.exists(p)), None)
@@ -91,8 +100,8 @@ class Inspector:
             file=requester,
             name=wanted,
             searched=tuple((route, folder and label(folder)) for route, folder in search.steps),
-            exact=tuple(self._stock.copy(path, owner) for path in exact[:_MOST_COPIES]),
-            near=tuple(self._stock.copy(p, owner) for p in paths if p not in exact)[:_MOST_COPIES],
+            exact=tuple(self._stock.copy(path, file) for path in exact[:_MOST_COPIES]),
+            near=tuple(self._stock.copy(p, file) for p in paths if p not in exact)[:_MOST_COPIES],
             dead_link=(label(dead), os.readlink(dead)) if dead else None,
             runpath_of=self._uninherited(user, wanted) if user else None,
         )

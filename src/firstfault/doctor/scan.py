@@ -10,8 +10,8 @@ from functools import partial
 
 from firstfault.doctor import conflicts
 from firstfault.doctor.conflicts import Trial
-from firstfault.doctor.elf import BadElf, Elf, NotElf, Symbol
-from firstfault.doctor.entries import EXTENSION_NAME, Claim, Entries, Entry, is_jni
+from firstfault.doctor.elf import EXTENSION_NAME, BadElf, Elf, NotElf, Symbol
+from firstfault.doctor.entries import Claim, Entries, Entry, is_jni
 from firstfault.doctor.inspection import Inspector, Setting
 from firstfault.doctor.loader import Load, Loaded, Process, Searcher
 from firstfault.doctor.names import DRIVER_LIBRARY, stem

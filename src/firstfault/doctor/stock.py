@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from functools import cached_property
 
-from firstfault.doctor.elf import LIBRARY_NAME, Elf
+from firstfault.doctor.elf import EXTENSION_NAME, LIBRARY_NAME, Elf
 from firstfault.doctor.loader import Searcher, Step
 from firstfault.doctor.names import Labels, is_content_hashed, stem
 from firstfault.doctor.packages import listing
@@ -75,12 +75,24 @@ class Stock:
             if elf and elf.machine == self._host.machine:
                 yield elf, path
 
-    def copy(self, path: str, needed_in: Subject | None = None) -> Copy:
+    def is_another_packages(self, path: str, requester: str) -> bool:
+        """A package with modules of its own keeps its libraries for those."""
+        elf = self._files.get(path)
+        owner = self.owners.get(elf) if elf else None
+        package = owner.package_of(path) if owner else None
+        if owner is None or package is None or package == owner.package_of(requester):
+            return False
+        modules = filter(EXTENSION_NAME.search, owner.files)
+        return any(owner.package_of(module) == package for module in modules)
+
+    def copy(self, path: str, requester: str = "") -> Copy:
+        asker = self._files.get(requester)
+        needed_in = self.owners.get(asker) if asker else None
         elf = self._files.get(path)
         owner = self.owners.get(elf) if elf else None
         is_later = (
             owner is not None
-            and needed_in in self._subjects
+            and needed_in is not None
             and owner.kind in (Kind.FILE, Kind.FOLDER)
             and self._subjects.index(owner) > self._subjects.index(needed_in)
         )
@@ -88,7 +100,9 @@ class Stock:
             file=self._labels(path),
             name=(elf and elf.soname) or os.path.basename(path),
             folder=self._labels.folder_of(path),
-            bundled=owner is not None or not self.is_of_system(path),
+            bundled=not self.is_another_packages(path, requester)
+            if owner
+            else not self.is_of_system(path),
             loaded_later=is_later,
         )
 

@@ -28,7 +28,7 @@ class Copy:
     file: str
     name: str  # Its soname, or else its file name.
     folder: str | None  # None inside an archive.
-    bundled: bool  # Part of what was examined, not of the system.
+    bundled: bool  # Neither the system's nor another package's own.
     loaded_later: bool = False
 
 
