@@ -74,7 +74,9 @@ def test_doctor_traces_mkls_error_to_the_hidden_feature(shop):
     assert healthy.report["environment"]["probes"]["MKL ARS5"] == "passed"
 
 
-@pytest.mark.parametrize("ending", ["raise RuntimeError(status)", "print(status); sys.exit(1)"])
+@pytest.mark.parametrize(
+    "ending", ["raise OSError(status)", "assert not status", "print(status); sys.exit(1)"]
+)
 def test_run_traces_it_in_the_programs_own_cpu(shop, ending):
     shop.venv(with_mkl=True)
     shop.write("train.py", DRAWS % ending)

@@ -26,7 +26,8 @@ def diagnose(files: Sequence[bytes], *, failed: bool, is_explained: bool) -> lis
         with suppress(ValueError):  # A line that a full disk cut short.
             scene = json.loads(line)
             has_mkl = any("/libmkl_" in path for path in scene["loaded"])
-            known = symptoms.recognise(scene["text"] or "", mkl_is_loaded=has_mkl)[:1]
+            text = "VSL_RNG_ERROR_ARS5_NOT_SUPPORTED" if scene["holds_status"] else scene["text"]
+            known = symptoms.recognise(text or "", mkl_is_loaded=has_mkl)[:1]
             if known or scene["generators"]:
                 scenes.setdefault(tuple(symptom.title for symptom in known), (scene, known))
     findings: dict[tuple[str, str | None], Finding] = {}
@@ -69,7 +70,7 @@ def _look_into(
             yield replace(
                 finding,
                 severity=Severity.NOTE if is_of_another_cause else Severity.WARNING,
-                aftermath="The program used MKL's vector functions; whether ARS5 was not seen.",
+                aftermath="The program used this part of MKL. Whether it drew from ARS5 is not known.",
             )
         return
     setting = causes.Scene(

@@ -5,6 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 AES = "AES-NI"
+ARS5_NOT_SUPPORTED = -1140  # MKL's status on a CPU without it.
 # What each level of x86-64 adds, from v2 on.
 LEVELS = (
     ("SSE3", "SSSE3", "SSE4.1", "SSE4.2", "POPCNT", "CMPXCHG16B"),

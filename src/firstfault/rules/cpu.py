@@ -7,10 +7,16 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from firstfault.findings import Finding, Fix, Severity
-from firstfault.observations.cpu import AES, Ars5Failure, Cpu, Instruction, Probe
+from firstfault.observations.cpu import (
+    AES,
+    ARS5_NOT_SUPPORTED,
+    Ars5Failure,
+    Cpu,
+    Instruction,
+    Probe,
+)
 from firstfault.rules import cpu_models, words
 
-ARS5_NOT_SUPPORTED = -1140
 _CONSTANTS = {"MKL Philox": "VSL_BRNG_PHILOX4X32X10", "MKL MT19937": "VSL_BRNG_MT19937"}
 _PASS_THROUGH = "pass the host's CPU through (`-cpu host` in QEMU)"
 _LONGEST_QUOTE = 240

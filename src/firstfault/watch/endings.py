@@ -155,6 +155,7 @@ class Endings:
             [f"{type(cause).__name__}: {message_of(cause)}" for cause in chain],
             [cause.path for cause in chain if isinstance(cause, ImportError)],
             sites.user_locations(error.__traceback__)[:3],
+            error.__traceback__,
         )
 
     def _describe(self, error: BaseException) -> None:

@@ -9,10 +9,12 @@ from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import asdict
 from functools import partial
+from types import TracebackType
 from typing import Any
 
 from firstfault.findings import Location
 from firstfault.native.mappings import mapped_files
+from firstfault.watch import sites
 from firstfault.watch.process import Process
 
 SUFFIX = ".scene"
@@ -32,12 +34,17 @@ class Scenes:
         self._count = 0
 
     def of_failure(
-        self, texts: Sequence[str], files: Sequence[object] = (), places: Sequence[Location] = ()
+        self,
+        texts: Sequence[str],
+        files: Sequence[object] = (),
+        places: Sequence[Location] = (),
+        trace: TracebackType | None = None,
     ) -> None:
         """`files` holds the path of each module whose import failed."""
         if self._count < _MOST_SCENES:
             self._write(
                 mapped_files(),
+                trace,
                 text="\n".join(text[-_LONGEST_TEXT:] for text in texts),
                 files=[file for file in files if isinstance(file, str)],
                 places=[vars(place) for place in places],
@@ -46,11 +53,11 @@ class Scenes:
     def at_end(self) -> None:
         """A program may print MKL's status, or ignore it, and raise nothing."""
         if not self._count and _uses_mkl_statistics(loaded := mapped_files()):
-            self._write(loaded, text=None, files=[], places=[])
+            self._write(loaded, None, text=None, files=[], places=[])
 
-    def _write(self, loaded: list[str], **failure: Any) -> None:
+    def _write(self, loaded: list[str], trace: TracebackType | None, **failure: Any) -> None:
         from firstfault.native.cpuid import this_cpu
-        from firstfault.observations.cpu import AES
+        from firstfault.observations.cpu import AES, ARS5_NOT_SUPPORTED
 
         self._count += 1
         cpu = this_cpu()
@@ -65,6 +72,7 @@ class Scenes:
             "variables": {name: value for name, value in variables.items() if value is not None},
             "python": [sys.prefix, sys.executable, sys.version.split()[0]],
             "import_path": [os.path.abspath(e) for e in sys.path[1:] if isinstance(e, str) and e],
+            "holds_status": bool(is_in_doubt) and _holds(trace, ARS5_NOT_SUPPORTED),
             "generators": self._draw(loaded) if is_in_doubt else {},
         }
         with suppress(OSError), open(self._process.channel.stem + SUFFIX, "a") as file:
@@ -82,6 +90,13 @@ class Scenes:
                     work = partial(probe_work.mkl_generator, path, name)
                     answers[name] = [path, in_fork(self._process, work, _PROBE_LIMIT_S)]
         return answers
+
+
+def _holds(trace: TracebackType | None, status: int) -> bool:
+    """`assert status == 0` does not say what the status was, but its frame does."""
+    frames = (entry.tb_frame for entry in sites.traceback_entries(trace))
+    values = (value for frame in frames for value in sites.variables_of(frame).values())
+    return any(type(value) is int and value == status for value in values)
 
 
 def _uses_mkl_statistics(loaded: list[str]) -> bool:
