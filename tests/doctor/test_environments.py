@@ -1,10 +1,11 @@
 """Python packages and wheels. A real import says whether each is broken."""
 
 import sys
+from importlib.util import find_spec
 
 import pytest
 from harness import text_of
-from workshop import ALONE, GIVES_7, GIVES_42, USES_PART, alarm, assert_clean
+from workshop import ALONE, GIVES_7, GIVES_42, USES_PART, alarm, assert_clean, require
 
 IMPORTS = "from ._core import answer\n"
 PRELOADS = (
@@ -237,10 +238,12 @@ def test_module_may_use_the_interpreters_maths_library(shop):
 
 
 def test_environment_of_the_tests_is_healthy(shop):
+    require(find_spec("onnxruntime"), "the package onnxruntime")
+
     run = shop.doctor()
 
     assert_clean(run)
     facts = run.report["environment"]
     assert facts["executable"] == sys.executable
-    assert {"torch": "passed", "numpy": "passed"}.items() <= facts["probes"].items()
+    assert {"torch", "numpy", "onnxruntime"} <= facts["probes"].keys()
     assert set(facts["probes"].values()) == {"passed"}

@@ -334,6 +334,13 @@ def test_verdict_is_the_real_loaders(shop, host, name, faulty):
     assert {"rule": rule, "state": "failed", "reason": None} in run.report["checks"]
 
 
+def test_program_that_openmp_ended_gets_one_finding(shop, host):
+    run = shop.doctor("--", host, *two_openmp_runtimes(shop, faulty=True).paths)
+
+    assert "OMP: Error #15" in run.stderr
+    assert (alarm(run)["rule"], alarm(run)["severity"]) == ("library/openmp", "error")
+
+
 def test_executable_stack_is_a_fault_where_glibc_refuses_it(shop, host):
     newer = Path(os.environ.get("FIRSTFAULT_TEST_GLIBC", "/nonexistent"))
     require(newer.is_dir(), "FIRSTFAULT_TEST_GLIBC: a folder with glibc 2.41 or later")

@@ -111,12 +111,18 @@ def _library(symptom: Symptom, scene: Scene, examiner: Examiner, scratch: str) -
     suspects = [p for p in dict.fromkeys(map(os.path.abspath, named)) if _is_native(p, examiner)]
     for path in suspects[:1] if scene.process else suspects:
         gatherer.add(path)
+    process = scene.process
+    if symptom.source == "OpenMP" and process:  # Both runtimes are loaded, and neither failed to.
+        suspects = [path for path in process.loaded if "omp" in os.path.basename(path)]
+        process = RealProcess(program=process.program)
+        for path in suspects:
+            gatherer.add_file(path)
     if scene.jars:
         gatherer.add_together(scene.jars)
     if examiner.python and not any(subject.python for subject in gatherer.subjects):
         # With a suspect, the environment is only a stock of libraries.
         gatherer.add_environment(examiner.python, focus=os.devnull if suspects else None)
-    scanner = Scanner(gatherer, searcher, scene.process)
+    scanner = Scanner(gatherer, searcher, process)
     faults = _matching(symptom, scanner.run())
     if not faults and symptom.missing and not (suspects and symptom.missing in named):
         user = symptom.file if symptom.file and symptom.file != symptom.missing else UNKNOWN_FILE

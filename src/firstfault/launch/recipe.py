@@ -29,7 +29,6 @@ def recipe_of(checkup: Checkup) -> Recipe:
     return Recipe(
         system=facts["system"]["id"],
         release=facts["system"]["version"],
-        codename=facts["system"]["codename"],
         machine=facts["system"]["machine"],
         python=python.version,
         is_system_python=interpreter.startswith("/usr/bin/"),

@@ -70,7 +70,7 @@ def _look_into(
             yield replace(
                 finding,
                 severity=Severity.NOTE if is_of_another_cause else Severity.WARNING,
-                aftermath="The program used this part of MKL. Whether it drew from ARS5 is not known.",
+                aftermath="The program used this part of MKL; its generator is not known.",
             )
         return
     setting = causes.Scene(

@@ -18,7 +18,6 @@ class Difference:
 class Recipe:
     system: str | None  # `ID` of /etc/os-release.
     release: str | None
-    codename: str | None = None
     machine: str = "x86_64"
     python: str | None = None
     is_system_python: bool = False

@@ -12,8 +12,9 @@ _LONGEST_QUOTE = 300
 
 def judge_symptom(symptom: Symptom, checked: str | None) -> Finding:
     """`checked` says what was examined in vain."""
+    rule = "library/load-failure" if symptom.is_of_loader else "library/vendor-error"
     return Finding(
-        rule="library/load-failure" if symptom.is_of_loader else "library/vendor-error",
+        rule="crash/signal" if symptom.source == "the kernel" else rule,
         severity=Severity.ERROR,
         title=symptom.title,
         cause=words.sentences(
