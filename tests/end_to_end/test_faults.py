@@ -3,11 +3,15 @@
 from typing import NamedTuple
 
 import pytest
+from cures import assert_capsule_replays, assert_cured
 from harness import PROGRAMS, STOPPED, text_of, watch
 
-from firstfault.findings.catalogue import RULES
+from firstfault.findings.catalogue import RULES, Needs
 
-RULE_OF_FOLDER = {rule.partition("/")[2]: rule for rule in RULES}
+# doctor's rules have their subjects in tests/doctor.
+RULE_OF_FOLDER = {
+    r.id.partition("/")[2]: r.id for r in RULES.values() if r.needs is not Needs.DOCTOR
+}
 SIGFPE, SIGBUS, SIGKILL = -8, -7, -9
 
 
@@ -38,6 +42,7 @@ FAULTS = {
     "forward/accuracy_hides_it": fault("mask.sum", 0, 0, "divides by zero"),
     "forward/advantage_of_one": fault("returns.std()", 4, STOPPED, "single element"),
     "forward/all_keys_padded": fault("key_padding_mask", 4, STOPPED, "fully masked row"),
+    "forward/both_logs_of_a_sigmoid": fault("torch.log(p)", 5, STOPPED, "`log` of 0"),
     "forward/compiled_model": fault("x.norm", 3, STOPPED, "divides by zero in `model`"),
     "forward/ctc_target_too_long": fault("criterion(scores", 5, STOPPED, "no possible alignment"),
     "forward/deep_stack": fault("model(torch", 0, STOPPED, "explodes through", "per layer"),
@@ -72,6 +77,7 @@ FAULTS = {
     "backward/long_sentence_in_decoder": fault(
         "self.decoder(", 24, STOPPED, "`decoder` (GRUCell)", "240 along", "3 to 6"
     ),
+    "backward/loop_written_by_hand": fault("torch.tanh(", 4, STOPPED, "gradient explodes"),
     "backward/repeated_eigenvalues": fault("eigh", 2, STOPPED, "repeated"),
     "backward/scaler_collapses": fault(".pow(0.5)", range(40), 0, "`pow` has no finite gradient"),
     "parameter/faulty": fault(
@@ -139,12 +145,14 @@ def assert_diagnosed(run, name):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_fault_is_diagnosed_on_one_screen(tmp_path, name):
+def test_fault_is_diagnosed_on_one_screen_with_its_fix_and_capsule(tmp_path, name):
     run = watch(tmp_path, PROGRAMS / f"{name}.py")
 
     assert_diagnosed(run, name)
     shown = run.stderr[run.stderr.index(f"[{run.finding['rule']}]") :]
-    assert shown[: shown.index("\nmore ")].count("\n") < 32
+    assert shown[: shown.index("\nmore ")].count("\n") < 40
+    assert_cured(run, name)
+    assert_capsule_replays(run, name)
 
 
 @pytest.mark.parametrize(

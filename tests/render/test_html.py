@@ -8,10 +8,10 @@ import shutil
 import subprocess
 from html.parser import HTMLParser
 
-import pytest
 from harness import ROOT, firstfault
 from hypothesis import given
 from hypothesis import strategies as st
+from workshop import require
 
 from firstfault.render import chart
 from firstfault.storage.curves import read_curves
@@ -21,8 +21,6 @@ STORED = ROOT / "tests/formats/run-1"
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 MARKUP = "</pre></td><script>document.title='ran'</script><img src=x.png>`<b>`\"'&amp;é"
 QUIET = "gpu quic background-networking component-update sync"
-
-needs_chromium = pytest.mark.skipif(not CHROMIUM, reason="Chromium is not on PATH")
 
 
 class Page(HTMLParser):
@@ -42,6 +40,7 @@ class Page(HTMLParser):
 
 
 def shown(tmp_path, folder):
+    require(CHROMIUM, "Chromium")
     file = tmp_path / "report.html"
     file.write_text(firstfault(tmp_path, "report", folder, "--format", "html").stdout)
     flags = [f"--disable-{name}" for name in QUIET.split()]
@@ -51,7 +50,6 @@ def shown(tmp_path, folder):
     return Page(subprocess.run(command, capture_output=True, text=True, timeout=120).stdout)
 
 
-@needs_chromium
 def test_page_has_the_finding_curves_path_and_remedies(tmp_path):
     page = shown(tmp_path, STORED)
 
@@ -62,7 +60,6 @@ def test_page_has_the_finding_curves_path_and_remedies(tmp_path):
     assert not page.of("script") and "url(" not in page.text
 
 
-@needs_chromium
 def test_users_text_stays_text(tmp_path):
     def with_markup(value, key=None):
         if isinstance(value, dict):

@@ -6,6 +6,7 @@ import os
 import signal
 import tempfile
 import threading
+import traceback
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -22,7 +23,7 @@ from firstfault.launch.collector import Collector
 from firstfault.launch.redaction import redact
 from firstfault.launch.silencing import Silencer
 from firstfault.rules.crash import judge_allocation, judge_death
-from firstfault.watch import sites
+from firstfault.watch import scene, sites
 from firstfault.watch.settings import STOPPED_STATUS, Settings
 
 _POLL_S = 0.25
@@ -90,10 +91,13 @@ def run(
         )
         collector = Collector(Path(folder), show, on_message)
         ending = _supervise(command, settings, collector)
+        scenes = [path.read_bytes() for path in sorted(Path(folder).glob(f"*{scene.SUFFIX}"))]
     crashes = [
         *map(judge_death, deaths.deaths(collector, ending)),
         *map(judge_allocation, deaths.failed_allocations(collector)),
     ]
+    if scenes:
+        crashes += _native_causes(scenes, collector, crashes, failed=ending.returncode != 0)
     crashes = list({finding.id: finding for finding in crashes}.values())
     for finding in crashes:
         show(finding)
@@ -153,6 +157,20 @@ def _supervise(command: Sequence[str], settings: Settings, collector: Collector)
         if kills_before is None
         else machine.out_of_memory_kills() != kills_before,
     )
+
+
+def _native_causes(
+    scenes: Sequence[bytes], collector: Collector, crashes: Sequence[Finding], *, failed: bool
+) -> list[Finding]:
+    is_explained = any(f.severity is Severity.ERROR for f in [*collector.findings, *crashes])
+    try:
+        from firstfault.launch.scenes import diagnose  # Only a run that failed pays for doctor.
+
+        return diagnose(scenes, failed=failed, is_explained=is_explained)
+    except Exception as error:  # The report must still be written.
+        collector.gaps.append(f"native causes, as firstfault failed with {type(error).__name__}")
+        collector.failed_checks["library"] = {"details": traceback.format_exc()}
+        return []
 
 
 def _status(
@@ -227,4 +245,5 @@ def _checks(collector: Collector, findings: Sequence[Finding], silencer: Silence
             reason = reason or rule.unseen
         return Check(rule.id, "skipped" if reason else "passed", reason)
 
-    return [check(rule) for rule in RULES.values()]
+    # doctor's rules are not checked on every run; one is listed where it explained a failure.
+    return [check(r) for r in RULES.values() if r.needs is not Needs.DOCTOR or r.id in failed]

@@ -10,6 +10,10 @@ _SILENT = ("ineffective/", "misuse/", "leak/")
 
 
 def summary(report: Report) -> str:
+    if report.command == "doctor":
+        from firstfault.render import doctor
+
+        return doctor.summary(report)
     if report.command == "replay":
         verdict = "reproduced" if report.outcome.status else "did not reproduce"
         return f"the fault {verdict} with {report.watched.framework}."

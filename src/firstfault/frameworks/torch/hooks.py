@@ -90,7 +90,8 @@ def _without_modes(watcher: Watcher, original: Any) -> Any:
 
 
 def _functions(watcher: Watcher) -> None:
-    apply = vars(torch.autograd.Function)["apply"].__func__
+    method = vars(torch.autograd.Function)["apply"]
+    apply = getattr(method, "__func__", method)  # From PyTorch 2.14 on, it is written in C.
 
     @functools.wraps(apply)
     def apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
