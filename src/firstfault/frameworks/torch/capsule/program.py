@@ -26,9 +26,6 @@ _REFUSED = re.compile(
 )
 _NAMED_KINDS = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
-_OUT_OF_RANGE = re.compile(
-    r"out of (range|bounds?)|class values|invalid index|valid range|expected idx", re.IGNORECASE
-)
 _DEEPEST = 3
 
 
@@ -94,14 +91,33 @@ def run(steps: Sequence[Step], tensors: Mapping[str, Tensor], device: str) -> tu
         args = _decode(step.args, known, device)
         kwargs = {key: _decode(value, known, device) for key, value in step.kwargs.items()}
         try:
-            with torch.no_grad(), torch.autocast(device, enabled=False):
-                results = values.tensors_in(operation(*args, **kwargs))
+            results = _call(operation, args, kwargs, device)
         except (IndexError, RuntimeError) as error:
-            if step is steps[-1] and _OUT_OF_RANGE.search(str(error)):
+            is_index = isinstance(error, IndexError)
+            if step is steps[-1] and (
+                is_index or _runs_with_zeros(operation, args, kwargs, device)
+            ):
                 return (RAISES,)
             raise
         known.update((name, t) for name, t in zip(step.results, results, strict=False) if name)
     return tuple({kind: None for result in results for kind in values.kinds_in(result)})
+
+
+def _call(operation: Any, args: Any, kwargs: Any, device: str) -> list[Tensor]:
+    with torch.no_grad(), torch.autocast(device, enabled=False):
+        return values.tensors_in(operation(*args, **kwargs))
+
+
+def _runs_with_zeros(operation: Any, args: Any, kwargs: Any, device: str) -> bool:
+    """Then it was an index that made it raise; the kernels' messages vary too much to tell."""
+    for tensor in values.tensors_in([args, kwargs]):
+        if not tensor.is_floating_point():
+            tensor.zero_()
+    try:
+        _call(operation, args, kwargs, device)
+    except (IndexError, RuntimeError):
+        return False
+    return True
 
 
 def _decode(value: Any, known: Mapping[str, Tensor], device: str, depth: int = 0) -> Any:
