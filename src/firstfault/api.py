@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib
 import math
 import sys
+from numbers import Real
 from typing import Any, Protocol, TypeVar
 
 Batch = TypeVar("Batch")
@@ -43,7 +44,7 @@ def drop_bad_samples(batch: Batch, *, limit: float = math.inf) -> Batch:
 
 
 def _check_positive(name: str, value: float) -> None:
-    if isinstance(value, bool) or not isinstance(value, int | float) or not value > 0:
+    if isinstance(value, bool) or not isinstance(value, Real) or not float(value) > 0:
         raise ValueError(f"{name} must be a number above 0, not {value!r}")
 
 

@@ -60,11 +60,14 @@ def rehearse(recorder: Recorder, update: Update, plan: Plan, trials: Trials, clo
             trials.treatments[remedy] = treatment
         else:
             change = treatment.change
+        result = bench.train(length, lambda group: with_setting(group, remedy), change)
+        if result.is_clean and result.first_loss is None:
+            return None  # Backward did not start from one number, so no progress can be shown.
         return Trial(
             remedy=remedy,
             summary=treatment.summary,
             edits=treatment.edits,
-            result=bench.train(length, lambda group: with_setting(group, remedy), change),
+            result=result,
             from_step=update.step if is_search or calm is None else calm.step,
         )
 
