@@ -10,6 +10,7 @@ from harness import ROOT, firstfault
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
+from workshop import require
 
 from firstfault.findings import Location
 from firstfault.findings.report import read_report
@@ -77,9 +78,9 @@ def test_sarif_makes_no_link_or_placeholder_of_users_text():
     assert uri == "file:///a%20b/f%5B0%5D%281%29%7B0%7D%23.py"
 
 
-@pytest.mark.skipif("SARIF_SCHEMA" not in os.environ, reason="SARIF_SCHEMA names no schema file")
 def test_sarif_validates_against_the_schema():
-    with open(os.environ["SARIF_SCHEMA"], "rb") as file:
+    require(path := os.environ.get("FIRSTFAULT_TEST_SARIF_SCHEMA"), "the SARIF schema")
+    with open(path, "rb") as file:
         schema = json.load(file)
     log = sarif([REPORT, read_report(STORED.parent / "run-1"), with_text("/a b/é{0}")])
 

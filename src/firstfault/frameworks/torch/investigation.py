@@ -194,10 +194,9 @@ class Investigation:
         return replace(fault, obstacle=obstacles[0], last_seen_bad=self._earliest_bad(scene))
 
     def _trail(self, tracer: Tracer, damaged: list[Tensor], scene: Scene | None) -> Trail | None:
-        traced = [(origin, t) for t in damaged if (origin := tracer.taint.origin_of(t))]
-        if not traced:
+        if (first := tracer.taint.first_origin(damaged)) is None:
             return None
-        origin, tensor = min(traced, key=lambda pair: (pair[0].rank, pair[0].serial))
+        origin, tensor = first
         memory = tracer.taint.memory(tensor)
         trail = Trail(
             turned=origin.turned,
@@ -214,9 +213,7 @@ class Investigation:
         growth, amplifier = growth_before(
             origin.birth, origin.chain, self.names, tracer.calls_of, self._watcher.parameters
         ) or (None, None)
-        if scene and amplifier:
-            repeats = amplifier.module is not None and tracer.calls_of(amplifier.module) > 1
-            self._traced = Traced(scene, origin, amplifier, repeats)
+        self._traced = Traced(scene, origin, amplifier) if scene else None
         return replace(trail, birth=origin.birth, growth=growth)
 
     def _from_outside(self, trail: Trail, origin: Origin, tracer: Tracer) -> Trail | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import ast
 import math
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -19,16 +21,18 @@ from firstfault.frameworks.torch.cure.changes import (
     ClipGradientNorm,
     Fill,
     OnModule,
+    Several,
     Treatment,
 )
 from firstfault.frameworks.torch.cure.rewriting import Key, Rewrite, Seen
 from firstfault.frameworks.torch.functions import Kind, classify
+from firstfault.frameworks.torch.growth import Amplifier
 from firstfault.frameworks.torch.names import Named, Names
 from firstfault.frameworks.torch.places import Place
 from firstfault.frameworks.torch.provenance import Provenance
 from firstfault.observations import remedy as remedies
 from firstfault.observations.remedy import Remedy
-from firstfault.watch.source_file import SourceFile, Unpastable, literal, name_of
+from firstfault.watch.source_file import SourceFile, Unpastable, literal, merged, name_of
 
 _HALVES = (torch.float16, torch.bfloat16)
 _DIVISOR = "the divisor"
@@ -66,6 +70,22 @@ class Expression:
         )
         where = "" if edits else f" (reached from line {rewrite.span.line})"
         return Treatment(summary + (where if self.place.library is None else ""), rewrite, edits)
+
+
+def of_operations(remedy: Remedy, expressions: Sequence[Expression]) -> Treatment | None:
+    """The same remedy in each place."""
+    parts = [part for e in expressions if (part := of_operation(remedy, e))]
+    if len(parts) < max(2, len(expressions)):
+        return parts[0] if len(expressions) == len(parts) == 1 else None
+    edits: tuple[Edit, ...] = ()
+    files = {expression.probe.span.file for expression in expressions}
+    if len(files) == 1 and all(part.edits for part in parts):
+        with suppress(Unpastable):
+            edits = merged([edit for part in parts for edit in part.edits], files.pop())
+    lines = " and ".join(dict.fromkeys(str(e.probe.span.line) for e in expressions))
+    deeds = " and ".join(dict.fromkeys(part.summary for part in parts))
+    summary = f"{deeds}, in {len(parts)} places (line {lines})"
+    return Treatment(summary, Several(tuple(part.change for part in parts)), edits)
 
 
 def of_operation(remedy: Remedy, expression: Expression) -> Treatment | None:
@@ -196,10 +216,8 @@ def norm_clipping(limit: float) -> Treatment:
     return Treatment(f"clip the gradient norm to {limit:g}", ClipGradientNorm(limit), lasts=False)
 
 
-def error_clipping(
-    place: Place, is_repeated: bool, threshold: float, names: Names
-) -> Treatment | None:
-    """`place` amplifies the gradient; `is_repeated` says that its module is called each round."""
+def error_clipping(amplifier: Amplifier, threshold: float, names: Names) -> Treatment | None:
+    place = amplifier.place
     module, bound = place.module, f"to ±{threshold:g} (error clipping)"
     try:
         source, statement, variables = _assignment(place)
@@ -213,7 +231,7 @@ def error_clipping(
             f"    {name}.register_hook(lambda grad: grad.clamp(-{threshold:g}, {threshold:g}))",
         )
     ]
-    if module is not None and (is_repeated or isinstance(module, nn.RNNBase)):
+    if module is not None and (amplifier.is_cell or isinstance(module, nn.RNNBase)):
         edits = _by_api(module, names, f"clip_error({{}}, {threshold:g})")
         if source and statement and pasting.calls_module(statement.value, module, names):
             edits = (source.adding("after", statement, hooks),)
