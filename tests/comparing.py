@@ -4,11 +4,11 @@ import functools
 import importlib.util
 import sys
 
-from harness import PROGRAMS
+from harness import ROOT
 
 import firstfault
 
-SUBJECTS = PROGRAMS / "compare"
+SUBJECTS = ROOT / "tests" / "compare" / "subjects"
 
 
 @functools.cache

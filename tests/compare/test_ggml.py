@@ -1,7 +1,6 @@
 """Real whisper.cpp. Most tests use a Whisper of one narrow layer, which it runs in a blink."""
 
 import os
-import shutil
 import subprocess
 
 import numpy as np
@@ -9,12 +8,12 @@ import pytest
 import torch
 import transformers
 from comparing import assert_silent, the_fault
+from workshop import require, tool
 
 import firstfault
 from firstfault.compare import input_files
 from firstfault.errors import UsageError
 
-pytestmark = pytest.mark.skipif(not shutil.which("whisper-cli"), reason="no whisper-cli")
 TINY = "openai/whisper-tiny"
 
 # A second backend's kernel, put into the real CPU one where it is the candidate.
@@ -41,6 +40,7 @@ def single_thread(monkeypatch):
 @pytest.fixture(scope="module")
 def small(tmp_path_factory):
     """A folder with the model, and its conversion under `out`."""
+    tool("whisper-cli")
     folder = tmp_path_factory.mktemp("whisper")
     sizes = {"layers": 1, "attention_heads": 1, "ffn_dim": 256}
     config = {f"{part}_{name}": n for part in ("encoder", "decoder") for name, n in sizes.items()}
@@ -129,10 +129,28 @@ def test_missing_backend_and_broken_files_are_refused(small, tmp_path):
         firstfault.compare_models(model, "CPU", inputs=[tmp_path / "a.npy"])
 
 
-@pytest.mark.skipif("FIRSTFAULT_TEST_GGML" not in os.environ, reason="no ggml with BLAS")
 def test_blas_agrees_with_the_cpu_and_is_kept_out_of_the_reference(small, monkeypatch):
+    require(os.environ.get("FIRSTFAULT_TEST_GGML"), "a libggml with BLAS in FIRSTFAULT_TEST_GGML")
     monkeypatch.setenv("LD_PRELOAD", os.environ["FIRSTFAULT_TEST_GGML"])
 
     found = assert_silent(small / "out/ggml-model.bin", "BLAS")
 
     assert found["ran_on"]["BLAS"] > 5 and found["inputs"][0]["error"] > 0
+
+
+def test_padding_that_flash_attention_attends_to_is_blamed_on_it(small):
+    finding = the_fault(small / "out/ggml-model.bin", "whisper.cpp:flash-attn")
+
+    assert (finding.op, finding.fix.verified) == ("FLASH_ATTN_EXT", True)
+
+
+@pytest.mark.skipif(
+    "GGML_VK_VISIBLE_DEVICES" not in os.environ, reason="no Vulkan device is chosen"
+)
+def test_float16_sums_on_vulkan_are_blamed_and_float32_cures(small, monkeypatch):
+    monkeypatch.setenv("LD_PRELOAD", os.environ["FIRSTFAULT_TEST_GGML"])
+
+    finding = the_fault(small / "out/ggml-model.bin", "Vulkan")
+
+    assert finding.op == "MUL_MAT" and finding.fix.verified
+    assert "GGML_PREC_F32" in finding.fix.text
