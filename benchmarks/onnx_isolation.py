@@ -74,7 +74,7 @@ def main():
         "polygraphy run sound.onnx --onnxrt --load-inputs input.json --onnx-outputs mark all "
         "--save-outputs golden.json",
         "polygraphy data merge input.json golden.json -o layers.json",
-        "polygraphy debug reduce faulty.onnx -o reduced.onnx --load-inputs input.json "
+        "polygraphy debug reduce faulty.onnx -o reduced.onnx --load-inputs layers.json "
         "--mode bisect --check polygraphy run polygraphy_debug.onnx --onnxrt "
         "--load-inputs layers.json --load-outputs golden.json --atol 1e-4 --rtol 1e-4",
     )
@@ -87,6 +87,7 @@ def main():
         f"Polygraphy  {shown(theirs)}  "
         f"leaves {len(left)} nodes after {runs} runs, the faulty one {verdict}"
     )
+    print(*left[:12], sep="\n")
     print("ratios     ", *(f"{a / b:6.2f}    " for a, b in zip(ours, theirs, strict=True)))
 
 

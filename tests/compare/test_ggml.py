@@ -144,9 +144,7 @@ def test_padding_that_flash_attention_attends_to_is_blamed_on_it(small):
     assert (finding.op, finding.fix.verified) == ("FLASH_ATTN_EXT", True)
 
 
-@pytest.mark.skipif(
-    "GGML_VK_VISIBLE_DEVICES" not in os.environ, reason="no Vulkan device is chosen"
-)
+@pytest.mark.skipif("GGML_VK_VISIBLE_DEVICES" not in os.environ, reason="no Vulkan device")
 def test_float16_sums_on_vulkan_are_blamed_and_float32_cures(small, monkeypatch):
     monkeypatch.setenv("LD_PRELOAD", os.environ["FIRSTFAULT_TEST_GGML"])
 

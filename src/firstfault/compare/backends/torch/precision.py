@@ -177,7 +177,9 @@ class _Study:
         if cured:
             nearest = {steps[symptom.index].site.family for symptom in first}
             order = sorted(families, key=nearest.__contains__)
-            forced = self._fewest(forced, order, min(max(2 * best, limit / 2), before / _CURE))
+            forced = self._fewest(
+                forced, order, min(max(2 * best, 4 * self._floor), before / _CURE)
+            )
         symptom = _behind(steps, first, forced if cured else None, math.isinf(before))
         if symptom is None:
             return None
@@ -271,7 +273,8 @@ def _behind(
             s for s in found if s.is_hard and (s.backward or math.isinf(steps[s.index].error))
         ]
         return next(iter(broken), None) if is_broken else None
-    touched = [s for s in found if any(steps[i].site in cure for i in s.suspects)]
+    families = {site.family for site in cure}
+    touched = [s for s in found if any(steps[i].site.family in families for i in s.suspects)]
     return min(touched, key=lambda s: (s.backward, not s.is_hard, not s.grows), default=found[0])
 
 
