@@ -46,7 +46,10 @@ def execute(options: argparse.Namespace) -> int:
     if not words:
         raise UsageError("nothing to compare; give SUBJECT or -- COMMAND")
     if len(words) > 1 and targets.is_model(words[0]):
-        raise UsageError(f"one SUBJECT is enough; give {words[1]} with --candidate or --input")
+        raise UsageError(
+            f"{words[0]} is no program that can be run, and a model takes no further words; "
+            f"give {words[1]} with --candidate or --input"
+        )
     folder, terminal = output_folder.prepare(options.out), Terminal(stderr=True)
     try:
         request = session.Request(
