@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+
 from firstfault.observations.divergence import Difference, Operation, OutputChange
 from firstfault.rules import words
 
@@ -57,7 +59,8 @@ def at_output(output: OutputChange) -> str:
         share = f" in {changed:,} of {rows:,} rows" if rows > 1 else ""
         parts.append(f"the top choice changes{share}" if changed else "the top choice is the same")
     if output.transcripts:
-        expected, got = (text[:_LONGEST_TRANSCRIPT] for text in output.transcripts)
+        start = max(0, len(os.path.commonprefix(output.transcripts)) - _LONGEST_TRANSCRIPT // 2)
+        expected, got = (text[start : start + _LONGEST_TRANSCRIPT] for text in output.transcripts)
         is_same = output.transcripts[0] == output.transcripts[1]
         parts.append(
             "the text is the same" if is_same else f'the text changes from "{expected}" to "{got}"'
