@@ -27,7 +27,7 @@ class _Kernels(private.TorchDispatchMode):
     """Takes down the kernels of one call, up to the first whose result is not finite."""
 
     def __init__(self) -> None:
-        super().__init__()
+        super().__init__()  # type: ignore[no-untyped-call]
         self.steps: list[Step] = []
         self.given: dict[str, Tensor] = {}
         self.fault: str | None = None

@@ -91,13 +91,13 @@ def _compiled(
                 eager.append(not torch.compiler.is_compiling())
             return forward(*args, **kwargs)
 
-        module.forward = torch.compiler.disable(plain)  # type: ignore[method-assign]
+        module.forward = torch.compiler.disable(plain)
 
     def prepare(model: nn.Module) -> None:
         torch.compiler.reset()  # After a few recompilations PyTorch would silently stay eager.
         for name in spared:
             spare(model.get_submodule(name))
-        model.forward = torch.compile(model.forward)  # type: ignore[method-assign]
+        model.forward = torch.compile(model.forward)
 
     return side.run(prepare=prepare)
 
@@ -126,6 +126,9 @@ class _Search:
             if stack[-1:] == [path] and name not in calls:
                 calls[name] = running.private_inputs(Call(args, kwargs))
             stack.append(name)
+
+        def leave(*_: Any) -> None:
+            stack.pop()
 
         def prepare(model: nn.Module) -> None:
             for name, module in model.named_modules():

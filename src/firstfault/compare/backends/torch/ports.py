@@ -75,8 +75,8 @@ def compare_models(
     model: nn.Module, call: Call, port: nn.Module, own: Call | None, job: Job
 ) -> Comparison:
     if own is None:  # Floats take the type of its weights, if those are all of one.
-        types = {parameter.dtype for parameter in port.parameters()}
-        own = call.map(lambda t: t.to(*types) if t.is_floating_point() and len(types) == 1 else t)
+        types = list({parameter.dtype for parameter in port.parameters()})
+        own = call.map(lambda t: t.to(types[0]) if t.is_floating_point() and len(types) == 1 else t)
     candidate = Side(port, _fed(call, own))
     comparison = compare_sides(Side(model, call), candidate, job)
     comparison = replace(comparison, checked=comparison.checked | {Kind.OVERWRITE.value})

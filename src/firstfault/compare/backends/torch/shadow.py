@@ -161,7 +161,9 @@ class Shadowing(Forcing):
                         step, function, rounded, own[n], lambda *a, n=n: pick(*a)[n]
                     )
                 if len(self.steps) == self._keep:
-                    self.kept = Kept(function, *rounded, shadow.detach().clone(), own[n])
+                    self.kept = Kept(
+                        function, rounded[0], rounded[1], shadow.detach().clone(), own[n]
+                    )
             self._add(step, tensor, shadow)
 
     def _judge(self, step: Step, tensor: Tensor, shadow: Tensor, own: Tensor) -> None:

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 
 from firstfault.compare import metrics
 from firstfault.compare.backends.torch.shadow import Step
+from firstfault.compare.backends.torch.tracing import Site
 
 _GAIN = 6  # Of the error, in one operation.
 _NOTICEABLE = 8  # Roundings.
@@ -91,7 +92,8 @@ def _in_backward(steps: Sequence[Step], floor: float) -> list[Symptom]:
 def _ancestors(steps: Sequence[Step], start: list[int]) -> tuple[int, ...]:
     """The nearest operations that round, as far back as the last product with weights."""
     found: list[int] = []
-    pending, seen, sites = deque(start), set(start), set()
+    sites: set[Site] = set()
+    pending, seen = deque(start), set(start)
     while pending and len(sites) < _MOST_ANCESTORS:
         index = pending.popleft()
         step = steps[index]
