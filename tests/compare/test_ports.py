@@ -26,11 +26,11 @@ def test_sound_port_in_half_precision_is_silent():
     ("mistake", "operation", "module", "words"),
     [
         ("eps", "layer_norm", "layers.0.before", "eps=0.1"),
-        ("order", "scaled_dot_product_attention", "layers.0", "`softmax(-1)`"),
+        ("order", "scaled_dot_product_attention", "layers.0", "`linear` in `layers.0.qkv`"),
         ("bias", "linear", "layers.0.shrink", "layers.0.shrink.bias"),
         ("base", "pow", "layers.0", "500000"),
         ("heads", "reshape", "layers.0", "counterpart"),
-        ("no activation", "linear", "layers.0.grow", "`gelu`"),
+        ("no activation", "linear", "layers.0.shrink", "`gelu` in `1`"),
         ("gelu", "gelu", "layers.0", "tanh"),
         ("extra step", "mul", "layers.0", "times 2"),
     ],

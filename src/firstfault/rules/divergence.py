@@ -242,7 +242,9 @@ def _steps(fault: Fault) -> str | None:
         calls = [f"`{s.name}({s.constants})`" if s.constants else f"`{s.name}`" for s in steps]
         if len({step.module for step in steps}) > 1:
             calls = [call + words.inside(s.module) for call, s in zip(calls, steps, strict=True)]
-        return ", ".join(["..."] * (len(calls) > _MOST_LISTED) + calls[-_MOST_LISTED:]) or "nothing"
+        if len(calls) > _MOST_LISTED + 1:  # The first may read a wrong weight.
+            calls[_MOST_LISTED // 2 : -_MOST_LISTED // 2] = ["..."]
+        return ", ".join(calls) or "nothing"
 
     if not fault.candidate_steps:
         return None

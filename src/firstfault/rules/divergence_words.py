@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import os
-
 from firstfault.observations.divergence import Difference, Operation, OutputChange
 from firstfault.rules import words
 
@@ -59,7 +57,9 @@ def at_output(output: OutputChange) -> str:
         share = f" in {changed:,} of {rows:,} rows" if rows > 1 else ""
         parts.append(f"the top choice changes{share}" if changed else "the top choice is the same")
     if output.transcripts:
-        start = max(0, len(os.path.commonprefix(output.transcripts)) - _LONGEST_TRANSCRIPT // 2)
+        pairs = enumerate(zip(*output.transcripts, strict=False))
+        change = next((n for n, (a, b) in pairs if a != b), min(map(len, output.transcripts)))
+        start = max(0, change - _LONGEST_TRANSCRIPT // 2)
         expected, got = (text[start : start + _LONGEST_TRANSCRIPT] for text in output.transcripts)
         is_same = output.transcripts[0] == output.transcripts[1]
         parts.append(

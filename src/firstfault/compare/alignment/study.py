@@ -155,7 +155,7 @@ class _Study:
         ).differences[parting.node]
         # An operation may amplify the rounding of its operands, and be sound: its own error tells.
         source = parting.source[0] if parting.source else parting.node
-        own = rows[source if is_listed(base.nodes[source]) else parting.node].own or here
+        own = rows[parting.node if base.nodes[source].operation.is_stored else source].own or here
         is_rounded = self._floor > metrics.SINGLE and self._job.tolerance is None
         allowed = metrics.own_limit(self._floor) if is_rounded else self._runner.limit
         return min(here.error, own.error) > allowed and here.error > _JUMP * before

@@ -135,7 +135,7 @@ class _Search:
                 module.register_forward_pre_hook(
                     lambda _, args, kwargs, name=name: enter(name, args, kwargs), with_kwargs=True
                 )
-                module.register_forward_hook(lambda *_: (stack.pop() and None) or None)
+                module.register_forward_hook(leave)
 
         self._reference.run(prepare=prepare)
         return calls
