@@ -16,6 +16,7 @@ _MOST_NODES = 48  # To try, on either side.
 _MOST_TRIALS = 60
 _TRIALS_PER_NODE = 3
 _LOOK_AHEAD = 120
+_SCRAMBLED = 0.2  # An operand that is arranged wrongly puts the result off by more.
 _UNRELATED = 0.7  # Beyond this error, nearness says nothing.
 
 
@@ -144,7 +145,9 @@ class Locator:
         # A result that agrees is innocent. A view of it may still be arranged wrongly.
         ours = [n for n in ours if n not in base.links or base.nodes[n].is_view]
         ours = [n for n in ours if not base.nodes[n].is_input][-_MOST_NODES:]
-        arrays, trials, source = self._arrays(ours), 0, None
+        arrays, trials, source = self._arrays([*ours, index]), 0, None
+        if self._archive.estimate(link, arrays[index]) < _SCRAMBLED:
+            ours = [n for n in ours if n not in base.links]
         for earlier in sorted(ours, key=lambda n: n in base.links):
             for other in self._replacements(arrays[earlier], others):
                 if source or (trials := trials + 1) > _MOST_TRIALS:
