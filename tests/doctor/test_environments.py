@@ -157,10 +157,8 @@ def test_it_works_where_importing_torch_is_what_is_broken(shop):
     finding = alarm(shop.inside("doctor", LD_LIBRARY_PATH=str(shop / "cuda")))
 
     assert (finding["rule"], finding["severity"]) == ("library/shadowed", "error")
-    assert finding["fix"] == {
-        "text": f"Take {shop / 'cuda'} out of LD_LIBRARY_PATH.",
-        "verified": True,
-    }
+    assert finding["fix"]["text"] == f"Take {shop / 'cuda'} out of LD_LIBRARY_PATH."
+    assert finding["fix"]["verified"] is True
 
 
 def test_run_brings_in_the_finding_for_a_native_import_error(shop):

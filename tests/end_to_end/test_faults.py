@@ -8,9 +8,11 @@ from harness import PROGRAMS, STOPPED, text_of, watch
 
 from firstfault.findings.catalogue import RULES, Needs
 
-# doctor's rules have their subjects in tests/doctor.
+# The rules of doctor and compare have their subjects in tests/doctor and tests/compare.
 RULE_OF_FOLDER = {
-    r.id.partition("/")[2]: r.id for r in RULES.values() if r.needs is not Needs.DOCTOR
+    r.id.partition("/")[2]: r.id
+    for r in RULES.values()
+    if r.needs not in (Needs.DOCTOR, Needs.COMPARE)
 }
 SIGFPE, SIGBUS, SIGKILL = -8, -7, -9
 

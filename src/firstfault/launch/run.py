@@ -245,5 +245,6 @@ def _checks(collector: Collector, findings: Sequence[Finding], silencer: Silence
             reason = reason or rule.unseen
         return Check(rule.id, "skipped" if reason else "passed", reason)
 
-    # doctor's rules are not checked on every run; one is listed where it explained a failure.
-    return [check(r) for r in RULES.values() if r.needs is not Needs.DOCTOR or r.id in failed]
+    # Other commands' rules are not checked on a run; one is listed where it explained a failure.
+    others = (Needs.DOCTOR, Needs.COMPARE)
+    return [check(r) for r in RULES.values() if r.needs not in others or r.id in failed]

@@ -10,6 +10,10 @@ _SILENT = ("ineffective/", "misuse/", "leak/")
 
 
 def summary(report: Report) -> str:
+    if report.command == "compare":
+        from firstfault.render import divergence
+
+        return divergence.summary(report)
     if report.command == "doctor":
         from firstfault.render import doctor
 

@@ -5,12 +5,21 @@ from __future__ import annotations
 import difflib
 
 from firstfault.errors import UsageError
-from firstfault.findings.catalogue import crash, index, ineffective, leak, misuse, native, nonfinite
+from firstfault.findings.catalogue import (
+    crash,
+    divergence,
+    index,
+    ineffective,
+    leak,
+    misuse,
+    native,
+    nonfinite,
+)
 from firstfault.findings.catalogue.rule import Needs, Rule
 
 __all__ = ["RULES", "Needs", "Rule", "named"]
 
-_FAMILIES = (nonfinite, index, crash, ineffective, misuse, leak, native)
+_FAMILIES = (nonfinite, index, crash, ineffective, misuse, leak, divergence, native)
 RULES: dict[str, Rule] = {rule.id: rule for family in _FAMILIES for rule in family.RULES}
 
 

@@ -5,7 +5,7 @@ from firstfault.findings.catalogue.rule import Needs, Rule
 RULES = (
     Rule(
         id="divergence/overflow",
-        needs=Needs.MODEL,
+        needs=Needs.COMPARE,
         summary="a result that does not fit the candidate's type",
         details=(
             "The first operation whose result in the reference is beyond the candidate's type is "
@@ -17,7 +17,7 @@ RULES = (
     ),
     Rule(
         id="divergence/underflow",
-        needs=Needs.MODEL,
+        needs=Needs.COMPARE,
         summary="a result too small for the candidate's type",
         details="All of the operation's result lies where the type has lost digits or gives zero.",
         faulty="power = quiet.square().mean(-1)",
@@ -26,7 +26,7 @@ RULES = (
     ),
     Rule(
         id="divergence/nonfinite",
-        needs=Needs.MODEL,
+        needs=Needs.COMPARE,
         summary="a NaN or an infinity that only the candidate makes",
         details=(
             "The result would fit, and a step inside the operation does not: often an `eps` that "
@@ -38,7 +38,7 @@ RULES = (
     ),
     Rule(
         id="divergence/lost-precision",
-        needs=Needs.MODEL,
+        needs=Needs.COMPARE,
         summary="ordinary rounding that a later operation amplifies",
         details=(
             "Each operation is as exact as its type allows, and yet the output is wrong: positions "
@@ -54,7 +54,7 @@ RULES = (
     ),
     Rule(
         id="divergence/operation",
-        needs=Needs.MODEL,
+        needs=Needs.COMPARE,
         summary="an operation that gives another result on the same inputs",
         details=(
             "A kernel that accumulates in too narrow a type, a constant that tracing froze, or a "
@@ -69,7 +69,7 @@ RULES = (
     ),
     Rule(
         id="divergence/weight",
-        needs=Needs.MODEL,
+        needs=Needs.COMPARE,
         summary="a weight that was converted wrongly",
         details="The finding names the tensor, and says so if it is only transposed.",
         faulty="new[name] = old if old.shape == wanted.shape else old.T",
@@ -78,7 +78,7 @@ RULES = (
     ),
     Rule(
         id="divergence/overwrite",
-        needs=Needs.MODEL,
+        needs=Needs.COMPARE,
         summary="a tensor that the candidate changes and the reference leaves alone",
         details="It covers an operation's operands, and the inputs of a PyTorch port.",
         faulty="x -= self.mean",
@@ -87,7 +87,7 @@ RULES = (
     ),
     Rule(
         id="divergence/exception",
-        needs=Needs.MODEL,
+        needs=Needs.COMPARE,
         summary="an operation that raises in the candidate's type only",
         details="A constant that does not fit, a kernel that the type lacks, or mixed types.",
         faulty="scores.masked_fill(padding, -1e9)",
@@ -96,14 +96,14 @@ RULES = (
     ),
     Rule(
         id="divergence/output",
-        needs=Needs.MODEL,
+        needs=Needs.COMPARE,
         summary="outputs that differ, with no operation to blame",
         details="The difference is beyond rounding, and no experiment tied it to one operation.",
         limits="It names no cause. `operations.csv` shows where the error grows.",
     ),
     Rule(
         id="divergence/placement",
-        needs=Needs.MODEL,
+        needs=Needs.COMPARE,
         summary="a reference that did not run where it was meant to",
         details=(
             "With its GPU switched off, a ggml program may still send matrix products to BLAS or "
@@ -114,7 +114,7 @@ RULES = (
     ),
     Rule(
         id="divergence/nondeterministic",
-        needs=Needs.MODEL,
+        needs=Needs.COMPARE,
         summary="a model whose output changes from run to run",
         details=(
             "This is a note. The two sides then count as parted only if they differ by four times "

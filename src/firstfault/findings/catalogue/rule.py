@@ -14,6 +14,7 @@ class Needs(Enum):
     MODEL = auto()
     UPDATE = auto()
     AUDIT = auto()  # The rule's own check must have had something to look at.
+    COMPARE = auto()  # `firstfault compare` checks it.
     DOCTOR = auto()  # `firstfault doctor` checks it.
 
 
