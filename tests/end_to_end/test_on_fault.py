@@ -179,6 +179,7 @@ def test_translator_finishes_with_finite_costs(tmp_path, policy):
     # The second long sentence meets the remedy that stayed on.
     steps = [24] if policy == "repair" else [24, 49]
     assert interventions(run) == [(policy, step) for step in steps]
+    assert run.finding["count"] == len(steps)
 
 
 @pytest.mark.parametrize(

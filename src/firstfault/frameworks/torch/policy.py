@@ -165,7 +165,7 @@ class Policy:
         has_moved: bool,
         reason_to_stop: str | None,
     ) -> None:
-        watcher, finding = self._watcher, diagnosis.finding if diagnosis else None
+        watcher, finding = self._watcher, self._as_first(diagnosis.finding) if diagnosis else None
         follows_fault = update.step - 1 in update.ledger.faults
         if finding and finding.reproduced is False and follows_fault and self._first:
             finding = None  # Most likely the last one's NaN, carried on in a hidden state.
@@ -198,6 +198,12 @@ class Policy:
         if finding:
             watcher.verdicts.publish(self._first.setdefault(finding.id, finding), aftermath)
         self._announce(update, action, deed, finding)
+
+    def _as_first(self, finding: Finding) -> Finding:
+        """In one explosion, which operation overflows first is chance."""
+        cause = (finding.rule, finding.location, finding.module, finding.title)
+        same = (f for f in self._first.values() if (f.rule, f.location, f.module, f.title) == cause)
+        return next(same, finding)
 
     @staticmethod
     def _may_repair(recorder: Recorder) -> bool:
