@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import json
 import math
+import os
+import shutil
 import zlib
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
@@ -60,7 +62,42 @@ class Capsule:
     finding: Finding
 
 
-def checksum(raw: bytes) -> str:
+def write_draft(
+    out: Path,
+    *,
+    framework: str,
+    framework_version: str,
+    device: str,
+    fault: str,
+    path: Sequence[Step],
+    smallest: Sequence[Step],
+    tensors: bytes,
+    script: str,
+) -> str:
+    """All of a capsule but its finding, or nothing. Returns the name of its folder in `out`."""
+    manifest = {
+        "format": FORMAT,
+        "framework": framework,
+        "framework_version": framework_version,
+        "device": device,
+        "fault": fault,
+        "tensors_crc32": _checksum(tensors),
+        "path": list(map(asdict, path)),
+        "smallest": list(map(asdict, smallest)),
+    }
+    files = {TENSORS: tensors, SCRIPT: script.encode(), MANIFEST: json.dumps(manifest).encode()}
+    folder = out / f"{DRAFT_PREFIX}{os.urandom(4).hex()}"
+    try:
+        folder.mkdir(parents=True)
+        for name, contents in files.items():
+            (folder / name).write_bytes(contents)
+    except OSError:
+        shutil.rmtree(folder, ignore_errors=True)
+        raise
+    return folder.name
+
+
+def _checksum(raw: bytes) -> str:
     return f"{zlib.crc32(raw):08x}"
 
 
@@ -109,7 +146,7 @@ def _tensors(file: Path, expected: str) -> dict[str, Stored]:
         tensors = read_tensors(raw)
     except ValueError as error:
         raise UsageError(f"{file} is cut short or damaged: {error}") from None
-    if checksum(raw) != expected:
+    if _checksum(raw) != expected:
         raise UsageError(f"{file} is damaged, or belongs to another capsule: its checksum differs")
     return tensors
 

@@ -30,9 +30,8 @@ class Scene:
     losses: Sequence[Ref] = field(default_factory=list)
     has_gradients: bool = False
     meets_bad_index: bool = False
-    needs_guard: bool = (
-        True  # False once a replay has shown that it writes to nothing of the program's.
-    )
+    # False once a replay has shown that it writes to nothing of the program's.
+    needs_guard: bool = True
     kept: dict[int, tuple[int, int]] = field(default_factory=dict)  # Shared by its replays.
 
     @property

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import io
-import json
 from contextlib import nullcontext
-from dataclasses import asdict, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -91,20 +90,14 @@ def _draft(kernels: _Kernels, device: str, out: Path) -> str | None:
         return None
     raw = io.BytesIO()
     write_state(tensors, raw)
-    listed = list(map(asdict, steps))
-    manifest = {
-        "format": capsule_folder.FORMAT,
-        "fault": fault,
-        "device": device,
-        "framework": "torch",
-        "framework_version": str(torch.__version__),
-        "path": listed,
-        "smallest": listed,
-        "tensors_crc32": capsule_folder.checksum(raw.getvalue()),
-    }
-    folder = out / f"{capsule_folder.DRAFT_PREFIX}compare"
-    folder.mkdir(exist_ok=True)
-    (folder / capsule_folder.TENSORS).write_bytes(raw.getvalue())
-    (folder / capsule_folder.MANIFEST).write_text(json.dumps(manifest))
-    (folder / capsule_folder.SCRIPT).write_text(script.of_steps(steps, tensors, fault, device))
-    return folder.name
+    return capsule_folder.write_draft(
+        out,
+        framework="torch",
+        framework_version=str(torch.__version__),
+        device=device,
+        fault=fault,
+        path=steps,
+        smallest=steps,
+        tensors=raw.getvalue(),
+        script=script.of_steps(steps, tensors, fault, device),
+    )

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import io
-import json
 import os
-import shutil
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import asdict, replace
+from dataclasses import replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -182,32 +181,20 @@ def _write(
         or sum(tensor.nbytes for tensor in draft.tensors.values()) > LARGEST_TENSOR_BYTES
     ):
         return None
-    manifest = {
-        "format": capsule_folder.FORMAT,
-        "framework": "torch",
-        "framework_version": str(torch.__version__),
-        "device": device,
-        "fault": fault,
-        "tensors_crc32": capsule_folder.checksum(tensors.getvalue()),
-        "path": list(map(asdict, path)),
-        "smallest": list(map(asdict, smallest)),
-    }
-    files = {
-        capsule_folder.TENSORS: tensors.getvalue(),
-        capsule_folder.SCRIPT: text.encode(),
-        capsule_folder.MANIFEST: json.dumps(manifest).encode(),
-    }
-    name = f"{capsule_folder.DRAFT_PREFIX}{os.urandom(4).hex()}"
-    folder = os.path.join(out, name)
     try:
-        os.makedirs(folder)
-        for file_name, contents in files.items():
-            with open(os.path.join(folder, file_name), "wb") as file:
-                file.write(contents)
+        return capsule_folder.write_draft(
+            Path(out),
+            framework="torch",
+            framework_version=str(torch.__version__),
+            device=device,
+            fault=fault,
+            path=path,
+            smallest=smallest,
+            tensors=tensors.getvalue(),
+            script=text,
+        )
     except OSError as error:
-        shutil.rmtree(folder, ignore_errors=True)
         watcher.process.channel.send(
             "message", text=f"warning: no capsule was saved ({error.strerror})"
         )
         return None
-    return name
