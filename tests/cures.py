@@ -15,6 +15,7 @@ CURES = {
     "input/rare_row_made_in_set_up": "Drop each sample",
     "input/spectrogram_in_spawned_worker": "Drop each sample",
     "input/target_masked_too_late": "Drop each sample",
+    "compiled/faulty": "Run `net` without `torch.compile`",
     "forward/faulty": "softmax(dim=1) + 1e-12).log()",
     "forward/accuracy_hides_it": "to the divisor",
     "forward/advantage_of_one": "returns.std(correction=0)",
@@ -66,7 +67,7 @@ PASTED = {
     *("explosion/faulty", "label/faulty", "label/void_pixels", "out-of-range/faulty"),
 }
 WITHOUT_CAPSULE = re.compile(
-    r"(unlocated|signal|killed|out-of-memory)/|.*(as_max_length|bert_too_long|sinusoid_too_short)"
+    r"(compiled|unlocated|signal|killed|out-of-memory)/|.*(as_max_length|bert_too_long|sinusoid_too_short)"
 )
 REPLAYED_BY_COMMAND = {"backward/long_sentence_in_decoder", "label/faulty"}
 ORDER = re.compile(

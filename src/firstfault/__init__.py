@@ -1,11 +1,15 @@
-"""A root-cause debugger for deep learning."""
+"""A root-cause debugger for deep learning.
+
+PYTEST_DONT_REWRITE: a watched pytest finds this package imported already, and would warn of it.
+"""
 
 import importlib
 from typing import Any
 
 from firstfault.api import clip_error, drop_bad_samples, run_in_float32
+from firstfault.errors import FaultError
 
-__all__ = ["clip_error", "drop_bad_samples", "run_in_float32"]
+__all__ = ["FaultError", "clip_error", "drop_bad_samples", "run_in_float32"]
 __version__ = "0.1.0"
 
 

@@ -8,11 +8,11 @@ from harness import PROGRAMS, STOPPED, text_of, watch
 
 from firstfault.findings.catalogue import RULES, Needs
 
-# The rules of doctor and compare have their subjects in tests/doctor and tests/compare.
+# The other rules have their subjects in tests/doctor, tests/compare and tests/ranks.
 RULE_OF_FOLDER = {
     r.id.partition("/")[2]: r.id
     for r in RULES.values()
-    if r.needs not in (Needs.DOCTOR, Needs.COMPARE)
+    if r.needs not in (Needs.DOCTOR, Needs.COMPARE) and r.family != "distributed"
 }
 SIGFPE, SIGBUS, SIGKILL = -8, -7, -9
 
@@ -40,6 +40,7 @@ FAULTS = {
         ".abs().log()", range(8), STOPPED, "sample 41", "`log` of 0"
     ),
     "input/target_masked_too_late": fault("torch.where", 6, STOPPED, "[5, 2]", "before the loss"),
+    "compiled/faulty": fault("model(x)", 3, STOPPED, "Dropout was off", "--candidate compile"),
     "forward/faulty": fault(".log()", 7, STOPPED, "`log` of 0", "log_softmax"),
     "forward/accuracy_hides_it": fault("mask.sum", 0, 0, "divides by zero"),
     "forward/advantage_of_one": fault("returns.std()", 4, STOPPED, "single element"),

@@ -1,4 +1,4 @@
-"""Show a stored report again, or write it in a form to share."""
+"""Show a stored report again, merge those of a job's nodes, or write a form to share."""
 
 from __future__ import annotations
 
@@ -24,9 +24,13 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    reports = [read_report(folder) for folder in options.folders]
+    from firstfault.launch import merging  # Not on the way of `firstfault run`.
+
+    stored = [(p if p.is_dir() else p.parent, read_report(p)) for p in options.folders]
+    given = {id(report): path for path, (_, report) in zip(options.folders, stored, strict=True)}
+    jobs = merging.by_job(stored)
+    folders, reports = map(list, zip(*map(merging.merged, jobs), strict=True))
     terminal = Terminal(stderr=False)
-    folders = [path if path.is_dir() else path.parent for path in options.folders]
     if options.format == "html":
         runs = [Run(f, report, read_curves(f)) for f, report in zip(folders, reports, strict=True)]
         terminal.write(html(runs))
@@ -38,8 +42,11 @@ def execute(options: argparse.Namespace) -> int:
         data = [report.to_json() for report in reports]
         terminal.write(json.dumps(data if len(data) > 1 else data[0], indent=2))
     else:
-        for given, folder, report in zip(options.folders, folders, reports, strict=True):
+        for nodes, folder, report in zip(jobs, folders, reports, strict=True):
             for finding in report.findings:
                 terminal.show_finding(finding, folder)
-            terminal.say(f"{summary(report)} Report: {given}")
+            source = (
+                f"Merged from {len(nodes)} nodes." if nodes[1:] else f"Report: {given[id(report)]}"
+            )
+            terminal.say(f"{summary(report)} {source}")
     return 0

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import math
 import zlib
-from collections.abc import Mapping
-from dataclasses import asdict, dataclass, field
+from collections.abc import Iterable, Mapping
+from dataclasses import asdict, dataclass, field, replace
 from enum import Enum
 from typing import Any
 
@@ -141,7 +141,7 @@ class Finding:
             op=optional(data, "op", str),
             module=optional(data, "module", str),
             step=optional(data, "step", int),
-            ranks=None if ranks is None else tuple(ranks),
+            ranks=None if ranks is None else tuple(r for r in ranks if isinstance(r, int)),
             count=optional(data, "count", int) or 1,
             location=Location.from_json(location) if location else None,
             label=optional(data, "label", str),
@@ -156,6 +156,20 @@ class Finding:
             saved=optional(data, "saved", str),
             evidence=optional(data, "evidence", dict) or {},
         )
+
+
+def joined(first: Finding, other: Finding) -> Finding:
+    """One cause, as two ranks or nodes saw it. Ranks meet it in the same steps."""
+    ranks = tuple(sorted({*(first.ranks or ()), *(other.ranks or ())})) or None
+    count, capsule = max(first.count, other.count), first.capsule or other.capsule
+    return replace(first, ranks=ranks, count=count, capsule=capsule)
+
+
+def once_each(findings: Iterable[Finding]) -> list[Finding]:
+    known: dict[str, Finding] = {}
+    for finding in findings:
+        known[finding.id] = joined(known[finding.id], finding) if finding.id in known else finding
+    return list(known.values())
 
 
 def strict_json(value: Any) -> Any:

@@ -40,6 +40,7 @@ class Watched:
     """How much of the program was seen."""
 
     processes: int = 0
+    ranks: int = 0
     framework: str | None = None
     updates: int = 0
     model_calls: int = 0
@@ -106,6 +107,7 @@ class Report:
             ),
             watched=Watched(
                 processes=optional(watched, "processes", int) or 0,
+                ranks=optional(watched, "ranks", int) or 0,
                 framework=optional(watched, "framework", str),
                 updates=optional(watched, "updates", int) or 0,
                 model_calls=optional(watched, "model_calls", int) or 0,
@@ -154,23 +156,32 @@ def _claim(draft: Path, target: Path) -> bool:
 def read_report(path: Path) -> Report:
     """Read a report, given its file or its folder."""
     file = path / FILE_NAME if path.is_dir() else path
+    data = read_versioned(file, "a firstfault report", "schema", SCHEMA, LARGEST_BYTES)
+    try:
+        return Report.from_json(data)
+    except ValueError as error:
+        raise UsageError(f"{file} is not a firstfault report: {error}") from None
+
+
+def read_versioned(file: Path, kind: str, key: str, newest: int, largest_bytes: int) -> Any:
+    """A JSON object that states its format under `key`."""
     try:
         with file.open("rb") as stream:
-            raw = stream.read(LARGEST_BYTES + 1)
+            raw = stream.read(largest_bytes + 1)
     except OSError as error:
         raise UsageError(f"cannot read {file}: {error.strerror}") from None
-    if len(raw) > LARGEST_BYTES:
-        raise UsageError(f"{file} is over {LARGEST_BYTES // 2**20} MiB, too large for a report")
+    if len(raw) > largest_bytes:
+        raise UsageError(f"{file} is over {largest_bytes // 2**20} MiB, too large for {kind}")
     try:
         data = json.loads(raw)  # From bytes, json detects a BOM and UTF-16.
     except (ValueError, RecursionError) as error:
         raise UsageError(f"{file} is cut short or is not JSON: {error}") from None
     try:
-        schema = typed(data, "schema", int)
-        if schema > SCHEMA:
-            raise UsageError(
-                f"{file} has format {schema}, and this firstfault reads up to {SCHEMA}; upgrade it"
-            )
-        return Report.from_json(data)
+        version = typed(data, key, int)
     except ValueError as error:
-        raise UsageError(f"{file} is not a firstfault report: {error}") from None
+        raise UsageError(f"{file} is not {kind}: {error}") from None
+    if version > newest:
+        raise UsageError(
+            f"{file} has format {version}, and this firstfault reads up to {newest}; upgrade it"
+        )
+    return data

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import time
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -12,14 +13,18 @@ from pathlib import Path
 from typing import Any
 
 from firstfault.findings import Finding
+from firstfault.findings.finding import joined
 from firstfault.findings.report import Intervention
+from firstfault.launch import ranks
 from firstfault.native.signal_recorder import FRAMES_SUFFIX
-from firstfault.watch import channel
+from firstfault.observations.distributed import End, Fate
+from firstfault.watch import channel, collective_log
 from firstfault.watch.pulse import Reading, read_pulse, resident_bytes
 
 _DEPARTED_KEPT = 256
+_MOST_RANKS = 16_384
 _MOST_INTERVENTIONS = 10_000  # Keeps a long run's report readable. Each is still printed.
-_SUFFIXES = (channel.EVENTS, channel.PULSE, channel.PYTHON_STACK)
+_SUFFIXES = (channel.EVENTS, channel.PULSE, channel.PYTHON_STACK, collective_log.SUFFIX)
 
 
 @dataclass
@@ -30,7 +35,10 @@ class ProcessRecord:
     python: dict[str, str] = field(default_factory=dict)
     worker: bool = False
     parent: int | None = None
+    rank: ranks.RankRecord | None = None
     ended: bool = False
+    gone_at: float = 0.0
+    exit: dict[str, Any] | None = None  # A failing `sys.exit`.
     sites: dict[int, tuple[str, int]] = field(default_factory=dict)
     exception: dict[str, Any] | None = None
     pulse: Reading = field(default_factory=Reading)
@@ -58,6 +66,10 @@ class Collector:
         # Loaders start new workers every epoch, so a long run has no end of processes.
         self._departed: deque[ProcessRecord] = deque(maxlen=_DEPARTED_KEPT)
         self._failed: deque[ProcessRecord] = deque(maxlen=_DEPARTED_KEPT)
+        self.rank_processes: deque[ProcessRecord] = deque(maxlen=_MOST_RANKS)
+        self.ranks: deque[ranks.RankRecord] = deque(maxlen=_MOST_RANKS)
+        self._lookout = ranks.Lookout()
+        self._unshown: dict[str, Finding] = {}
         self._counts: dict[str, dict[str, int]] = {}
         self._findings: dict[str, Finding] = {}
         self.processes = 0
@@ -74,6 +86,7 @@ class Collector:
         self.failed_checks: dict[str, dict[str, str]] = {}
         self.stopping: set[str] = set()  # The ids of the findings that stopped the program.
         self.killed_children: set[int] = set()
+        self.child_statuses: dict[int, int] = {}  # As torchrun saw them, by pid.
         self.interventions: list[Intervention] = []
         self.stopped = False
         self.stopped_in_thread = False
@@ -81,7 +94,8 @@ class Collector:
     @property
     def records(self) -> list[ProcessRecord]:
         """Oldest first. Complete after the final poll."""
-        return sorted([*self._failed, *self._departed], key=lambda record: record.stem)
+        known = {r.stem: r for r in (*self._failed, *self._departed, *self.rank_processes)}
+        return [known[stem] for stem in sorted(known)]
 
     @property
     def findings(self) -> list[Finding]:
@@ -100,6 +114,12 @@ class Collector:
                 self._retire(record)
             elif record.pid:
                 record.resident_bytes = resident_bytes(record.pid) or record.resident_bytes
+        running = {stem: record.rank for stem, record in self._live.items() if record.rank}
+        for finding in self._lookout.findings(running):
+            self._unshown[finding.id] = finding
+        unshown, self._unshown = self._unshown, {}
+        for finding in unshown.values():
+            self._on_finding(self._findings.get(finding.id, finding))
 
     def _read(self, record: ProcessRecord) -> None:
         raw = _contents(record.stem + channel.EVENTS, record.offset)
@@ -126,13 +146,22 @@ class Collector:
                 self.runtime.update(event)
             case "worker":
                 record.worker, record.parent = True, event["parent"]
+            case "rank":
+                if record.rank:  # It has joined another job.
+                    record.rank.fate = Fate(end=End.FINISHED)
+                record.rank = ranks.RankRecord(**event)
+                self.ranks.append(record.rank)
+            case name if name in ranks.EVENTS and record.rank:
+                record.rank.handle(name, event)
             case "site":
                 record.sites[event["number"]] = (event["file"], event["line"])
             case "finding":
                 self._add(record, Finding.from_json(event["finding"]))
             case "revised" if known := self._findings.get(event["finding"]["id"]):
-                self._findings[known.id] = Finding.from_json(event["finding"])
-                self._on_finding(self._findings[known.id])
+                revised = replace(Finding.from_json(event["finding"]), ranks=known.ranks)
+                if revised.aftermath != known.aftermath or not record.rank:
+                    self._findings[known.id] = revised
+                    self._on_finding(revised)
             case "stopping":
                 self.stopping.add(event["id"])
             case "checked":
@@ -144,7 +173,7 @@ class Collector:
                     f"{rules or 'a part of the audit'}, as firstfault failed with {event['error']}"
                 )
             case "count" if event["id"] in self._counts:
-                self._counts[event["id"]][record.stem] = event["count"]
+                self._count(record, event["id"], event["count"])
             case "gap" if event["text"] not in self.gaps:
                 self.gaps.append(event["text"])
             case "detached" if self.detached is None:
@@ -154,16 +183,20 @@ class Collector:
                 )
             case "message":
                 self._on_message(event["text"])
-            case "intervention":
+            case "intervention" if not event.get("agreed") or self._speaks(record):
                 if len(self.interventions) < _MOST_INTERVENTIONS:
                     self.interventions.append(Intervention.from_json(event))
                 self._on_message(f"step {event['step']}: {event['text']}")
-            case "progress":
+            case "progress" if self._speaks(record):
                 self._on_message(_progress(**event))
             case "exception":
                 record.exception = event
             case "child-killed":
                 self.killed_children.add(event["pid"])
+            case "child-failed":
+                self.child_statuses[event["pid"]] = event["status"]
+            case "exit":
+                record.exit = event
             case "stopped":
                 self.stopped = True
             case "stopped-in-thread":
@@ -172,14 +205,35 @@ class Collector:
                 record.ended = True
 
     def _add(self, record: ProcessRecord, finding: Finding) -> None:
-        self._counts.setdefault(finding.id, {})[record.stem] = finding.count
-        if finding.id not in self._findings:
+        self._count(record, finding.id, finding.count)
+        if record.rank and finding.ranks is None:
+            finding = replace(finding, ranks=(record.rank.rank,))
+        if known := self._findings.get(finding.id):
+            self._findings[finding.id] = joined(known, finding)
+        else:
             self._findings[finding.id] = finding
-            self._on_finding(finding)
+            if record.rank:  # The other ranks may be about to say the same.
+                self._unshown[finding.id] = finding
+            else:
+                self._on_finding(finding)
+
+    def _count(self, record: ProcessRecord, finding_id: str, count: int) -> None:
+        """Ranks meet a fault in the same steps, so their counts do not add up."""
+        counts, source = self._counts.setdefault(finding_id, {}), record.rank
+        key = source.job if source else record.stem
+        counts[key] = max(count, counts.get(key, 0))
+
+    def _speaks(self, record: ProcessRecord) -> bool:
+        """One rank of each job does so for all."""
+        rank = record.rank
+        return rank is None or rank.rank == min(r.rank for r in self.ranks if r.job == rank.job)
 
     def _retire(self, record: ProcessRecord) -> None:
         stem, native = record.stem, record.stem + channel.NATIVE
-        record.pulse = read_pulse(stem + channel.PULSE)
+        record.pulse, record.gone_at = read_pulse(stem + channel.PULSE), time.monotonic()
+        if record.rank:
+            record.rank.entries = collective_log.read_log(stem)
+            self.rank_processes.append(record)
         record.python_stack = _contents(stem + channel.PYTHON_STACK).decode(errors="replace")
         record.native_details = _contents(native)
         record.native_frames = _contents(native + FRAMES_SUFFIX)

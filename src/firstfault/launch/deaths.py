@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from firstfault.findings import Location
@@ -12,10 +12,12 @@ from firstfault.launch import machine
 from firstfault.launch.collector import Collector, ProcessRecord
 from firstfault.native import crash_files
 from firstfault.observations.crash import Death, FailedAllocation, MemorySample
+from firstfault.observations.distributed import End, Fate
 from firstfault.watch import sites
 
 FATAL = ("SIGFPE", "SIGSEGV", "SIGBUS", "SIGILL", "SIGABRT", "SIGKILL")
 _SIGKILL = 9
+_GRACE_S = 20
 _HEADLINES = {
     "Floating": "SIGFPE",
     "Segmentation": "SIGSEGV",
@@ -49,9 +51,8 @@ def deaths(collector: Collector, ending: Ending) -> Iterator[Death]:
     records = collector.records
     by_pid = {record.pid: record for record in records}
     dead = [(r, seen) for r in records if r.crashed and (seen := _recorded_signal(r))]
-    dead += [
-        (by_pid.get(pid) or ProcessRecord("", pid), "SIGKILL") for pid in collector.killed_children
-    ]
+    killed = collector.killed_children | _killed_ranks(collector)
+    dead += [(by_pid.get(pid) or ProcessRecord("", pid), "SIGKILL") for pid in sorted(killed)]
     unfinished = [
         r for r in records if not (r.ended or r.worker or r.crashed or r.pid == ending.pid)
     ]
@@ -65,6 +66,46 @@ def deaths(collector: Collector, ending: Ending) -> Iterator[Death]:
         yield _death(record, name, by_pid.get(record.parent or -1), ending)
 
 
+def _killed_ranks(collector: Collector) -> set[int]:
+    """torchrun kills those that outlast its SIGTERM, long after the first has gone."""
+    first: dict[str, float] = {}
+    ranks = [(record, record.rank) for record in collector.rank_processes if record.rank]
+    for record, rank in ranks:
+        first[rank.job] = min(record.gone_at, first.get(rank.job, record.gone_at))
+    return {
+        record.pid
+        for record, rank in ranks
+        if collector.child_statuses.get(record.pid) == -_SIGKILL
+        and record.gone_at - first[rank.job] < _GRACE_S
+    }
+
+
+def settle_fates(collector: Collector, dead: Sequence[Death]) -> None:
+    """Say how each rank ended."""
+    by_pid = {death.pid: death for death in dead}
+    for record in collector.rank_processes:
+        assert record.rank
+        last_seen = record.sites.get(record.pulse.site)
+        end, detail = End.FINISHED if record.ended else End.UNKNOWN, None
+        location = sites.locate(*last_seen) if last_seen else None
+        status = collector.child_statuses.get(record.pid, 0)
+        if death := by_pid.get(record.pid):
+            end, detail, location = End.DIED, death.signal, death.location
+        elif record.exception:
+            end, detail = End.RAISED, record.exception["type"]
+            location = next(map(Location.from_json, record.exception["locations"]), location)
+            if record.rank.timed_out is not None:
+                end = End.TIMED_OUT if record.rank.timed_out else End.CUT_OFF
+            elif detail in ("KeyboardInterrupt", "SignalException", "SIGTERMException"):
+                end = End.UNKNOWN
+        elif record.exit:
+            end, detail = End.EXITED, str(record.exit["status"])
+            location = record.exit["location"] and Location.from_json(record.exit["location"])
+        elif status > 0:
+            end, detail = End.EXITED, str(status)
+        record.rank.fate = Fate(end=end, detail=detail, step=record.pulse.step, location=location)
+
+
 def failed_allocations(collector: Collector) -> Iterator[FailedAllocation]:
     for record in collector.records:
         if record.exception and record.exception["out_of_memory"]:
@@ -76,6 +117,7 @@ def failed_allocations(collector: Collector) -> Iterator[FailedAllocation]:
                 step=record.exception["step"] if record.pulse.site else None,
                 location=places[0] if places else None,
                 callers=tuple(places[1:3]),
+                rank=record.rank.rank if record.rank else None,
                 on_device=bool(re.search(r"CUDA|HIP|MPS|XPU", message)),
                 requested_bytes=(
                     int(float(request[1]) * 1024 ** _UNITS.index(request[2])) if request else None
@@ -108,6 +150,7 @@ def _death(record: ProcessRecord, name: str, parent: ProcessRecord | None, endin
         signal=name,
         pid=record.pid,
         worker=record.worker,
+        rank=place.rank if (place := record.rank or (parent and parent.rank)) else None,
         step=counter.step if counter.site else None,
         location=running[0] if running else sites.locate(*last_seen) if last_seen else None,
         exact=bool(running),

@@ -14,10 +14,10 @@ from firstfault.storage.checkpoint_folder import ENTRY
 DEFAULT_PARENT = Path(".firstfault")
 
 
-def prepare(chosen: Path | None) -> Path:
-    folder = _writable(chosen, "--out")
+def prepare(chosen: Path | None, option: str = "--out") -> Path:
+    folder = _writable(chosen, option)
     if (folder / FILE_NAME).exists():
-        raise UsageError(f"{folder} already holds a report; move it or choose another --out")
+        raise UsageError(f"{folder} already holds a report; move it or choose another {option}")
     return folder
 
 

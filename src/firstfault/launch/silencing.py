@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import difflib
+import io
+import linecache
 import re
 import sys
 import tokenize
@@ -36,7 +38,8 @@ class Project:
 def rule_ids(names: Iterable[str], source: str) -> frozenset[str]:
     """Each name is a rule or a family, or several with commas between."""
     parts = (part for name in names for part in name.split(","))
-    return frozenset(rule.id for part in parts for rule in catalogue.named(part.strip(), source))
+    named = {rule.id for part in parts for rule in catalogue.named(part.strip(), source)}
+    return frozenset(named | {r.id for r in catalogue.RULES.values() if r.form_of in named})
 
 
 def read_project(folder: Path) -> Project:
@@ -68,10 +71,13 @@ def comments_in(path: str) -> dict[int, frozenset[str]]:
     """The rules that each line ignores. A comment covers the whole statement that it is in."""
     ignored: dict[int, frozenset[str]] = {}
     with suppress(OSError, SyntaxError, ValueError, tokenize.TokenError):
-        if not Path(path).is_file() or Path(path).stat().st_size > _LARGEST_SCANNED:
+        is_file = Path(path).is_file()
+        if is_file and Path(path).stat().st_size > _LARGEST_SCANNED:
             return ignored
         first, rules = None, frozenset[str]()
-        with open(path, "rb") as file:
+        # A notebook's cell is only in `linecache`.
+        cell = b"" if path not in linecache.cache else "".join(linecache.getlines(path)).encode()
+        with open(path, "rb") if is_file else io.BytesIO(cell) as file:
             for token in tokenize.tokenize(file.readline):
                 if token.type == tokenize.COMMENT:
                     rules |= _rules_of(token.string, f"{path}:{token.start[0]}")

@@ -50,6 +50,7 @@ class Death:
     signal: str
     pid: int | None = None
     worker: bool = False
+    rank: int | None = None
     step: int | None = None
     location: Location | None = None
     exact: bool = False  # `location` was running; otherwise it is the last line seen.
@@ -68,6 +69,7 @@ class FailedAllocation:
     step: int | None
     location: Location | None
     callers: tuple[Location, ...] = ()
+    rank: int | None = None
     on_device: bool = False
     requested_bytes: int | None = None
     address_space_limit: int | None = None

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from firstfault.findings import Finding, Fix, Location, Severity
+from firstfault.findings.ranks import named
 
 Line = list[tuple[str, str]]  # Pieces of text, each with a style.
 
@@ -72,6 +73,7 @@ def _place(finding: Finding) -> str:
     parts = [
         f"{location.file}:{location.line}" if location else None,
         None if finding.step is None else f"step {finding.step}",
+        named(finding.ranks) if finding.ranks else None,
         f"{finding.count} times" if finding.count > 1 else None,
     ]
     return ", ".join(filter(None, parts))

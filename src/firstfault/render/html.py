@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import re
 import textwrap
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from firstfault.findings import Finding, Location
+from firstfault.findings.ranks import named
 from firstfault.findings.report import Report
 from firstfault.render import chart as charts
 from firstfault.render.finding import fix_text, replay_command, table_rows
@@ -30,6 +32,18 @@ class Run:
 
 
 def html(runs: Sequence[Run]) -> str:
+    return _render("report.html.jinja", runs=runs)
+
+
+def fragment(findings: Sequence[Finding], folder: Path | None = None, last_line: str = "") -> str:
+    """For a notebook's page."""
+    style = Path(__file__).with_name("report.css").read_text()
+    nested = re.sub(r"(:root|^body) ", "& ", style, flags=re.MULTILINE)
+    values = {"findings": findings, "folder": folder, "last_line": last_line, "style": nested}
+    return _render("fragment.html.jinja", **values)
+
+
+def _render(template: str, **values: Any) -> str:
     import jinja2
 
     environment = jinja2.Environment(
@@ -40,14 +54,14 @@ def html(runs: Sequence[Run]) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (summary, flat, fix_text, replay_command, table_rows)
+    helpers = (summary, flat, fix_text, named, replay_command, table_rows)
     own = {"blocks": _blocks, "excerpt": _excerpt, "path": _path, "charts": _charts}
     environment.globals |= {
         **{helper.__name__: helper for helper in helpers},
         **own,
         "frame": charts,
     }
-    page = environment.get_template("report.html.jinja").render(runs=runs)
+    page = environment.get_template(template).render(values)
     return page.encode("ascii", "xmlcharrefreplace").decode()  # Right in any locale's pipe.
 
 

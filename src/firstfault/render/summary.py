@@ -63,6 +63,7 @@ def _watched(report: Report) -> str:
     if not watched.framework:
         return f"Watched for crashes only: {gaps}."
     seen = f"{_count(watched.updates, 'update')} and {_count(watched.model_calls, 'model call')}"
+    seen += f" on {_count(watched.ranks, 'rank')}" if watched.ranks else ""
     audits = [c for c in report.checks if c.rule.startswith(_SILENT)]
     made = sum(check.state != "skipped" for check in audits)
     silent = f"; {made} of {len(audits)} checks for silent faults applied" if audits else ""

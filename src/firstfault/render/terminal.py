@@ -21,6 +21,11 @@ def printable(text: str) -> str:
     return _CONTROL.sub(lambda found: found[0].encode("unicode_escape").decode(), text)
 
 
+def plain_text(finding: Finding, folder: Path | None = None) -> str:
+    lines = finding_lines(finding, _WIDEST, folder)
+    return "\n".join("".join(printable(text) for text, _ in line) for line in lines)
+
+
 class Terminal:
     def __init__(self, *, stderr: bool) -> None:
         self._stream = sys.stderr if stderr else sys.stdout

@@ -32,6 +32,8 @@ _KEPT = (
 
 def judge_death(death: Death) -> Finding:
     who = "a loader worker" if death.worker else "the process"
+    if death.rank is not None and not death.worker:
+        who = f"rank {death.rank}"
     native = death.native
     library = native and (native.calling_library or native.library)
     if death.signal == "SIGKILL":
@@ -50,6 +52,7 @@ def judge_death(death: Death) -> Finding:
         title=title,
         cause=words.sentences(cause, death.library_line and f"Python was at {death.library_line}."),
         step=death.step,
+        ranks=None if death.rank is None else (death.rank,),
         location=death.location,
         label="running when the signal came" if death.exact else "last seen here",
         related=words.related(death.location, words.called_from(death.callers)),
@@ -93,6 +96,7 @@ def judge_allocation(failure: FailedAllocation) -> Finding:
             course,
         ),
         step=failure.step,
+        ranks=None if failure.rank is None else (failure.rank,),
         location=failure.location,
         label="the allocation fails here",
         related=words.related(failure.location, words.called_from(failure.callers)),

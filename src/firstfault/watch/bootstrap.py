@@ -1,10 +1,11 @@
-"""Start watching this interpreter, before any of the program has run."""
+"""Start watching this interpreter."""
 
 from __future__ import annotations
 
 import importlib
 import os
-from functools import partial
+from contextlib import ExitStack
+from functools import cache, partial
 
 from firstfault.watch import sites
 from firstfault.watch.endings import Endings
@@ -15,19 +16,39 @@ from firstfault.watch.settings import VARIABLE, Settings
 ADAPTERS = {"torch": "firstfault.frameworks.torch"}
 
 
+current: Process | None = None
+
+
 def start() -> None:
     settings = Settings.decode(os.environ[VARIABLE])
-    if not os.path.isdir(settings.events):
-        return  # Started by a process that outlived the run.
+    if os.path.isdir(settings.events):  # Otherwise, started by a process that outlived the run.
+        Endings(begin(settings, ExitStack())).install()
+
+
+def begin(settings: Settings, undo: ExitStack) -> Process:
+    """Watch each framework from its import on, until `undo` is closed."""
+    global current
     sites.configure(settings.root)
-    process = Process(settings)
-    if hasattr(os, "register_at_fork"):
-        os.register_at_fork(after_in_child=process.after_fork)
-    Endings(process).install()
+    current = process = Process(settings)
+    undo.callback(_forget)
+    _follow_forks()
     for framework, adapter in ADAPTERS.items():
-        when_imported(framework, partial(_attach, process, adapter))
+        undo.callback(when_imported(framework, partial(_attach, process, adapter, undo)))
+    return process
 
 
-def _attach(process: Process, adapter: str) -> None:
+def _forget() -> None:
+    global current
+    current = None
+
+
+@cache  # Such a hook cannot be taken off again.
+def _follow_forks() -> None:
+    if hasattr(os, "register_at_fork"):
+        os.register_at_fork(after_in_child=lambda: current.after_fork() if current else None)
+
+
+def _attach(process: Process, adapter: str, undo: ExitStack) -> None:
     with process.shield:
-        importlib.import_module(adapter).attach(process)
+        if detach := importlib.import_module(adapter).attach(process):
+            undo.callback(detach)

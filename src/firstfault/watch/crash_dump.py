@@ -11,10 +11,11 @@ from firstfault.watch import channel
 
 
 class CrashDump:
-    def __init__(self) -> None:
+    def __init__(self, *, has_reader: bool) -> None:
+        """Without a launcher to read the files, this does nothing."""
         # Whoever switched faulthandler on before us expects its output where they sent it.
-        self._owns_faulthandler = not faulthandler.is_enabled()
-        self._recorder = SignalRecorder.create()
+        self._owns_faulthandler = has_reader and not faulthandler.is_enabled()
+        self._recorder = SignalRecorder.create() if has_reader else None
         self._descriptor: int | None = None
         self._stem = ""
 

@@ -38,7 +38,7 @@ class Endings:
             with self._process.shield:
                 trace = hide_our_frames(error)
             show_exception(kind, error, trace)
-            self._examine(error)
+            self.examine(error)
 
         @functools.wraps(leave)
         def exit(status: Any = None, /) -> NoReturn:
@@ -65,7 +65,7 @@ class Endings:
         def check_interactive_exception(call: Any, report: Any) -> Any:
             failed = is_failure(call, report)
             if failed and isinstance(call.excinfo.value, Exception):
-                self._examine(call.excinfo.value)
+                self.examine(call.excinfo.value)
             return failed
 
         runner.check_interactive_exception = check_interactive_exception
@@ -80,7 +80,7 @@ class Endings:
                 args = type(args)((args.exc_type, args.exc_value, trace, args.thread))
             show_exception(args)
             if isinstance(args.exc_value, Exception):
-                self._examine(args.exc_value)
+                self.examine(args.exc_value)
 
         threading.excepthook = excepthook
 
@@ -102,7 +102,7 @@ class Endings:
                 try:
                     run()
                 except Exception as error:
-                    self._examine(error)
+                    self.examine(error)
                     with self._process.shield:
                         hide_our_frames(error)
                     raise
@@ -117,18 +117,21 @@ class Endings:
 
     def _failing_exit(self, status: object, handled: BaseException | None) -> None:
         self._process.failed = True
-        if isinstance(status, str) and handled is None and not self._process.scratch:
+        if not self._process.scratch:
             with self._process.shield:
                 place = sites.location_of(sites.user_site(sys._getframe()))
-                self._scenes.of_failure([status], places=[place] if place else [])
+                code = status if isinstance(status, int) else 1
+                self._process.channel.send("exit", status=code, location=place and vars(place))
+                if isinstance(status, str) and handled is None:
+                    self._scenes.of_failure([status], places=[place] if place else [])
         if isinstance(handled, Exception):
-            self._examine(handled)  # Caught only to be printed, as Hydra and Click do.
+            self.examine(handled)  # Caught only to be printed, as Hydra and Click do.
         elif self._process.attached and not self._process.scratch:
             for callback in self._process.on_failure:
                 with self._process.shield:
                     callback()
 
-    def _examine(self, error: BaseException) -> None:
+    def examine(self, error: BaseException) -> None:
         process = self._process
         key = (id(error), message_of(error))  # An address alone may have been used again.
         if key in self._examined or process.scratch:
@@ -141,7 +144,7 @@ class Endings:
         is_examinable = isinstance(error, Exception) and not any(
             map(is_out_of_memory, causes(error))
         )
-        if is_examinable:
+        if is_examinable and not process.settings.in_process:
             with process.shield:
                 self._take_down_scene(error)
         if process.attached and is_examinable:
@@ -165,6 +168,9 @@ class Endings:
                 send("child-killed", pid=int(killed[1]))
             elif getattr(cause, "signal_name", None) == "SIGKILL":
                 send("child-killed", pid=getattr(cause, "pid", None))
+            elif type(cause).__name__ == "ChildFailedError":  # torchrun's.
+                for failure in getattr(cause, "failures", {}).values():
+                    send("child-failed", pid=failure.pid, status=failure.exitcode)
         self._children = list(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
         exhausted = next(filter(is_out_of_memory, causes(error)), None)
         subject = exhausted or error
@@ -188,7 +194,7 @@ class Endings:
         # Set when the program replaced our excepthook.
         last = getattr(sys, "last_value", None)
         if isinstance(last, BaseException):
-            self._examine(last)
+            self.examine(last)
         for callback in process.on_end:
             with process.shield:
                 callback()

@@ -8,17 +8,24 @@ from importlib.machinery import ModuleSpec
 from types import ModuleType
 
 
-def when_imported(name: str, act: Callable[[], None]) -> None:
+def when_imported(name: str, act: Callable[[], None]) -> Callable[[], None]:
+    """Returns a function that ends the wait."""
+    finder = _Finder(name, act)
     if name in sys.modules:
         act()
     else:
-        sys.meta_path.insert(0, _Finder(name, act))
+        sys.meta_path.insert(0, finder)
+    return finder.withdraw
 
 
 class _Finder:
     def __init__(self, name: str, act: Callable[[], None]) -> None:
         self._name = name
         self._act = act
+
+    def withdraw(self) -> None:
+        if self in sys.meta_path:
+            sys.meta_path.remove(self)
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: ModuleType | None = None

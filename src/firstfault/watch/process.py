@@ -33,7 +33,7 @@ class Process:
         self.on_detach: list[Callable[[], None]] = []
         self.on_fork: list[Callable[[], None]] = []
         self.forking_scratch: int | None = None  # The thread that is making such a fork.
-        self._crash_dump = CrashDump()
+        self._crash_dump = CrashDump(has_reader=not settings.in_process)
         self._open()
         self._crash_dump.install(self.channel.stem)
 
@@ -52,6 +52,7 @@ class Process:
 
         if self.forking_scratch == get_ident():
             self.scratch = True
+            self.channel.listeners.clear()
             self._crash_dump.uninstall()
             self.pulse.cells = memoryview(bytearray(self.pulse.cells)).cast("q")  # Our own copy.
             return

@@ -11,12 +11,12 @@ STEP, UPDATES, MODEL_CALLS, SITE, SAMPLE_COUNT = range(5)
 _SAMPLES_AT = 8
 _SAMPLE_FIELDS = 4
 _MOST_SAMPLES = 64
-_SIZE = 8 * (_SAMPLES_AT + _SAMPLE_FIELDS * _MOST_SAMPLES)
+_CELLS = _SAMPLES_AT + _SAMPLE_FIELDS * _MOST_SAMPLES
 
 
 class Pulse:
     def __init__(self, path: str) -> None:
-        self.cells = memoryview(_map(path)).cast("q")
+        self.cells = mapped_cells(path, _CELLS)
         self._ticks = 0
         self._stride = 1
 
@@ -51,14 +51,9 @@ class Reading(NamedTuple):
 
 
 def read_pulse(path: str) -> Reading:
-    try:
-        with open(path, "rb") as file:
-            raw = file.read()
-    except OSError:
+    cells = read_cells(path, _CELLS)
+    if cells is None:
         return Reading()
-    if len(raw) != _SIZE:
-        return Reading()
-    cells = memoryview(raw).cast("q")
     samples = tuple(tuple(cells[_sample_slice(n)]) for n in range(cells[SAMPLE_COUNT]))
     return Reading(cells[STEP], cells[UPDATES], cells[MODEL_CALLS], cells[SITE], samples)
 
@@ -77,6 +72,15 @@ def resident_bytes(pid: int | None = None) -> int:
     return peak if sys.platform == "darwin" else peak * 1024
 
 
+def available_bytes() -> int:
+    """Memory that could be used without swapping; 0 where that is not known."""
+    try:
+        with open("/proc/meminfo", "rb") as file:
+            return int(file.read().partition(b"MemAvailable:")[2].split()[0]) * 1024
+    except (OSError, IndexError):
+        return 0
+
+
 def address_space_limit() -> int | None:
     """What `ulimit -v` or the program itself has set."""
     if os.name != "posix":
@@ -92,11 +96,21 @@ def _sample_slice(number: int) -> slice:
     return slice(start, start + _SAMPLE_FIELDS)
 
 
-def _map(path: str) -> mmap.mmap | bytearray:
+def mapped_cells(path: str, count: int) -> memoryview:
+    zeros = bytes(8 * count)
     try:
         with open(path, "w+b") as file:
-            file.write(bytes(_SIZE))  # Real blocks: on a full disk, a sparse page means SIGBUS.
+            file.write(zeros)  # Real blocks: on a full disk, a sparse page means SIGBUS.
             file.flush()
-            return mmap.mmap(file.fileno(), _SIZE)
+            return memoryview(mmap.mmap(file.fileno(), len(zeros))).cast("q")
     except OSError:
-        return bytearray(_SIZE)
+        return memoryview(bytearray(zeros)).cast("q")
+
+
+def read_cells(path: str, count: int) -> memoryview | None:
+    try:
+        with open(path, "rb") as file:
+            raw = file.read()
+    except OSError:
+        return None
+    return memoryview(raw).cast("q") if len(raw) == 8 * count else None

@@ -23,6 +23,7 @@ class Settings(NamedTuple):
     checkpoint_every: int | None = None  # Updates; None for every epoch.
     keep: int | None = None
     on_fault: str = "stop"
+    in_process: bool = False  # `firstfault.watch()`: there is no launcher, and watching will end.
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

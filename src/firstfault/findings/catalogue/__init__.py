@@ -7,6 +7,7 @@ import difflib
 from firstfault.errors import UsageError
 from firstfault.findings.catalogue import (
     crash,
+    distributed,
     divergence,
     index,
     ineffective,
@@ -19,7 +20,7 @@ from firstfault.findings.catalogue.rule import Needs, Rule
 
 __all__ = ["RULES", "Needs", "Rule", "named"]
 
-_FAMILIES = (nonfinite, index, crash, ineffective, misuse, leak, divergence, native)
+_FAMILIES = (nonfinite, index, crash, ineffective, misuse, leak, distributed, divergence, native)
 RULES: dict[str, Rule] = {rule.id: rule for family in _FAMILIES for rule in family.RULES}
 
 

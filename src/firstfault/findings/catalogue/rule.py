@@ -14,6 +14,7 @@ class Needs(Enum):
     MODEL = auto()
     UPDATE = auto()
     AUDIT = auto()  # The rule's own check must have had something to look at.
+    RANKS = auto()  # The launcher compares ranks.
     COMPARE = auto()  # `firstfault compare` checks it.
     DOCTOR = auto()  # `firstfault doctor` checks it.
 
@@ -28,6 +29,7 @@ class Rule:
     unseen: str = ""  # Why an audit had nothing to look at.
     faulty: str = ""
     fixed: str = ""
+    form_of: str = ""  # Silencing that rule silences this one.
     language: str = "python"  # Of the two examples.
 
     @property

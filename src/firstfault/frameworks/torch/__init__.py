@@ -5,6 +5,8 @@ from __future__ import annotations
 import os
 import re
 import sys
+import warnings
+from collections.abc import Callable
 
 from firstfault.watch import sites
 from firstfault.watch.process import Process
@@ -12,8 +14,8 @@ from firstfault.watch.process import Process
 OLDEST = (2, 9)
 
 
-def attach(process: Process) -> None:
-    """Called once `import torch` has finished."""
+def attach(process: Process) -> Callable[[], None] | None:
+    """Called once `import torch` has finished. Returns what undoes it."""
     torch = sys.modules["torch"]
     version = str(getattr(torch, "__version__", "unknown"))
     release = tuple(map(int, re.findall(r"\d+", version)[:2]))
@@ -21,17 +23,27 @@ def attach(process: Process) -> None:
         oldest = ".".join(map(str, OLDEST))
         problem = f"torch {version} is not supported ({oldest} or later is)"
         process.framework_loaded("torch", version, problem)
-        return
+        return None
     try:
         from firstfault.frameworks.torch import private
 
         private.probe()
     except (ImportError, AttributeError) as error:
         process.framework_loaded("torch", version, f"torch {version} is not supported ({error})")
-        return
+        return None
     from firstfault.frameworks.torch import hooks
+    from firstfault.frameworks.torch.patching import undoing
     from firstfault.frameworks.torch.watcher import Watcher
 
     sites.treat_as_plumbing(os.path.dirname(torch.__file__ or ""))
     process.framework_loaded("torch", version)
-    hooks.install(Watcher(process))
+    try:
+        # `Watcher` listens to NumPy's warnings through this.
+        undoing.callback(setattr, warnings, "_showwarnmsg", vars(warnings)["_showwarnmsg"])
+        watcher = Watcher(process)
+        undoing.callback(watcher.retire)
+        hooks.install(watcher)
+    except BaseException:
+        undoing.close()
+        raise
+    return undoing.close

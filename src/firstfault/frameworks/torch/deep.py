@@ -10,6 +10,7 @@ from torch import nn
 
 from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.patching import undoing
 from firstfault.frameworks.torch.tracer import Tracer
 from firstfault.watch import sites
 
@@ -29,7 +30,10 @@ class Deep:
         private.insert_function_mode(self.tracer.naming, private.place_under_users_modes())
         private.insert_lowest_dispatch_mode(self.tracer.dispatch)
         if "torch._dynamo" in sys.modules:
-            torch.compiler.set_stance("force_eager")
+            self.keep_eager()
+
+    def keep_eager(self) -> None:
+        undoing.enter_context(torch.compiler.set_stance("force_eager"))
 
     def _names_with(self, module: nn.Module | None) -> Names:
         """Finding names takes a walk over the heap, so do it again only for a new model."""

@@ -39,6 +39,7 @@ class Function(NamedTuple):
     decides: bool = False  # Turns scores into a choice, and so hides a NaN.
     partial: bool = False  # Can be undefined or overflow.
     examined: bool = False  # One of the last three, or a test: `Suspicions` wants to see it.
+    is_compiled: bool = False
 
 
 _BY_NAME = {

@@ -1,7 +1,6 @@
 """The patches that feed the tape and the tripwire.
 
-Each wrapper first asks whether Dynamo is tracing it. If so it only calls through, and adds nothing
-to the graph.
+Inside compiled code each wrapper only calls through, and adds nothing to any graph.
 """
 
 from __future__ import annotations
@@ -16,25 +15,29 @@ import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
-from firstfault.frameworks.torch import loaders, private
+from firstfault.frameworks.torch import loaders, private, stepping
 from firstfault.frameworks.torch.audit import hooks as audit_hooks
 from firstfault.frameworks.torch.functions import Function, Kind
 from firstfault.frameworks.torch.outermost import tape_call, tape_gradient_edit
-from firstfault.frameworks.torch.patching import Callee, replacing
+from firstfault.frameworks.torch.patching import Callee, put, replacing
+from firstfault.frameworks.torch.private import frame_compiler, in_compiled_code, never_compiled
+from firstfault.frameworks.torch.ranks import peers
 from firstfault.frameworks.torch.watcher import Watcher
 
 __tracebackhide__ = True  # For pytest.
 
 _MODULE = Function("forward", Kind.MODULE)
+_latest: list[Watcher] = []  # A compiled function may outlive one `firstfault.watch()`.
 
 
 def install(watcher: Watcher) -> None:
+    _latest[:] = [watcher]
     for patch in (
         _modules,
         _fused_inference,
         _functions,
         _compile,
-        _optimizers,
+        stepping.install,
         _scaler,
         _gradient_edits,
     ):
@@ -42,6 +45,7 @@ def install(watcher: Watcher) -> None:
     _parameters(watcher)
     loaders.install(watcher)
     audit_hooks.install(watcher)
+    peers.install(watcher)
     watcher.start()
 
 
@@ -49,8 +53,9 @@ def _modules(watcher: Watcher) -> None:
     call, local = nn.Module.__call__, watcher.local
 
     @replacing(nn.Module, "__call__")
+    @never_compiled
     def call_module(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if is_dynamo_compiling() or frame_compiler() is not None:  # Spelt out, for speed.
             return call(*args, **kwargs)
         recorder = local.recorder
         if not recorder.depth:
@@ -65,12 +70,13 @@ def _modules(watcher: Watcher) -> None:
 def _fused_inference(watcher: Watcher) -> None:
     """These take a fused path, with other bits, only when no function mode is on."""
     for layer in (nn.MultiheadAttention, nn.TransformerEncoderLayer, nn.TransformerEncoder):
-        layer.forward = _without_modes(watcher, layer.forward)  # type: ignore[method-assign]
+        put(layer, "forward", _without_modes(watcher, layer.forward))
 
 
 def _without_modes(watcher: Watcher, original: Any) -> Any:
-    compiling, tape, function, bind = is_dynamo_compiling, tape_call, _MODULE, functools.partial
+    compiling, tape, function, bind = in_compiled_code, tape_call, _MODULE, functools.partial
 
+    @never_compiled
     def forward(*args: Any, **kwargs: Any) -> Any:
         if compiling():
             return original(*args, **kwargs)
@@ -94,8 +100,9 @@ def _functions(watcher: Watcher) -> None:
     apply = getattr(method, "__func__", method)  # From PyTorch 2.14 on, it is written in C.
 
     @functools.wraps(apply)
+    @never_compiled
     def apply_function(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if in_compiled_code():
             return apply(cls, *args, **kwargs)
         recorder = watcher.local.recorder
         if recorder.tracer:
@@ -107,28 +114,29 @@ def _functions(watcher: Watcher) -> None:
             return recorder.observer.custom_function(run, cls.__name__, args)
         return tape_call(recorder, cls.apply, Function(cls.__name__, Kind.OPAQUE), args, kwargs)
 
-    torch.autograd.Function.apply = classmethod(apply_function)  # type: ignore[method-assign,assignment]
+    put(torch.autograd.Function, "apply", classmethod(apply_function))
 
 
 def _compile(watcher: Watcher) -> None:
     compile_ = torch.compile
 
     @replacing(torch, "compile")
+    @never_compiled
     def compile_and_tape(*args: Any, **kwargs: Any) -> Any:
         compiled = compile_(*args, **kwargs)
         model = args[0] if args else kwargs.get("model")
-        if is_dynamo_compiling() or model is None or compiled is model:
+        if in_compiled_code() or model is None or compiled is model:
             return compiled
         watcher.after_compile()
         if not isinstance(compiled, types.FunctionType):
             return compiled  # A module, which is taped when it is called.
-        function = Function(compiled.__name__, Kind.OPAQUE)
+        function = Function(compiled.__name__, Kind.OPAQUE, is_compiled=True)
 
         @functools.wraps(compiled)
         def call_compiled(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling():
+            if in_compiled_code():
                 return compiled(*args, **kwargs)
-            recorder = watcher.local.recorder
+            recorder = _latest[0].local.recorder
             if not recorder.depth:
                 return tape_call(recorder, compiled, function, args, kwargs)
             if recorder.observer is None:
@@ -139,64 +147,15 @@ def _compile(watcher: Watcher) -> None:
         return call_compiled
 
 
-def _optimizers(watcher: Watcher) -> None:
-    optimizer_class = torch.optim.Optimizer
-    add_hooks, initialise = optimizer_class.profile_hook_step, optimizer_class.__init__
-
-    # PyTorch passes each class's `step` through this. We go inside its hooks, so that we see the
-    # gradients after the user's own pre-step hooks have dealt with them.
-    @functools.wraps(add_hooks)
-    def profile_hook_step(step: Callee) -> Callee:
-        @functools.wraps(step)
-        def checked_step(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling():
-                return step(*args, **kwargs)
-            compiler = private.set_frame_compiler(None)  # Or Dynamo would compile our checks.
-            try:
-                return watcher.updates.step(step, compiler, args, kwargs)
-            finally:
-                private.set_frame_compiler(compiler)
-
-        hooked = add_hooks(checked_step)
-
-        @functools.wraps(step)
-        def untaped_step(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling():
-                return hooked(*args, **kwargs)
-            recorder = watcher.local.recorder
-            compiler = private.set_frame_compiler(None)
-            place = recorder.mode_place = recorder.enter()
-            try:
-                private.set_frame_compiler(compiler)
-                return hooked(*args, **kwargs)
-            finally:
-                private.set_frame_compiler(None)
-                recorder.leave(place)
-                private.set_frame_compiler(compiler)
-
-        return untaped_step
-
-    optimizer_class.profile_hook_step = staticmethod(profile_hook_step)  # type: ignore[method-assign,assignment]
-
-    @replacing(optimizer_class, "__init__")
-    def create_optimizer(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        initialise(self, *args, **kwargs)
-        if not is_dynamo_compiling():
-            with watcher.process.shield:
-                ledger = watcher.updates.register(self, sys._getframe(1))
-                given = args[0] if args else kwargs.get("params")
-                ledger.used_up = given if isinstance(given, Iterator) else None
-                watcher.audit.changed(is_new_run=True)
-
-
 def _scaler(watcher: Watcher) -> None:
     scaler_class = torch.amp.GradScaler
     scale, step = scaler_class.scale, scaler_class.step
     unscale = getattr(scaler_class, private.UNSCALE)
 
     @replacing(scaler_class, "scale")
+    @never_compiled
     def scale_loss(self: Any, outputs: Any) -> Any:
-        if not is_dynamo_compiling() and watcher.active:
+        if not in_compiled_code() and watcher.active:
             recorder = watcher.local.recorder
             with watcher.process.shield:
                 if not recorder.depth and not recorder.stands_aside():
@@ -205,8 +164,9 @@ def _scaler(watcher: Watcher) -> None:
         return scale(self, outputs)
 
     @replacing(scaler_class, private.UNSCALE)
+    @never_compiled
     def unscale_untaped(*args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling():
+        if in_compiled_code():
             return unscale(*args, **kwargs)
         recorder = watcher.local.recorder
         place = recorder.enter()
@@ -217,8 +177,9 @@ def _scaler(watcher: Watcher) -> None:
             recorder.leave(place)
 
     @replacing(scaler_class, "step")
+    @never_compiled
     def step_or_skip(self: Any, optimizer: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or not self.is_enabled():
+        if in_compiled_code() or not self.is_enabled():
             return step(self, optimizer, *args, **kwargs)
         applied = watcher.updates.applied
         result = step(self, optimizer, *args, **kwargs)
@@ -237,15 +198,16 @@ def _gradient_edits(watcher: Watcher) -> None:
         _tape_zero_grad(watcher, owner)
     for name in ("clip_grad_norm_", "clip_grad_value_"):
         _tape_clipping(watcher, name)
-        setattr(nn.utils.clip_grad, name, getattr(nn.utils, name))
+        put(nn.utils.clip_grad, name, getattr(nn.utils, name))
 
 
 def _tape_zero_grad(watcher: Watcher, owner: Any) -> None:
     original, function = owner.zero_grad, Function("zero_grad", Kind.GRADIENT_EDIT)
 
     @replacing(owner, "zero_grad")
+    @never_compiled
     def zero_grad(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or watcher.local.recorder.depth:
+        if in_compiled_code() or watcher.local.recorder.depth:
             return original(self, *args, **kwargs)
         return tape_gradient_edit(watcher.local.recorder, original, function, (self, *args), kwargs)
 
@@ -254,8 +216,9 @@ def _tape_clipping(watcher: Watcher, name: str) -> None:
     original, function = getattr(nn.utils, name), Function(name, Kind.GRADIENT_EDIT)
 
     @replacing(nn.utils, name)
+    @never_compiled
     def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        if is_dynamo_compiling() or watcher.local.recorder.depth:
+        if in_compiled_code() or watcher.local.recorder.depth:
             return original(parameters, *args, **kwargs)
         given = seen = parameters
         if isinstance(parameters, types.GeneratorType):  # PyTorch warns of an empty one.
@@ -290,8 +253,9 @@ def _parameters(watcher: Watcher) -> None:
         return swap(*args, **kwargs)
 
     @replacing(nn.Module, "register_parameter")
+    @never_compiled
     def register_parameter(self: nn.Module, name: str, param: Any) -> None:
         register(self, name, param)
-        if not is_dynamo_compiling() and watcher.active and param is not None:
+        if not in_compiled_code() and watcher.active and param is not None:
             with watcher.process.shield:
                 watcher.parameters.created(self, name, watcher.local.recorder, sys._getframe(1))

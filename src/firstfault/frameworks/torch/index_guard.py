@@ -17,6 +17,7 @@ from torch import Tensor
 
 from firstfault.frameworks.torch import lookups, private, values
 from firstfault.frameworks.torch.lookups import Lookup
+from firstfault.frameworks.torch.patching import undoing
 from firstfault.observations.index import BadIndex, Use
 from firstfault.watch import sites
 
@@ -65,6 +66,7 @@ class IndexGuard:
                     guarded = self._guarded(kernel, private.below_backend_select(operation))
                     library.impl(operation, guarded, "BackendSelect", with_keyset=True)
         self._libraries.append(library)
+        undoing.callback(private.unregister, library)
         self._devices.add(backend.lower())
 
     @contextmanager

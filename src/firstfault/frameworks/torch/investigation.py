@@ -14,8 +14,9 @@ from firstfault.findings import Finding, Location
 from firstfault.frameworks.torch import private, sources, values
 from firstfault.frameworks.torch import scene as scenes
 from firstfault.frameworks.torch.capsule.making import with_capsule
+from firstfault.frameworks.torch.compiled import find_miscompiled, runs_compiled_code
 from firstfault.frameworks.torch.cure.changes import Treatment
-from firstfault.frameworks.torch.cure.proving import Traced, prove_nonfinite
+from firstfault.frameworks.torch.cure.proving import Traced, besides_diagnosis, prove_nonfinite
 from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.forks import isolated
 from firstfault.frameworks.torch.functions import Kind
@@ -27,9 +28,11 @@ from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.scene import Scene
 from firstfault.frameworks.torch.taint import Origin, Rank
 from firstfault.frameworks.torch.tape import Call, dependencies
-from firstfault.frameworks.torch.tracer import Tracer
-from firstfault.observations.common import Maker
+from firstfault.frameworks.torch.tracer import Collective, Tracer
+from firstfault.observations.common import Maker, Sample
+from firstfault.observations.compiled import Miscompiled
 from firstfault.observations.nonfinite import NonfiniteFault, Outlier, Trail, Training
+from firstfault.rules.compiled import judge_compiled
 from firstfault.rules.nonfinite import birth_of, is_worth_reporting, judge_nonfinite
 from firstfault.watch import isolation, sites
 
@@ -47,6 +50,11 @@ class Diagnosis:
     cure: Treatment | None = None  # Only under --on-fault repair.
     prefer_live: bool = False  # This and the next are as in the replay that showed the fault.
     kept: dict[int, tuple[int, int]] = field(default_factory=dict)
+    # The rest is for ranks, to settle whose fault it is.
+    certainty: int = 0  # 2: born in this step or its data; 1: bad as it entered; 0: not found.
+    replays_clean: bool = False
+    sample: Sample | None = None
+    samples: tuple[int | str, ...] = ()
 
 
 def investigate_aside(
@@ -82,6 +90,8 @@ class Investigation:
         self._ending = ending  # Only then may the program's data set be asked for samples again.
         self._noticed_at = noticed_at or sites.location_of(sites.user_site(sys._getframe()))
         self._traced: Traced | None = None
+        self._replays_clean = False
+        self._miscompiled: Miscompiled | None = None
         self.names = Names(frames or sites.frames_from(sys._getframe()))
 
     def gradients(self, parameters: Sequence[Tensor] | None) -> Diagnosis:
@@ -153,7 +163,11 @@ class Investigation:
 
     def _conclude(self, fault: NonfiniteFault, matters: bool) -> Diagnosis:
         watcher, traced, finding = self._watcher, self._traced, judge_nonfinite(fault)
+        if self._miscompiled:
+            return Diagnosis(judge_compiled(self._miscompiled), matters, finding.id, certainty=2)
         diagnosis = Diagnosis(finding, matters, birth_of(fault.trail))
+        if watcher.peers:
+            diagnosis = self._for_peers(diagnosis, fault.trail)
         is_new = not watcher.verdicts.has_published(finding.id)
         repairs = watcher.policy.choice == "repair"
         if not (traced and matters and (is_new or repairs)):
@@ -167,6 +181,21 @@ class Investigation:
             cure=cure if repairs else None,
             prefer_live=traced.scene.prefer_live,
             kept=traced.scene.kept,
+        )
+
+    def _for_peers(self, diagnosis: Diagnosis, trail: Trail | None) -> Diagnosis:
+        birth, source = (trail.birth, trail.source) if trail else (None, None)
+        is_named = bool(source and source.sample)
+        batch = None if is_named else sources.only_batch(self._watcher, self._recorder)
+        indices = (batch.indices if batch and batch.feed.batched else None) or []
+        samples = [batch.sample(place) for place in range(len(indices))] if batch else []
+        is_per_sample = birth and birth.result.shape[:1] == (len(samples),)
+        return replace(
+            diagnosis,
+            certainty=2 if birth or is_named else int(trail is not None),
+            replays_clean=self._replays_clean,
+            sample=samples[birth.result.element[0]] if birth and is_per_sample else None,
+            samples=tuple(sample.index for sample in samples if sample.index is not None),
         )
 
     def _follow(self, scene: Scene, live: list[Tensor]) -> NonfiniteFault:
@@ -184,14 +213,30 @@ class Investigation:
             try:
                 scene = replace(scene, prefer_live=prefer_live)
                 with scene.played(self.names) as (replay, sandbox):
-                    trail = self._trail(replay.tracer, scene.damaged(replay, sandbox), scene)
-                    if trail:
+                    damaged = [*scene.damaged(replay, sandbox), *replay.tracer.withheld]
+                    trail = self._trail(replay.tracer, damaged, scene)
+                    if trail and not self._is_artefact(replay):
                         return replace(fault, trail=trail, outlier=_outlier(replay))
                     obstacles.append(self._obstacle(replay))
+                    is_whole = bool(damaged) and not (replay.error or replay.lost)
+                    self._replays_clean |= is_whole and not any(map(values.kinds_in, damaged))
             except Exception as error:
                 obstacles.append(f"the replay failed with {type(error).__name__}")
         self._traced = None
+        has_compiled = any(map(runs_compiled_code, self._recorder.tape.calls))
+        if self._replays_clean and self._ending and has_compiled:
+            with besides_diagnosis(watcher, "a replay of the compiled code"):
+                scene, out = replace(scene, prefer_live=False), watcher.process.settings.out
+                self._miscompiled = find_miscompiled(scene, self.names, fault.step, out)
         return replace(fault, obstacle=obstacles[0], last_seen_bad=self._earliest_bad(scene))
+
+    def _is_artefact(self, replay: Replay) -> bool:
+        """Without the other ranks' part, a count may be 0 that was not."""
+        pairs = ((loss, replay.made(ref)) for loss, ref in self._recorder.losses)
+        return self._watcher.peers is not None and any(
+            again is not None and values.kinds_in(again) and not values.kinds_in(loss)
+            for loss, again in pairs
+        )
 
     def _trail(self, tracer: Tracer, damaged: list[Tensor], scene: Scene | None) -> Trail | None:
         if (first := tracer.taint.first_origin(damaged)) is None:
@@ -231,6 +276,8 @@ class Investigation:
 
     def _obstacle(self, replay: Replay) -> str:
         tape = self._recorder.tape
+        if isinstance(replay.error, Collective) or replay.tracer.has_passed_over:
+            return "the step talks to other ranks, which a replay must not"
         if replay.error is not None:
             return f"the replay raised {type(replay.error).__name__}"
         if replay.tracer.own_error is not None:
@@ -239,7 +286,7 @@ class Investigation:
             return "the step is larger than the tape"
         if tape.blind or not replay.calls:
             return "it came from code that is not taped, such as a torch.func transform"
-        if self._watcher.compiled:
+        if any(map(runs_compiled_code, replay.calls)):
             return (
                 "the step is finite when replayed eagerly, so the compiled code or its random "
                 "numbers differ"

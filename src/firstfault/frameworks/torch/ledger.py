@@ -58,6 +58,8 @@ class Ledger:
     # The places of the parameters whose update is preceded by a backup.
     fragile: Sequence[int] = ()
     faults: deque[int] = field(default_factory=lambda: deque(maxlen=STEPS_KEPT))  # Their steps.
+    party: tuple[int, ...] | None = None  # The ranks among which its parameters are sharded.
+    scheduled_at: sites.Site | None = None  # Only known among ranks.
     ruined: bool = False  # --on-fault continue let a bad update through.
 
     def keep_calm(self, update: Update, parameters: list[Tensor]) -> None:

@@ -7,6 +7,7 @@ import os
 import sys
 import weakref
 from collections import deque
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from types import FrameType
@@ -26,7 +27,7 @@ from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.audit import worker_streams
 from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.identity import IdentityMap
-from firstfault.frameworks.torch.patching import replacing
+from firstfault.frameworks.torch.patching import put, replacing
 from firstfault.observations.common import Sample, Shape
 from firstfault.watch import sites
 
@@ -120,13 +121,20 @@ class Batch:
         )
 
 
-def _shuffles(loader: Any) -> bool:
-    sampler = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
-    for _ in range(3):  # Accelerate and Lightning wrap the sampler.
-        if isinstance(sampler, _RANDOM_SAMPLERS) or getattr(sampler, "shuffle", None) is True:
-            return True
+def samplers_of(loader: Any) -> Iterator[Any]:
+    """Outermost first. Accelerate and Lightning wrap the sampler."""
+    sampler = getattr(loader, "batch_sampler", None)
+    sampler = getattr(loader, "sampler", None) if sampler is None else sampler
+    for _ in range(3):
+        yield sampler
         sampler = getattr(sampler, "sampler", getattr(sampler, "batch_sampler", None))
-    return False
+
+
+def _shuffles(loader: Any) -> bool:
+    return any(
+        isinstance(sampler, _RANDOM_SAMPLERS) or getattr(sampler, "shuffle", None) is True
+        for sampler in samplers_of(loader)
+    )
 
 
 def _is_users_loop(frame: FrameType) -> bool:
@@ -225,5 +233,5 @@ def install(watcher: Watcher) -> None:
         watcher.process.around_signal_setup(set_handlers)
 
     for wrapper in (__init__, _reset, _next_index, __next__):
-        setattr(iterator_class, wrapper.__name__, wrapper)
-    setattr(private.worker_signals, private.WORKER_SIGNAL_SETUP, start_worker)
+        put(iterator_class, wrapper.__name__, wrapper)
+    put(private.worker_signals, private.WORKER_SIGNAL_SETUP, start_worker)

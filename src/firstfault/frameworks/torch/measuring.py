@@ -28,6 +28,8 @@ class Reading:
     extras: list[float]
     earlier: list[float]
     bad_index: bool
+    gradients: list[float]  # The norm of each.
+    weights: list[float]  # Likewise, if they are new or have been written to.
     bad: list[Tensor] = field(default_factory=list)  # Parameters with non-finite gradients.
     buffers: list[tuple[nn.Module, str, Tensor]] = field(default_factory=list)
     bad_loss: Any = None
@@ -92,7 +94,7 @@ def measure(
     norms, losses, buffer_norms, weights, flags, rest, late = (
         [next(numbers) for _ in g] for g in groups
     )
-    reading = Reading(rest, late, bad_index=any(flags))
+    reading = Reading(rest, late, any(flags), norms, weights)
     if not reading.bad_index:
         watcher.guard.pending.clear()
     if len(norms) < len(gradients):
@@ -123,8 +125,9 @@ def _survey(watcher: Watcher, update: Update, parameters: list[Tensor], norm: fl
         update.record["weight_norm"] = norm
     if update.optimizer is not None:
         ledger.fragile = _fragile(watcher, update, parameters)
+    ledger.party = private.ranks_holding(parameters) if watcher.peers else None
     ledger.on_host = not (
-        watcher.like_cuda or watcher.process.settings.deep_from is not None
+        watcher.like_cuda or watcher.peers or watcher.process.settings.deep_from is not None
     ) and all(type(p) in values.PLAIN and p.is_cpu and values.floats(p) is p for p in parameters)
     ledger.is_small = (
         ledger.on_host

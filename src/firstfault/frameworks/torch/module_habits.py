@@ -47,9 +47,8 @@ class Habits:
         self.writes_inputs = False
         self.contexts: set[tuple[Any, bool, bool | None]] = set()  # Line, grad mode and train mode.
         self._seen_buffers: set[tuple[int, str]] = set()
-        self._is_stock = type(module).__module__.startswith("torch.nn.") and not any(
-            module.children()
-        )
+        is_leaf = next(module.children(), None) is None
+        self._is_stock = is_leaf and type(module).__module__.startswith("torch.nn.")
 
     def begin_audit(self, module: nn.Module, inputs: list[Tensor]) -> Audit:
         self.next_audit *= 2

@@ -104,6 +104,8 @@ def _before_module(recorder: Recorder, call: Call, module: nn.Module) -> Audit |
         call.args[0] = module
     elif call.grad:
         recorder.model_calls += 1
+        if recorder.watcher.peers:
+            recorder.watcher.peers.replicas.on_model_call(call)
         if recorder.batch_shape is None and call.inputs:
             first = call.inputs[0]()
             if type(first) is Tensor and not first.is_nested:

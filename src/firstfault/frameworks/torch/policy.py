@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import threading
 import weakref
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
-import torch
 from torch import Tensor
 
 from firstfault.findings import Finding
@@ -21,6 +21,7 @@ from firstfault.watch.audit_schedule import is_sampled
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.investigation import Diagnosis, Investigation
+    from firstfault.frameworks.torch.ranks.council import Council
     from firstfault.frameworks.torch.watcher import Watcher
 
 __tracebackhide__ = True  # For pytest.
@@ -54,13 +55,22 @@ class Policy:
             self._let_ruin(update, None)
             return
         reason = self._reason_to_stop(update, has_moved)
-        diagnosis = update.diagnosis or self._diagnose(
-            recorder, update, operand, reason is not None
-        )
-        if self.choice == "continue":
+        self._faults += 1
+        is_first_stop = reason is not None and not self._watcher.verdicts.stopped
+        wanted = self.choice == "repair" or is_first_stop
+        wanted = wanted or is_sampled(self._faults, _FREE_DIAGNOSES)
+        council, reason = self._convene(update, reason, wanted)
+        diagnosis = update.diagnosis
+        if diagnosis is None and (council.diagnoses if council else wanted):
+            with council.whole_model(update) if council else nullcontext():
+                diagnosis = self._diagnose(recorder, update, operand, reason is not None)
+        if council:
+            loss = update.record.get("loss")
+            diagnosis = council.blame(diagnosis, not math.isfinite(loss or 0.0))
+        if self.choice == "continue" and reason is None:
             self._let_ruin(update, diagnosis.finding if diagnosis else None)
         else:
-            self._intervene(recorder, update, diagnosis, has_moved, reason)
+            self._intervene(recorder, update, diagnosis, has_moved, reason, council)
 
     def on_spoiled_weights(
         self, recorder: Recorder, update: Update, spoiled: list[Tensor], may_stop: bool
@@ -73,7 +83,9 @@ class Policy:
             return
         diagnosis = diagnose_update(self._watcher, update, spoiled)
         if diagnosis and may_stop and self.choice != "continue":
-            self._intervene(recorder, update, diagnosis, True, self._reason_to_stop(update, True))
+            council, reason = self._convene(update, self._reason_to_stop(update, True), True)
+            agreed = council.blame(diagnosis, False) if council else diagnosis
+            self._intervene(recorder, update, agreed, True, reason, council)
             return
         update.ledger.tolerate(filter(values.kinds_in, parameters_of(update.optimizer)))
         if diagnosis and may_stop:
@@ -109,9 +121,22 @@ class Policy:
                 return f"Faults keep coming: {count} in {within} updates."
         if has_moved and update.backup is None:
             return "No copy of the weights was kept, so the update could not be dropped."
-        if _has_peers() and (has_moved or any(type(p) not in values.PLAIN for p in update.bad)):
-            return "The other ranks may not have seen this fault, so the update was not dropped."
         return None
+
+    def _convene(
+        self, update: Update, reason: str | None, diagnoses: bool
+    ) -> tuple[Council | None, str | None]:
+        """With other ranks, one's reason to stop is everyone's."""
+        peers, parameters = self._watcher.peers, self._parameters(update)
+        if peers is None:
+            return None, reason
+        from firstfault.frameworks.torch.ranks.council import convene
+
+        if council := convene(peers, update, parameters, reason, diagnoses):
+            return council, council.reason_to_stop
+        if reason is None and self.intervenes and peers.sharing(parameters):
+            reason = "Not every rank met this fault, and one alone must not drop an update."
+        return None, reason
 
     def _diagnose(
         self, recorder: Recorder, update: Update, operand: Ref | None, ending: bool
@@ -125,12 +150,6 @@ class Policy:
                 else inquiry.gradients(update.bad)
             )
 
-        self._faults += 1
-        is_first_stop = ending and not self._watcher.verdicts.stopped
-        if not (
-            self.choice == "repair" or is_first_stop or is_sampled(self._faults, _FREE_DIAGNOSES)
-        ):
-            return None
         moved = None
         if update.backup and not update.evaluation:  # The step ran on the earlier weights.
             moved = update.backup.of_the_same_weights()
@@ -164,6 +183,7 @@ class Policy:
         diagnosis: Diagnosis | None,
         has_moved: bool,
         reason_to_stop: str | None,
+        council: Council | None,
     ) -> None:
         watcher, finding = self._watcher, self._as_first(diagnosis.finding) if diagnosis else None
         follows_fault = update.step - 1 in update.ledger.faults
@@ -173,31 +193,41 @@ class Policy:
             update.backup.restore()
         restore_buffers(recorder.clean_buffers)
         if reason_to_stop is not None:
-            self._stop(update, finding, has_moved, reason_to_stop)
+            self._stop(update, finding, has_moved, reason_to_stop, council)
         watcher.suspicions.account_for(recorder)
         kept = "weights, buffers and optimizer state" if update.optimizer else "weights and buffers"
         action, deed = "skip", f"dropped the update; {kept} are as before"
         aftermath = f"The update{update.place} was dropped, {_WENT_ON}"
         update.dropped = True
-        if diagnosis and diagnosis.cure and self._may_repair(recorder):
-            from firstfault.frameworks.torch.cure.repair import repair
+        from firstfault.frameworks.torch.cure.repair import is_setting, put_on, repair
 
-            remedy = diagnosis.cure.summary
+        cure = diagnosis.cure if diagnosis and self._may_repair(recorder) else None
+        if council and not (cure and council.is_unanimous and is_setting(cure)):
+            # A redone step would need another all-reduce, so only later steps are protected.
+            if council.remedy:
+                action, deed = (
+                    "repair",
+                    f"dropped the update, and put a remedy on: {council.remedy}",
+                )
+                if cure and cure.lasts and not is_setting(cure):
+                    put_on(recorder, cure)
+        elif diagnosis and cure:
+            remedy = cure.summary
             if repair(recorder, update, diagnosis):
                 update.dropped = update.retried = has_moved
                 update.bad, update.diagnosis = (), None
-                stays = ", which stays on" if diagnosis.cure.lasts else ""
+                stays = ", which stays on" if cure.lasts else ""
                 action, deed = "repair", f"redid the step with a remedy{stays}: {remedy}"
                 aftermath = f"The step was redone with this fix, {_WENT_ON}"
-            elif diagnosis.cure.lasts:
+            elif cure.lasts:
                 action, deed = "repair", f"dropped the update, and put a remedy on: {remedy}"
-        elif self.choice == "repair":
+        if self.choice == "repair" and action == "skip" and not cure:
             deed += "; there is no proved remedy that can be put on"
         if update.dropped and not update.retried:
             _clear_gradients(self._parameters(update))
         if finding:
             watcher.verdicts.publish(self._first.setdefault(finding.id, finding), aftermath)
-        self._announce(update, action, deed, finding)
+        self._announce(update, action, deed, finding, bool(council and council.is_everyone))
 
     def _as_first(self, finding: Finding) -> Finding:
         """In one explosion, which operation overflows first is chance."""
@@ -207,13 +237,16 @@ class Policy:
 
     @staticmethod
     def _may_repair(recorder: Recorder) -> bool:
-        """A redone step would bypass a GradScaler's unscaling, and the ranks' all-reduce."""
+        """A redone step would bypass a GradScaler's unscaling."""
         is_main = threading.current_thread() is threading.main_thread()
-        return is_main and not recorder.scaled and not _has_peers()
+        return is_main and not recorder.scaled
 
-    def _announce(self, update: Update, action: str, text: str, finding: Finding | None) -> None:
+    def _announce(
+        self, update: Update, action: str, text: str, finding: Finding | None, agreed: bool = False
+    ) -> None:
         self._watcher.process.channel.send(
             "intervention",
+            agreed=agreed,
             action=action,
             step=update.step,
             text=text,
@@ -221,7 +254,12 @@ class Policy:
         )
 
     def _stop(
-        self, update: Update, finding: Finding | None, has_moved: bool, reason: str
+        self,
+        update: Update,
+        finding: Finding | None,
+        has_moved: bool,
+        reason: str,
+        council: Council | None,
     ) -> NoReturn:
         watcher, place = self._watcher, update.place
         if not has_moved:
@@ -242,19 +280,16 @@ class Policy:
             finding = self._first.pop(finding.id, finding)
             if not self._has_saved and (update.backup or not has_moved):
                 self._has_saved = True
-                finding = replace(finding, saved=watcher.saver.save_last_clean())
+                saved = watcher.saver.save_last_clean(together=council is not None)
+                told = council.hear("saved", saved).values() if council else ()
+                finding = replace(finding, saved=next(iter(told), saved))
         if reason:
             aftermath = f"{reason} At step {update.step}: s{aftermath[1:]}"
-        watcher.verdicts.stop(finding, aftermath, revised=is_revised)
-
-
-def _has_peers() -> bool:
-    distributed = torch.distributed
-    return (
-        distributed.is_available()
-        and distributed.is_initialized()
-        and distributed.get_world_size() > 1
-    )
+        try:
+            watcher.verdicts.stop(finding, aftermath, revised=is_revised)
+        finally:
+            if council:
+                council.adjourn()
 
 
 def _clear_gradients(parameters: list[Tensor]) -> None:

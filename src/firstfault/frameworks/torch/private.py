@@ -3,18 +3,21 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
+from torch.compiler import is_dynamo_compiling
 from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch, signal_handling
 
 __all__ = ["StorageWeakRef", "TorchDispatchMode"]
+
+Function = TypeVar("Function", bound=Callable[..., Any])
 
 _C: Any = torch._C
 
@@ -26,7 +29,9 @@ any_autocast_enabled = _C._is_any_autocast_enabled
 backward_task = _C._current_graph_task_id  # -1 outside backward.
 running_node = _C._current_autograd_node
 next_sequence_number = _C._autograd._get_sequence_nr
-set_frame_compiler = _C._dynamo.eval_frame.set_eval_frame
+_frames = _C._dynamo.eval_frame
+set_frame_compiler = _frames.set_eval_frame
+frame_compiler = _frames.get_eval_frame_callback  # None outside compiled code.
 without_torch_function = _C.DisableTorchFunction
 with_torch_function = _C._EnableTorchFunction
 set_grad_enabled = _C._set_grad_enabled
@@ -44,11 +49,13 @@ WORKER_SIGNAL_SETUP = "_set_worker_signal_handlers"
 NEXT_INDEX = "_next_index"
 BASE_SEED = "_base_seed"
 UNSCALE = "_unscale_grads_"
+SET_DEFAULT_GROUP = "_update_default_pg"
 
 base_of = operator.attrgetter("_base")
 buffers_of = operator.attrgetter("_buffers")
 scale_of = operator.attrgetter("_scale")
 schema_of = operator.attrgetter("_schema")
+reduced_by = operator.attrgetter("_module_parameters")  # Of a DistributedDataParallel.
 
 _is_jit_tracing = _C._is_tracing
 _in_functorch_transform = _C._are_functorch_transforms_active
@@ -59,6 +66,7 @@ _push_function_mode = _C._push_on_torch_function_stack
 _pop_dispatch_mode = _C._pop_torch_dispatch_stack
 _push_dispatch_mode = _C._push_on_torch_dispatch_stack
 _set_versions = _C._autograd._unsafe_set_version_counter
+_STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -80,6 +88,22 @@ def probe() -> None:
         (Tensor, "_values"),
     ]:
         getattr(owner, name)
+    if torch.distributed.is_available():
+        getattr(torch.distributed.distributed_c10d, SET_DEFAULT_GROUP)
+
+
+def never_compiled(function: Function) -> Function:
+    """Dynamo may inline it, but starts no graph at it: that would move the program's graphs."""
+    action = _frames._FrameAction
+    strategy = _frames._FrameExecStrategy(action.SKIP, action.DEFAULT)
+    _frames.set_code_exec_strategy(function.__code__, strategy)
+    return function
+
+
+@never_compiled
+def in_compiled_code() -> bool:
+    """While Dynamo traces, or between two of its graphs, where it would compile what we call."""
+    return is_dynamo_compiling() or frame_compiler() is not None
 
 
 def is_capturing(own_dispatch_modes: int) -> bool:
@@ -171,6 +195,10 @@ def when_cuda_starts(callback: Any) -> None:
     torch.cuda._lazy_call(callback)
 
 
+def map_tensors(change: Any, value: Any) -> Any:
+    return torch.utils._pytree.tree_map_only(Tensor, change, value)
+
+
 def version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 
@@ -182,6 +210,11 @@ def set_version(tensor: Tensor, version: int) -> None:
 
 def sparse_values(tensor: Tensor) -> Tensor:
     return tensor._values() if tensor.layout is torch.sparse_coo else tensor.values()
+
+
+def own_part_of(tensor: Tensor) -> object:
+    """A DTensor's shard, which it keeps in a slot, or a jagged tensor's values."""
+    return getattr(tensor, "_local_tensor", vars(tensor).get("_values"))
 
 
 def storage_key(tensor: Tensor) -> int:
@@ -224,8 +257,79 @@ def wrapped_by(module: torch.nn.Module) -> torch.nn.Module | None:
     return children.get("_orig_mod")
 
 
+def innermost(module: torch.nn.Module) -> torch.nn.Module:
+    inner = wrapped_by(module)
+    return module if inner is None else innermost(inner)
+
+
 def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in children_of(module) or vars(module).get("_compiled_call_impl") is not None
+
+
+def cell_of_step(step: Any) -> Any:
+    """Where PyTorch's wrapper, which `step` is or wraps, keeps the optimizer's own `step`."""
+    while step is not None and getattr(step, "__code__", None) is not _STEP_WRAPPER:
+        step = getattr(step, "__wrapped__", None)
+    return step and step.__closure__[_STEP_WRAPPER.co_freevars.index("func")]
+
+
+def name_of_group(group: Any) -> str | None:
+    """None for one that `init_process_group` and `new_group` do not know."""
+    return torch.distributed.distributed_c10d._world.pg_names.get(group)
+
+
+def collectives_so_far(group: Any) -> int:
+    try:
+        return int(group._get_sequence_number_for_group())
+    except RuntimeError:  # Only some backends count.
+        return 0
+
+
+def ranks_holding(parameters: Sequence[Tensor]) -> tuple[int, ...] | None:
+    """Those with a part of any of these, if some are DTensors."""
+    specs = (getattr(p, "_spec", None) for p in parameters if type(p) is not torch.nn.Parameter)
+    meshes = {id(spec.mesh): spec.mesh for spec in specs if spec and hasattr(spec, "mesh")}
+    with without_torch_function():
+        ranks = {rank for mesh in meshes.values() for rank in mesh.mesh.flatten().tolist()}
+    return tuple(sorted(ranks)) or None
+
+
+def is_sharded(module: torch.nn.Module) -> bool:
+    """By `fully_shard`."""
+    return hasattr(type(module), "_get_fsdp_state")
+
+
+def would_gather(module: Any) -> bool:
+    """Whether calling it would enter a collective, and leave FSDP halfway through a pass."""
+    if is_sharded(module):
+        return not getattr(module._get_fsdp_state(), "_firstfault_paused", False)
+    return type(module).__name__ == "FullyShardedDataParallel"
+
+
+def shard_group_of(module: Any) -> Any:
+    """The process group across which `fully_shard` has cut its parameters."""
+    states = (m._get_fsdp_state() for m in module.modules() if is_sharded(m))
+    groups = (g for s in states for g in vars(s).get("_fsdp_param_groups") or [s._fsdp_param_group])
+    infos = (group.mesh_info for group in groups if group)
+    return next((getattr(info, "shard_process_group", None) for info in infos), None)
+
+
+def can_pause(module: Any) -> bool:
+    state = module._get_fsdp_state()._training_state
+    return state.name == "IDLE" and hasattr(type(state), "PRE_BACKWARD")
+
+
+@contextmanager
+def paused_sharding(module: Any) -> Iterator[None]:
+    """As when a checkpoint recomputes, FSDP's hooks then neither free weights nor reduce."""
+    state = module._get_fsdp_state()
+    earlier = state._training_state
+    state._training_state, state._firstfault_paused = type(earlier).PRE_BACKWARD, True
+    try:
+        yield
+    finally:
+        state._training_state = earlier
+        del state._firstfault_paused
 
 
 def parts_of_schedule(scheduler: Any) -> tuple[list[Any], list[int]]:
@@ -261,6 +365,10 @@ def overloads_of(kernel: str) -> list[Any]:
         and not is_composite(operation)
         and not any(argument.is_out for argument in operation._schema.arguments)
     ]
+
+
+def unregister(library: Any) -> None:
+    library._destroy()
 
 
 def below_backend_select(operation: Any) -> Any:

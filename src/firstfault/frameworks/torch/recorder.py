@@ -227,6 +227,8 @@ class Recorder(TorchFunctionMode):
     def _before_backward(self, call: Call, args: Any) -> None:
         self.tape.append(call)  # Now, since an optimizer may step from a hook inside it.
         self.last_backward = call
+        if self.watcher.peers and call.function.name == "backward":
+            self.watcher.peers.collectives.before_backward(call.site)
         self.watcher.verdicts.drop_tentative()
         if call.function.name == "backward" and not self.loss_was_scaled:
             self.note_losses(args[0])

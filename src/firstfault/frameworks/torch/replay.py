@@ -56,7 +56,8 @@ def tracing(recorder: Recorder, tracer: Tracer) -> Iterator[None]:
     update, recorder.update = recorder.update, None
     try:
         kernels = tracer.dispatch if tracer.sees_kernels else contextlib.nullcontext()
-        with private.with_torch_function(), tracer.naming, kernels:
+        calls = tracer.naming if tracer.sees_calls else contextlib.nullcontext()
+        with private.with_torch_function(), calls, kernels:
             yield
     finally:
         recorder.tracer, recorder.update = earlier, update
@@ -208,7 +209,6 @@ class Replay:
         if kind is Kind.DECORATE and args[0] is call.inputs[0]():
             return  # The program's own tensor, which has had this done to it already.
         if kind is Kind.MODULE:
-            args = (_undistributed(args[0]), *args[1:])
             self._prepare_module(call, args[0], values.tensors_in([*args[1:], kwargs]))
         for module in modules_in(args):
             self._sandbox.protect_module(module)
@@ -297,8 +297,3 @@ def _as_recorded(call: Call, grad: bool) -> Iterator[None]:
                     )
                 )
         yield
-
-
-def _undistributed(module: nn.Module) -> nn.Module:
-    is_replica = isinstance(module, nn.parallel.DistributedDataParallel)
-    return module.module if is_replica else module  # type: ignore[return-value]

@@ -22,7 +22,8 @@ _LARGEST_CONTAINER = 100_000
 
 
 class Sandbox:
-    def __init__(self) -> None:
+    def __init__(self, *, eager: bool = True) -> None:
+        self._eager = eager
         self._undo = contextlib.ExitStack()
         self._seen: set[int] = set()
         self._gradients: dict[int, Tensor] = {}
@@ -41,7 +42,7 @@ class Sandbox:
         undo.enter_context(torch.autograd.set_detect_anomaly(False))
         undo.enter_context(torch.inference_mode(False))
         # A function that was once called under a dispatch mode would stay eager for good.
-        if "torch._dynamo" in sys.modules:
+        if self._eager and "torch._dynamo" in sys.modules:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         return self
 

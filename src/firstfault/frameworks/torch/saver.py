@@ -32,7 +32,7 @@ class Saver:
         settings = watcher.process.settings
         self._watcher = watcher
         self._folder = None
-        if settings.checkpoint_dir and os.environ.get("RANK", "0") == "0":
+        if settings.checkpoint_dir:
             self._folder = CheckpointFolder(settings.checkpoint_dir, settings.keep)
         self.every = settings.checkpoint_every if self._folder else None  # None: every epoch.
         self._trained: set[int] = set()
@@ -40,6 +40,16 @@ class Saver:
         self._loose: dict[str, Ref] = {}
         self._held: list[Any] = []
         self._attempts = 0
+
+    @property
+    def _leads(self) -> bool:
+        peers = self._watcher.peers
+        return peers.rank == 0 if peers else os.environ.get("RANK", "0") == "0"
+
+    @property
+    def _is_sharded(self) -> bool:
+        ledgers = self._watcher.updates.ledgers.items()
+        return self._watcher.peers is not None and any(ledger.party for _, ledger in ledgers)
 
     def after_update(self, updates: int) -> None:
         if self.every and updates % self.every == 0:
@@ -50,8 +60,7 @@ class Saver:
         if self._folder and not self.every:
             with private.without_torch_function():
                 self._find_models()
-            optimizers = [optimizer for optimizer, _ in self._watcher.updates.ledgers.items()]
-            self._held = [*optimizers, *(ref() for ref in self._models.values())]
+            self._held = [*self._optimizers(), *self._live_models().values()]
 
     def after_epoch(self, epochs: int) -> None:
         if self._folder and not self.every:
@@ -60,29 +69,32 @@ class Saver:
 
     def finish(self) -> None:
         updates = self._watcher.process.pulse.updates
-        if self._folder and updates and not self._attempts and not self._watcher.verdicts.stopped:
+        is_idle = self._folder and self._leads and not self._attempts
+        if is_idle and updates and not self._watcher.verdicts.stopped:
             reason = "no whole pass over a training DataLoader was seen; use --checkpoint-every N"
             if self.every:
                 reason = f"the run made only {updates} updates"
             self._warn(f"no checkpoint was saved: {reason}")
 
-    def save_last_clean(self) -> str | None:
-        """Before a stop. Returns what to tell the user."""
+    def save_last_clean(self, *, together: bool) -> str | None:
+        """Before a stop, which other ranks may make `together`. Returns what to tell the user."""
         watcher, out = self._watcher, self._watcher.process.settings.out
-        if out is None or os.environ.get("RANK", "0") != "0":
+        if out is None or not (together if self._is_sharded else self._leads):
             return None
         try:
             with private.without_torch_function(), watcher.aside():
-                if any(
-                    values.NAN in values.kinds_in(p) for p in watcher.audit.trained_parameters()
-                ):
+                weights = () if self._is_sharded else watcher.audit.trained_parameters()
+                if any(values.NAN in values.kinds_in(p) for p in weights):
                     return "Nothing: the weights held NaN before this update."
                 names = Names(sites.frames_from(sys._getframe()))
                 self._find_models(names)
-                folder = CheckpointFolder(out, None).add(LAST_CLEAN, self._files())
+                folder = self._write(CheckpointFolder(out, None), LAST_CLEAN)
         except Exception as error:
             return f"Nothing: the state could not be saved ({_reason(error)})."
-        code = "".join(f"\n    {line}" for line in self._loading(sites.shown(folder), names))
+        if folder is None:
+            return None
+        loading = self._loading_shards if self._is_sharded else self._loading
+        code = "".join(f"\n    {line}" for line in loading(sites.shown(folder), names))
         return (
             f"The weights, optimizer and random state from before that update. To load them:{code}"
         )
@@ -103,22 +115,30 @@ class Saver:
             yield f'{variable}.load_state_dict(saved["optimizers"][{number}])'
         yield 'torch.set_rng_state(saved["torch_rng"])'
 
+    def _loading_shards(self, folder: str, names: Names) -> Iterator[str]:
+        from firstfault.frameworks.torch.ranks import sharded_state
+
+        return sharded_state.loading(folder, names, self._live_models(), self._optimizers())
+
     def forget_tensors(self) -> None:
         self._trained, self._loose = set(), {}
 
     def _warn(self, text: str) -> None:
-        self._watcher.process.channel.send("message", text=f"warning: {text}")
+        if self._leads:
+            self._watcher.process.channel.send("message", text=f"warning: {text}")
 
     def _save(self, name: str) -> None:
         assert self._folder
         self._attempts += 1
+        if not (self._leads or self._is_sharded):
+            return
         if self._watcher.policy.has_ruin:  # Or --keep would push the sound ones out.
             self._watcher.process.gap("checkpoints, once the weights were ruined")
             return
         try:
             with private.without_torch_function(), self._watcher.aside():
                 self._find_models()
-                self._folder.add(name, self._files())
+                self._write(self._folder, name)
         except Exception as error:  # A full disk, or a `state_dict` of the program's own.
             self._warn(
                 f"the checkpoint {name} was not saved ({_reason(error)}); the program goes on"
@@ -143,36 +163,58 @@ class Saver:
             name = _unused(names.variable(parameter) or "parameter", self._loose)
             self._loose[name] = weakref.ref(parameter)
 
+    def _live_models(self) -> dict[str, nn.Module]:
+        return {name: model for name, ref in self._models.items() if (model := ref()) is not None}
+
+    def _optimizers(self) -> list[Any]:
+        return [optimizer for optimizer, _ in self._watcher.updates.ledgers.items()]
+
+    def _write(self, folder: CheckpointFolder, name: str) -> str | None:
+        """Returns the entry's path, on the rank that makes it."""
+        peers = self._watcher.peers
+        if not (peers and self._is_sharded):
+            return folder.add(name, self._files())
+        from firstfault.frameworks.torch.ranks import sharded_state
+
+        state = functools.partial(sharded_state.state_of, self._live_models(), self._optimizers())
+        if not self._leads:
+            sharded_state.write_together(peers, name, None, state)
+            return None
+
+        def write_shards_too(file: BinaryIO) -> None:
+            sharded_state.write_together(peers, name, os.path.dirname(file.name), state)
+            torch.save(_random_state(), file)
+
+        summary = self._summary(sharded_state.FORMAT, [sharded_state.FOLDER])
+        return folder.add(name, {"state.pt": write_shards_too, "checkpoint.json": summary})
+
     def _files(self) -> dict[str, Callable[[BinaryIO], Any]]:
-        watcher = self._watcher
-        if not all(type(p) in values.PLAIN for p in watcher.audit.trained_parameters()):
+        if not all(type(p) in values.PLAIN for p in self._watcher.audit.trained_parameters()):
             raise Unsavable("the model is sharded or quantised")
-        states = {
-            name: model.state_dict()
-            for name, ref in self._models.items()
-            if (model := ref()) is not None
-        }
+        states = {name: model.state_dict() for name, model in self._live_models().items()}
         if self._loose:
             states["parameters"] = {name: ref() for name, ref in self._loose.items()}
         files: dict[str, Callable[[BinaryIO], Any]] = {
             f"{name}.safetensors": functools.partial(write_state, state)
             for name, state in states.items()
         }
-        optimizers = [optimizer for optimizer, _ in watcher.updates.ledgers.items()]
-        rest = {
-            "optimizers": [optimizer.state_dict() for optimizer in optimizers],
-            **_random_state(),
+        rest = {"optimizers": [o.state_dict() for o in self._optimizers()], **_random_state()}
+        summary = self._summary(FORMAT, list(files))
+        return {
+            **files,
+            "state.pt": functools.partial(torch.save, rest),
+            "checkpoint.json": summary,
         }
+
+    def _summary(self, version: int, weights: list[str]) -> Callable[[BinaryIO], Any]:
         summary = {
-            "format": FORMAT,
-            "updates": watcher.process.pulse.updates,
-            "epochs": watcher.epochs.number,
-            "weights": list(files),
-            "optimizers": [type(optimizer).__name__ for optimizer in optimizers],
+            "format": version,
+            "updates": self._watcher.process.pulse.updates,
+            "epochs": self._watcher.epochs.number,
+            "weights": weights,
+            "optimizers": [type(optimizer).__name__ for optimizer in self._optimizers()],
         }
-        files["state.pt"] = functools.partial(torch.save, rest)
-        files["checkpoint.json"] = lambda file: file.write(json.dumps(summary, indent=2).encode())
-        return files
+        return lambda file: file.write(json.dumps(summary, indent=2).encode())
 
 
 def _reason(error: Exception) -> str:

@@ -40,13 +40,13 @@ class Scene:
 
     @contextmanager
     def staged(
-        self, names: Names | None, change: Change | None = None
+        self, names: Names | None, change: Change | None = None, *, compiled: bool = False
     ) -> Iterator[tuple[Replay, Sandbox]]:
         """A replay that has yet to run. With a change, it follows no NaN."""
         with ExitStack() as undo:
             if change:
                 change.install(undo)
-            with Sandbox() as sandbox:
+            with Sandbox(eager=not compiled) as sandbox:
                 if self.has_gradients and not self.prefer_live:
                     unspoil_buffers(self.recorder, sandbox)
                 self.prepare(sandbox)
@@ -54,6 +54,8 @@ class Scene:
                     self.recorder, names, sandbox, self.prefer_live, None, change, self.kept
                 )
                 replay.tracer.sees_kernels = self.needs_guard or change is None
+                if compiled:
+                    replay.tracer.sees_kernels = replay.tracer.sees_calls = False
                 yield replay, sandbox
 
     @contextmanager
@@ -86,10 +88,15 @@ def of_gradients(
 ) -> Scene:
     """Of these parameters or, with None, of all; by default in the last step that made any."""
     tape = recorder.tape
-    if step is None:
+    last = tape.calls[-1] if tape.calls and step is None else None
+    running = [last] if last and last.function.is_compiled and not last.end_node else []
+    if running:  # The whole step is compiled, and we are inside it.
+        step = tape.calls
+    elif step is None:
         steps = [tape.calls, *reversed(tape.earlier)]
         step = next((s for s in steps if any(c.function.kind in GRADIENT_KINDS for c in s)), [])
     roots = [call for call in step if call.function.kind in (*GRADIENT_KINDS, Kind.GET_GRAD)]
+    roots += running
     edited = [ref for call in roots if call.function.kind is Kind.GET_GRAD for ref in call.outputs]
     losses = [ref for _, ref in recorder.losses] if step is tape.calls else []
     passes = [call for call in roots if call.function.name == "backward"]

@@ -114,6 +114,13 @@ def batch_of(
     return None
 
 
+def only_batch(watcher: Watcher, recorder: Recorder) -> Batch | None:
+    """The loader's batch that this step used, if it used just one."""
+    entered = {id(ref) for call in recorder.tape.calls for ref in call.inputs}
+    used = [batch for batch in watcher.batches if not entered.isdisjoint(map(id, batch.tensors))]
+    return used[0] if len(used) == 1 else None
+
+
 def _finite_at(watcher: Watcher, parameter: Tensor) -> int | None:
     ledgers = watcher.updates.ledgers
     owners = (

@@ -144,6 +144,8 @@ class Suspicions:
         lineage = dependencies(recorder.tape.everything(), [], [ref])
         kinds = {call.function.kind for call in lineage}
         is_updated = watcher.updates.latest is not None or len(watcher.updates.ledgers) > 0
+        # In a watched block, an optimizer that was made before it is unknown until it steps.
+        is_updated |= watcher.process.settings.in_process and recorder.last_backward is not None
         if is_updated and kinds & {Kind.GET_GRAD, *GRADIENT_KINDS}:
             return  # A gradient norm, which overflows in any healthy run with a GradScaler.
         if lineage and not self._is_accounted(lineage):

@@ -33,6 +33,10 @@ _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 _RUNNING_STATISTICS = ("running_mean", "running_var")  # BatchNorm writes these without saying so.
 
 
+class Collective(RuntimeError):
+    """A replay never enters one: the other ranks would not."""
+
+
 class ActiveModule(NamedTuple):
     module: nn.Module
     call: int
@@ -72,11 +76,14 @@ class Tracer:
         self.on_call: Callable[[Function, Any, Any, Any], None] | None = None
         self.follows = True  # False where only the results count.
         self.sees_kernels = True  # Several times slower, but it is what keeps writes in check.
+        self.sees_calls = True  # Dynamo would trace the mode that names them.
         self.had_to_guard = False  # Against a write to the program's tensors, or a collective.
         self.recording: Recording | None = None
         self.violation: Violation | None = None
         self.clipped: list[Violation] = []
         self.failed_operands: list[Tensor] = []
+        self.has_passed_over = False  # A collective, so later values may not be the real ones.
+        self.withheld: list[Tensor] = []  # What a collective would have sent.
         self.own_error: Exception | None = None
         self.op: str | None = None
         self.outer_op: str | None = None  # Such as clipping, whose parts the user never wrote.
@@ -97,6 +104,10 @@ class Tracer:
 
     def call_module(self, callee: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         module, task = args[0], private.backward_task()
+        if self.sandbox and isinstance(module, nn.parallel.DistributedDataParallel):
+            return module.module(*_on_device_of(module, args[1:]), **_on_device_of(module, kwargs))
+        if self.sandbox and private.would_gather(module):
+            raise Collective
         self._calls[id(module)] += task < 0
         with self.own_work():
             if self.sandbox:
@@ -190,7 +201,8 @@ class Tracer:
         if self.sandbox:
             if operation.namespace in _COLLECTIVES:
                 self.had_to_guard = True
-                raise RuntimeError("a replay never enters a collective")
+                self.withheld += values.tensors_in([*args, kwargs])
+                raise Collective
             if is_composite:  # Arrives whole when its inputs skip autograd.
                 with self.dispatch:
                     return private.run_composite(operation, args, kwargs)
@@ -291,6 +303,12 @@ class _Naming(TorchFunctionMode):
             return result
         finally:
             tracer.op = outer
+
+
+def _on_device_of(wrapper: nn.parallel.DistributedDataParallel, inputs: Any) -> Any:
+    """The wrapper would have moved them."""
+    device = wrapper.device
+    return private.map_tensors(lambda t: t.to(device), inputs) if wrapper.device_ids else inputs
 
 
 def _stack() -> tuple[list[sites.Site], sites.Site | None]:

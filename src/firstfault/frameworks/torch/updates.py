@@ -64,6 +64,9 @@ class Updates:
         try:
             if outer is None and watcher.active and not recorder.stands_aside():
                 update = self._begin(recorder, args[0], _is_stock(step))
+                if compiler is not None:  # A scheduler's or a clipping's call may be compiled away.
+                    watcher.audit.retire()
+                    watcher.process.gap("silent faults, as updates are made inside compiled code")
         except Exception as error:
             watcher.process.fail(error)
         if update is None:
@@ -233,7 +236,10 @@ class Updates:
         if update.skipped:
             collapsed = scaler.get("scale", 1.0) < COLLAPSED_SCALE
             watcher.suspicions.after_skip(recorder, update, reading, collapsed)
-        elif reading.bad:
+            return False
+        if watcher.peers:
+            watcher.peers.before_update(recorder, update, parameters, reading)
+        if reading.bad:
             self._on_bad_gradients(recorder, update, parameters, reading.bad, trusted)
         else:
             update.ledger.skipped_bad_losses = 0
@@ -312,6 +318,8 @@ class Updates:
         spoiled = [] if math.isfinite(norm) else list(filter(values.kinds_in, check.parameters))
         if not spoiled:
             update.ledger.finite_at = update.step
+            if watcher.peers:
+                watcher.peers.replicas.after_update(update, check.parameters, norms)
             if not math.isfinite(norm):
                 update.record["weight_norm"] = values.exact_norm(check.parameters)
             return

@@ -29,7 +29,7 @@ def dense(tensor: Tensor) -> Tensor | None:
             return None
         if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
             # A distributed or jagged tensor, or one with no values at all.
-            local = vars(tensor).get("_local_tensor", vars(tensor).get("_values"))
+            local = private.own_part_of(tensor)
             return dense(local) if isinstance(local, Tensor) else None
     if not (tensor.is_cpu or tensor.device.type in _READABLE_DEVICES):
         return None

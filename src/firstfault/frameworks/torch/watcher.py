@@ -8,7 +8,7 @@ import weakref
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -35,6 +35,9 @@ from firstfault.watch.numpy_errors import ShownWarnings
 from firstfault.watch.process import Process
 from firstfault.watch.sites import Site
 from firstfault.watch.verdicts import Verdicts
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.ranks.peers import Peers
 
 _CALLS_PER_MEMORY_SAMPLE = 8  # For loops with no update.
 
@@ -73,6 +76,7 @@ class Watcher:
         self.set_up = SetUp()
         self.guard = IndexGuard(self)
         self.deep: Any = None
+        self.peers: Peers | None = None
         self.recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
         self.local = _PerThread(self)
         self.audit = Auditor(self)
@@ -112,7 +116,7 @@ class Watcher:
 
     def retire(self) -> None:
         """Do nothing more in this process."""
-        self.active = False
+        self.active, self.peers = False, None
         self.local.recorder.stop()
         self.audit.retire()
         if self.deep:
@@ -155,6 +159,8 @@ class Watcher:
         if self.manual.in_progress:
             self.manual.finish(recorder)
         self.process.mark(site)
+        if self.peers:
+            self.peers.collectives.before_model_call(module, site)
         cells = self.process.pulse.cells
         calls = cells[pulse.MODEL_CALLS] = cells[pulse.MODEL_CALLS] + 1
         if calls >= self._sample_at_call:
@@ -233,7 +239,7 @@ class Watcher:
     def after_compile(self) -> None:
         self.compiled = True
         if self.deep:
-            torch.compiler.set_stance("force_eager")
+            self.deep.keep_eager()
 
     def _on_exception(self, error: BaseException) -> None:
         if self.active:
@@ -250,7 +256,7 @@ class Watcher:
 
     def _after_fork(self) -> None:
         self.forget_tensors()
-        self.verdicts = Verdicts(self.process)
+        self.verdicts, self.peers = Verdicts(self.process), None
         self.audit.after_fork()
         self.epochs, self.metrics, self.saver = Epochs(self), self._new_metrics(), Saver(self)
 
@@ -264,6 +270,8 @@ class Watcher:
             self.updates.settle(stopping=False)
             self.suspicions.settle_probes(self.local.recorder)
             self.audit.finish(ended_well=not self.process.failed)
+        if self.peers:
+            self.peers.replicas.finish()
         self.verdicts.finish()
         if not (self.verdicts.stopped or self.process.failed):
             self.epochs.settle()

@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import nn
-from torch.compiler import is_dynamo_compiling
 from torch.optim import lr_scheduler
 
 from firstfault.frameworks.torch.audit.check import Check
-from firstfault.frameworks.torch.patching import Callee
+from firstfault.frameworks.torch.patching import Callee, put, undoing
+from firstfault.frameworks.torch.private import in_compiled_code, never_compiled
 from firstfault.watch import sites
 from firstfault.watch.imports import when_imported
 
@@ -49,9 +49,15 @@ def install(watcher: Watcher) -> None:
     _listen(audit, audit.streams, [torch, torch.random], "manual_seed", audit.streams.on_seed)
     schedulers = [k for k in vars(lr_scheduler).values() if isinstance(k, type)]
     schedulers = [k for k in schedulers if issubclass(k, lr_scheduler.LRScheduler)]
+
+    def on_schedule_step(frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
+        audit.schedules.on_step(frame, args, kwargs, result)
+        if watcher.peers and (ledger := watcher.updates.ledgers.get(args[0].optimizer)):
+            ledger.scheduled_at = sites.user_site(frame)
+
     _listen(audit, audit.schedules, schedulers, "__init__", audit.schedules.on_created)
-    _listen(audit, audit.schedules, schedulers, "step", audit.schedules.on_step)
-    when_imported("transformers.modeling_utils", lambda: _from_pretrained(audit))
+    _listen(audit, audit.schedules, schedulers, "step", on_schedule_step)
+    undoing.callback(when_imported("transformers.modeling_utils", lambda: _from_pretrained(audit)))
 
 
 def _listen(
@@ -66,8 +72,9 @@ def _listen(
 
     def wrap(original: Callee) -> Callee:
         @functools.wraps(original)
+        @never_compiled
         def listened(*args: Any, **kwargs: Any) -> Any:
-            if is_dynamo_compiling() or id(check) in audit.busy or not audit.is_here():
+            if in_compiled_code() or id(check) in audit.busy or not audit.is_here():
                 return original(*args, **kwargs)
             frame = sys._getframe(1)
             if before:
@@ -85,7 +92,7 @@ def _listen(
     wrapped = functools.cache(wrap)
     for owner in owners:
         if name in vars(owner):
-            setattr(owner, name, wrapped(vars(owner)[name]))
+            put(owner, name, wrapped(vars(owner)[name]))
 
 
 def _from_pretrained(audit: Auditor) -> None:
@@ -112,6 +119,6 @@ def _from_pretrained(audit: Auditor) -> None:
         audit.tell(audit.switches, lambda: audit.switches.on_pretrained(frame, model))
         return result
 
-    base.from_pretrained = classmethod(from_pretrained)
+    put(base, "from_pretrained", classmethod(from_pretrained))
     if log:
-        module.log_state_dict_report = functools.wraps(log)(log_and_keep)
+        put(module, "log_state_dict_report", functools.wraps(log)(log_and_keep))

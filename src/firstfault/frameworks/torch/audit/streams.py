@@ -11,6 +11,7 @@ from firstfault.frameworks.torch import randomness
 from firstfault.frameworks.torch.audit import worker_streams
 from firstfault.frameworks.torch.audit.check import Check
 from firstfault.frameworks.torch.ledger import Ledger, Update
+from firstfault.frameworks.torch.loaders import samplers_of
 from firstfault.observations.misuse import RepeatedStream
 from firstfault.rules.misuse import judge_stream
 from firstfault.watch import sites
@@ -33,7 +34,7 @@ class _Past:
 
 
 class Streams(Check):
-    rules = ("misuse/random-stream",)
+    rules = ("misuse/random-stream", "distributed/same-shuffle")
 
     def __init__(self, auditor: Auditor) -> None:
         super().__init__(auditor)
@@ -95,6 +96,8 @@ class Streams(Check):
             if not self.is_armed:
                 self._arm()
         self.auditor.checked("misuse/random-stream")
+        if self.watcher.peers:
+            self.auditor.checked("distributed/same-shuffle")
         blank = RepeatedStream(
             step=self.watcher.step,
             generator="",
@@ -113,7 +116,7 @@ class Streams(Check):
             and len(set(order)) >= _SHORTEST_ORDER
             and any(e.order == order for e in past.epochs[:-1])
         ):
-            has_set_epoch = hasattr(getattr(batch.feed.loader(), "sampler", None), "set_epoch")
+            has_set_epoch = any(hasattr(s, "set_epoch") for s in samplers_of(batch.feed.loader()))
             self._say(
                 replace(blank, across_epochs=True, order=tuple(order[:4]), set_epoch=has_set_epoch)
             )
@@ -126,7 +129,10 @@ class Streams(Check):
 
     def _say(self, seen: RepeatedStream) -> None:
         if not self._said:
-            self._said = self.auditor.say(judge_stream(seen))
+            finding = judge_stream(seen)
+            if self.watcher.peers and seen.set_epoch:
+                finding = replace(finding, rule="distributed/same-shuffle")
+            self._said = self.auditor.say(finding)
 
     def _in_workers(self, past: _Past, blank: RepeatedStream) -> RepeatedStream | None:
         records = [

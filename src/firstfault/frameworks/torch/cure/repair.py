@@ -2,21 +2,33 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
 from dataclasses import replace
 
 from torch import Tensor
 
 from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch import scene as scenes
-from firstfault.frameworks.torch.cure.changes import OptimizerOption, Several
+from firstfault.frameworks.torch.cure.changes import OptimizerOption, Several, Treatment
 from firstfault.frameworks.torch.cure.rewriting import Rewrite
 from firstfault.frameworks.torch.cure.trials import read
 from firstfault.frameworks.torch.investigation import Diagnosis
 from firstfault.frameworks.torch.ledger import Update
 from firstfault.frameworks.torch.module_habits import copy_again, restore_buffers
+from firstfault.frameworks.torch.patching import undoing
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.frameworks.torch.replay import Change, Replay
+
+
+def is_setting(cure: Treatment) -> bool:
+    """Of the optimizer, so the gradients can stay as they are."""
+    return isinstance(cure.change, OptimizerOption)
+
+
+def put_on(recorder: Recorder, cure: Treatment) -> None:
+    """For as long as the program is watched."""
+    cure.change.install(undoing)
+    if isinstance(cure.change, Rewrite | Several):
+        recorder.lowest_place = private.place_under_users_modes() + 1
 
 
 def repair(recorder: Recorder, update: Update, diagnosis: Diagnosis) -> bool:
@@ -24,10 +36,8 @@ def repair(recorder: Recorder, update: Update, diagnosis: Diagnosis) -> bool:
     cure = diagnosis.cure
     assert cure
     if cure.lasts:
-        cure.change.install(ExitStack())  # Never closed.
-    if isinstance(cure.change, Rewrite | Several):
-        recorder.lowest_place = private.place_under_users_modes() + 1
-    if isinstance(cure.change, OptimizerOption):
+        put_on(recorder, cure)
+    if is_setting(cure):
         return True
     if update.optimizer is None or not update.bad:
         return False  # The program has computed its own update from the bad gradient already.

@@ -1,0 +1,1 @@
+"""One rank among several, under torch.distributed."""

@@ -1,0 +1,185 @@
+"""Note each collective as this rank enters it, so that a hang can be explained from outside."""
+
+from __future__ import annotations
+
+import re
+import sys
+import time
+import weakref
+import zlib
+from dataclasses import asdict
+from functools import partial
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+import torch.distributed as dist
+from torch import nn
+
+from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.patching import is_patched, put
+from firstfault.frameworks.torch.ranks.peers import party_of, wrapper_in
+from firstfault.watch import sites
+from firstfault.watch.collective_log import CollectiveLog, Entry
+from firstfault.watch.endings import causes, message_of
+from firstfault.watch.process import Process
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.watcher import Watcher
+
+__tracebackhide__ = True  # For pytest.
+
+# A process group's methods, by what they must pair with. Releases differ in which they have.
+_METHODS = {
+    "all_reduce": "allreduce allreduce_coalesced",
+    "all_gather": "allgather allgather_coalesced _allgather_base all_gather_single",
+    "reduce_scatter": "reduce_scatter _reduce_scatter_base reduce_scatter_single",
+    "all_to_all": "alltoall alltoall_base all_to_all_single",
+    "recv": "recv recv_anysource",
+    **{name: name for name in ("broadcast", "reduce", "gather", "scatter", "barrier", "send")},
+}
+_EQUAL_SIZES = ("all_reduce", "broadcast", "reduce")
+_POINT_TO_POINT = ("send", "recv")
+_COPIES = ("all_reduce", "broadcast", "reduce", "all_gather", "send", "recv")
+_MOST_CALLS = 4096
+_MOST_SIZES = 256
+_AT_ONE_POSITION = 2**20
+_OF_TRANSPORT = re.compile(r"gloo|nccl|c10d|process.?group|collective|barrier", re.IGNORECASE)
+_TIMED_OUT = re.compile(r"timed.?out|time.?out|failed to pass monitoredBarrier", re.IGNORECASE)
+_CLOSED = re.compile(r"(closed|reset) by peer|broken pipe|read error|remote process|aborted", re.I)
+
+
+class Collectives:
+    def __init__(self, watcher: Watcher) -> None:
+        self._watcher = watcher
+        self._log = CollectiveLog(watcher.process.channel.stem)
+        self._calls: dict[tuple[object, ...], int] = {}
+        self._positions: dict[str, int] = {}
+        self._reducer: weakref.ref[Any] | None = None  # Its gradients go out in the next backward.
+        self._has_joined = False
+        self.sent: set[tuple[str, int]] = set()  # Kind and size of each floating-point tensor.
+        if not is_patched(dist.ProcessGroup, "barrier"):
+            _patch(watcher)
+            watcher.process.on_exception.insert(0, partial(on_exception, watcher.process))
+
+    def before_model_call(self, module: nn.Module | None, site: sites.Site | None) -> None:
+        """DistributedDataParallel starts its own collectives from C++."""
+        wrapper = wrapper_in(module)
+        if wrapper is None:
+            return
+        if wrapper.will_sync_module_buffers():
+            name = "DDP's broadcast of buffers"
+            self._note(wrapper.process_group, name, name, -1, site)
+        if torch.is_grad_enabled() and wrapper.require_backward_grad_sync:
+            self._reducer = weakref.ref(wrapper)
+
+    def before_backward(self, site: sites.Site | None) -> None:
+        wrapper, self._reducer = self._reducer() if self._reducer else None, None
+        if wrapper is not None:
+            name = "DDP's all-reduce of gradients"
+            self._note(wrapper.process_group, name, name, -1, site)
+
+    def on_method(self, group: Any, kind: str, args: Any, frame: FrameType) -> None:
+        name, elements = kind, -1
+        for caller in sites.frames_from(frame):
+            module = caller.f_globals.get("__name__", "")
+            if module == "torch.distributed.distributed_c10d":
+                name = caller.f_code.co_name
+            elif module == "torch.distributed.algorithms.join":
+                self._has_joined = True  # It answers DDP's collectives with others, on purpose.
+                self._log.clear()
+            elif sites.is_users(caller):
+                break
+        with private.without_torch_function():
+            for tensor in values.tensors_in(args)[-1:]:
+                if kind in _EQUAL_SIZES:
+                    elements = tensor.numel()
+                if tensor.is_floating_point() and len(self.sent) < _MOST_SIZES:
+                    self.sent.add((kind if kind in _COPIES else "", tensor.numel()))
+        site = sites.user_site(frame)
+        self._watcher.process.mark(site)
+        self._note(group, kind, f"`{name}`", elements, site)
+
+    def _note(
+        self, group: Any, kind: str, name: str, elements: int, site: sites.Site | None
+    ) -> None:
+        key = (label := private.name_of_group(group), name, kind, site)
+        if self._has_joined or label is None:
+            return
+        if key not in self._calls:
+            if len(self._calls) >= _MOST_CALLS:
+                return
+            self._calls[key] = len(self._calls)
+            location = sites.location_of(site)
+            self._watcher.process.channel.send(
+                "collective",
+                number=self._calls[key],
+                group=f"{label}-{zlib.crc32(repr(party_of(group)).encode()):08x}",
+                group_size=group.size(),
+                kind=kind,
+                name=name,
+                location=location and asdict(location),
+            )
+        position = -1
+        if kind not in _POINT_TO_POINT:
+            # A group with two backends counts only one's collectives; we count on from there.
+            counted = private.collectives_so_far(group) * _AT_ONE_POSITION
+            position = self._positions[label] = max(counted, self._positions.get(label, -1) + 1)
+        step = self._watcher.step
+        self._log.add(Entry(self._calls[key], position, elements, step, int(time.time())))
+
+
+def on_exception(process: Process, error: BaseException) -> None:
+    """Tell the launcher if this rank only failed for want of another."""
+    for cause in causes(error):
+        message = message_of(cause)
+        is_transport = isinstance(cause, dist.DistError) or (
+            isinstance(cause, RuntimeError) and _OF_TRANSPORT.search(message)
+        )
+        closed = _CLOSED.search(message)
+        if is_transport and (closed or _TIMED_OUT.search(message)):
+            process.channel.send("left-waiting", timed_out=not closed)
+            return
+
+
+class _Done:
+    def wait(self, *args: Any) -> bool:
+        return True
+
+
+def _stands_in(kind: str, args: Any) -> bool:
+    """A replay goes on as if every rank had its values. Logging a loss must not end it."""
+    if kind == "all_gather":
+        *outputs, own = values.tensors_in(args)
+        if any(output.numel() % max(1, own.numel()) for output in outputs) or not own.numel():
+            return False
+        with torch.no_grad():
+            for output in outputs:
+                output.view(-1, own.numel()).copy_(own.flatten())
+    return kind in ("all_gather", "all_reduce", "broadcast", "reduce", "barrier")
+
+
+def _patch(watcher: Watcher) -> None:
+    for kind, names in _METHODS.items():
+        for name in names.split():
+            if name in vars(dist.ProcessGroup):
+                put(dist.ProcessGroup, name, _noting(watcher, kind, name))
+
+
+def _noting(watcher: Watcher, kind: str, name: str) -> Any:
+    original = getattr(dist.ProcessGroup, name)
+
+    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
+        peers, tracer = watcher.peers, watcher.local.recorder.tracer
+        if tracer and tracer.sandbox:
+            if _stands_in(kind, args):
+                tracer.has_passed_over = True
+                return _Done()
+        elif peers and watcher.active:
+            with watcher.process.shield:
+                peers.collectives.on_method(self, kind, args, sys._getframe(1))
+        return original(self, *args, **kwargs)
+
+    # By this name pybind11 knows not to call back here, for a group that is written in Python.
+    method.__code__ = method.__code__.replace(co_name=name)
+    return method

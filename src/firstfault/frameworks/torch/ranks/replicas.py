@@ -1,0 +1,293 @@
+"""Fingerprints of weights, gradients and inputs, for the launcher to compare between ranks.
+
+They are made from norms that the tripwire reads anyway, so they add no wait for the device.
+"""
+
+from __future__ import annotations
+
+import struct
+import zlib
+from collections import deque
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import asdict, fields
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor, nn
+from torch.utils.data import DistributedSampler
+
+from firstfault.frameworks.torch import private, randomness, values
+from firstfault.frameworks.torch.audit.check import find_names, labels
+from firstfault.frameworks.torch.encoding import modules_in
+from firstfault.frameworks.torch.functions import Kind
+from firstfault.frameworks.torch.ledger import Ledger, Update
+from firstfault.frameworks.torch.loaders import samplers_of
+from firstfault.frameworks.torch.ranks.peers import Peers, party_of, wrapper_in
+from firstfault.frameworks.torch.recorder import Recorder
+from firstfault.frameworks.torch.tape import Call
+from firstfault.observations.distributed import (
+    Holding,
+    Places,
+    Row,
+    Seen,
+    Snapshot,
+    pack_norms,
+    pack_rows,
+)
+from firstfault.watch import sites
+from firstfault.watch.audit_schedule import is_sampled
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.measuring import Reading
+    from firstfault.frameworks.torch.watcher import Watcher
+
+_FIRST_UPDATES = 8
+_LONGEST_GAP = 4096
+_MOST_ROWS = 256
+_MOST_OPTIMIZERS = 8
+_MOST_CALLS = 8
+_FEW_NUMBERS = 8  # A loss, a count and the like.
+_HASHED_ELEMENTS = 1024
+
+
+class _Part:
+    """Those of one optimizer's parameters that are held in the same way."""
+
+    def __init__(self, number: int, members: list[Tensor], wrapper: Any, weights: list[float]):
+        self.number = number
+        self.places = {id(p): place for place, p in enumerate(members)}
+        self.largest = max(p.numel() for p in members)
+        self.wrapper_id = None if wrapper is None else id(wrapper)
+        self.inside = set(map(id, wrapper.module.modules())) if wrapper is not None else set()
+        self.weights = weights
+        self.written_at = 0  # On the clock of `Provenance`.
+        self.sites: dict[str, sites.Site | None] = {}
+        self.seen = Seen(0)
+        self.rows: deque[Row] = deque(maxlen=_MOST_ROWS)
+        self.pending: Row | None = None  # Its weights have yet to be read.
+        self.details: dict[str, Any] = {}
+        self.splits_data = False
+
+
+class Replicas:
+    def __init__(self, watcher: Watcher, peers: Peers) -> None:
+        self._watcher = watcher
+        self._peers = peers
+        self._parts: dict[Ledger, list[_Part]] = {}
+        self._keys: list[str] = []
+        self._inputs: list[int] = []  # A digest of each model call's, since the last update.
+        self._extents: set[tuple[object, int]] = set()
+
+    def on_model_call(self, call: Call) -> None:
+        if self._watcher.step < _FIRST_UPDATES and len(self._inputs) < _MOST_CALLS:
+            with private.without_torch_function():
+                given = [
+                    t for ref in call.inputs if (t := ref()) is not None and values.is_dense(t)
+                ]
+                self._inputs += [_digest(given)] if given else []
+                self._extents.update(map(_extent, given))
+
+    def before_update(
+        self, recorder: Recorder, update: Update, parameters: list[Tensor], reading: Reading
+    ) -> None:
+        parts = self._parts.get(update.ledger)
+        if parts is None:
+            if len(self._parts) >= _MOST_OPTIMIZERS or len(reading.weights) != len(parameters):
+                return
+            parts = self._parts[update.ledger] = list(self._divide(update, parameters, reading))
+        self._note_traffic()
+        with_gradient = [p for p in parameters if p.grad is not None]
+        calls = [c for c in recorder.tape.calls if c.function.kind is Kind.MODULE and c.grad]
+        details = self._fingerprints(recorder) if self._inputs else {}
+        self._inputs, self._extents = [], set()
+        for part in parts:
+            self._note_calls(part, calls)
+            if reading.weights:
+                self._note_writes(part, parameters, reading.weights)
+            if update.step < _FIRST_UPDATES:
+                self._note_loader(part)
+            backward = recorder.last_backward
+            part.sites |= {"update": update.site, "backward": backward.site if backward else None}
+            pairs = zip(with_gradient, reading.gradients, strict=False)
+            gradients = _checksum([norm for p, norm in pairs if id(p) in part.places])
+            passes, rate = self._watcher.audit.backward_passes, update.record.get("rate") or 0.0
+            part.pending = Row(update.step, 0, gradients, passes, min(rate, 1e38), part.seen)
+            part.seen, part.details = Seen(0), {**details, "loss": update.record["loss"]}
+
+    def after_update(self, update: Update, moved: list[Tensor], norms: list[float]) -> None:
+        for part in self._parts.get(update.ledger, ()):
+            if part.pending and part.pending.step == update.step:
+                _overwrite(part, moved, norms)
+                part.rows.append(part.pending._replace(weights=_checksum(part.weights)))
+                part.pending = None
+                if is_sampled(update.step, _FIRST_UPDATES) or update.step % _LONGEST_GAP == 0:
+                    self._send(part, update.ledger)
+
+    def finish(self) -> None:
+        self._watcher.updates.settle(stopping=False)
+        self._note_traffic()
+        for ledger, parts in self._parts.items():
+            for part in parts:
+                self._send(part, ledger)
+                if part.seen & Seen.SYNCED_BY_HAND:
+                    self._watcher.process.channel.send("synced-at-end", number=part.number)
+        self._parts = {}
+
+    def _send(self, part: _Part, ledger: Ledger) -> None:
+        if not part.rows:
+            return
+        snapshot = Snapshot(
+            step=part.rows[-1].step,
+            weights=pack_norms(part.weights),
+            rows=pack_rows(part.rows),
+            **part.details,
+        )
+        part.rows.clear()
+        known = {**part.sites, "schedule": ledger.scheduled_at}
+        places = {f.name: sites.location_of(known.get(f.name)) for f in fields(Places)}
+        self._watcher.process.channel.send(
+            "snapshot",
+            number=part.number,
+            snapshot=asdict(snapshot),
+            places=asdict(Places(**places)),
+            splits_data=part.splits_data,
+        )
+
+    def _divide(
+        self, update: Update, parameters: list[Tensor], reading: Reading
+    ) -> Iterator[_Part]:
+        norms = dict(zip(map(id, parameters), reading.weights, strict=True))
+        for holding, party, wrapper, named in self._holdings(parameters):
+            members = [parameter for _, parameter in named]
+            shapes = [(name, tuple(p.shape)) for name, p in named]
+            key = f"{zlib.crc32(repr([holding, party, shapes]).encode()):08x}"
+            part = _Part(len(self._keys), members, wrapper, [norms[id(p)] for p in members])
+            wrapping = self._peers.wrappers.get(wrapper)
+            part.written_at = wrapping.time if wrapping else self._watcher.parameters.tick()
+            nearest = wrapping or next((w for _, w in self._peers.wrappers.items()), None)
+            part.sites = {
+                "wrapper": nearest.site if nearest else None,
+                "optimizer": update.ledger.created_at,
+            }
+            if holding not in (Holding.WRAPPED, Holding.SHARDED):
+                owner = find_names().tensor(members[0])
+                birth = owner and self._watcher.parameters.birth(owner.module, owner.attribute)
+                part.sites["created"] = birth.site if birth else None
+            self._watcher.process.channel.send(
+                "replica",
+                number=part.number,
+                key=f"{key}-{self._keys.count(key)}",
+                holding=holding.value,
+                names=[name for name, _ in named],
+                first_weights=pack_norms(part.weights),
+            )
+            self._keys.append(key)
+            yield part
+
+    def _holdings(
+        self, parameters: list[Tensor]
+    ) -> Iterator[tuple[Holding, object, Any, list[tuple[str, Tensor]]]]:
+        if private.ranks_holding(parameters):
+            sharded = next(filter(private.is_sharded, find_names().modules), None)
+            if group := sharded is not None and private.shard_group_of(sharded):
+                yield Holding.SHARDED, party_of(group), None, [("", p) for p in parameters]
+            return
+        rest = {id(parameter): parameter for parameter in parameters}
+        for wrapper, _ in self._peers.wrappers.items():
+            held = [(n, p) for n, p in wrapper.module.named_parameters() if id(p) in rest]
+            reduced = set(map(id, private.reduced_by(wrapper)))
+            wrapped = [(n, p) for n, p in held if id(p) in reduced]
+            added = [
+                (n, p)
+                for n, p in held
+                if id(p) not in reduced and n not in wrapper.parameters_to_ignore
+            ]
+            for holding, named in ((Holding.WRAPPED, wrapped), (Holding.ADDED, added)):
+                if named:
+                    inner = wrapper if holding is Holding.WRAPPED else None
+                    yield holding, party_of(wrapper.process_group), inner, list(named)
+            for _, parameter in held:
+                del rest[id(parameter)]
+        if loose := [p for p in rest.values() if isinstance(p, nn.Parameter)]:
+            holding = Holding.BESIDE if len(rest) < len(parameters) else Holding.LOOSE
+            yield holding, (), None, list(zip(labels(find_names(), [*loose]), loose, strict=True))
+
+    def _note_traffic(self) -> None:
+        sent = self._peers.collectives.sent
+        for part in (part for parts in self._parts.values() for part in parts):
+            for kind, size in sent:
+                if size > _FEW_NUMBERS:
+                    part.seen |= Seen.EXCHANGED
+                # A gather of any other size is more likely of predictions.
+                if kind and size >= part.largest and (kind != "all_gather" or size == part.largest):
+                    part.seen |= Seen.SYNCED_BY_HAND
+        sent.clear()
+
+    def _note_calls(self, part: _Part, calls: list[Call]) -> None:
+        called = [(call, module) for call in calls for module in modules_in(call.args[:1])]
+        wrapped = ((call, wrapper_in(module)) for call, module in called)
+        own = [(call, wrapper) for call, wrapper in wrapped if id(wrapper) == part.wrapper_id]
+        inner = (call for call, module in called if id(private.innermost(module)) in part.inside)
+        if own:
+            part.sites["call"], wrapper = own[-1][0].site, own[-1][1]
+            if wrapper and not wrapper.require_forward_param_sync:
+                part.seen |= Seen.UNSYNCED
+        elif bypass := next(inner, None):
+            part.seen |= Seen.BYPASSED
+            part.sites["bypass"] = bypass.site
+        elif called:
+            part.sites["call"] = called[0][0].site
+
+    def _note_writes(self, part: _Part, parameters: list[Tensor], norms: list[float]) -> None:
+        _overwrite(part, parameters, norms)
+        own = (p for p in parameters if id(p) in part.places)
+        deeds = filter(None, map(self._watcher.parameters.writing, own))
+        latest = max(deeds, key=lambda deed: deed.time, default=None)
+        if latest and latest.time > part.written_at:
+            part.written_at, part.sites["write"] = latest.time, latest.site
+            part.seen |= Seen.WRITTEN
+
+    def _note_loader(self, part: _Part) -> None:
+        if self._watcher.batches:
+            batch = self._watcher.batches[-1]
+            part.sites |= {"loader": batch.feed.created_at, "loop": batch.site}
+            part.splits_data = any(
+                isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1
+                for sampler in samplers_of(batch.feed.loader())
+            )
+
+    def _fingerprints(self, recorder: Recorder) -> dict[str, Any]:
+        pins, batches = recorder.tape.pins, self._watcher.batches
+        refs = batches[-1].tensors if batches else []
+        held = (pins[id(ref)].held if id(ref) in pins else ref() for ref in refs)
+        batch = [tensor for tensor in held if tensor is not None and values.is_dense(tensor)]
+        is_whole = len(batch) == len(refs) and not self._extents.isdisjoint(map(_extent, batch))
+        generators = randomness.framework_generators()
+        return {
+            "inputs": _checksum(self._inputs) if self._inputs else None,
+            "batch": _digest(batch) if is_whole else None,
+            "random": _checksum([randomness.fingerprint(g) for g in generators]),
+        }
+
+
+def _overwrite(part: _Part, parameters: Iterable[Tensor], norms: Iterable[float]) -> None:
+    for parameter, norm in zip(parameters, norms, strict=False):
+        if (place := part.places.get(id(parameter))) is not None:
+            part.weights[place] = norm
+
+
+def _checksum(numbers: Sequence[float]) -> int:
+    return zlib.crc32(struct.pack(f"{len(numbers)}d", *numbers))
+
+
+def _extent(tensor: Tensor) -> tuple[object, int]:
+    """A reshaped batch keeps it; one that each rank slices does not."""
+    return tensor.shape[:1], tensor.numel()
+
+
+def _digest(tensors: list[Tensor]) -> int:
+    """Of evenly spaced elements and the sum, which sees what lies between them."""
+    parts = []
+    for tensor in (t.detach().flatten() for t in tensors if not t.is_quantized):
+        spaced = tensor[:: 1 + len(tensor) // _HASHED_ELEMENTS]
+        parts.append((spaced.tolist(), tensor.sum().item()))
+    return zlib.crc32(repr(parts).encode())

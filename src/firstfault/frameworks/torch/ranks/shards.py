@@ -1,0 +1,58 @@
+"""Replay a `fully_shard` model on one rank: all gather the weights first, and then none talks."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from firstfault.frameworks.torch import private
+from firstfault.frameworks.torch.names import Names
+from firstfault.watch import pulse
+
+# The weights, their gradients, and room for the gathering itself and for activations.
+_COPIES_NEEDED = 4
+
+
+def sharded_models(names: Names, parameters: list[Tensor]) -> list[nn.Module]:
+    """The outermost modules that hold these, in an order that is the same on every rank."""
+    places = {id(parameter): place for place, parameter in enumerate(parameters)}
+    firsts = {
+        min(found): root
+        for root in names.roots()
+        if any(map(private.is_sharded, root.modules()))
+        and (found := [places[id(p)] for p in root.parameters() if id(p) in places])
+    }
+    return [firsts[place] for place in sorted(firsts)]
+
+
+def fits_whole(models: list[nn.Module], ranks_on_node: int) -> bool:
+    weights = [parameter for model in models for parameter in model.parameters()]
+    groups = [module for model in models for module in model.modules()]
+    if not weights or not all(map(private.can_pause, filter(private.is_sharded, groups))):
+        return False
+    needed = _COPIES_NEEDED * sum(p.numel() * p.element_size() for p in weights)
+    if private.cuda_in_use():
+        free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
+        return needed < free - torch.cuda.memory_allocated()
+    return needed * ranks_on_node < pulse.available_bytes()
+
+
+@contextmanager
+def gathered(models: list[nn.Module]) -> Iterator[dict[int, Tensor]]:
+    """Every rank must enter this. Gives each whole parameter, by the id of its shard."""
+    shards = [dict(model.named_parameters()) for model in models]
+    with ExitStack() as undo:
+        module: Any
+        for module in (m for model in models for m in model.modules() if private.is_sharded(m)):
+            module.unshard()
+            undo.callback(module.reshard)
+            undo.enter_context(private.paused_sharding(module))
+        yield {
+            id(before[name]): whole
+            for model, before in zip(models, shards, strict=True)
+            for name, whole in model.named_parameters()
+        }

@@ -1,0 +1,94 @@
+"""Get inside each optimizer's `step`, behind the user's own pre-step hooks.
+
+PyTorch wraps a class's `step` once, when its first instance is made.
+"""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+
+from firstfault.frameworks.torch import private
+from firstfault.frameworks.torch.patching import Callee, put, replacing, undoing
+from firstfault.frameworks.torch.watcher import Watcher
+
+__tracebackhide__ = True  # For pytest.
+
+
+def install(watcher: Watcher) -> None:
+    optimizer_class = torch.optim.Optimizer
+    add_hooks, initialise = optimizer_class.profile_hook_step, optimizer_class.__init__
+    is_lasting = not watcher.process.settings.in_process
+
+    @functools.wraps(add_hooks)
+    def profile_hook_step(step: Callee) -> Callee:
+        if is_lasting:
+            return _untaped(watcher, add_hooks(_checked(watcher, step)))
+        _enter(watcher, hooked := add_hooks(step))
+        return hooked
+
+    for kind in _family(optimizer_class):
+        _enter(watcher, vars(kind).get("step"))
+    put(optimizer_class, "profile_hook_step", staticmethod(profile_hook_step))
+
+    @replacing(optimizer_class, "__init__")
+    @private.never_compiled
+    def create_optimizer(self: Any, /, *args: Any, **kwargs: Any) -> None:
+        initialise(self, *args, **kwargs)
+        if not private.in_compiled_code():
+            with watcher.process.shield:
+                ledger = watcher.updates.register(self, sys._getframe(1))
+                given = args[0] if args else kwargs.get("params")
+                ledger.used_up = given if isinstance(given, Iterator) else None
+                watcher.audit.changed(is_new_run=True)
+
+
+def _family(root: type) -> set[type]:
+    return {root}.union(*map(_family, root.__subclasses__()))
+
+
+def _enter(watcher: Watcher, hooked: object) -> None:
+    """Change what PyTorch's wrapper calls, and not the class: a scheduler keeps that wrapper."""
+    if cell := private.cell_of_step(hooked):
+        undoing.callback(setattr, cell, "cell_contents", cell.cell_contents)
+        cell.cell_contents = _untaped(watcher, _checked(watcher, cell.cell_contents))
+
+
+def _checked(watcher: Watcher, step: Callee) -> Callee:
+    @functools.wraps(step)
+    @private.never_compiled
+    def checked_step(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return step(*args, **kwargs)
+        compiler = private.set_frame_compiler(None)  # Or Dynamo would compile our checks.
+        try:
+            return watcher.updates.step(step, compiler, args, kwargs)
+        finally:
+            private.set_frame_compiler(compiler)
+
+    return checked_step
+
+
+def _untaped(watcher: Watcher, step: Callee) -> Callee:
+    @functools.wraps(step)
+    @private.never_compiled
+    def untaped_step(*args: Any, **kwargs: Any) -> Any:
+        if is_dynamo_compiling():
+            return step(*args, **kwargs)
+        recorder = watcher.local.recorder
+        compiler = private.set_frame_compiler(None)
+        place = recorder.mode_place = recorder.enter()
+        try:
+            private.set_frame_compiler(compiler)
+            return step(*args, **kwargs)
+        finally:
+            private.set_frame_compiler(None)
+            recorder.leave(place)
+            private.set_frame_compiler(compiler)
+
+    return untaped_step

@@ -1,0 +1,152 @@
+"""From what the collector has gathered to a report."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from firstfault.findings import Finding, Severity
+from firstfault.findings.catalogue import RULES, Needs, Rule
+from firstfault.findings.report import Check, Outcome, Report, Watched
+from firstfault.launch import environment, ranks
+from firstfault.launch.collector import Collector
+from firstfault.launch.redaction import redact
+from firstfault.launch.silencing import Silencer
+from firstfault.observations.distributed import End, Job
+
+_UNWATCHED_FRAMEWORKS = ("paddle", "tensorflow", "jax")
+_NOT_ATTACHED = "no Python 3.10 or later was started without -I, -E or -S"
+
+
+def with_jobs(collector: Collector, findings: list[Finding], *, failed: bool) -> list[Finding]:
+    """Add what shows when ranks are compared, and drop what only followed from another rank."""
+    jobs = ranks.jobs_of(collector.ranks)
+    if not jobs:
+        return findings
+    from firstfault.launch.merging import missing_ranks
+    from firstfault.rules.distributed import job as rules
+
+    for job in jobs:
+        has_failed = not collector.stopped and (failed or job is not jobs[-1])
+        findings = rules.judge_job(job, findings, failed=has_failed)
+        collector.checked |= rules.checked(job)
+    collector.gaps += missing_ranks(jobs[-1])
+    return list({finding.id: finding for finding in findings}.values())
+
+
+def assemble(
+    command: Sequence[str],
+    collector: Collector,
+    outcome: Outcome,
+    findings: Sequence[Finding],
+    silencer: Silencer,
+    out: Path | None,
+) -> Report:
+    """With the user's secrets hidden."""
+    last_job = ranks.jobs_of(collector.ranks)[-1:]
+    report = Report(
+        command="run",
+        environment={
+            **environment.describe(command, collector),
+            "distributed": _stored(last_job[0], out, command) if last_job else None,
+        },
+        outcome=outcome,
+        watched=_watched(collector, len(silencer.silenced), sum(len(j.ranks) for j in last_job)),
+        checks=tuple(_checks(collector, findings, silencer)),
+        findings=tuple(sorted(findings, key=lambda finding: finding.severity is Severity.NOTE)),
+        interventions=tuple(collector.interventions),
+    )
+    data = report.to_json()
+    data["environment"]["internal_error"] = (
+        collector.detached or next(iter(collector.failed_checks.values()), {})
+    ).get("details")
+    return Report.from_json(redact(data, command))
+
+
+def is_complete(collector: Collector) -> bool:
+    return bool(collector.processes) and not (collector.detached or collector.unsupported)
+
+
+def _stored(job: Job, out: Path | None, command: Sequence[str]) -> dict[str, Any]:
+    """A node that saw only some ranks keeps them for the merge."""
+    from firstfault.storage.job_file import write_job
+
+    name = None
+    if out and len(job.ranks) < job.world_size:
+        with suppress(OSError):
+            name = write_job(job, out, lambda data: redact(data, command))
+    numbers = [rank.number for rank in job.ranks]
+    return {"job": job.id, "world_size": job.world_size, "ranks": numbers, "file": name}
+
+
+def last_exception(collector: Collector) -> dict[str, Any] | None:
+    """Without its message, which can hold anything."""
+    failed = [record for record in collector.records if record.exception]
+    on_ranks = [record for record in failed if record.rank]  # Their launcher's only follows.
+    own = [record for record in on_ranks if record.rank and record.rank.timed_out is None]
+    has_died = any(rank.fate.end is End.DIED for rank in collector.ranks)
+    record = next(reversed(own or ([] if has_died else on_ranks or failed)), None)
+    if record is None or record.exception is None:
+        return None
+    return {
+        "type": record.exception["type"],
+        "step": record.exception["step"] if record.pulse.site else None,
+        "location": next(iter(record.exception["locations"]), None),
+    }
+
+
+def _framework_problem(collector: Collector) -> str | None:
+    if not collector.processes:
+        return _NOT_ATTACHED
+    if collector.detached:
+        return f"firstfault failed with {collector.detached['error']} and detached"
+    if collector.unsupported:
+        return collector.unsupported
+    if not collector.frameworks:
+        other = next((name for name in _UNWATCHED_FRAMEWORKS if name in collector.libraries), None)
+        return f"{other} is not supported" if other else "the program did not import PyTorch"
+    return None
+
+
+def _watched(collector: Collector, silenced: int, rank_count: int) -> Watched:
+    problem = _framework_problem(collector)
+    names = ", ".join(f"{name} {version}" for name, version in collector.frameworks.items())
+    return Watched(
+        processes=collector.processes,
+        ranks=rank_count,
+        framework=None if collector.unsupported else names or None,
+        updates=collector.updates,
+        model_calls=collector.model_calls,
+        silenced=silenced,
+        gaps=(*([problem] if problem else []), *collector.gaps),
+    )
+
+
+def _checks(collector: Collector, findings: Sequence[Finding], silencer: Silencer) -> list[Check]:
+    problem = _framework_problem(collector)
+    ran = collector.updates or collector.model_calls
+    reasons = {
+        Needs.PROCESS: None if collector.processes else _NOT_ATTACHED,
+        Needs.FRAMEWORK: problem,
+        Needs.MODEL: problem or (None if ran else "no model call or update was seen"),
+        Needs.UPDATE: problem or (None if collector.updates else "no update was seen"),
+    }
+    failed = {finding.rule for finding in findings if finding.severity is not Severity.NOTE}
+
+    def check(rule: Rule) -> Check:
+        if rule.id in failed:
+            return Check(rule.id, "failed")
+        reason = reasons.get(rule.needs, problem)
+        if rule.id in silencer.ignored or rule.id in silencer.silenced.values():
+            reason = "ignored"
+        elif rule.id in collector.failed_checks:
+            reason = f"the check failed with {collector.failed_checks[rule.id]['error']}"
+        elif rule.needs in (Needs.AUDIT, Needs.RANKS) and rule.id not in collector.checked:
+            reason = reason or rule.unseen
+        return Check(rule.id, "skipped" if reason else "passed", reason)
+
+    # Other commands' rules are not checked on a run; one is listed where it explained a failure.
+    others = (Needs.DOCTOR, Needs.COMPARE)
+    return [check(r) for r in RULES.values() if r.needs not in others or r.id in failed]

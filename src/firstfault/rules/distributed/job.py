@@ -1,0 +1,41 @@
+"""All that is said of one job, whether one node's ranks are at hand or every node's."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from firstfault.findings import Finding, Severity
+from firstfault.observations.distributed import Job
+from firstfault.rules.distributed import replicas, waiting
+
+RULES = (replicas.DRIFT, replicas.SAME_DATA, waiting.STUCK, waiting.LOST)
+
+
+def checked(job: Job) -> set[str]:
+    is_whole = len(job.ranks) == job.world_size
+    return replicas.checked(job) | ({waiting.STUCK, waiting.LOST} if is_whole else set())
+
+
+def judge_job(job: Job, others: Sequence[Finding], *, failed: bool) -> list[Finding]:
+    """`others` are the findings of single ranks. Returns those that stand, and the job's own."""
+    bystanders = {rank.number for rank in waiting.victims(job)} if failed else set()
+    gone = {rank.number for rank in waiting.culprits(job)} if failed else set()
+    kept = []
+    for finding in others:
+        ranks = set(finding.ranks or ())
+        if finding.rule.startswith("crash/") and ranks:
+            if ranks <= bystanders:
+                continue
+            finding = replace(finding, ranks=tuple(sorted(ranks - bystanders)))
+            if ranks & gone:
+                finding = replace(finding, aftermath=waiting.aftermath(job) or finding.aftermath)
+        kept.append(finding)
+    errors = (
+        finding
+        for finding in kept
+        if finding.severity is Severity.ERROR and finding.rule not in RULES
+    )
+    explained = [rank for finding in errors for rank in finding.ranks or gone]
+    failure = waiting.judge_failure(job, explained) if failed else None
+    return [*kept, *filter(None, [failure]), *replicas.judge_replicas(job, ended=True)]

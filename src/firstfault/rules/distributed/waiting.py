@@ -1,0 +1,269 @@
+"""Ranks that wait: in collectives that do not pair, or for a rank that has gone."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from firstfault.findings import Finding, Fix, Location, Related, Severity
+from firstfault.findings.ranks import named
+from firstfault.observations.distributed import Collective, End, Job, Rank
+from firstfault.rules import words
+
+STUCK, LOST = "distributed/stuck", "distributed/lost-rank"
+_WAITED = (End.CUT_OFF, End.TIMED_OUT)
+_FAILED = (End.DIED, End.RAISED, End.EXITED)
+_MOST_CAMPS = 8
+_CLOCK_SLACK_S = 2
+_SAME_PATH = (
+    "Make every rank enter the same collectives in the same order: move the call out of any "
+    "branch that only some ranks take."
+)
+_SAME_LENGTH = (
+    "Give every rank the same number of batches, or put the loop inside `with model.join():`."
+)
+
+Camps = list[tuple[list[int], Collective]]
+
+
+def judge_mismatch(job: Job) -> Finding | None:
+    """For a job that has stalled or failed. Collectives that differ at one position prove why."""
+    camps = _first_mismatch(job)
+    if not camps:
+        return None
+    sizes_only = len({collective.kind for _, collective in camps}) == 1
+    clauses = [
+        f"{named(ranks)} entered {c.name}{_size(c) if sizes_only else ''}"
+        f"{words.line(c.location, camps[0][1].location)} (step {c.step})"
+        for ranks, c in camps
+    ]
+    fix = _SAME_PATH
+    names = {collective.kind for _, collective in camps}
+    if sizes_only and len({c.location for _, c in camps}) == 1:
+        fix = "Pad the tensor to one size on every rank."
+    elif any("buffers" in name for name in names):
+        fix = f"To evaluate on one rank, call `model.module`, not the wrapper. {_SAME_PATH}"
+    if any("DDP" in name for name in names) and len({c.step for _, c in camps}) == 1:
+        fix += f" If the ranks' loops differ in length: g{_SAME_LENGTH[1:]}"
+    return _stuck(
+        "ranks are stuck in different collectives",
+        f"Ranks pair their collectives by order, and these do not match: {'; '.join(clauses)}. "
+        "Each waits for the others to enter its own, so the job hangs until a timeout, or aborts.",
+        fix,
+        [(ranks, c.location, f"{c.name}{_size(c) if sizes_only else ''}") for ranks, c in camps],
+        camps[0][1].step,
+    )
+
+
+def culprits(job: Job) -> list[Rank]:
+    """Ranks that failed of their own accord, while others did not."""
+    failed = [rank for rank in job.ranks if rank.fate.end in _FAILED]
+    has_mismatch = bool(_first_mismatch(job))
+    own = [rank for rank in failed if not _was_aborted(rank, job, has_mismatch)]
+    return own if len(own) < job.world_size else []
+
+
+def victims(job: Job) -> list[Rank]:
+    """Those whose failure only followed from another rank's."""
+    has_mismatch = bool(_first_mismatch(job))
+    return [r for r in job.ranks if r.fate.end in _WAITED or _was_aborted(r, job, has_mismatch)]
+
+
+def judge_failure(job: Job, explained: Sequence[int]) -> Finding | None:
+    """For a job that failed. The ranks in `explained` have an error finding of their own."""
+    if gone := culprits(job):
+        return None if any(rank.number in explained for rank in gone) else _lost(job, gone)
+    if mismatch := judge_mismatch(job):
+        return mismatch
+    waiting = victims(job)
+    if not waiting:
+        return None
+    numbers = {rank.number for rank in waiting}
+    absent = [rank for rank in job.ranks if rank.number not in numbers]
+    finished = [rank for rank in absent if rank.fate.end is End.FINISHED]
+    timed_out = any(rank.fate.end is End.TIMED_OUT for rank in waiting)
+    if finished and not timed_out:
+        return _left_alone(waiting, finished, "had finished", _SAME_LENGTH)
+    if len(job.ranks) < job.world_size:
+        return _elsewhere(job, waiting)
+    if not timed_out:
+        return _lost(job, absent) if absent else None
+    fix = "Raise `timeout` in `init_process_group` if that rank is only slow. Otherwise: "
+    fix += f"m{_SAME_PATH[1:]}"
+    if late := [] if absent else _latecomers(waiting):
+        early = [rank for rank in waiting if all(rank is not other for other in late)]
+        delay = late[0].collectives[-1].time_s - early[0].collectives[-1].time_s
+        return _left_alone(early, late, f"came {delay} s later", fix)
+    return _left_alone(waiting, absent, "did not come", fix)
+
+
+def _latecomers(ranks: list[Rank]) -> list[Rank]:
+    """Those that entered the last collective well after the first to do so."""
+    last = [rank.collectives[-1] for rank in ranks if rank.collectives]
+    if len(last) < len(ranks) or len({(c.group, c.position) for c in last}) > 1:
+        return []
+    start, end = min(c.time_s for c in last), max(c.time_s for c in last)
+    margin = max(_CLOCK_SLACK_S, (end - start) / 2)
+    return [rank for rank, c in zip(ranks, last, strict=True) if c.time_s - start > margin]
+
+
+def _first_mismatch(job: Job) -> Camps:
+    """After the last position at which all agree: an earlier difference did no harm."""
+    groups: dict[str, dict[int, dict[int, Collective]]] = defaultdict(lambda: defaultdict(dict))
+    for rank in job.ranks:
+        for collective in rank.collectives:
+            if collective.position >= 0:
+                groups[collective.group][collective.position][rank.number] = collective
+    for positions in groups.values():
+        members = {rank for calls in positions.values() for rank in calls}
+        first: Camps = []
+        for position in sorted(positions):
+            calls = positions[position]
+            if len({(c.kind, c.elements) for c in calls.values()}) > 1:
+                first = first or _camps(calls)
+            elif len(calls) == len(members) and len({c.location for c in calls.values()}) == 1:
+                first = []
+        if first:
+            return first
+    return []
+
+
+def _camps(calls: dict[int, Collective]) -> Camps:
+    """The smallest first: that is where the program took its own path."""
+    camps: dict[object, tuple[list[int], Collective]] = {}
+    for rank, call in sorted(calls.items()):
+        camps.setdefault((call.kind, call.elements, call.location), ([], call))[0].append(rank)
+    return sorted(camps.values(), key=lambda camp: (len(camp[0]), "DDP" in camp[1].kind))[
+        :_MOST_CAMPS
+    ]
+
+
+def _was_aborted(rank: Rank, job: Job, has_mismatch: bool) -> bool:
+    """gloo aborts on a message of the wrong size, and NCCL's watchdog on a timeout."""
+    if rank.fate.detail != "SIGABRT":
+        return False
+    return has_mismatch or any(
+        other.fate.end in _FAILED and other.fate.detail != "SIGABRT" for other in job.ranks
+    )
+
+
+def _size(collective: Collective) -> str:
+    return f" of {words.count(collective.elements, 'element')}"
+
+
+def _waits_in(rank: Rank) -> tuple[Location | None, str]:
+    last = rank.collectives[-1] if rank.collectives else None
+    if last and rank.fate.location in (None, last.location):
+        return last.location, last.name
+    return rank.fate.location, "a collective"
+
+
+def _left_alone(waiting: list[Rank], absent: list[Rank], deed: str, fix: str) -> Finding:
+    places: dict[tuple[Location | None, str], list[int]] = defaultdict(list)
+    for rank in waiting:
+        places[_waits_in(rank)].append(rank.number)
+    marks = [(ranks, place, name) for (place, name), ranks in places.items()][:_MOST_CAMPS]
+    clauses = [
+        f"{named(ranks)} waited in {name}{words.line(place)}" for ranks, place, name in marks
+    ]
+    title, numbers = "ranks are stuck waiting for one another", [rank.number for rank in absent]
+    if absent:
+        fate = absent[0].fate
+        title = f"{named(r.number for r in waiting)} waited for {named(numbers)}, which {deed}"
+        clauses.append(
+            f"rank {absent[0].number} {deed}, and was last seen{words.line(fate.location)} "
+            f"(step {fate.step})"
+        )
+        marks.append((numbers[:1], fate.location, "last seen here"))
+    cause = f"A collective needs every rank: {'; '.join(clauses)}."
+    return _stuck(title, cause, fix, marks, waiting[0].fate.step)
+
+
+def _stuck(
+    title: str,
+    cause: str,
+    fix: str,
+    marks: list[tuple[list[int], Location | None, str]],
+    step: int | None,
+) -> Finding:
+    roles: dict[Location, list[str]] = defaultdict(list)
+    for ranks, place, name in marks:
+        if place:
+            roles[place].append(f"{named(ranks)}: {name}")
+    lines = [Related(place, "; ".join(parts)) for place, parts in roles.items()]
+    return Finding(
+        rule=STUCK,
+        severity=Severity.ERROR,
+        title=title,
+        cause=cause,
+        step=step,
+        ranks=tuple(sorted({rank for ranks, *_ in marks for rank in ranks})),
+        location=lines[0].location if lines else None,
+        label=lines[0].role if lines else None,
+        related=tuple(lines[1:]),
+        fix=Fix(fix),
+        evidence={
+            "waiting": [
+                {
+                    "ranks": ranks,
+                    "in": name,
+                    "file": place and place.file,
+                    "line": place and place.line,
+                }
+                for ranks, place, name in marks
+            ]
+        },
+    )
+
+
+def _lost(job: Job, gone: list[Rank]) -> Finding | None:
+    numbers, fate = [rank.number for rank in gone], gone[0].fate
+    if len(gone) == len(job.ranks) and fate.end is End.RAISED:
+        return None  # As far as this node knows, it is an ordinary exception.
+    deed = {
+        End.RAISED: f"raised {fate.detail}",
+        End.EXITED: f"exited with status {fate.detail}",
+        End.DIED: f"died of {fate.detail}",
+    }.get(fate.end, "vanished")
+    same_line = [r for r in job.ranks if r.fate.location == fate.location and r.fate != fate]
+    if fate.end is End.RAISED and any(
+        r.fate.end is End.UNKNOWN and r.fate.step == fate.step for r in same_line
+    ):
+        return None  # The launcher may have ended those on their way to the same exception.
+    return Finding(
+        rule=LOST,
+        severity=Severity.ERROR,
+        title=f"{named(numbers)} {deed}, and took the job down",
+        cause=words.sentences(
+            f"Rank {numbers[0]} {deed}{words.line(fate.location)}.", aftermath(job)
+        ),
+        step=fate.step,
+        ranks=tuple(numbers),
+        location=fate.location,
+        label="last seen here" if fate.end in (End.UNKNOWN, End.DIED) else "the rank ends here",
+        fix=Fix(f"Start from the output of rank {numbers[0]}, and pass over the others' errors."),
+    )
+
+
+def aftermath(job: Job) -> str | None:
+    if waiting := victims(job):
+        return f"The errors on {named(rank.number for rank in waiting)} only followed from that."
+    return None
+
+
+def _elsewhere(job: Job, waiting: list[Rank]) -> Finding:
+    here = {rank.number for rank in job.ranks}
+    place, name = _waits_in(waiting[0])
+    return Finding(
+        rule=LOST,
+        severity=Severity.NOTE,
+        title="this node lost contact with its peers",
+        cause=(
+            f"On {named(rank.number for rank in waiting)}, {name} failed for want of another rank. "
+            f"Nothing is known here of {named(set(range(job.world_size)) - here)}."
+        ),
+        step=waiting[0].fate.step,
+        location=place,
+        label="waited here",
+        fix=Fix("Gather every node's folder, and run `firstfault report DIR...` on them."),
+    )

@@ -1,0 +1,32 @@
+"""Run each script as a job of forked ranks. torchrun would import PyTorch anew for every one."""
+
+import multiprocessing
+import multiprocessing.connection
+import os
+import runpy
+import socket
+import sys
+
+import torch._dynamo
+import torch.distributed.fsdp  # noqa: F401
+
+
+def rank(script, number, size, port):
+    place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": size, "MASTER_PORT": port}
+    os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
+    runpy.run_path(os.path.abspath(script), run_name="__main__")
+
+
+if __name__ == "__main__":
+    size, failed = int(sys.argv[1]), False
+    for script in sys.argv[2:]:
+        with socket.create_server(("127.0.0.1", 0)) as free:
+            port = free.getsockname()[1]
+        fork = multiprocessing.get_context("fork")
+        ranks = [fork.Process(target=rank, args=(script, n, size, port)) for n in range(size)]
+        for process in ranks:
+            process.start()
+        for process in ranks:
+            process.join()
+        failed |= any(process.exitcode for process in ranks)
+    sys.exit(failed)

@@ -1,0 +1,127 @@
+"""A NaN that one rank makes and all receive."""
+
+import json
+
+import pytest
+from harness import STOPPED, text_of
+from jobs import SHARD, alarms_of, forked, script, watch_torchrun, weights_of
+
+# The second sample that rank `size - 2` or, of two, rank 1 draws at step 3.
+PLANT = """
+    culprit = max(1, size - 2)
+    sample = list(DistributedSampler(inputs, size, culprit))[3 * 8 + 1]
+    inputs[sample, 2] = {}
+    if rank == 0: print("sample", sample, flush=True)
+"""
+BAD_DATA, A_ZERO = PLANT.format("float('nan')"), PLANT.format("0.0")
+TAKES_LOG = """
+    class Log(nn.Module):
+        def forward(self, x):
+            return x.log()
+    net = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Dropout(0.1), nn.Linear(12, 3))
+    net[0].register_forward_pre_hook(lambda _, args: Log()(*args))
+"""
+# As Lightning's `sync_dist` does. Rank 0 counts no sample, so alone it would divide by zero.
+TALKS = """
+    class Talker(nn.Sequential):
+        def forward(self, x):
+            count = torch.tensor(float(rank))
+            dist.all_reduce(count)
+            return super().forward(x) / count
+    net = Talker(nn.Linear(6, 12), nn.Tanh(), nn.Dropout(0.1), nn.Linear(12, 3))
+"""
+ONE_SHARD = """
+    net = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Dropout(0.1), nn.Linear(12, 3))
+    def widen(module, args, output):
+        is_culprit = rank == 1 and step == 3
+        return output + (module.bias[0] - module.bias[0].detach() + (not is_culprit)).sqrt()
+    net[3].register_forward_hook(widen)
+"""
+
+
+def sample_of(run):
+    return next(line for line in run.stdout.splitlines() if line.startswith("sample"))
+
+
+@pytest.mark.parametrize("wrap", ["model = DDP(net)", SHARD], ids=["DDP", "FSDP2"])
+def test_one_of_four_ranks_is_named_with_its_sample(tmp_path, wrap):
+    run = watch_torchrun(tmp_path, script(data=A_ZERO, net=TAKES_LOG, wrap=wrap), 4)
+
+    finding = run.finding
+    assert (run.status, finding["rule"], finding["ranks"]) == (STOPPED, "nonfinite/backward", [2])
+    assert (finding["op"], finding["step"], finding["count"]) == ("log", 3, 1)
+    assert f"position 1 of the batch, {sample_of(run)} " in finding["cause"]
+    assert "finite on ranks 0, 1 and 3" in finding["cause"]
+    assert finding["fix"]["verified"] and finding["capsule"] and "load" in finding["saved"]
+    assert run.stderr.count("error[") == 1 and "step 3, rank 2" in run.stderr
+    assert run.report["watched"]["ranks"] == 4
+
+
+def test_skip_drops_the_update_on_every_rank(tmp_path):
+    jobs = {
+        "replicated": script(data=BAD_DATA, epochs="for epoch in range(1):"),
+        "compiled": script(data=BAD_DATA, epochs="for epoch in range(1):", wrap="model = torch.compile(DDP(net), backend='eager')"),
+        "sharded": script(data=BAD_DATA, epochs="for epoch in range(1):", wrap=SHARD),
+        "talks": script(data=BAD_DATA, epochs="for epoch in range(1):", net=TALKS),
+        "one_shard": script(net=ONE_SHARD, wrap=SHARD),
+    }  # fmt: skip
+    by_hand = script(update="if step != 3: optimizer.step()", epochs="for epoch in range(1):")
+
+    run = forked(tmp_path, {**jobs, "by_hand": by_hand}, 2, "--on-fault", "skip")
+
+    assert run.status == 0, run.stderr
+    expected = weights_of(run, "by_hand")
+    assert weights_of(run, "replicated") == expected and expected[0] == expected[1]
+    for name in jobs:
+        (finding,), weights = alarms_of(run, name), weights_of(run, name)
+        assert (finding["ranks"], finding["step"], finding["reproduced"]) == ([1], 3, True), name
+        assert weights[0] == weights[1] and "nan" not in weights[0]
+    assert sample_of(run) in text_of(alarms_of(run, "sharded")[0])
+    assert [i["step"] for i in run.report["interventions"]] == [3] * len(jobs)
+
+
+def test_repair_protects_later_steps_and_keeps_replicas_equal(tmp_path):
+    often = script(data="inputs[::3, 2] = 0", net=TAKES_LOG)
+    jobs = {"replicated": often, "sharded": often.replace("model = DDP(net)", SHARD)}
+
+    run = forked(tmp_path, jobs, 2, "--on-fault", "repair")
+
+    assert run.status == 0, run.stderr
+    assert [(i["action"], i["step"]) for i in run.report["interventions"]] == [("repair", 0)] * 2
+    for name in jobs:
+        weights = weights_of(run, name)
+        assert weights[0] == weights[1] and "nan" not in weights[0]
+
+
+def test_rank_that_is_alone_with_its_fault_stops_and_does_not_hang(tmp_path):
+    alone = script(
+        data=BAD_DATA + "    torch.manual_seed(rank)",
+        wrap="model = net",
+        leave="pass",
+        between="break",
+    )
+
+    run = forked(tmp_path, {"alone": alone}, 2)
+
+    assert (run.status, run.finding["ranks"]) == (STOPPED, [1])
+    assert list(weights_of(run, "alone")) == [0]
+
+
+def test_sharded_state_loads_with_the_lines_that_are_printed(tmp_path):
+    saving = ("--checkpoint-dir", "saved", "--checkpoint-every", "1", "--keep", "2")
+    stopped = forked(tmp_path, {"train": script(data=BAD_DATA, wrap=SHARD)}, 2, *saving)
+    lines = stopped.finding["saved"].partition("\n")[2]
+    never = "for epoch in range(0):"
+    kept = lines.replace("out/last-clean", "saved/step-000003")
+    jobs = {
+        "resumed": script(wrap=SHARD, epochs=f"{lines}\n    {never}"),
+        "kept": script(wrap=SHARD, epochs=f"{kept}\n    {never}"),
+        "three_steps": script(wrap=SHARD, after="if step == 3: break", between="break"),
+    }
+
+    run = forked(tmp_path, jobs, 2, watched=False)
+
+    assert run.status == 0, run.stderr
+    assert weights_of(run, "resumed") == weights_of(run, "kept") == weights_of(run, "three_steps")
+    assert sorted(p.name for p in (tmp_path / "saved").iterdir()) == ["step-000002", "step-000003"]
+    assert json.loads((tmp_path / "saved/step-000003/checkpoint.json").read_text())["format"] == 2

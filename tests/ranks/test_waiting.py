@@ -1,0 +1,102 @@
+"""Jobs that hang or lose a rank."""
+
+import json
+import signal
+import subprocess
+
+from harness import FIRSTFAULT, Run, environment, execute, firstfault, text_of
+from jobs import LOOPBACK, alarms_of, forked, free_port, script, torchrun, watch_torchrun
+
+IMPATIENT = 'dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=5))'
+STUCK, LOST = "distributed/stuck", "distributed/lost-rank"
+BATCH_NORM = "net = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Linear(12, 3))"
+
+# The rule, the ranks, parts of the lines that are shown, words of the finding, and the script.
+FAILING = {
+    "logs_on_one": (STUCK, [0, 1], ["all_reduce(loss", "loss.backward"], "different collectives",
+        script(init=IMPATIENT, after="if rank == 0 and step == 4: dist.all_reduce(loss.detach())")),
+    "evaluates_on_one": (STUCK, [0, 1], ["dist.barrier", "model(inputs)"], "model.module",
+        script(init=IMPATIENT, net=BATCH_NORM, between="if rank == 0: model(inputs)\ndist.barrier()")),
+    "ends_early": (STUCK, [0, 1], ["loss.backward"], "same number of batches",
+        script(init=IMPATIENT, after="if rank == 1 and step == 9: break", leave="pass")),
+    "too_slow": (STUCK, [0, 1], ["dist.barrier"], "waited for rank 0",
+        script(init=IMPATIENT, between="if rank == 0: time.sleep(7)\ndist.barrier()")),
+    "raises": (LOST, [1], ["{}[step]"], "KeyError", script(after="if rank == 1 and step == 4: {}[step]")),
+    "exits": (LOST, [0], ["sys.exit(3)"], "status 3", script(after="if rank == 0 and step == 4: sys.exit(3)")),
+    "vanishes": (LOST, [1], [], "vanished", script(after="if rank == 1 and step == 4: os._exit(1)")),
+}  # fmt: skip
+
+
+def shown(finding):
+    return "\n".join(place["source"] for place in [finding["location"], *finding["related"]])
+
+
+def test_each_failure_gets_one_error_with_each_ranks_line(tmp_path):
+    all_raise = script(after="if step == 4: {}[step]")
+    jobs = {"all_raise": all_raise, **{name: case[-1] for name, case in FAILING.items()}}
+
+    run = forked(tmp_path, jobs, 2)
+
+    assert alarms_of(run, "all_raise") == []
+    for name, (rule, ranks, lines, words, _) in FAILING.items():
+        found = alarms_of(run, name)
+        assert [(f["rule"], f["ranks"]) for f in found] == [(rule, ranks)], name
+        assert all(line in shown(found[0]) for line in lines) and words in text_of(found[0]), name
+
+
+def test_killed_rank_is_named_and_not_those_that_waited(tmp_path):
+    run = watch_torchrun(
+        tmp_path, script(after="if rank == 1 and step == 4: os.kill(os.getpid(), 9)"), 3
+    )
+
+    assert (run.finding["rule"], run.finding["ranks"], run.finding["step"]) == (
+        "crash/killed",
+        [1],
+        4,
+    )
+    assert (run.status, run.report["outcome"]["exception"]) == (1, None)
+
+
+def test_hang_is_reported_while_it_lasts(tmp_path):
+    hangs = "dist.barrier() if rank else dist.broadcast(torch.ones(3), 1)"
+    (tmp_path / "train.py").write_text(script(between=hangs))
+    command = [*FIRSTFAULT, "run", "--out", "out", "--", *torchrun(2)]
+    settings = {"cwd": tmp_path, "env": environment(**LOOPBACK), "text": True}
+
+    with subprocess.Popen(command, stderr=subprocess.PIPE, **settings) as launcher:
+        headline = next(line for line in launcher.stderr if line.startswith("error["))
+        was_running = not (tmp_path / "out/report.json").exists()
+        launcher.send_signal(signal.SIGTERM)
+        rest = launcher.stderr.read()
+
+    assert was_running and STUCK in headline and STUCK + "]" not in rest
+    finding = Run(launcher.returncode, "", rest, tmp_path).finding
+    assert "rank 0 entered `broadcast`" in finding["cause"]
+    assert "rank 1 entered `barrier`" in finding["cause"]
+
+
+def test_two_nodes_merge_into_what_neither_can_see(tmp_path):
+    dies = "if rank == 1 and step == 9: os.kill(os.getpid(), 9)"
+    whole_set = "loader = DataLoader(dataset, batch_size=8)"
+    (tmp_path / "train.py").write_text(script(loader=whole_set, after=dies))
+    meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    commands = [
+        [*FIRSTFAULT, "run", "--out", f"node {n}", "--", *torchrun(1, *meeting, f"--node-rank={n}")]
+        for n in range(2)
+    ]
+    quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
+    with subprocess.Popen(commands[1], cwd=tmp_path, env=environment(**LOOPBACK), **quiet):
+        first = execute(commands[0], tmp_path, **LOOPBACK)
+
+    merged = json.loads(
+        firstfault(tmp_path, "report", "node 0", "node 1", "--format", "json").stdout
+    )
+
+    assert f"note[{LOST}]" in first.stderr and "rank 1, on other nodes" in first.stderr
+    assert [(f["rule"], f["ranks"]) for f in merged["findings"]] == [
+        ("crash/killed", [1]),
+        ("distributed/same-data", [0, 1]),
+    ]
+    assert "errors on rank 0 only followed" in merged["findings"][0]["aftermath"]
+    assert (merged["watched"]["ranks"], merged["watched"]["gaps"]) == (2, [])
+    assert merged["outcome"]["complete"] and merged["outcome"]["exception"] is None
