@@ -15,7 +15,7 @@ from firstfault.storage.capsule_folder import read_capsule
 def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", metavar="DIR", type=Path, help="folder for report.json (.firstfault/run-N)")
-    add("--python", metavar="PATH", help="an interpreter that has PyTorch")
+    add("--python", metavar="PATH", help="an interpreter that has the capsule's framework")
     add("capsule", metavar="CAPSULE", type=Path, help="the capsule's folder")
 
 
@@ -27,5 +27,6 @@ def execute(options: argparse.Namespace) -> int:
     report = replay(capsule, options.capsule, python)
     terminal = Terminal(stderr=True)
     terminal.show_finding(report.findings[0])
-    terminal.say(f"{summary(report)} {output_folder.store(report, folder)}")
+    verdict = summary(report) if report.outcome.complete else "nothing was run again."
+    terminal.say(f"{verdict} {output_folder.store(report, folder)}")
     return report.outcome.status

@@ -14,41 +14,61 @@ from firstfault.findings import Finding, Severity
 from firstfault.findings.report import Check, Outcome, Report, Watched
 from firstfault.launch import machine
 from firstfault.rules import words
-from firstfault.storage.capsule_folder import RAISES, Capsule
+from firstfault.rules.divergence_replay import replayed
+from firstfault.storage.capsule_folder import RAISES, Capsule, ComparedCapsule, Program
 
 TIME_LIMIT_S = 120
 _RUNNERS = {"torch": "firstfault.frameworks.torch.capsule.rerun"}
+_COMPARED_RUNNER = "firstfault.compare.rerun"
+_PACKAGES = {"torch": "PyTorch", "numpy": "NumPy"}
 _ENTRY = Path(__file__).with_name("entry.py")
 
 
-def replay(capsule: Capsule, path: Path, python: str) -> Report:
-    answer = _ask(capsule, path, python)
-    if "refused" in answer:
-        raise UsageError(f"{path} was not replayed: {answer['refused']}")
-    if all("error" in answer[program] for program in ("path", "smallest")):
-        raise UsageError(f"{path} cannot run here: {answer['smallest']['error']}")
-    finding = _judged(capsule, answer)
-    name, version = capsule.framework, answer["framework_version"]
+def replay(capsule: Capsule | ComparedCapsule, path: Path, python: str) -> Report:
+    if isinstance(capsule, ComparedCapsule):
+        answer = _ask(_COMPARED_RUNNER, path, python)
+        finding = replayed(capsule.finding, answer)
+        source: Capsule | Program | None = capsule.program
+    else:
+        if capsule.framework not in _RUNNERS:
+            raise UsageError(
+                f"{path} is for {capsule.framework}, which this firstfault cannot replay"
+            )
+        answer = _ask(_RUNNERS[capsule.framework], path, python)
+        if all("error" in answer[program] for program in ("path", "smallest")):
+            raise UsageError(f"{path} cannot run here: {answer['smallest']['error']}")
+        finding, source = _judged(capsule, answer), capsule
+    versions = {source.framework: answer["framework_version"]} if source else {}
+    if source:
+        machines = (
+            f"Here: {source.framework} {answer['framework_version']} on {answer['device']}. "
+            f"There: {source.framework} {source.framework_version} on {source.device}. "
+            "The rest of this finding is as that run stored it."
+        )
+        finding = replace(finding, aftermath=f"{finding.aftermath} {machines}")
+        check = Check(finding.rule, "failed" if finding.reproduced else "passed")
+    else:
+        check = Check(finding.rule, "skipped", "the capsule holds no operation to run")
+    if finding.reproduced is False:
+        finding = replace(finding, severity=Severity.NOTE)
     return Report(
         command="replay",
         environment={
             "executable": python,
             "platform": platform.platform(),
-            "frameworks": {name: version},
+            "frameworks": versions,
             "devices": [{"type": "cpu", "name": machine.cpu_model()}],
             "internal_error": None,
         },
-        outcome=Outcome(status=int(bool(finding.reproduced)), complete=True),
-        watched=Watched(processes=1, framework=f"{name} {version}"),
-        checks=(Check(finding.rule, "failed" if finding.reproduced else "passed"),),
-        findings=(finding,),
+        outcome=Outcome(status=int(finding.reproduced is not False), complete=bool(source)),
+        watched=Watched(processes=1, framework=" ".join(*versions.items()) if source else None),
+        checks=(check,),
+        findings=(replace(finding, capsule=None, saved=None),),
     )
 
 
-def _ask(capsule: Capsule, path: Path, python: str) -> Any:
-    if capsule.framework not in _RUNNERS:
-        raise UsageError(f"{path} is for {capsule.framework}, which this firstfault cannot replay")
-    command = [python, str(_ENTRY), _RUNNERS[capsule.framework], str(path.absolute())]
+def _ask(runner: str, path: Path, python: str) -> Any:
+    command = [python, str(_ENTRY), runner, str(path.absolute())]
     try:
         done = subprocess.run(
             command,
@@ -62,13 +82,17 @@ def _ask(capsule: Capsule, path: Path, python: str) -> Any:
         raise UsageError(f"the replay of {path} took over {TIME_LIMIT_S} s") from None
     except OSError as error:
         raise UsageError(f"cannot start {python}: {error.strerror}") from None
-    if f"No module named '{capsule.framework}'" in done.stderr:
-        raise UsageError(f"{python} has no PyTorch; install it, or name another with --python")
+    for package, name in _PACKAGES.items():
+        if f"No module named '{package}'" in done.stderr:
+            raise UsageError(f"{python} has no {name}; install it, or name another with --python")
     try:
-        return json.loads(done.stdout.splitlines()[-1])
+        answer = json.loads(done.stdout.splitlines()[-1])
     except (IndexError, ValueError):
         last_words = "".join(done.stderr.strip().splitlines()[-1:]) or f"status {done.returncode}"
         raise UsageError(f"the replay of {path} died: {last_words}") from None
+    if "refused" in answer:
+        raise UsageError(f"{path} was not replayed: {answer['refused']}")
+    return answer
 
 
 def _judged(capsule: Capsule, answer: Any) -> Finding:
@@ -85,19 +109,10 @@ def _judged(capsule: Capsule, answer: Any) -> Finding:
         )
     else:
         outcome = f"Did not reproduce: in the run, {last} {fault}, and here it does not."
-    name = capsule.framework
-    machines = (
-        f"Here: {name} {answer['framework_version']} on {answer['device']}. "
-        f"There: {name} {capsule.framework_version} on {capsule.device}. "
-        "The rest of this finding is as that run stored it."
-    )
     finding = capsule.finding
     return replace(
         finding,
-        severity=finding.severity if whole or alone else Severity.NOTE,
         reproduced=whole or alone,
-        aftermath=f"{outcome} {machines}",
-        capsule=None,
-        saved=None,
+        aftermath=outcome,
         evidence={**finding.evidence, "replay": {p: answer[p] for p in ("path", "smallest")}},
     )

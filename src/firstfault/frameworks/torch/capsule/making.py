@@ -17,11 +17,11 @@ from firstfault.findings import Finding
 from firstfault.frameworks.torch import private, randomness, values
 from firstfault.frameworks.torch.capsule import program, script, shrinking
 from firstfault.frameworks.torch.capsule.recording import (
+    Listing,
     Node,
     Reached,
     Recording,
     Value,
-    mapped,
     path_to,
     size_of,
 )
@@ -33,6 +33,7 @@ from firstfault.frameworks.torch.tracer import Violation
 from firstfault.observations.index import Use
 from firstfault.storage import capsule_folder
 from firstfault.storage.capsule_folder import LARGEST_TENSOR_BYTES, RAISES, Step
+from firstfault.watch.nesting import mapped
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
@@ -41,28 +42,10 @@ _PATH_BYTES = 4 * 2**20  # Beyond the failing operation's own operands.
 _SUBJECT = "the operations for a capsule"
 
 
-class _Draft:
+class _Draft(Listing):
     def __init__(self, names: Names) -> None:
-        self._names = names
-        self._numbers: dict[Value, str] = {}
-        self.tensors: dict[str, Tensor] = {}
-
-    def steps(self, nodes: Sequence[Node]) -> list[Step]:
-        made: set[Value | None] = set()
-
-        def operand(value: Value) -> str:
-            if value not in made:
-                self.tensors[self._name(value)] = value.tensor
-            return self._name(value)
-
-        steps = []
-        for node in nodes:
-            args = program.encode(node.args, operand)
-            kwargs = {key: program.encode(value, operand) for key, value in node.kwargs.items()}
-            made.update(node.results)
-            results = [self._name(value) if value else None for value in node.results]
-            steps.append(Step(str(node.operation), args, kwargs, results, self._place(node)))
-        return steps
+        super().__init__()
+        self._modules = names
 
     def shows(self, steps: Sequence[Step], fault: str, device: str) -> bool:
         """Run as a reader of the capsule would."""
@@ -75,11 +58,9 @@ class _Draft:
         finally:
             randomness.restore(states)
 
-    def _name(self, value: Value) -> str:
-        return self._numbers.setdefault(value, f"t{len(self._numbers)}")
-
-    def _place(self, node: Node) -> str:
-        at = node.place.waypoint(self._names)
+    def place(self, node: Node) -> str:
+        assert node.place
+        at = node.place.waypoint(self._modules)
         parts = [
             f"{'backward of ' * at.backward}{at.op}",
             at.module and f"in {at.module}",
@@ -117,7 +98,7 @@ def with_index_capsule(
             and all(map(is_storable, given))
             and program.is_expressible(operation, args, kwargs)
         ):
-            args, kwargs = mapped([args, kwargs], Tensor, lambda tensor: Value(tensor.detach()))
+            args, kwargs = mapped([args, kwargs], lambda tensor: Value(tensor.detach()), Tensor)
             draft = _Draft(names)
             steps = draft.steps(
                 shrinking.of_bad_index(

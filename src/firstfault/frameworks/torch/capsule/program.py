@@ -85,22 +85,31 @@ def operation_of(step: Step) -> Any:
 
 def run(steps: Sequence[Step], tensors: Mapping[str, Tensor], device: str) -> tuple[str, ...]:
     """What the last step gives: the kinds of its non-finite values, or that it raises."""
-    operations, known = [operation_of(step) for step in steps], dict(tensors)
-    results: list[Tensor] = []
-    for step, operation in zip(steps, operations, strict=True):
-        args = _decode(step.args, known, device)
-        kwargs = {key: _decode(value, known, device) for key, value in step.kwargs.items()}
-        try:
-            results = _call(operation, args, kwargs, device)
-        except (IndexError, RuntimeError) as error:
-            is_index = isinstance(error, IndexError)
-            if step is steps[-1] and (
-                is_index or _runs_with_zeros(operation, args, kwargs, device)
-            ):
-                return (RAISES,)
-            raise
-        known.update((name, t) for name, t in zip(step.results, results, strict=False) if name)
+    operation = operation_of(steps[-1])
+    args, kwargs = _arguments(steps[-1], computed(steps[:-1], tensors, device), device)
+    try:
+        results = _call(operation, args, kwargs, device)
+    except (IndexError, RuntimeError) as error:
+        if isinstance(error, IndexError) or _runs_with_zeros(operation, args, kwargs, device):
+            return (RAISES,)
+        raise
     return tuple({kind: None for result in results for kind in values.kinds_in(result)})
+
+
+def computed(
+    steps: Sequence[Step], tensors: Mapping[str, Tensor], device: str
+) -> dict[str, Tensor]:
+    """The given tensors, and each step's results."""
+    operations, known = [operation_of(step) for step in steps], dict(tensors)
+    for step, operation in zip(steps, operations, strict=True):
+        results = _call(operation, *_arguments(step, known, device), device)
+        known.update((name, t) for name, t in zip(step.results, results, strict=False) if name)
+    return known
+
+
+def _arguments(step: Step, known: Mapping[str, Tensor], device: str) -> tuple[Any, Any]:
+    kwargs = {key: _decode(value, known, device) for key, value in step.kwargs.items()}
+    return _decode(step.args, known, device), kwargs
 
 
 def _call(operation: Any, args: Any, kwargs: Any, device: str) -> list[Tensor]:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -12,11 +12,12 @@ import torch
 from torch import Tensor
 
 from firstfault.frameworks.torch import private, values
-from firstfault.frameworks.torch.capsule.program import is_expressible
+from firstfault.frameworks.torch.capsule.program import encode, is_expressible
 from firstfault.frameworks.torch.places import Place
 from firstfault.frameworks.torch.stored_tensors import is_storable
 from firstfault.frameworks.torch.taint import Mark
-from firstfault.storage.capsule_folder import MOST_OPERATIONS
+from firstfault.storage.capsule_folder import MOST_OPERATIONS, Step
+from firstfault.watch.nesting import mapped
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.tracer import Tracer
@@ -38,76 +39,51 @@ class Value:
 @dataclass(eq=False)
 class Node:
     operation: Any
-    args: list[Any]  # With a `Value` for each tensor.
+    args: Sequence[Any]  # With a `Value` for each tensor.
     kwargs: dict[str, Any]
-    place: Place
+    place: Place | None
     number: int = 0
     results: list[Value | None] = field(default_factory=list)
 
     @property
     def operands(self) -> list[Value]:
         found: list[Value] = []
-        mapped([self.args, self.kwargs], Value, found.append)
+        mapped([self.args, self.kwargs], found.append, Value)
         return list(dict.fromkeys(found))
 
 
-def mapped(value: Any, kind: type, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
-        return change(value)
-    if isinstance(value, list | tuple):
-        return [mapped(item, kind, change) for item in value]
-    if isinstance(value, dict):
-        return {key: mapped(item, kind, change) for key, item in value.items()}
-    return value
+class Kernels:
+    """The latest kernels, each with its operands as they were when it ran."""
 
-
-class Recording:
-    def __init__(self, goal: Mark) -> None:
-        self._goal = goal
+    def __init__(self) -> None:
         self._nodes: deque[tuple[Node, int]] = deque()
         self._bytes = 0
         self._values: dict[int, dict[object, Value]] = {}  # By storage, then by layout.
-        self.last: Node | None = None
 
-    def run(self, tracer: Tracer, mark: Mark, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
-        operation = mark.operation
-        if mark.number < self._goal.number - _WINDOW and mark[:2] != self._goal[:2]:
-            return operation(*args, **kwargs)
-        node = None
-        with tracer.own_work():
-            is_plain = all(map(is_storable, values.tensors_in([*args, kwargs])))
-            if is_plain and is_expressible(operation, args, kwargs):
-                given = mapped([args, kwargs], Tensor, self._value_of)
-                place = tracer.here(operation.overloadpacket.__name__.strip("_"))
-                node = Node(operation, given[0], given[1], place, mark.number)
-            for tensor in written:
-                self._before_write(tensor)
-        result = operation(*args, **kwargs)
-        is_goal = mark[:2] == self._goal[:2]
-        with tracer.own_work():
-            if node and (is_goal or _is_repeatable(operation)):
-                self._add(node, values.tensors_in(result))
-        if is_goal:
-            self.last = node
-            raise Reached
-        return result
+    def node(self, operation: Any, args: Any, kwargs: Any, number: int) -> Node | None:
+        """For a kernel that is about to run, if a capsule can hold it."""
+        is_plain = all(map(is_storable, values.tensors_in([*args, kwargs])))
+        if not is_plain or not is_expressible(operation, args, kwargs):
+            return None
+        given = mapped([args, kwargs], self.value_of, Tensor)
+        return Node(operation, given[0], given[1], None, number)
 
-    def _value_of(self, tensor: Tensor) -> Value:
+    def value_of(self, tensor: Tensor) -> Value:
         """By memory and layout: autograd hands a saved tensor back as another object."""
         views = self._values.setdefault(private.storage_key(tensor), {})
         return views.setdefault(_layout(tensor), Value(tensor.detach()))
 
-    def _before_write(self, tensor: Tensor) -> None:
+    def before_write(self, tensor: Tensor) -> None:
         if values.is_dense(tensor):
             for value in self._values.pop(private.storage_key(tensor), {}).values():
                 value.tensor = value.tensor.clone()
 
-    def _add(self, node: Node, results: list[Tensor]) -> None:
+    def add(self, node: Node, results: list[Tensor]) -> None:
         for tensor in results:
             is_new = is_storable(tensor) and _layout(tensor) not in self._values.get(
                 private.storage_key(tensor), ()
             )
-            node.results.append(self._value_of(tensor) if is_new else None)
+            node.results.append(self.value_of(tensor) if is_new else None)
         made = [value for value in node.results if value]
         for value in made:
             value.maker = node
@@ -123,6 +99,63 @@ class Recording:
             self._values.get(private.storage_key(value.tensor), {}).pop(_layout(value.tensor), None)
         for value in filter(None, node.results):
             value.maker = None
+
+
+class Recording(Kernels):
+    def __init__(self, goal: Mark) -> None:
+        super().__init__()
+        self._goal = goal
+        self.last: Node | None = None
+
+    def run(self, tracer: Tracer, mark: Mark, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
+        operation = mark.operation
+        if mark.number < self._goal.number - _WINDOW and mark[:2] != self._goal[:2]:
+            return operation(*args, **kwargs)
+        with tracer.own_work():
+            if node := self.node(operation, args, kwargs, mark.number):
+                node.place = tracer.here(operation.overloadpacket.__name__.strip("_"))
+            for tensor in written:
+                self.before_write(tensor)
+        result = operation(*args, **kwargs)
+        is_goal = mark[:2] == self._goal[:2]
+        with tracer.own_work():
+            if node and (is_goal or _is_repeatable(operation)):
+                self.add(node, values.tensors_in(result))
+        if is_goal:
+            self.last = node
+            raise Reached
+        return result
+
+
+class Listing:
+    """Nodes as a capsule's steps, and the tensors that have to be stored for them."""
+
+    def __init__(self) -> None:
+        self._names: dict[Value, str] = {}
+        self.tensors: dict[str, Tensor] = {}
+
+    def steps(self, nodes: Sequence[Node]) -> list[Step]:
+        made: set[Value | None] = set()
+
+        def operand(value: Value) -> str:
+            if value not in made:
+                self.tensors[self.name(value)] = value.tensor
+            return self.name(value)
+
+        steps = []
+        for node in nodes:
+            args = encode(node.args, operand)
+            kwargs = {key: encode(value, operand) for key, value in node.kwargs.items()}
+            made.update(node.results)
+            results = [self.name(value) if value else None for value in node.results]
+            steps.append(Step(str(node.operation), args, kwargs, results, self.place(node)))
+        return steps
+
+    def name(self, value: Value) -> str:
+        return self._names.setdefault(value, f"t{len(self._names)}")
+
+    def place(self, node: Node) -> str | None:
+        return None
 
 
 def path_to(last: Node, room: int) -> list[Node]:

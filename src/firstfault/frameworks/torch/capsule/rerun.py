@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import resource
 import sys
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,16 @@ import torch
 
 from firstfault.frameworks.torch.capsule import program
 from firstfault.frameworks.torch.stored_tensors import loaded
-from firstfault.storage.capsule_folder import RAISES, read_capsule
-
-_MOST_MEMORY_BYTES = 16 * 2**30
+from firstfault.storage.capsule_folder import RAISES, Capsule, limit_memory, read_capsule
 
 
 def main() -> None:
     capsule = read_capsule(Path(sys.argv[1]))
+    assert isinstance(capsule, Capsule)
     is_for_cuda = capsule.device == "cuda" and capsule.fault != RAISES
     device = "cuda" if is_for_cuda and torch.cuda.is_available() else "cpu"
-    if device == "cpu" and resource.getrlimit(resource.RLIMIT_DATA)[0] == resource.RLIM_INFINITY:
-        resource.setrlimit(resource.RLIMIT_DATA, (_MOST_MEMORY_BYTES, _MOST_MEMORY_BYTES))
+    if device == "cpu":
+        limit_memory()
     answer: dict[str, Any] = {"framework_version": str(torch.__version__), "device": device}
     try:
         for step in (*capsule.path, *capsule.smallest):  # Before any of them runs.

@@ -41,7 +41,9 @@ def of_steps(steps: Sequence[Step], tensors: Mapping[str, Tensor], fault: str, d
             else f'load("{name}", {tensor.dtype})'
         )
         lines.append(f"{name} = {made}{moved}")
-    lines += [f"{step.results[0]} = {_call(step, device)}{moved}" for step in steps[:-1]]
+    for step in steps[:-1]:
+        names = ", ".join(name or "_" for name in step.results)
+        lines.append(f"{names} = {_call(step, device)}{moved if len(step.results) == 1 else ''}")
     lines.append(f"print({_call(steps[-1], device)})")
     return _script(lines, "raises" if fault == RAISES else f"gives {fault}", is_inline)
 

@@ -9,9 +9,10 @@ import torch
 from torch import Tensor
 
 from firstfault.frameworks.torch import values
-from firstfault.frameworks.torch.capsule.recording import Node, Value, mapped
+from firstfault.frameworks.torch.capsule.recording import Node, Value
 from firstfault.frameworks.torch.lookups import Lookup
 from firstfault.observations.common import Shape
+from firstfault.watch.nesting import mapped
 
 _ELEMENTWISE = ("_to_copy", "copy_", "masked_fill", "masked_fill_", "where")
 _ALONG_ONE_DIM = ("_softmax", "_log_softmax")
@@ -24,7 +25,7 @@ def shrunk(node: Node, result: Tensor, kind: str) -> Node:
     if not result.dim() or values.floats(result) is not result:
         return node
     if torch.Tag.pointwise in node.operation.tags or kernel in _ELEMENTWISE:
-        return replace(node, args=mapped(args, Value, lambda v: _at(v, result.shape, element)))
+        return replace(node, args=mapped(args, lambda v: _at(v, result.shape, element), Value))
     if kernel in _ALONG_ONE_DIM:
         return replace(node, args=[_line(args[0], element, args[1]), *args[1:]])
     if kernel in ("mm", "bmm", "addmm", "baddbmm"):
@@ -49,7 +50,7 @@ def of_bad_index(node: Node, lookup: Lookup) -> list[Node]:
         makers.append(Node(torch.ops.aten.zeros.default, [shape], settings, node.place, 0, [made]))
         return made
 
-    last = replace(node, args=mapped(node.args, Value, zeros))
+    last = replace(node, args=mapped(node.args, zeros, Value))
     return [*makers, last]
 
 
