@@ -7,6 +7,8 @@ import sys
 from harness import ROOT
 
 import firstfault
+from firstfault.launch.replay import replay
+from firstfault.storage.capsule_folder import read_capsule
 
 SUBJECTS = ROOT / "tests" / "compare" / "subjects"
 
@@ -31,6 +33,10 @@ def assert_silent(*arguments, **options):
     assert [finding.title for finding in report.findings] == []
     assert (report.outcome.status, report.outcome.complete) == (0, True)
     return facts(report)
+
+
+def replayed(folder):
+    return replay(read_capsule(folder), folder, sys.executable).findings[0]
 
 
 def facts(report):

@@ -15,8 +15,6 @@ from harness import ROOT, execute, firstfault
 
 from firstfault.cli import main
 from firstfault.compare import input_files
-from firstfault.frameworks.torch.capsule import program
-from firstfault.frameworks.torch.stored_tensors import loaded
 from firstfault.render.divergence import chart_lines
 from firstfault.storage.capsule_folder import read_capsule
 from firstfault.storage.operation_table import Point
@@ -45,6 +43,7 @@ def test_docs_show_what_the_example_prints(tmp_path):
     )
 
     def words(text):  # Figures and bars depend on the CPU.
+        text = re.sub(r"replay \S+", "replay", text)
         return re.sub(r"\d[\d.e+-]*|[▁-█]+", "N", text[text.index("relative") :]).split()
 
     assert run.status == 1
@@ -62,14 +61,12 @@ def test_every_option_is_documented(capsys):
 
 
 def test_overflow_leaves_a_capsule_its_operands_and_a_chart(compare, tmp_path, capsys):
-    status, _ = compare(DECODER, "--candidate", "float16")
+    status, said = compare(DECODER, "--candidate", "float16")
 
-    capsule = read_capsule(tmp_path / "out/capsule")
-    tensors = {name: loaded(stored) for name, stored in capsule.tensors.items()}
-    assert status == 1 and capsule.finding.op == "pow"
-    assert program.run(capsule.path, tensors, "cpu") == ("inf",)
-    saved = safetensors.numpy.load_file(tmp_path / "out/operation/tensors.safetensors")
-    assert np.allclose(saved["input.0"] ** 2, saved["reference"], rtol=2e-3, atol=1e-6)
+    assert status == 1 and "firstfault replay out/capsule" in said
+    assert read_capsule(tmp_path / "out").finding.op == "pow"
+    saved = safetensors.numpy.load_file(tmp_path / "out/capsule/tensors.safetensors")
+    assert np.allclose(saved["t0"].astype(float) ** 2, saved["reference"], rtol=2e-3, atol=1e-6)
     assert np.isinf(saved["candidate"]).any()
     main(["report", "--format", "html", "out"])
     page = capsys.readouterr().out
@@ -100,6 +97,8 @@ def test_chart_marks_the_blamed_column_and_falls_back_to_ascii():
         ([DECODER, "--input", "named.npz"], "has `words`, and the model takes tokens"),
         ([DECODER, "--input", "floats.npy"], "fails on its input (float32[3])"),
         ([DECODER, "--tolerance", "nan"], "must be a number from 0 up"),
+        ([DECODER, "--graphs", "2"], "--graphs is for a ggml program"),
+        (["--graphs", "0", "--", "true"], "a whole one from 1 up"),
         ([DECODER, "--candidate", "fp16"], "choose from float16"),
         (["--candidate", "BLAS", "--", "true"], "without computing a ggml graph"),
     ],
@@ -118,14 +117,15 @@ def test_bad_input_exits_with_2_and_its_cause(compare, tmp_path, arguments, caus
     assert {check["state"] for check in report["checks"]} == {"skipped"}
 
 
-@pytest.mark.parametrize("package", ["numpy", "torch"])
+@pytest.mark.parametrize("package", ["numpy", "torch", "paddle"])
 def test_missing_package_comes_with_its_install_command(tmp_path, package):
-    hide = f"import sys; sys.modules[{package!r}] = None"
+    hide = f"import sys; sys.modules[{package!r}] = sys.modules['torch'] = None"
     command = f"{hide}; from firstfault.cli import main; sys.exit(main())"
 
-    run = execute(
-        [sys.executable, "-c", command, "compare", DECODER, "--candidate", "float16"], tmp_path
-    )
+    (tmp_path / "model.py").write_text(f"import {package}")
+    arguments = ["compare", "model.py:build", "--candidate", "float16"]
+
+    run = execute([sys.executable, "-c", command, *arguments], tmp_path)
 
     assert run.status == 2 and f"pip install {package}" in run.stderr
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from comparing import assert_silent, the_fault
+from comparing import assert_silent, replayed, the_fault
 from workshop import require, tool
 
 import firstfault
@@ -15,21 +15,6 @@ from firstfault.compare import input_files
 from firstfault.errors import UsageError
 
 TINY = "openai/whisper-tiny"
-
-# A second backend's kernel, put into the real CPU one where it is the candidate.
-FAULTY_KERNEL = """
-#define _GNU_SOURCE
-#include <dlfcn.h>
-#include <stdlib.h>
-#include <string.h>
-struct params { int thread, threads; };
-void ggml_compute_forward_norm(struct params *params, char *node) {
-    ((void (*)(void *, void *))dlsym(RTLD_NEXT, "ggml_compute_forward_norm"))(params, node);
-    if (strcmp(getenv("FIRSTFAULT_GGML_DEVICE"), "cpu")) return;
-    float *result = *(float **)(node + 248), *operand = *(float **)(*(char **)(node + 152) + 248);
-    for (int n = 0; n < 20000 && ((long *)(node + 16))[1] == 1500; n++) TARGET[n] *= 2;
-}
-"""
 
 
 @pytest.fixture(autouse=True)
@@ -91,31 +76,6 @@ def test_unmodified_command_agrees_with_itself_on_each_input(small, tmp_path):
     assert found["inputs"][0]["error"] == 0 and found["ran_on"]["CPU"] > 80
 
 
-def with_faulty_kernel(tmp_path, monkeypatch, target):
-    (tmp_path / "kernel.c").write_text(FAULTY_KERNEL.replace("TARGET", target))
-    subprocess.run(
-        ["cc", "-shared", "-fPIC", "-o", "kernel.so", "kernel.c"], cwd=tmp_path, check=True
-    )
-    monkeypatch.setenv("LD_PRELOAD", str(tmp_path / "kernel.so"))
-
-
-def test_wrong_kernel_is_told_from_the_nodes_that_inherit_its_error(small, tmp_path, monkeypatch):
-    with_faulty_kernel(tmp_path, monkeypatch, "result")
-
-    finding = the_fault(small / "out/ggml-model.bin", "cpu", out=tmp_path / "out")
-
-    assert (finding.op, finding.count, finding.fix.verified) == ("NORM", 3, True)
-    assert (tmp_path / "out/operation/tensors.safetensors").exists()
-
-
-def test_kernel_that_writes_to_its_operand_is_named(small, tmp_path, monkeypatch):
-    with_faulty_kernel(tmp_path, monkeypatch, "operand")
-
-    first = firstfault.compare_models(small / "out/ggml-model.bin", "cpu").findings[0]
-
-    assert (first.rule, first.op) == ("divergence/overwrite", "NORM")
-
-
 def test_missing_backend_and_broken_files_are_refused(small, tmp_path):
     model = small / "out/ggml-model.bin"
     (tmp_path / "short.bin").write_bytes(model.read_bytes()[:30])
@@ -138,10 +98,11 @@ def test_blas_agrees_with_the_cpu_and_is_kept_out_of_the_reference(small, monkey
     assert found["ran_on"]["BLAS"] > 5 and found["inputs"][0]["error"] > 0
 
 
-def test_padding_that_flash_attention_attends_to_is_blamed_on_it(small):
-    finding = the_fault(small / "out/ggml-model.bin", "whisper.cpp:flash-attn")
+def test_padding_that_flash_attention_attends_to_is_blamed_on_it(small, tmp_path):
+    finding = the_fault(small / "out/ggml-model.bin", "whisper.cpp:flash-attn", out=tmp_path)
 
     assert (finding.op, finding.fix.verified) == ("FLASH_ATTN_EXT", True)
+    assert replayed(tmp_path).evidence["replay"]["then"]["nmse"] > 1e-4
 
 
 @pytest.mark.skipif("GGML_VK_VISIBLE_DEVICES" not in os.environ, reason="no Vulkan device")

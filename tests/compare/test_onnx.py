@@ -53,7 +53,7 @@ def test_branch_that_tracing_dropped_is_shown_with_its_module(tmp_path):
 
     finding = the_fault((model, (20 * x,)), path)
 
-    assert finding.module == "exit" and "`div` in `core`" in finding.cause
+    assert finding.module == "exit" and finding.title.startswith("the reference's `div` in `core`")
     assert_silent((model, (x,)), path)
 
 

@@ -1,11 +1,15 @@
 """A PyTorch model against a port of it, and against itself compiled."""
 
+import operator
+
 import pytest
 import torch
 from comparing import assert_silent, subjects, the_fault
 from torch import nn
 
 import firstfault
+from firstfault.compare import rerun
+from firstfault.storage.capsule_folder import read_capsule
 
 PORTS, CASES = subjects("ports"), subjects("precisions")
 
@@ -30,7 +34,7 @@ def test_sound_port_in_half_precision_is_silent():
         ("bias", "linear", "layers.0.shrink", "layers.0.shrink.bias"),
         ("base", "pow", "layers.0", "500000"),
         ("heads", "reshape", "layers.0", "counterpart"),
-        ("no activation", "linear", "layers.0.shrink", "`gelu` in `1`"),
+        ("no activation", "linear", "layers.0.shrink", "`gelu` in `1` (Block) is missing before"),
         ("gelu", "gelu", "layers.0", "tanh"),
         ("extra step", "mul", "layers.0", "times 2"),
     ],
@@ -66,6 +70,31 @@ def test_square_weight_that_was_not_transposed_is_called_that():
     assert_silent(scene.original, (model, inputs))
 
 
+def test_last_step_that_is_missing_is_called_that():
+    model, inputs = CASES.around(torch.tanh)
+
+    finding = the_fault((nn.Sequential(model, nn.Sigmoid()), inputs), model)
+
+    assert "`sigmoid` in `1` (Sigmoid) is missing after `linear` in `exit`" in finding.title
+    assert finding.fix.verified
+    assert_silent((nn.Sequential(model, nn.Dropout()).eval(), inputs), model)
+
+
+def test_write_into_a_tensor_that_is_read_again_is_blamed_on_the_writer():
+    original = CASES.around(lambda x: x + x.relu().sin())
+
+    finding = the_fault(original, CASES.around(lambda x: x + x.relu_().sin()))
+
+    assert (finding.rule, finding.op, finding.fix.verified) == (
+        "divergence/overwrite",
+        "relu_",
+        True,
+    )
+    assert "`add` in `core`" in finding.cause
+    assert_silent(original, CASES.around(lambda x: x + x.relu().sin_()))
+    assert the_fault(original, CASES.around(lambda x: x + x.relu().cos_())).op == "cos_"
+
+
 def test_port_may_take_its_input_in_another_layout():
     x, layer = torch.randn(2, 6, 5), nn.Linear(5, 3)
     port = nn.Sequential(CASES.Formula(lambda x: x.mT), layer)
@@ -86,22 +115,33 @@ def test_output_of_another_shape_is_a_fault():
     assert "has shape [2, 5], not [2, 3]" in finding.title
 
 
-def miscompiles_tanh(graph, example_inputs):
+def miscompiles_tanh_of_a_product(graph, example_inputs):
+    """As a faulty fusion would: each operation compiles well alone."""
+    aten = torch.ops.aten
     for node in graph.graph.nodes:
-        if node.target is torch.tanh:
+        is_tanh = node.target in (torch.tanh, aten.tanh.default)
+        if is_tanh and any(n.target in (operator.mul, aten.mul.Tensor) for n in graph.graph.nodes):
             node.target = torch.nn.functional.softsign
     graph.recompile()
     return graph.forward
 
 
-def test_miscompiled_module_is_found_and_sparing_it_cures():
-    torch.manual_seed(0)
-    model = nn.Sequential(nn.Linear(8, 8), nn.Sequential(nn.Linear(8, 8), nn.Tanh()), nn.ReLU())
-    subject = model, (torch.randn(4, 8),)
+def gate(x):
+    x = x.sin() + 1
+    x = torch.tanh(x * 2)
+    return x.cos()
 
-    with torch.compiler.set_stance(force_backend=miscompiles_tanh):
-        finding = the_fault(subject, "compile")
+
+def test_miscompiled_operation_is_found_at_its_line_and_sparing_its_module_cures(tmp_path):
+    subject = CASES.around(gate)
+
+    with torch.compiler.set_stance(force_backend=miscompiles_tanh_of_a_product):
+        finding = the_fault(subject, "compile", out=tmp_path)
     with torch.compiler.set_stance(force_backend="eager"):
         firstfault.assert_models_agree(subject, "compile")
+        capsule = read_capsule(tmp_path)
+        assert rerun.answer(capsule.program, capsule.tensors)["reproduced"] is False
 
-    assert (finding.module, finding.fix.verified) == ("1.1", True)
+    assert (finding.op, finding.module, finding.fix.verified) == ("tanh", "core", True)
+    assert "torch.tanh(x * 2)" in finding.location.source
+    assert "compile `mul`, `tanh`." in finding.cause

@@ -1,6 +1,7 @@
 """One PyTorch model in two precisions."""
 
 import copy
+import csv
 
 import pytest
 import torch
@@ -111,6 +112,52 @@ def test_gradient_fault_shows_only_with_backward():
     assert_silent(CASES.library_layers, "bfloat16", backward=True)
 
 
+class Triple(torch.autograd.Function):
+    """Its backward has the given slope in half precision."""
+
+    @staticmethod
+    def forward(call, x, slope):
+        call.slope = slope
+        return x * 3
+
+    @staticmethod
+    def backward(call, gradient):
+        return gradient * (call.slope if gradient.element_size() == 2 else 3), None
+
+
+triple = Triple.apply
+
+
+def test_wrong_backward_is_told_from_those_that_inherit_its_error(tmp_path):
+    subject = CASES.around(lambda x: triple(x.sin(), 3.6).cos())
+
+    finding = the_fault(subject, "float16", backward=True, out=tmp_path)
+
+    assert (finding.rule, finding.op, finding.fix.verified) == (
+        "divergence/operation",
+        "Triple",
+        True,
+    )
+    with (tmp_path / "operations.csv").open() as file:
+        rows = {row["op"]: row for row in csv.DictReader(file)}
+    wrong, heir = rows["Triple (backward)"], rows["sin (backward)"]
+    assert float(wrong["own_error"]) == pytest.approx(0.2, 0.01) and wrong["blamed"] == "1"
+    assert float(heir["own_error"]) < 1e-3 < 0.15 < float(heir["inherited_error"])
+    assert_silent(subject, "float16")
+    assert_silent(CASES.around(lambda x: triple(x.sin(), 3.0).cos()), "float16", backward=True)
+
+
+@pytest.mark.parametrize(
+    ("stream", "branch", "blamed"), [(2e4, 6e4, ("linear", "branch")), (4e4, 4e4, ("add", None))]
+)
+def test_sum_that_overflows_is_blamed_on_an_operand_that_makes_most_of_it(stream, branch, blamed):
+    finding = the_fault(CASES.residual_sum(stream, branch), "float16")
+
+    assert (finding.rule, finding.fix.verified) == ("divergence/overflow", True)
+    assert (finding.op, finding.module) == blamed
+    assert_silent(CASES.residual_sum(stream / 2, branch / 2), "float16")
+
+
 def test_worst_of_several_inputs_is_named():
     model, (x,) = CASES.softmax_by_hand(fixed=False)
 
@@ -162,8 +209,3 @@ def test_assertion_carries_the_finding():
 
     with pytest.raises(AssertionError, match=r"`exp` in `core` .* overflows float16"):
         firstfault.assert_models_agree(CASES.softmax_by_hand(fixed=False), torch.float16)
-
-
-@pytest.mark.cuda
-def test_healthy_model_agrees_on_cuda():
-    assert set(assert_silent(CASES.library_layers, "cuda")["ran_on"]) == {"cuda:0"}

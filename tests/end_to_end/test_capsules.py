@@ -45,7 +45,7 @@ def test_stored_capsule_reproduces_and_none_of_its_code_runs(tmp_path, version):
 
     assert (run.status, run.report["command"]) == (1, "replay")
     assert (run.finding["reproduced"], run.finding["op"]) == (True, "acos")
-    assert run.finding["evidence"]["replay"]["path"]["gave"]
+    assert run.finding["evidence"]["replay"]["path" if version == 1 else "now"]
     assert not (capsule / "ran").exists()
 
 
@@ -107,7 +107,7 @@ def flip_last_bit(folder):
         (cut("tensors.safetensors"), "tensors.safetensors is cut short"),
         (flip_last_bit, "checksum differs"),
         (lambda folder: (folder / "tensors.safetensors").unlink(), "No such file"),
-        (lambda folder: change(folder, lambda m: m.update(format=2)), "reads up to 1; upgrade"),
+        (lambda folder: change(folder, lambda m: m.update(format=3)), "reads up to 2; upgrade"),
         (lambda folder: change(folder, lambda m: m.pop("path")), "`path` is missing"),
         (lambda folder: change(folder, lambda m: m.update(framework="other")), "is for other"),
     ],

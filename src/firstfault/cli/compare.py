@@ -31,6 +31,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--input", metavar="FILE", type=Path, action="append", default=[], help="may be repeated")
     add("--tolerance", metavar="ERROR", type=float, help="relative error to allow (by the type)")
     add("--backward", action="store_true", help="compare gradients too (PyTorch)")
+    add("--graphs", metavar="N", type=int, help="graphs to compare on a ggml backend (16)")
     add("--out", metavar="DIR", type=Path, help="folder for report.json (.firstfault/run-N)")
 
 
@@ -58,6 +59,7 @@ def execute(options: argparse.Namespace) -> int:
             inputs=options.input,
             tolerance=options.tolerance,
             backward=options.backward,
+            graphs=options.graphs,
         )
         with Progress(sys.stderr) as progress:
             report, rows = session.compare(request, folder, progress.show)

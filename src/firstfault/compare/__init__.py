@@ -25,6 +25,7 @@ def compare_models(
     inputs: Sequence[Any] = (),
     tolerance: float | None = None,
     backward: bool = False,
+    graphs: int | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Report:
     """What `firstfault compare` does. `report.outcome.status` is 0 if the two agree, or else 1.
@@ -43,6 +44,7 @@ def compare_models(
         inputs=[Path(i) if isinstance(i, str | os.PathLike) else i for i in inputs],
         tolerance=tolerance,
         backward=backward,
+        graphs=graphs,
     )
     folder = None if out is None else output_folder.prepare(Path(out))
     report, _ = session.compare(request, folder, lambda text: None)
@@ -58,12 +60,19 @@ def assert_models_agree(
     inputs: Sequence[Any] = (),
     tolerance: float | None = None,
     backward: bool = False,
+    graphs: int | None = None,
     out: str | os.PathLike[str] | None = None,
 ) -> Report:
     """As `compare_models`, but raises `AssertionError` with the findings if the two part."""
     __tracebackhide__ = True  # pytest then points at the caller.
     report = compare_models(
-        subject, candidate, inputs=inputs, tolerance=tolerance, backward=backward, out=out
+        subject,
+        candidate,
+        inputs=inputs,
+        tolerance=tolerance,
+        backward=backward,
+        graphs=graphs,
+        out=out,
     )
     if report.outcome.status:
         lines = (line for f in report.findings for line in [*finding_lines(f, _WIDTH), []])

@@ -29,7 +29,7 @@ def read_arrays(file: Path) -> dict[str, Array]:
         raise UsageError(f"{file} is no input for this model; give .npy, .npz or .safetensors")
     try:
         if suffix == ".safetensors":
-            arrays = {name: _array(t) for name, t in read_tensors(file.read_bytes()).items()}
+            arrays = {name: array_of(t) for name, t in read_tensors(file.read_bytes()).items()}
         elif isinstance(loaded := np.load(file, allow_pickle=False), np.ndarray):
             arrays = {"arr_0": loaded}
         else:
@@ -42,7 +42,7 @@ def read_arrays(file: Path) -> dict[str, Array]:
     return {name: a.astype(a.dtype.newbyteorder("="), order="C") for name, a in arrays.items()}
 
 
-def _array(stored: Stored) -> Array:
+def array_of(stored: Stored) -> Array:
     if stored.dtype == "bfloat16":
         wide = np.frombuffer(stored.data, np.uint16).astype(np.uint32) << 16
         return wide.view(np.float32).reshape(stored.shape)

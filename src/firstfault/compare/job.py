@@ -13,6 +13,7 @@ from firstfault.errors import UsageError
 
 Item = TypeVar("Item")
 
+GRAPHS_ARE_FOR = "--graphs is for a ggml program, with a backend as the candidate"
 _EXTRAS = {
     "numpy": "compare",
     "torch": "compare-torch",
@@ -20,6 +21,7 @@ _EXTRAS = {
     "onnx": "compare-onnx",
     "onnxruntime": "compare-onnx",
     "onnxscript": "compare-onnx",
+    "paddle": "compare-paddle",
     "soundfile": "compare",
     "soxr": "compare",
 }
@@ -31,6 +33,7 @@ class Job:
     out: Path | None = None  # For the blamed operation and its inputs.
     tolerance: float | None = None
     backward: bool = False
+    graphs: int | None = None  # How many of a ggml program to compare.
     progress: Callable[[str], None] = lambda text: None
 
 
@@ -38,9 +41,22 @@ def require(*packages: str, purpose: str) -> None:
     for package in packages:
         if importlib.util.find_spec(package) is None:
             raise UsageError(
-                f"{purpose} needs {package}, which is not installed; run `pip install {package}`, "
-                f'or `pip install ".[{_EXTRAS[package]}]"` in firstfault\'s clone'
+                f"{purpose} needs {package}, which is not installed; {_how_to_get(package)}"
             )
+
+
+def failure(what: str, error: BaseException) -> UsageError:
+    """Of the user's own code, which may lack one of our extras."""
+    missing = error.name if isinstance(error, ModuleNotFoundError) else None
+    advice = f"; {_how_to_get(missing)}" if missing in _EXTRAS else ""
+    return UsageError(f"{what} failed: {one_line(error)}{advice}")
+
+
+def _how_to_get(package: str) -> str:
+    name = "paddlepaddle" if package == "paddle" else package
+    return (
+        f'run `pip install {name}`, or `pip install ".[{_EXTRAS[package]}]"` in firstfault\'s clone'
+    )
 
 
 def backend(name: str) -> Any:

@@ -161,6 +161,11 @@ def output_change(reference: Outputs, candidate: Outputs, *, exact: bool = False
     )
 
 
+def rounding_noise(in_float64: Outputs, outputs: Outputs) -> float:
+    error = output_change(in_float64, outputs).difference.error
+    return error if error < 1e-3 else 0.0  # More than that is another path, and not rounding.
+
+
 def _top_choices(reference: Array, candidate: Array) -> tuple[int, int] | None:
     has_choices = reference.dtype.kind == "f" and reference.ndim > 1 and reference.shape[-1] > 1
     if not has_choices or reference.shape != candidate.shape or not reference.size:

@@ -1,53 +1,81 @@
-"""Keep the blamed operation with its inputs and both results."""
+"""Keep the blamed operation, its operands and both results as a capsule."""
 
 from __future__ import annotations
 
+import io
 import json
-from collections.abc import Mapping
-from dataclasses import asdict
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
+from firstfault.compare import rerun
 from firstfault.compare.metrics import Array
-from firstfault.observations.divergence import Operation
-from firstfault.storage.capsule_folder import TENSORS
-from firstfault.storage.tensor_file import DTYPES, Entry, write_tensors
+from firstfault.storage import capsule_folder
+from firstfault.storage.capsule_folder import CANDIDATE, LARGEST_COMPARED_BYTES, REFERENCE, Program
+from firstfault.storage.tensor_file import DTYPES, Entry, Stored, write_tensors
 
-FOLDER, MANIFEST = "operation", "operation.json"
-_LARGEST_BYTES = 256 * 2**20
+_LARGEST_DEFINITION = 2**17  # Characters; the manifest is indented, and holds the finding too.
 
 
-def save_operation(
-    out: Path | None, operation: Operation, tensors: Mapping[str, Array]
+@dataclass(frozen=True)
+class Excerpt:
+    """The part of the candidate that gives one result."""
+
+    program: Program
+    operands: Mapping[str, Stored]
+    script: str | None = None
+    can_run_here: bool = True  # Otherwise its library belongs to another process.
+
+
+def stored(array: Array) -> Stored:
+    return Stored(array.dtype.name, array.shape, array.tobytes())
+
+
+def save_capsule(
+    out: Path | None,
+    results: tuple[Array, Array] | None,
+    excerpt: Excerpt | None = None,
+    operands: Iterable[Array] = (),
 ) -> str | None:
-    """Returns the folder's name. What is too large is left out, and the manifest says so."""
+    """Returns the draft's name. `results` are the reference's and the candidate's, or None if the
+    operation raises. `operands` are stored where the excerpt does not bring the error back.
+    """
     if out is None:
         return None
-    entries, room = {}, _LARGEST_BYTES
-    for name, array in sorted(tensors.items(), key=lambda pair: pair[1].nbytes):
-        if array.dtype.name in DTYPES and array.nbytes <= room:
-            entries[name], room = _entry(array), room - array.nbytes
-    manifest = {
-        "format": 1,
-        "operation": asdict(operation),
-        "tensors": [name for name in tensors if name in entries],
-        "left_out": [name for name in tensors if name not in entries],
-    }
+    tensors = dict(zip((REFERENCE, CANDIDATE), map(stored, results or ()), strict=False))
+    if not _fits(tensors):
+        return None
+    if excerpt and _is_faithful(excerpt, whole := {**excerpt.operands, **tensors}):
+        return _write(out, whole, excerpt.program, excerpt.script)
+    for n, array in enumerate(operands):
+        more = {**tensors, f"input.{n}": stored(np.asarray(array))}
+        tensors = more if _fits(more) else tensors
+    return _write(out, tensors, None, None) if results else None
+
+
+def _fits(tensors: Mapping[str, Stored]) -> bool:
+    size = sum(len(tensor.data) for tensor in tensors.values())
+    return size <= LARGEST_COMPARED_BYTES and all(t.dtype in DTYPES for t in tensors.values())
+
+
+def _is_faithful(excerpt: Excerpt, tensors: Mapping[str, Stored]) -> bool:
+    if not _fits(tensors) or len(json.dumps(excerpt.program.definition)) > _LARGEST_DEFINITION:
+        return False
+    return not excerpt.can_run_here or bool(
+        rerun.answer(excerpt.program, tensors).get("reproduced")
+    )
+
+
+def _write(
+    out: Path, tensors: Mapping[str, Stored], program: Program | None, script: str | None
+) -> str | None:
+    def entry(tensor: Stored) -> Entry:
+        return Entry(tensor.dtype, tensor.shape, len(tensor.data), lambda f: f.write(tensor.data))
+
+    write_tensors(raw := io.BytesIO(), {name: entry(t) for name, t in tensors.items()}, "np")
     try:
-        (out / FOLDER).mkdir(exist_ok=True)
-        with (out / FOLDER / TENSORS).open("wb") as file:
-            write_tensors(file, entries, "np")
-        (out / FOLDER / MANIFEST).write_text(json.dumps(manifest, indent=1) + "\n")
+        return capsule_folder.write_compared_draft(out, program, raw.getvalue(), script)
     except OSError:
         return None
-    return FOLDER
-
-
-def _entry(array: Array) -> Entry:
-    return Entry(
-        array.dtype.name,
-        array.shape,
-        array.nbytes,
-        lambda file: file.write(np.ascontiguousarray(array).tobytes()),
-    )

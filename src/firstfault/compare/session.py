@@ -14,9 +14,11 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
-from firstfault.compare.job import Job, backend, require
+from firstfault.compare.building import built, is_paddle
+from firstfault.compare.job import GRAPHS_ARE_FOR, Job, backend, require
 from firstfault.compare.targets import Comparer, Form, Target
 from firstfault.errors import UsageError
 from firstfault.findings import Severity
@@ -40,10 +42,15 @@ class Request:
     inputs: Sequence[Any] = ()
     tolerance: float | None = None
     backward: bool = False
+    graphs: int | None = None
 
     def __post_init__(self) -> None:
         if self.tolerance is not None and not 0 <= self.tolerance < math.inf:
             raise UsageError(f"the tolerance must be a number from 0 up, not {self.tolerance}")
+        if self.graphs is not None and (type(self.graphs) is not int or self.graphs < 1):
+            raise UsageError(
+                f"the number of graphs must be a whole one from 1 up, not {self.graphs}"
+            )
         for given in self.inputs:
             if isinstance(given, Path) and not given.is_file():
                 raise UsageError(f"there is no input file {given}")
@@ -60,6 +67,7 @@ def compare(
             out=scratch / "out" if out else None,
             tolerance=request.tolerance,
             backward=request.backward,
+            graphs=request.graphs,
             progress=lambda text: progress(prefix + text),
         )
         comparer = _comparer(request, job)
@@ -105,20 +113,26 @@ def unable(
 
 def _comparer(request: Request, job: Job) -> Comparer:
     require("numpy", purpose="`compare`")
-    form = request.subject.form
-    if form in (Form.GGML, Form.COMMAND):
+    subject, candidate = request.subject, request.candidate
+    if subject.form in (Form.GGML, Form.COMMAND):
         name = "ggml"
-    elif form is Form.ONNX:
+    elif job.graphs:
+        raise UsageError(GRAPHS_ARE_FOR)
+    elif subject.form is Form.ONNX:
         require("onnx", "onnxruntime", purpose="an ONNX model")
         name = "onnx"
+    elif candidate.form is Form.DEVICE:
+        raise UsageError(f"there is no candidate `{candidate.name}` for this model; {Target.HINT}")
     else:
-        require("torch", purpose="a PyTorch model")
-        name = "torch"
+        job.progress("loading the model")
+        modules: dict[Path, ModuleType] = {}
+        subject, candidate = built(subject, modules), built(candidate, modules)
+        name = "paddle" if is_paddle(subject) or is_paddle(candidate) else "torch"
+        if Form.PRETRAINED in (subject.form, candidate.form):
+            require("torch", "transformers", purpose="a Transformers model")
     if job.backward and name != "torch":
         raise UsageError("--backward is for PyTorch models")
-    comparer: Comparer = backend(f"{name}.comparing").comparer(
-        request.subject, request.candidate, job
-    )
+    comparer: Comparer = backend(f"{name}.comparing").comparer(subject, candidate, job)
     return comparer
 
 

@@ -77,6 +77,7 @@ class Proof:
     calls_changed: int  # Those at which the change was seen to take effect.
     cured: bool
     code: tuple[str, ...] = ()  # Lines that cured it too.
+    is_out_of_time: bool = False  # Fewer suspects might have done.
 
 
 class Kind(str, Enum):
@@ -103,6 +104,8 @@ class Fault:
     counterpart: Operation | None = None  # In a reference that is written another way.
     candidate_steps: tuple[Operation, ...] = ()  # Since the last tensor that agreed.
     reference_steps: tuple[Operation, ...] = ()
+    missing: tuple[Operation, ...] = ()  # Of the reference, that the candidate leaves out.
+    share: float | None = None  # What it adds to the sum that overflows, as a part of that.
     scale: float | None = None  # The result is the reference's times this.
     tensor: str | None = None  # The weight at fault, or the tensor that was overwritten.
     tensor_difference: Difference | None = None
@@ -112,7 +115,6 @@ class Fault:
     count: int = 1
     proof: Proof | None = None
     capsule: str | None = None
-    saved: str | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -122,6 +124,8 @@ class Variation:
     side: str
     difference: Difference
     operation: Operation | None = None  # The first that drew random numbers.
+    given: str | None = None  # The input of a graph that changed; `difference` is then its own.
+    is_program: bool = False  # A command, and no model.
 
 
 @dataclass(frozen=True, kw_only=True)

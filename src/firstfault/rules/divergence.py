@@ -2,27 +2,32 @@
 
 from __future__ import annotations
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from firstfault.findings import Attempt, Finding, Fix, Severity
+from firstfault.findings import Finding, Fix, Severity
 from firstfault.observations.divergence import (
     Comparison,
-    Difference,
     Fault,
     Kind,
     Measured,
     Operation,
-    Proof,
     Variation,
 )
 from firstfault.rules import words
-from firstfault.rules.divergence_words import amount, at_output, named, percent, worst_element
+from firstfault.rules.divergence_fixes import fix_of
+from firstfault.rules.divergence_words import (
+    amount,
+    at_output,
+    listed,
+    named,
+    percent,
+    worst_element,
+)
 
-_MOST_LISTED = 6
+_SAVED = "The capsule beside the report holds the operands and both results."
 _SMALLEST_NORMAL = {"float16": 6.1e-5}
 
 
@@ -52,6 +57,7 @@ def _of_fault(fault: Fault, results: Mapping[str, Comparison], name: str) -> Fin
     is_first = fault is comparison.faults[0]
     others = [
         (fault.symptom.operation.location if fault.symptom else None, "the error shows here"),
+        *((step.location, "missing in the candidate") for step in fault.missing),
         (fault.counterpart.location if fault.counterpart else None, "the reference's counterpart"),
         *((s.location, "part of the fix") for s in (fault.proof.suspects if fault.proof else ())),
     ]
@@ -66,10 +72,10 @@ def _of_fault(fault: Fault, results: Mapping[str, Comparison], name: str) -> Fin
             f"\nThese figures are for {name}. {affected} of {len(results)} inputs have a fault; "
             f"their errors at the output: {', '.join(errors)}."
         )
-    saved = f"The operation's inputs and results are in `{fault.saved}/`, beside the report."
+    is_harmless = fault.kind is Kind.OVERWRITE and fault.proof is None
     return Finding(
         rule=f"divergence/{fault.kind.value}",
-        severity=Severity.WARNING if fault.kind is Kind.OVERWRITE else Severity.ERROR,
+        severity=Severity.WARNING if is_harmless else Severity.ERROR,
         title=title,
         cause=cause,
         op=operation.name if operation else None,
@@ -78,10 +84,10 @@ def _of_fault(fault: Fault, results: Mapping[str, Comparison], name: str) -> Fin
         location=location,
         label=label,
         related=words.related(location, others),
-        fix=_fix(fault, comparison.output.difference),
+        fix=fix_of(fault, comparison.output.difference),
         aftermath=at_output(comparison.output) if is_first else None,
         capsule=fault.capsule,
-        saved=saved if fault.saved else None,
+        saved=_SAVED if fault.capsule else None,
         evidence=evidence,
     )
 
@@ -117,8 +123,11 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
         who = named(fault.blamed.operation) if fault.blamed else "the candidate"
         return (
             f"{who} changes {fault.tensor}, which the reference leaves alone",
-            f"After the call, {fault.tensor} holds other values than before it. Whatever reads "
-            "that tensor later gets the changed values.",
+            _sentences(
+                f"After the call, {fault.tensor} holds other values than before it. Whatever "
+                "reads that tensor later gets the changed values.",
+                _symptom(fault),
+            ),
         )
     if fault.blamed is None:
         difference = comparison.output.difference
@@ -132,16 +141,14 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
     if fault.kind is Kind.EXCEPTION:
         return f"{who} raises in the candidate only", f"It raises {fault.exception}"
     if fault.backward:
-        assert blamed.inherited
-        outcome = "loses its precision" if blamed.inherited.is_finite else "is not finite"
-        return f"the gradient of {who} {outcome} in {dtype}", _sentences(
-            f"The gradient that reaches it is off by {percent(fault.error_before_symptom or 0)}; "
-            f"the one that it passes back {amount(blamed.inherited)}.",
-            worst_element(blamed.inherited),
-        )
+        return _of_gradient(fault, blamed)
+    if fault.missing:
+        return _of_missing(fault, blamed)
+    if fault.share and fault.symptom:
+        return _of_term(fault, blamed, fault.symptom)
     if fault.kind is Kind.OVERFLOW:
         shown = blamed.inherited or shown
-        # A residual sum overflows through what is added to it, and that is what the fix widens.
+        # Widening what feeds it may do, since the result then stays in float32.
         suspects = fault.proof.suspects if fault.proof and fault.proof.cured else ()
         is_fed = suspects and (suspects[0].name, suspects[0].module) != (
             operation.name,
@@ -183,6 +190,42 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
         f"It is the reference's times {fault.scale:.4g}." if fault.scale else None,
         f"It ran on {operation.ran_on}." if fault.counterpart is None else None,
         _steps(fault),
+    )
+
+
+def _of_gradient(fault: Fault, blamed: Measured) -> tuple[str, str]:
+    outcomes = {Kind.NONFINITE: "is not finite", Kind.OPERATION: "differs from the reference's"}
+    outcome, operation = outcomes.get(fault.kind, "loses its precision"), blamed.operation
+    own, inherited, before = blamed.own, blamed.inherited, fault.error_before_symptom
+    shown = inherited or own
+    return f"the gradient of {named(operation)} {outcome} in {operation.dtype}", _sentences(
+        inherited
+        and f"The gradient that reaches it is off by {percent(before or 0)}; "
+        f"the one that it passes back {amount(inherited)}.",
+        shown and worst_element(shown),
+        own and f"With the same operands and gradient on both sides, its backward {amount(own)}.",
+        _steps(fault),
+    )
+
+
+def _of_missing(fault: Fault, blamed: Measured) -> tuple[str, str]:
+    side = "before" if fault.candidate_steps else "after"
+    last, many = named(fault.missing[-1]), len(fault.missing) - 1
+    more = f" and {words.count(many, 'step')} before it are" if many else " is"
+    return f"the reference's {last}{more} missing {side} {named(blamed.operation)}", _sentences(
+        f"The reference runs {listed(fault.missing)} here, and the candidate does not.",
+        blamed.own and f"The candidate's result {amount(blamed.own)}.",
+        "With the result of what is missing put in, the two agree again.",
+    )
+
+
+def _of_term(fault: Fault, blamed: Measured, total: Measured) -> tuple[str, str]:
+    dtype, shown = total.operation.dtype, total.inherited
+    return f"{named(blamed.operation)} makes a sum overflow {dtype}", _sentences(
+        f"Its own result fits, and makes {percent(fault.share or 0)} of the largest value of",
+        f"{named(total.operation)}. In the reference that reaches {words.number(fault.peak)};",
+        f"{dtype} ends at {words.number(words.LARGEST.get(dtype))}.",
+        shown and f"The candidate's sum {amount(shown)}. {worst_element(shown)}",
     )
 
 
@@ -238,87 +281,16 @@ def _constants(operation: Operation) -> str | None:
 
 
 def _steps(fault: Fault) -> str | None:
-    def listed(steps: Sequence[Operation]) -> str:
-        calls = [f"`{s.name}({s.constants})`" if s.constants else f"`{s.name}`" for s in steps]
-        if len({step.module for step in steps}) > 1:
-            calls = [call + words.inside(s.module) for call, s in zip(calls, steps, strict=True)]
-        if len(calls) > _MOST_LISTED + 1:  # The first may read a wrong weight.
-            calls[_MOST_LISTED // 2 : -_MOST_LISTED // 2] = ["..."]
-        return ", ".join(calls) or "nothing"
-
     if not fault.candidate_steps:
         return None
+    other, ours = fault.counterpart, listed(fault.candidate_steps)
+    if other is None and not fault.reference_steps:
+        return f"It is enough to compile {ours}."
     return _sentences(
-        fault.counterpart and f"Its counterpart is {named(fault.counterpart)}.",
-        f"Since the last tensors that agree, the candidate runs {listed(fault.candidate_steps)} "
+        other and f"Its counterpart is {f'`{other.node}`' if other.is_stored else named(other)}.",
+        f"Since the last tensors that agree, the candidate runs {ours} "
         f"and the reference {listed(fault.reference_steps)}.",
     )
-
-
-def _suspects(suspects: Sequence[Operation]) -> str:
-    places: dict[str, list[str]] = {}
-    for suspect in suspects:
-        where = suspect.module or suspect.node
-        if suspect.is_stored:
-            places.setdefault("", []).append(suspect.node or "")
-        else:
-            places.setdefault(suspect.name, []).extend([where] if where else [])
-    parts = []
-    for name, found in places.items():
-        shown = words.listed(list(dict.fromkeys(found)), _MOST_LISTED)
-        parts.append(shown if not name else f"`{name}` in {shown}" if shown else f"`{name}`")
-    return "; ".join(parts)
-
-
-def _fix(fault: Fault, before: Difference) -> Fix:
-    proof = fault.proof
-    if fault.kind is Kind.OVERWRITE and proof is None:
-        return Fix("Copy the tensor before changing it.")
-    if fault.kind is Kind.OUTPUT:
-        return Fix("Look in operations.csv for where the inherited error first grows.")
-    if fault.kind is Kind.WEIGHT:
-        verb = "Transpose" if fault.is_transposed else "Convert again"
-        many = f" and its like in {words.count(fault.count - 1, 'later layer')}" * (fault.count > 1)
-        many = f" and {words.listed(fault.other_tensors)}" if fault.other_tensors else many
-        advice = f"{verb} `{fault.tensor}`{many}."
-    elif proof is None or not proof.suspects or proof.remedy == "taken from the reference":
-        advice = "Make it compute what the reference does."
-        if fault.kind is Kind.OVERFLOW:
-            advice = "Keep it, and what follows until the values fit again, in float32."
-    elif not proof.cured:
-        advice = "No change that was tried cures it."
-    elif proof.remedy == "summed in float32":
-        kinds = words.listed(list(dict.fromkeys(suspect.name for suspect in proof.suspects)))
-        advice = (
-            f"Have {kinds} summed in float32, not float16: ask for `GGML_PREC_F32` on each such "
-            "node, with `ggml_mul_mat_set_prec` or `ggml_flash_attn_ext_set_prec`."
-        )
-    elif proof.remedy == "left uncompiled":
-        advice = f"Put `@torch.compiler.disable` on {_suspects(proof.suspects)}."
-    else:
-        advice = f"Keep {proof.remedy}: {_suspects(proof.suspects)}."
-    if proof is None or not proof.calls_changed:
-        return Fix(advice)
-    result = _result(proof, before)
-    remedy = f"{words.count(len(proof.suspects), 'suspect')} {proof.remedy}"
-    lines = [
-        f"{advice} {'Verified' if proof.cured else 'Tried'}: with {remedy}, {result}. "
-        f"The change took effect in {words.count(proof.calls_changed, 'call')}."
-    ]
-    if proof.code:
-        lines += ["This cures it too:", *(f"    {c}" for c in proof.code)]
-    return Fix("\n".join(lines), proof.cured, tried=(Attempt(remedy, proof.cured, result),))
-
-
-def _result(proof: Proof, before: Difference) -> str:
-    after = proof.after
-    if not after.is_finite:
-        return f"the output still {amount(after)}"
-    if not before.is_finite or not before.error:
-        return f"the output is finite and off by {percent(after.error)}"
-    gone = math.floor(1000 * (1 - after.error / before.error)) / 10
-    change = f"the output's error goes from {percent(before.error)} to {percent(after.error)}"
-    return f"{change} ({gone:g}% of it is gone)" if gone > 0 else change
 
 
 def _of_strays(strays: Sequence[Operation]) -> Finding:
@@ -338,20 +310,30 @@ def _of_strays(strays: Sequence[Operation]) -> Finding:
 
 
 def _of_variation(variation: Variation) -> Finding:
-    operation = variation.operation
+    operation, change = variation.operation, amount(variation.difference)
+    title = f"the {variation.side} is nondeterministic"
+    cause = (
+        f"Run twice on one input, its second output {change} against the first. A difference of "
+        "that size between the two sides says nothing, and was not counted as a fault."
+    )
+    if operation:
+        title += f": {named(operation)} draws random numbers"
+    if variation.given:
+        cause = (
+            f"Two runs had computed the same until then, and yet {variation.given} differs. "
+            "Each copy was given the reference's inputs, so its nodes were still compared."
+        )
+    advice = "Call `model.eval()`, or pass the random numbers in as an input."
+    if variation.is_program:
+        advice = "Give the program a fixed seed, greedy sampling or one thread."
     return Finding(
         rule="divergence/nondeterministic",
         severity=Severity.NOTE,
-        title=f"the {variation.side} is nondeterministic"
-        + (f": {named(operation)} draws random numbers" if operation else ""),
-        cause=(
-            f"Run twice on one input, its second output {amount(variation.difference)} against "
-            "the first. A difference of that size between the two sides says nothing, and was "
-            "not counted as a fault."
-        ),
+        title=title,
+        cause=cause,
         op=operation.name if operation else None,
         module=operation.module if operation else None,
         location=operation.location if operation else None,
-        fix=Fix("Call `model.eval()`, or pass the random numbers in as an input."),
+        fix=Fix(advice),
         evidence={"between_runs": asdict(variation.difference)},
     )

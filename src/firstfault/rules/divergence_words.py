@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from firstfault.observations.divergence import Difference, Operation, OutputChange
 from firstfault.rules import words
 
+MOST_LISTED = 6
 _LONGEST_TRANSCRIPT = 120
 
 
@@ -48,6 +51,15 @@ def named(operation: Operation) -> str:
         return f"storing `{operation.node}`"
     node = f" (node `{operation.node}`)" if operation.node else ""
     return f"`{operation.name}`{words.inside(operation.module, operation.module_type)}{node}"
+
+
+def listed(steps: Sequence[Operation]) -> str:
+    calls = [f"`{s.name}({s.constants})`" if s.constants else f"`{s.name}`" for s in steps]
+    if len({step.module for step in steps}) > 1:
+        calls = [call + words.inside(s.module) for call, s in zip(calls, steps, strict=True)]
+    if len(calls) > MOST_LISTED + 1:  # The first may read a wrong weight.
+        calls[MOST_LISTED // 2 : -MOST_LISTED // 2] = ["..."]
+    return ", ".join(calls) or "nothing"
 
 
 def at_output(output: OutputChange) -> str:

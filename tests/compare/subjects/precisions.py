@@ -134,6 +134,22 @@ def steep_gradient(fixed):
     return around(distance)
 
 
+def residual_sum(stream, branch):
+    """One channel of each operand is this large, and fits."""
+
+    class Block(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.stream, self.branch = nn.Linear(WIDTH, WIDTH), nn.Linear(WIDTH, WIDTH)
+            self.stream.bias.data[0], self.branch.bias.data[0] = stream, branch
+
+        def forward(self, x):
+            return F.normalize((self.stream(x) + self.branch(x)).float(), dim=-1)
+
+    torch.manual_seed(0)
+    return Block().eval(), (torch.randn(4, WIDTH),)
+
+
 # Healthy look-alikes.
 
 

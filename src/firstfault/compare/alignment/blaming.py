@@ -11,7 +11,7 @@ from firstfault.compare.alignment.locating import Parting
 from firstfault.compare.alignment.passes import Pass, Runner, astray
 from firstfault.compare.alignment.program import Node
 from firstfault.compare.metrics import Array
-from firstfault.compare.saving import save_operation
+from firstfault.compare.saving import save_capsule
 from firstfault.observations.divergence import Fault, Kind, Measured, Operation
 from firstfault.rules.words import LARGEST
 
@@ -31,11 +31,12 @@ def fault_at(
         steps = astray(nodes, [source], base.links.__contains__)
         their_steps = astray(archive.nodes, [source_link.index], base.matched.__contains__)
     computing = [n for n in steps if is_listed(nodes[n])]
+    wanted = [source, parting.node, *computing]
     arrays = runner.run(
         "saving the operation",
         {},
         known={},
-        keep=[source, *computing, *(p for n in (source, *computing) for p in nodes[n].parents)],
+        keep=[*wanted, *(p for n in wanted for p in nodes[n].parents)],
         until=lambda _, node: node.index >= parting.node,
     ).arrays
 
@@ -51,14 +52,12 @@ def fault_at(
         symptom=rows[parting.node] if blamed != parting.node else None,
         candidate_steps=_operations(nodes, steps),
         reference_steps=_operations(archive.nodes, their_steps),
+        missing=_operations(archive.nodes, parting.missing),
     )
-    operands = (arrays[p] for p in nodes[blamed].parents if p in arrays)
-    tensors = {f"input.{n}": array for n, array in enumerate(operands)}
-    tensors["candidate"] = arrays[blamed]
     if link:
-        tensors["reference"] = archive.value(link, arrays[blamed].shape)
         fault = replace(fault, counterpart=archive.nodes[link.index].operation)
-        fault = _with_result(fault, tensors["reference"], arrays[blamed], runner.limit)
+        expected = archive.value(link, arrays[blamed].shape)
+        fault = _with_result(fault, expected, arrays[blamed], runner.limit)
     if stored and arrays[source].size > 1:  # A scalar reads better as the operation's constant.
         right, actual = archive.value(source_link, arrays[source].shape), arrays[source]
         fault = replace(
@@ -68,7 +67,16 @@ def fault_at(
             tensor_difference=metrics.difference(right, actual),
             is_transposed=metrics.is_transposed(right, actual),
         )
-    return replace(fault, saved=save_operation(out, rows[blamed].operation, tensors))
+    if out is None:
+        return fault
+    # The capsule ends at a tensor that the reference has too.
+    last, link = (blamed, link) if link else (parting.node, parting.counterpart)
+    results = archive.value(link, arrays[last].shape), arrays[last]
+    since = astray(nodes, [last], lambda n: n != last and n in base.links)
+    operands = [arrays[p] for p in nodes[last].parents]
+    return replace(
+        fault, capsule=save_capsule(out, results, runner.program.excerpt(since), operands)
+    )
 
 
 def _with_result(fault: Fault, expected: Array, got: Array, limit: float) -> Fault:

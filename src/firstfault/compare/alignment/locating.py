@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import islice
 
 from firstfault.compare import metrics
 from firstfault.compare.alignment.archive import Link
@@ -15,8 +16,10 @@ from firstfault.compare.metrics import Array
 _MOST_NODES = 48  # To try, on either side.
 _MOST_TRIALS = 60
 _TRIALS_PER_NODE = 3
+_MOST_LEFT_OUT = 8
 _LOOK_AHEAD = 120
 _SCRAMBLED = 0.2  # An operand that is arranged wrongly puts the result off by more.
+_FARTHER = 3
 _UNRELATED = 0.7  # Beyond this error, nearness says nothing.
 
 
@@ -29,6 +32,7 @@ class Parting:
     steps: Sequence[int]  # The candidate's nodes since the last that agreed.
     reference_steps: Sequence[int]
     source: tuple[int, Link] | None  # An earlier node or a weight that is enough to put right.
+    missing: Sequence[int] = ()  # The reference's nodes that the candidate has no step for.
 
 
 class Locator:
@@ -41,6 +45,8 @@ class Locator:
         assert base.result
         lost = astray(base.nodes, base.result.ends, base.links.__contains__)
         missing = astray(theirs, self._reference.ends, base.matched.__contains__)
+        if not lost and (last := self._ends_early(missing)):
+            return last
         nodes = _computed(base.nodes, lost)[:_MOST_NODES]
         others = _computed(theirs, missing)[:_MOST_NODES]
         arrays, trials = self._arrays(nodes), 0
@@ -53,6 +59,48 @@ class Locator:
                 if self._heals(index, link, set(missing)):
                     return self._narrowed(*self._descended(index, link, lost, missing))
         return None
+
+    def _ends_early(self, missing: Sequence[int]) -> Parting | None:
+        """The candidate's output is an inner tensor of the reference, which goes on from there."""
+        base = self._base
+        assert base.result
+        for end in base.result.ends:
+            for other in self._following(base.links[end].index, missing):
+                links = self._archive.links(other, base.nodes[end].operation.shape)
+                if other in self._reference.ends and (link := next(links, None)):
+                    steps = astray(self._archive.nodes, [other], base.matched.__contains__)
+                    if self._heals(end, link, set()):
+                        return Parting(end, link, (), steps, None, steps)
+        return None
+
+    def _left_out(
+        self, index: int, link: Link, steps: Sequence[int], their_steps: Sequence[int]
+    ) -> list[int]:
+        """The reference's steps whose result, put in for an operand that agrees, mends it."""
+        base, theirs = self._base, self._archive.nodes
+        between = _computed(theirs, [n for n in their_steps if n != link.index])
+        if len(_computed(theirs, their_steps)) <= len(_computed(base.nodes, steps)):
+            between = between[:1]  # Unless the candidate splits a step, it has none too few.
+        options = (
+            (operand, other)
+            for operand in _with_operands(base.nodes, steps)
+            if operand in base.links and operand not in steps
+            for their in self._following(base.links[operand].index, between)
+            for other in islice(self._archive.links(their, base.nodes[operand].operation.shape), 2)
+        )
+        for operand, other in islice(options, _MOST_LEFT_OUT):
+            if self._restores(operand, other, index, link):
+                return astray(theirs, [other.index], base.matched.__contains__)
+        return []
+
+    def _following(self, start: int, among: Sequence[int]) -> list[int]:
+        """Those that the reference computes from this tensor, or from one that it is a view of."""
+        theirs = self._archive.nodes
+        reached = {start, *self._copies_of(start)}
+        for node in theirs[min(reached) : max(among, default=0) + 1]:
+            if not reached.isdisjoint(node.parents):
+                reached.add(node.index)
+        return [n for n in among if n in reached and n != start]
 
     def _arrays(self, indices: Sequence[int]) -> dict[int, Array]:
         last = max(indices, default=0)
@@ -140,6 +188,8 @@ class Locator:
         base, theirs = self._base, self._archive.nodes
         steps = astray(base.nodes, [index], base.links.__contains__)
         their_steps = astray(theirs, [link.index], base.matched.__contains__)
+        if missing := self._left_out(index, link, steps, their_steps):
+            return Parting(index, link, steps, their_steps, None, missing)
         ours = [n for n in _with_operands(base.nodes, steps) if n != index]
         others = [n for n in _with_operands(theirs, their_steps) if n != link.index]
         # A result that agrees is innocent. A view of it may still be arranged wrongly.
@@ -165,11 +215,14 @@ class Locator:
             if metrics.is_float(archive.array(other)) == metrics.is_float(array)
         ]
         differing = (
-            link
-            for _, link in sorted(scored, key=lambda pair: pair[0])
+            (error, link)
+            for error, link in sorted(scored, key=lambda pair: pair[0])
             if archive.difference(link, array).error > self._runner.limit
         )
-        return [link for link, _ in zip(differing, range(_TRIALS_PER_NODE + 1), strict=False)]
+        nearest = list(islice(differing, _TRIALS_PER_NODE + 1))
+        # Each trial is a run, so beside a plain counterpart the far ones are left out.
+        bound = _FARTHER * nearest[0][0] if nearest and nearest[0][0] < _SCRAMBLED else math.inf
+        return [link for error, link in nearest if error <= bound]
 
     def _restores(self, earlier: int, other: Link, index: int, link: Link) -> bool:
         try:

@@ -5,16 +5,13 @@ from __future__ import annotations
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from firstfault.compare.alignment.archive import Archive, Link
-from firstfault.compare.alignment.program import Node, Program, Result
+from firstfault.compare.alignment.program import Enough, Node, Program, Result
 from firstfault.compare.metrics import Array
 from firstfault.observations.divergence import Difference
-
-
-class _Enough(BaseException):
-    """Ends a run early. A model's own `except Exception` must not catch it."""
 
 
 @dataclass
@@ -58,13 +55,11 @@ class Runner:
             if node.index >= first or node.index in patches:
                 replacement = self._measure(done, node, array, patches, known, follow_reference)
             if until and until(done, node):
-                raise _Enough
+                raise Enough
             return replacement
 
-        try:
+        with suppress(Enough):
             done.result = self.program.run(observe)
-        except _Enough:
-            return done
         return done
 
     def _measure(

@@ -54,6 +54,7 @@ class _Study:
     ) -> None:
         self._runner, self._expected, self._job = runner, expected, job
         self._archive, self._floor, self._limit = runner.archive, floor, limit
+        self._reruns: dict[frozenset[tuple[int, Link]], Pass] = {}
 
     def comparison(self, output: OutputChange) -> Comparison:
         base = self._runner.run("running the candidate", {})
@@ -119,10 +120,10 @@ class _Study:
                 break
             index, link = parting.source or (parting.node, parting.counterpart)
             repeated = self._in_every_layer(base, index, link)
-            base = self._runner.run("proving it", {**patches, index: link})
+            base = self._rerun({**patches, index: link})
             added = {index: link}
             if len(repeated) > 1 and self._error(base).error > self._limit:
-                wider = self._runner.run("proving it", {**patches, **repeated})
+                wider = self._rerun({**patches, **repeated})
                 if len(wider.matched) > len(base.matched) + len(repeated) or (
                     self._error(wider).error <= self._limit
                 ):
@@ -134,6 +135,11 @@ class _Study:
             if self._error(base).error <= self._limit:
                 break
         return found, patches
+
+    def _rerun(self, patches: Mapping[int, Link]) -> Pass:
+        if (key := frozenset(patches.items())) not in self._reruns:
+            self._reruns[key] = self._runner.run("proving it", patches)
+        return self._reruns[key]
 
     def _in_every_layer(self, base: Pass, index: int, link: Link) -> dict[int, Link]:
         ours, theirs = siblings(base.nodes, index), siblings(self._archive.nodes, link.index)
@@ -161,13 +167,8 @@ class _Study:
         return min(here.error, own.error) > allowed and here.error > _JUMP * before
 
     def _proof(self, base: Pass, patches: Mapping[int, Link], before: Difference) -> Proof:
-        runs: dict[tuple[int, ...], Pass] = {}
-
         def rerun(indices: Sequence[int]) -> Pass:
-            if tuple(indices) not in runs:
-                chosen = {index: patches[index] for index in indices}
-                runs[tuple(indices)] = self._runner.run("proving it", chosen, known={})
-            return runs[tuple(indices)]
+            return self._rerun({index: patches[index] for index in indices})
 
         def cures(indices: Sequence[int]) -> bool:
             return self._error(rerun(indices)).error <= self._limit

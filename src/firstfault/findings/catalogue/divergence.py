@@ -9,7 +9,8 @@ RULES = (
         summary="a result that does not fit the candidate's type",
         details=(
             "The first operation whose result in the reference is beyond the candidate's type is "
-            "blamed. The output need not hold a NaN: a norm that divides by infinity gives zeros."
+            "blamed. The output need not hold a NaN: a norm that divides by infinity gives zeros. "
+            "For a sum, the operation that makes most of it is blamed."
         ),
         faulty="energy = x.pow(2).mean(-1, keepdim=True)",
         fixed="energy = x.float().pow(2).mean(-1, keepdim=True)",
@@ -58,7 +59,8 @@ RULES = (
         summary="an operation that gives another result on the same inputs",
         details=(
             "A kernel that accumulates in too narrow a type, a constant that tracing froze, or a "
-            "port with another formula. Tensors that differ and then agree again are harmless."
+            "port with another formula or a missing step. Tensors that differ and then agree "
+            "again are harmless."
         ),
         faulty="return x.sum(-1) / int(x.shape[-1])  # Exported by tracing.",
         fixed="return x.mean(-1)",
@@ -80,7 +82,10 @@ RULES = (
         id="divergence/overwrite",
         needs=Needs.COMPARE,
         summary="a tensor that the candidate changes and the reference leaves alone",
-        details="It covers an operation's operands, and the inputs of a PyTorch port.",
+        details=(
+            "It covers an operation's operands, and in a PyTorch port the inputs and any tensor "
+            "that is read again after a write in place."
+        ),
         faulty="x -= self.mean",
         fixed="x = x - self.mean",
         limits="Writes outside an operation's operands, and to weights, are not seen.",

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import numpy as np
 
-from firstfault.compare.backends.ggml.library import PLAIN_TYPES, Library
+from firstfault.compare.backends.ggml.library import PLAIN_TYPES, Library, array_of
 from firstfault.compare.metrics import Array
 from firstfault.errors import UsageError
 from firstfault.observations.divergence import Operation
@@ -44,11 +44,21 @@ class Tensor:
     strides: tuple[int, ...]
     size: int  # In bytes.
     data: int
-    sources: tuple[int, ...]
+    slots: tuple[int, ...]  # The addresses of its operands, and 0 for each that it lacks.
+    op_number: int
     base: int  # What it is a view of, or else itself.
     backend: str
     parameters: tuple[int, ...]
     is_input: bool
+
+    @property
+    def sources(self) -> tuple[int, ...]:
+        return tuple(filter(None, self.slots))
+
+    @property
+    def is_weight(self) -> bool:
+        """Or a cache: no node of this graph makes it, and the program does not feed it in."""
+        return self.op == "NONE" and not self.is_input
 
     @property
     def is_view(self) -> bool:
@@ -94,6 +104,7 @@ class Child:
     def __init__(self, command: Sequence[str], shim: Path, device: str | None) -> None:
         self.devices: list[str] = []
         self.library: Library
+        self.graphs = 0  # Those that it has computed.
         self._name = Path(command[0]).name
         self._socket, theirs = socket.socketpair()
         self._stream = self._socket.makefile("rb")
@@ -137,6 +148,7 @@ class Child:
             event, address = _MESSAGE.unpack(raw)
             if address and not self.devices:
                 self._greet(address)
+            self.graphs += chr(event) == END
             yield chr(event), self.describe(address) if address else None
             self._ask("C")
         self._check_ending()
@@ -150,6 +162,9 @@ class Child:
         """Let it run free to its end. Returns what it printed."""
         with suppress(UsageError):
             self._ask("F")
+        with suppress(OSError):  # It may have ended with the request unread.
+            while len(raw := self._stream.read(_MESSAGE.size)) == _MESSAGE.size:
+                self.graphs += chr(_MESSAGE.unpack(raw)[0]) == END
         self._check_ending()
         self._out.seek(0)
         return " ".join(self._out.read(_LONGEST_TEXT).decode(errors="replace").split())
@@ -167,7 +182,8 @@ class Child:
             strides=fields[6:10][::-1],
             size=size,
             data=data,
-            sources=tuple(filter(None, fields[28:38])),
+            slots=fields[28:38],
+            op_number=fields[10],
             base=base or address,
             backend=_text(backend),
             parameters=fields[11:27],
@@ -189,16 +205,10 @@ class Child:
         self._ask("P", tensor.address)
 
     def array(self, tensor: Tensor, raw: bytes | bytearray | None = None) -> Array:
-        """It shares the memory of `raw`, unless it had to be dequantised."""
         raw = self.read(tensor) if raw is None else raw
         if not tensor.size:
             return np.zeros(0, np.float32)
-        if tensor.type_name in PLAIN_TYPES:
-            return np.ndarray(tensor.shape, PLAIN_TYPES[tensor.type_name], raw, 0, tensor.strides)
-        kind = self.library.type(tensor.type, is_trusted=True)
-        blocks = (*tensor.shape[:3], tensor.shape[3] // kind.block, kind.block_bytes)
-        packed: Array = np.ndarray(blocks, np.uint8, raw, 0, (*tensor.strides, 1))
-        return kind.decoded(packed.tobytes(), tensor.shape)
+        return array_of(self.library, tensor.type, raw, tensor.shape, tensor.strides)
 
     def _greet(self, address: int) -> None:
         fits, devices, library = _GREETING.unpack(self._ask("G", address, _GREETING.size))

@@ -12,7 +12,7 @@ from firstfault.compare.backends.ggml import whisper
 from firstfault.compare.backends.ggml.child import build_shim
 from firstfault.compare.backends.ggml.lockstep import Lockstep
 from firstfault.compare.backends.ggml.whisper import WhisperProgram
-from firstfault.compare.job import Job
+from firstfault.compare.job import GRAPHS_ARE_FOR, Job
 from firstfault.compare.targets import Comparer, Form, Target
 from firstfault.errors import UsageError
 from firstfault.observations.divergence import Comparison
@@ -37,6 +37,9 @@ def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
             "a whisper.cpp model is compared with a ggml backend, whisper.cpp[:flash-attn] or "
             f"another .bin file, not {candidate.name}; a Transformers model goes first"
         )
+    is_lockstep = is_device or candidate.name == "whisper.cpp"  # That one picks its own backends.
+    if job.graphs and not is_lockstep:
+        raise UsageError(GRAPHS_ARE_FOR)
     model = subject.path
     assert model
     whisper.program()
@@ -45,7 +48,7 @@ def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
     def compare(given: Any) -> Comparison:
         wav = whisper.sound(given, job)
         plain = whisper.command(model, wav, flash_attention=False)
-        if is_device or candidate.name == "whisper.cpp":  # That one picks its own backends.
+        if is_lockstep:
             return Lockstep(plain, shim, candidate.name if is_device else None, job).comparison()
         other = whisper.command(candidate.path or model, wav, flash_attention=not candidate.path)
         return _of_two_graphs(WhisperProgram(plain, shim), WhisperProgram(other, shim), job)

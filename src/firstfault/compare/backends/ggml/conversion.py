@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from firstfault.compare import metrics
+from firstfault.compare.alignment.contenders import Contender, compare_contenders
 from firstfault.compare.backends.ggml import whisper, whisper_file
 from firstfault.compare.backends.ggml.child import build_shim
 from firstfault.compare.backends.ggml.comparing import LATER_TOKENS
@@ -25,7 +26,7 @@ from firstfault.compare.backends.torch.tracing import Side
 from firstfault.compare.job import Job, backend
 from firstfault.compare.metrics import Array
 from firstfault.compare.outputs_only import by_outputs
-from firstfault.compare.saving import save_operation
+from firstfault.compare.saving import save_capsule
 from firstfault.compare.targets import Comparer, Form, Target
 from firstfault.errors import UsageError
 from firstfault.observations.divergence import Comparison, Difference, Fault, Kind, Operation, Proof
@@ -48,7 +49,7 @@ _SIZES = (
 def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
     whisper.program()
     job.progress("loading the model")
-    model: Any = comparing.load(subject, {}).model if subject.form is Form.PRETRAINED else None
+    model: Any = comparing.load(subject).model if subject.form is Form.PRETRAINED else None
     if job.backward or not hasattr(model, "proj_out") or model.config.model_type != "whisper":
         raise UsageError(
             f"{candidate.name} needs a Transformers Whisper as its subject, and no --backward"
@@ -98,9 +99,10 @@ def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
                 faults = (replace(faults[0], proof=proof),)
             comparison = replace(comparison, faults=faults or comparison.faults)
         else:
-            comparison = ports.compare_with(
-                side, seen.outputs, lambda _: program(path), seen.floor, None, job
+            converted = Contender(
+                outputs=seen.outputs, program=lambda _: program(path), floor=seen.floor, versions={}
             )
+            comparison = compare_contenders(ports.contender(side, "reference", job), converted, job)
         return replace(
             comparison,
             versions=running.VERSIONS | {"ggml": seen.library.version},
@@ -185,7 +187,6 @@ def _faults(
     name, *others = wrong
     right = weights[name]
     stored = whisper_file.read(path, entries[name]).reshape(right.shape)
-    tensors = {"reference": right, "candidate": stored}
     fault = Fault(
         kind=Kind.WEIGHT,
         tensor=name,
@@ -193,7 +194,7 @@ def _faults(
         other_tensors=tuple(others),
         is_transposed=metrics.is_transposed(right, stored),
         count=len(wrong),
-        saved=save_operation(job.out, _stored(name, entries[name]), tensors),
+        capsule=save_capsule(job.out, (right, stored)),
     )
     return (fault,)
 

@@ -60,6 +60,11 @@ class Library:
             self._library.ggml_version.restype = ctypes.c_char_p
             self.version = self._library.ggml_version().decode()
 
+    def op_name(self, number: int) -> str:
+        """For a number that came from ggml."""
+        self._library.ggml_op_name.restype = ctypes.c_char_p
+        return str(self._library.ggml_op_name(number).decode())
+
     def type(self, number: int, *, is_trusted: bool = False) -> Type:
         """A number is trusted if it came from ggml, and not from a file."""
         is_known = is_trusted or 0 <= number < _TYPE_COUNT
@@ -67,6 +72,18 @@ class Library:
         if traits is None or not traits.block:
             raise UsageError(f"ggml has no tensor type {number}")
         return Type(traits.name.decode(), traits.block, traits.block_bytes, traits.to_float)
+
+
+def array_of(
+    library: Library, kind: int, raw: Any, shape: tuple[int, ...], strides: tuple[int, ...]
+) -> Array:
+    """It shares the memory of `raw`, unless it had to be dequantised."""
+    found = library.type(kind, is_trusted=True)
+    if found.name in PLAIN_TYPES:
+        return np.ndarray(shape, PLAIN_TYPES[found.name], raw, 0, strides)
+    blocks = (*shape[:3], shape[3] // found.block, found.block_bytes)
+    packed: Array = np.ndarray(blocks, np.uint8, raw, 0, (*strides, 1))
+    return found.decoded(packed.tobytes(), shape)
 
 
 def roundoff(type_name: str) -> float:

@@ -18,7 +18,8 @@ enum { CPU_DEVICE = 0, FLOAT32_PRECISION = 10, MOST_DEVICES = 64 };
 
 struct message { uint64_t kind, tensor; };
 
-static int channel = -2;  // -2 until the first graph, and -1 once we have let go.
+static int channel = -2;  // -2 until the first graph, and -1 where nobody listens.
+static bool is_counting;  // Only the end of each graph is told.
 static void *scheduler;
 static __thread bool is_listing;  // ggml checks an index against the count, which must be its own.
 
@@ -148,13 +149,13 @@ static void greet(void *tensor) {
 
 static void stop_at(char event, void *tensor) {
     struct message message = {event, (uintptr_t)tensor};
-    if (channel >= 0) move(&message, sizeof message, true);
-    while (channel >= 0) {
+    if (!is_counting || !tensor) move(&message, sizeof message, true);
+    while (!is_counting) {
         move(&message, sizeof message, false);
         void *subject = (void *)(uintptr_t)message.tensor;
         switch (message.kind) {
         case 'C': return;
-        case 'F': close(channel), channel = -1; break;
+        case 'F': is_counting = true; return;
         case 'G': greet(subject); break;
         case 'D': describe(subject); break;
         case 'P': widen(subject); break;
@@ -165,7 +166,7 @@ static void stop_at(char event, void *tensor) {
 
 static bool on_node(void *tensor, bool is_before, void *user) {
     stop_at(is_before ? 'B' : 'A', tensor);
-    return !is_before || channel >= 0;
+    return !is_before || !is_counting;
 }
 
 static int compute(const char *name, void *sched, void *graph) {
@@ -175,7 +176,7 @@ static int compute(const char *name, void *sched, void *graph) {
     if (is_inside || channel < 0) return run(sched, graph);
     void (*hook)(void *, void *, void *) = real("ggml_backend_sched_set_eval_callback");
     is_inside = true, scheduler = sched;
-    hook(sched, on_node, NULL);
+    if (!is_counting) hook(sched, on_node, NULL);
     int status = run(sched, graph);
     hook(sched, NULL, NULL);
     stop_at('E', NULL);

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 import os
 import shutil
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,9 +16,11 @@ from firstfault.compare import input_files, metrics
 from firstfault.compare.alignment.program import Node, Observer, Result
 from firstfault.compare.backends.ggml import library
 from firstfault.compare.backends.ggml.child import BEFORE, END, Child, Tensor
+from firstfault.compare.backends.ggml.excerpt import excerpt_of
 from firstfault.compare.backends.ggml.library import PLAIN_TYPES, Library
 from firstfault.compare.job import Job
 from firstfault.compare.metrics import Array
+from firstfault.compare.saving import Excerpt
 from firstfault.errors import UsageError
 
 RATE = 16_000
@@ -79,6 +83,24 @@ class WhisperProgram:
         seen = self.glimpse(observer)
         return Result(seen.outputs, tuple(seen.ends))
 
+    def excerpt(self, indices: Sequence[int]) -> Excerpt | None:
+        """Of the last node alone, and only if those before it merely copy."""
+        is_alone = True
+
+        def observe(node: Node, array: Array) -> None:
+            nonlocal is_alone
+            if node.index in indices[:-1] and not node.is_view:
+                is_alone = False
+
+        with Child(self.command, self.shim, "CPU") as child:
+            walk = _Walk(child, observe)
+            for event, tensor in child.stops():
+                walk.step(event, tensor)
+                if event == BEFORE and tensor and walk.count == indices[-1] and _is_shown(tensor):
+                    operands = [(t, child.read(t)) for t in map(child.describe, tensor.sources)]
+                    return excerpt_of(child, tensor, operands) if is_alone else None
+        return None
+
     def glimpse(self, observer: Observer | None = None, *, transcribe: bool = False) -> Glimpse:
         with Child(self.command, self.shim, "CPU") as child:
             walk = _Walk(child, observer)
@@ -91,11 +113,15 @@ class WhisperProgram:
             return replace(seen, text=child.finish()) if transcribe else seen
 
 
+def _is_shown(tensor: Tensor) -> bool:
+    return not tensor.is_view and math.prod(tensor.shape) <= _LARGEST_NODE
+
+
 class _Walk:
     def __init__(self, child: Child, observer: Observer | None) -> None:
         self._child, self._observer = child, observer
         self._makers: dict[int, tuple[int, ...]] = {}  # By a tensor's address.
-        self._graph = self._count = 0
+        self._graph = self.count = 0
         self._last: Tensor | None = None
         self.floor = metrics.HALF
         self.inputs: dict[str, Array] = {}
@@ -125,7 +151,7 @@ class _Walk:
     def _after(self, tensor: Tensor) -> None:
         sources = [tensor.base] if tensor.is_view and not tensor.sources else tensor.sources
         parents = tuple(dict.fromkeys(n for s in sources for n in self._makers.get(s, ())))
-        if not tensor.is_view and np.prod(tensor.shape) <= _LARGEST_NODE:
+        if _is_shown(tensor):
             parents, self._last = self._show(tensor, parents), tensor
         self._makers[tensor.address] = parents
         if not tensor.is_view:  # It may have written into a cache.
@@ -133,8 +159,8 @@ class _Walk:
 
     def _show(self, tensor: Tensor, parents: tuple[int, ...], is_input: bool = False) -> tuple[int]:
         operation = replace(tensor.operation(self._graph), is_stored=is_input)
-        node = Node(self._count, operation, parents, tensor.op in _COPIES, is_input)
-        self._count += 1
+        node = Node(self.count, operation, parents, tensor.op in _COPIES, is_input)
+        self.count += 1
         if self._observer:
             raw = bytearray(self._child.read(tensor))
             array = self._child.array(tensor, raw)

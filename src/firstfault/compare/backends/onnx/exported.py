@@ -7,48 +7,29 @@ import inspect
 import io
 import logging
 import warnings
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import nn
 
-from firstfault.compare import metrics
-from firstfault.compare.backends.onnx import model as onnx_model
-from firstfault.compare.backends.onnx.comparing import program_to_blame
+from firstfault.compare.alignment.contenders import compare_contenders
+from firstfault.compare.backends.onnx.comparing import contender
 from firstfault.compare.backends.onnx.model import Model
-from firstfault.compare.backends.onnx.program import NodeFailed
 from firstfault.compare.backends.torch import ports, running
 from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.backends.torch.tracing import Side
 from firstfault.compare.job import Job, one_line, require
-from firstfault.compare.outputs_only import by_outputs, variation_of
 from firstfault.errors import UsageError
 from firstfault.observations.divergence import Comparison
 
 
 def compare(model: nn.Module, call: Call, path: Path | None, job: Job) -> Comparison:
-    reference = Side(model, call)
-    expected, _ = ports.checked_outputs(reference)  # A wrong input is best heard of first.
-    candidate = Model(path) if path else _exported(model, call, list(expected), job)
+    reference = ports.contender(Side(model, call), "reference", job)
+    candidate = Model(path) if path else _exported(model, call, list(reference.outputs), job)
     tensors = _by_parameter(model, call) if path else _by_position(call)
     feeds = candidate.feeds({name: running.as_array(t) for name, t in tensors.items()})
     job.progress("running ONNX Runtime")
-    got, again = candidate.outputs(feeds, optimise=True)
-    try:
-        comparison = ports.compare_with(
-            reference,
-            got,
-            lambda agrees: program_to_blame(candidate, feeds, got, agrees, job),
-            candidate.floor,
-            variation_of("candidate", got, again, candidate.floor, candidate.first_random),
-            job,
-        )
-    except NodeFailed as error:
-        limit = metrics.output_limit(candidate.floor) if job.tolerance is None else job.tolerance
-        comparison = by_outputs(metrics.output_change(expected, got), limit)
-        comparison = replace(comparison, gaps=(str(error),))
-    return replace(comparison, versions=running.VERSIONS | onnx_model.VERSIONS)
+    return compare_contenders(reference, contender(candidate, feeds, "candidate", job), job)
 
 
 def _by_parameter(model: nn.Module, call: Call) -> dict[str, torch.Tensor]:

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ast
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,10 +13,12 @@ import numpy as np
 import onnx
 from onnx import helper, numpy_helper
 
-from firstfault.compare.alignment.program import Node, Observer, Result
+from firstfault.compare.alignment.program import Enough, Node, NodeFailed, Observer, Result
 from firstfault.compare.backends.onnx import model
+from firstfault.compare.backends.onnx.excerpt import excerpt_of
 from firstfault.compare.backends.onnx.model import PROVIDER, Feeds, is_numbers
 from firstfault.compare.job import one_line
+from firstfault.compare.saving import Excerpt
 from firstfault.errors import UsageError
 from firstfault.observations.divergence import Operation
 
@@ -50,9 +53,36 @@ class OnnxProgram:
         self._last_use = {name: n for n, names in enumerate(self._reads) for name in names}
         self._sessions: dict[object, Any] = {}
 
+    def excerpt(self, indices: Sequence[int]) -> Excerpt | None:
+        places: dict[str, int] = {}
+        self._run(lambda node, array: None, places)
+        made = {name for name, index in places.items() if index in indices}
+        chosen = [n for n, node in enumerate(self._nodes) if made & set(node.output)]
+        chosen = [n for n in chosen if self._nodes[n].op_type != "Constant"]
+        inner = {name for n in chosen for name in self._nodes[n].output}
+        wanted = {
+            places[name]: name for n in chosen for name in self._reads[n] if name not in inner
+        }
+        operands = {}
+
+        def keep(node: Node, array: Any) -> None:
+            if node.index in wanted:
+                operands[wanted[node.index]] = array.copy()
+            if node.index == indices[-1]:
+                raise Enough
+
+        with suppress(Enough):
+            self.run(keep)
+        result = next(name for name in made if places[name] == indices[-1])
+        return excerpt_of(
+            self._model_of([self._nodes[n] for n in chosen], operands, [result]), operands
+        )
+
     def run(self, observer: Observer) -> Result:
+        return self._run(observer, {})
+
+    def _run(self, observer: Observer, indices: dict[str, int]) -> Result:
         values: dict[str, Any] = {}
-        indices: dict[str, int] = {}
         constants = dict(self._weights)
 
         def show(name: str, value: Any, node: Node) -> None:
@@ -113,27 +143,30 @@ class OnnxProgram:
         )
         plain.attribute.extend(node.attribute)
         try:
-            declared = [_declared(alias[name], value) for name, value in given.items()]
-            key = (plain.SerializeToString(), *(value.SerializeToString() for value in declared))
+            fed = {alias[name]: value for name, value in given.items()}
+            kinds = (_declared(name, value).SerializeToString() for name, value in fed.items())
+            key = (plain.SerializeToString(), *kinds)
             if key not in self._sessions:
-                results = [onnx.ValueInfoProto(name=alias[name]) for name in outputs]
-                whole = helper.make_model(
-                    helper.make_graph([plain], "node", declared, results),
-                    opset_imports=self._opsets,
-                    functions=self._functions,
-                    ir_version=self._version,
-                )
+                whole = self._model_of([plain], fed, [alias[name] for name in outputs])
                 self._sessions[key] = model.session(whole.SerializeToString(), optimise=False)
-            made = self._sessions[key].run(None, {alias[n]: value for n, value in given.items()})
+            made = self._sessions[key].run(None, fed)
         except Exception as error:
             raise NodeFailed(
                 f"`{node.op_type}` ({node.name}) does not run alone: {one_line(error)}"
             ) from None
         return dict(zip(outputs, made, strict=True))
 
-
-class NodeFailed(Exception):
-    """The graph runs as a whole, and not node by node."""
+    def _model_of(
+        self, nodes: list[onnx.NodeProto], given: dict[str, Any], outputs: list[str]
+    ) -> onnx.ModelProto:
+        declared = [_declared(name, value) for name, value in given.items()]
+        results = [onnx.ValueInfoProto(name=name) for name in outputs]
+        return helper.make_model(
+            helper.make_graph(nodes, "nodes", declared, results),
+            opset_imports=self._opsets,
+            functions=self._functions,
+            ir_version=self._version,
+        )
 
 
 def _copied(message: Any) -> Any:

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from pathlib import Path
-from types import ModuleType
 from typing import Any
 
-from firstfault.compare.backends.torch import compiled, ports, precision, subjects
+from firstfault.compare.backends.torch import compiled, ports, precision
+from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.backends.torch.subjects import Subject
 from firstfault.compare.job import Job, backend, require
 from firstfault.compare.targets import Comparer, Form, Target
@@ -16,15 +15,11 @@ from firstfault.errors import UsageError
 def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
     if candidate.form in (Form.GGML, Form.WHISPER_CPP):
         return backend("ggml.conversion").comparer(subject, candidate, job)  # type: ignore[no-any-return]
-    if candidate.form is Form.DEVICE:
-        raise UsageError(f"there is no candidate `{candidate.name}` for PyTorch; {Target.HINT}")
     if candidate.form in (Form.ONNX, Form.ONNX_RUNTIME):
         require("onnx", "onnxruntime", purpose="a comparison with ONNX Runtime")
     if job.backward and candidate.form not in (Form.PRECISION, Form.COMPILE):
         raise UsageError("--backward needs a precision, cuda or compile as the candidate")
-    modules: dict[Path, ModuleType] = {}
-    job.progress("loading the model")
-    loaded = load(subject, modules)
+    loaded = load(subject)
     model = loaded.model
     if candidate.form is Form.PRECISION:
         return lambda given: precision.compare(model, loaded.call_for(given), candidate.name, job)
@@ -33,7 +28,7 @@ def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
     if candidate.form in (Form.ONNX, Form.ONNX_RUNTIME):
         exported = backend("onnx.exported")
         return lambda given: exported.compare(model, loaded.call_for(given), candidate.path, job)
-    port = load(candidate, modules)
+    port = load(candidate)
 
     def compare_port(given: Any) -> Any:
         # A Transformers model takes the reference's tokens; its own would be other ones.
@@ -43,12 +38,9 @@ def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
     return compare_port
 
 
-def load(target: Target, modules: dict[Path, ModuleType]) -> Subject:
+def load(target: Target) -> Subject:
     if target.form is Form.PRETRAINED:
-        require("transformers", purpose="a Transformers model")
         subject: Subject = backend("torch.pretrained").load(target.name.removeprefix("hf:"))
         return subject
-    if target.form is Form.FUNCTION:
-        assert target.path
-        return subjects.of_function(target.path, target.name.rpartition(":")[2], modules)
-    return subjects.of_object(target.value)
+    model, inputs = target.value
+    return Subject(model, None if inputs is None else Call.of(inputs))

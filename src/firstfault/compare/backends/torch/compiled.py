@@ -1,13 +1,12 @@
 """A model against itself under `torch.compile`.
 
-Hooks inside compiled code would break up the fused kernels that are under test. So the unit is
-the module: each is compiled alone, from the outside in, and given the reference's inputs.
+Hooks inside compiled code would break up the fused kernels that are under test. So each
+module is compiled alone, from the outside in, on the reference's inputs; then parts of its graph.
 """
 
 from __future__ import annotations
 
 import inspect
-import os
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
@@ -15,15 +14,23 @@ from typing import Any
 import torch
 from torch import nn
 
-from firstfault.compare import metrics
+from firstfault.compare import lines, metrics
 from firstfault.compare.backends.torch import ports, running, tracing
-from firstfault.compare.backends.torch.running import Call, as_array
+from firstfault.compare.backends.torch.compiled_graph import Miscompiled, narrowed
+from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.backends.torch.tracing import Side
 from firstfault.compare.job import Job, one_line, smallest
 from firstfault.compare.outputs_only import by_outputs
-from firstfault.compare.saving import save_operation
 from firstfault.errors import UsageError
-from firstfault.observations.divergence import Comparison, Fault, Kind, Measured, Operation, Proof
+from firstfault.observations.divergence import (
+    Comparison,
+    Difference,
+    Fault,
+    Kind,
+    Measured,
+    Operation,
+    Proof,
+)
 from firstfault.watch import sites
 
 
@@ -44,36 +51,31 @@ def compare(model: nn.Module, call: Call, job: Job) -> Comparison:
         return comparison
     search = _Search(reference, floor, limit, job)
     culprits = search.culprits("")
-    if not culprits:
-        # Fused half-precision kernels round less often than the reference does.
-        is_rounding = floor > metrics.SINGLE and output.difference.is_finite
-        return (
-            replace(comparison, faults=()) if is_rounding and job.tolerance is None else comparison
-        )
-
-    def error_without(names: Sequence[str]) -> Any:
-        job.progress(f"compiling the model without {len(names)} of its modules")
-        return metrics.output_change(expected, _compiled(reference, names, search.eager)).difference
-
-    if error_without(culprits).error <= limit:
-        culprits = smallest(culprits, lambda names: error_without(names).error <= limit)
-    search.eager.clear()
-    after, rows = error_without(culprits), list(search.rows.values())
-    blamed = search.rows[culprits[0]]
-    proof = Proof(
-        remedy="left uncompiled",
-        suspects=tuple(search.rows[name].operation for name in culprits),
-        after=after,
-        calls_changed=sum(search.eager),
-        cured=after.error <= limit and all(search.eager),
-    )
+    # Fused half-precision kernels round less often than the reference does.
+    is_rounding = floor > metrics.SINGLE and output.difference.is_finite
+    if not culprits and is_rounding and job.tolerance is None:
+        return replace(comparison, faults=())
+    proof = search.proof(culprits, expected) if culprits else None
+    name = (proof.suspects[0].module or "") if proof else ""
+    job.progress("compiling parts of the graph")
+    part = narrowed(search.wrong[name].side if name else reference, search.trial)
+    rows = list(search.rows.values())
+    if part:
+        kind = type(model.get_submodule(name)).__name__
+        steps = tuple(replace(s, module=name or None, module_type=kind) for s in part.steps)
+        location = steps[-1].location or (search.rows[name].operation.location if name else None)
+        rows.append(Measured(replace(steps[-1], location=location), part.difference, None, floor))
+    elif not name:
+        return comparison
+    blamed = rows[-1] if part else search.rows[name]
     fault = Fault(
         kind=Kind.OPERATION,
         blamed=blamed,
         position=rows.index(blamed),
-        count=len(culprits),
+        candidate_steps=steps if part else (),
+        count=len(proof.suspects) if proof else 1,
         proof=proof,
-        saved=save_operation(job.out, blamed.operation, search.tensors[culprits[0]]),
+        capsule=(part or search.wrong[name]).saved(job.out),
     )
     return replace(comparison, operations=tuple(rows), faults=(fault,))
 
@@ -106,8 +108,7 @@ class _Search:
     def __init__(self, reference: Side, floor: float, limit: float, job: Job) -> None:
         self._reference, self._floor, self._limit, self._job = reference, floor, limit, job
         self.rows: dict[str, Measured] = {}
-        self.tensors: dict[str, dict[str, metrics.Array]] = {}
-        self.eager: list[bool] = []
+        self.wrong: dict[str, Miscompiled] = {}
 
     def culprits(self, path: str) -> list[str]:
         """The innermost modules under this one that go wrong when compiled alone."""
@@ -116,6 +117,31 @@ class _Search:
             if self._differs(name, call):
                 found += self.culprits(name) or [name]
         return found
+
+    def proof(self, culprits: list[str], expected: metrics.Outputs) -> Proof:
+        eager: list[bool] = []
+
+        def error_without(names: Sequence[str]) -> Difference:
+            self._job.progress(f"compiling the model without {len(names)} of its modules")
+            eager.clear()
+            got = _compiled(self._reference, names, eager)
+            return metrics.output_change(expected, got).difference
+
+        after = error_without(culprits)
+        if len(culprits) > 1 and after.error <= self._limit:
+            culprits = smallest(culprits, lambda names: error_without(names).error <= self._limit)
+            after = error_without(culprits)
+        return Proof(
+            remedy="left uncompiled",
+            suspects=tuple(self.rows[name].operation for name in culprits),
+            after=after,
+            calls_changed=sum(eager),
+            cured=after.error <= self._limit and all(eager),
+        )
+
+    def trial(self, side: Side) -> Miscompiled | None:
+        found = _alone(side)
+        return found if found and found.difference.error > self._limit else None
 
     def _calls_under(self, path: str) -> dict[str, Call]:
         """The first call of each module that this one calls itself."""
@@ -143,29 +169,30 @@ class _Search:
     def _differs(self, name: str, call: Call) -> bool:
         module = self._reference.model.get_submodule(name)
         self._job.progress(f"compiling {name} alone")
-        side = replace(self._reference, model=module, call=call)
-        try:
-            expected, got = side.run(), _compiled(side)
-            change = metrics.output_change(expected, got)
-        except Exception:  # It cannot run apart from its parent, or it returns no tensor.
+        found = _alone(replace(self._reference, model=module, call=call))
+        if found is None:
             return False
-        result = torch.from_numpy(expected[change.name])
-        operation = _described(name, module, tracing.of_tensor("forward", result))
-        self.rows[name] = Measured(operation, change.difference, None, self._floor)
-        if change.difference.error <= self._limit:
-            return False
-        given = {f"input.{n}": as_array(t) for n, t in enumerate(call.tensors().values())}
-        self.tensors[name] = given | {
-            "reference": expected[change.name],
-            "candidate": got[change.name],
-        }
-        return True
+        result = tracing.of_tensor("forward", torch.from_numpy(found.results[0]))
+        operation = _described(name, module, result)
+        self.rows[name] = Measured(operation, found.difference, None, self._floor)
+        if found.difference.error > self._limit:
+            self.wrong[name] = found
+        return name in self.wrong
+
+
+def _alone(side: Side) -> Miscompiled | None:
+    try:
+        expected, got = side.run(), _compiled(side)
+        change = metrics.output_change(expected, got)
+    except Exception:  # It cannot run apart from its parent, or it returns no tensor.
+        return None
+    results = expected[change.name], got[change.name]
+    return Miscompiled(side, change.name, results, change.difference)
 
 
 def _described(name: str, module: nn.Module, operation: Operation) -> Operation:
     code = getattr(inspect.unwrap(type(module).forward), "__code__", None)
     location = None
     if code and sites.owner(code.co_filename) == sites.USER:
-        file = code.co_filename.removeprefix(os.path.join(os.getcwd(), ""))
-        location = replace(sites.locate(code.co_filename, code.co_firstlineno), file=file)
+        location = lines.relative(sites.locate(code.co_filename, code.co_firstlineno))
     return replace(operation, module=name, module_type=type(module).__name__, location=location)

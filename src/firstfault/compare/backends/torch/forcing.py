@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from firstfault.compare.backends.torch import running
-from firstfault.compare.backends.torch.running import HALVES, mapped
+from firstfault.compare.backends.torch.running import HALVES
 from firstfault.compare.backends.torch.tracing import STORED, Function, Site, Tracer, written_by
+from firstfault.watch.nesting import mapped
 
 _NARROWING: dict[Any, Function] = {Tensor.half: Tensor.float, Tensor.bfloat16: Tensor.float}
 
@@ -57,16 +58,16 @@ class Forcing(Tracer):
             return function(*args, **kwargs)
         if written_by(function, args, kwargs):  # The target keeps its type, and its identity.
             return self._mixing(function, args, kwargs, spare=running.tensors_in(args[:1]))
-        args, kwargs = mapped([args, kwargs], self._restored)
+        args, kwargs = mapped([args, kwargs], self._restored, Tensor)
         site = self.site(function)
         if site not in self.forced:
             return self._mixing(function, args, kwargs, spare=[])
         if self.narrow is None:
-            on_cpu = mapped([args, kwargs], Tensor.cpu)
+            on_cpu = mapped([args, kwargs], Tensor.cpu, Tensor)
             result = as_reference(function, on_cpu[0], on_cpu[1], to_cpu=True)
             self.changed[site] += all(t.is_cpu for t in running.tensors_in(result))
-            return mapped(result, Tensor.cuda)
-        args, kwargs = mapped([args, kwargs], widened)
+            return mapped(result, Tensor.cuda, Tensor)
+        args, kwargs = mapped([args, kwargs], widened, Tensor)
         result = as_reference(function, args, kwargs, to_cpu=False)
         self.changed[site] += all(t.dtype not in HALVES for t in running.tensors_in(result))
         return result
@@ -89,5 +90,7 @@ class Forcing(Tracer):
             if not {self.narrow, torch.float32} <= types:
                 raise
         common = spare[0].dtype if spare and spare[0].is_floating_point() else self.narrow
-        given = mapped([args, kwargs], lambda t: t.to(common) if t.is_floating_point() else t)
+        given = mapped(
+            [args, kwargs], lambda t: t.to(common) if t.is_floating_point() else t, Tensor
+        )
         return function(*given[0], **given[1])

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Mapping
-from contextlib import suppress
 from dataclasses import replace
 
 import torch
@@ -12,20 +11,22 @@ from torch import nn
 
 from firstfault.api import run_in_float32
 from firstfault.compare import metrics
-from firstfault.compare.backends.torch import capsule, ports, running
+from firstfault.compare.backends.torch import ports, running
 from firstfault.compare.backends.torch.forcing import Forcing
 from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.backends.torch.shadow import Shadowing, Step
-from firstfault.compare.backends.torch.suspects import Symptom, is_abnormal, symptoms
+from firstfault.compare.backends.torch.suspects import Symptom, is_abnormal, largest_term, symptoms
 from firstfault.compare.backends.torch.tracing import Side, Site, Tracer
 from firstfault.compare.job import Job, one_line, smallest
 from firstfault.compare.outputs_only import above_noise
 from firstfault.errors import UsageError
+from firstfault.frameworks.torch.values import dtype_name
 from firstfault.observations.divergence import (
     Comparison,
     Difference,
     Fault,
     Kind,
+    Measured,
     Operation,
     OutputChange,
     Proof,
@@ -63,7 +64,7 @@ class _Study:
     def __init__(self, reference: Side, other: Side, narrow: torch.dtype | None, job: Job) -> None:
         self._reference, self._candidate, self._narrow, self._job = reference, other, narrow, job
         self._originals = {**running.stored_in(reference.model), **reference.call.tensors()}
-        self._floor = metrics.roundoff(running.dtype_name(narrow or torch.float32))
+        self._floor = metrics.roundoff(dtype_name(narrow or torch.float32))
         self._expected: metrics.Outputs = {}
         self._reruns: dict[frozenset[Site], tuple[Difference, Mapping[Site, int]]] = {}
 
@@ -77,11 +78,10 @@ class _Study:
         self._floor = max([self._floor, *(step.measured.floor for step in steps)])
         limit = metrics.output_limit(self._floor) if job.tolerance is None else job.tolerance
         limit = above_noise(limit, variation)
-        rows = [step.measured for step in steps if _is_listed(step)]
         comparison = Comparison(
             output=output,
             limit=limit,
-            operations=tuple(rows),
+            operations=tuple(_rows(steps).values()),
             variation=variation,
             versions=running.VERSIONS,
             checked=_CHECKED,
@@ -222,32 +222,44 @@ class _Study:
         return tuple(f"firstfault.run_in_float32(model.get_submodule({n!r}))" for n in names)
 
     def _fault(self, steps: list[Step], symptom: Symptom, cure: set[Site], proof: Proof) -> Fault:
-        index, kind = symptom.index, self._kind(steps[symptom.index])
+        index = shown = symptom.index
+        kind, peak, share = self._kind(steps[shown]), steps[shown].peak, None
         if symptom.backward:
-            kind = Kind.NONFINITE if symptom.is_hard else Kind.LOST_PRECISION
+            kind = self._kind_in_backward(steps[shown], symptom)
         elif kind in (Kind.NONFINITE, Kind.LOST_PRECISION):
             index = next((i for i in symptom.suspects if steps[i].site in cure), index)
-            kind = self._kind(steps[index])
-        step, shown = steps[index], steps[symptom.index].measured
-        if symptom.backward:
-            passed = [g for parent in step.parents if (g := steps[parent].gradient)]
-            shown = replace(shown, own=None, inherited=max(passed, key=lambda g: g.error))
-        fault = Fault(
+            kind, peak = self._kind(steps[index]), steps[index].peak
+        elif kind is Kind.OVERFLOW and (term := largest_term(steps, shown, cure)):
+            index, share = term
+        step, rows, key = steps[index], _rows(steps), (index, symptom.backward)
+        blamed = rows.get(key, step.measured)
+        # The capsule is of an operation that has an error to show.
+        own = step.measured.own
+        keep = shown if share or (own and not own.error) else index
+        kept = self._shadowed((), keep=keep).kept if (out := self._job.out) else None
+        return Fault(
             kind=kind,
-            blamed=shown if symptom.backward else step.measured,
-            position=sum(map(_is_listed, steps[:index])),
-            peak=step.peak,
-            symptom=shown if index != symptom.index else None,
+            blamed=replace(blamed, operation=step.measured.operation),
+            position=list(rows).index(key) if key in rows else sum(map(_is_listed, steps[:index])),
+            peak=peak,
+            share=share,
+            symptom=steps[shown].measured if index != shown else None,
             error_before_symptom=symptom.error_before,
             backward=symptom.backward,
             tensor=None if step.overwrote is None else f"tensor argument {step.overwrote + 1}",
             exception=step.exception,
             proof=proof,
+            capsule=kept.saved(out, backward=symptom.backward) if kept and out else None,
         )
-        if self._job.out and (kept := self._shadowed((), keep=index).kept):
-            with suppress(OSError):
-                return capsule.with_capsule(fault, kept, self._candidate.autocast, self._job.out)
-        return fault
+
+    def _kind_in_backward(self, step: Step, symptom: Symptom) -> Kind:
+        own = step.own_backward
+        if symptom.is_hard or (own and not own.is_finite):
+            return Kind.NONFINITE
+        if own and is_abnormal(step, self._job.tolerance, backward=True):
+            tiny = torch.finfo(getattr(torch, step.measured.operation.dtype)).tiny
+            return Kind.OPERATION if abs(own.expected) > tiny else Kind.LOST_PRECISION
+        return Kind.LOST_PRECISION
 
     def _kind(self, step: Step) -> Kind:
         dtype = getattr(torch, step.measured.operation.dtype)
@@ -276,6 +288,23 @@ def _behind(
     families = {site.family for site in cure}
     touched = [s for s in found if any(steps[i].site.family in families for i in s.suspects)]
     return min(touched, key=lambda s: (s.backward, not s.is_hard, not s.grows), default=found[0])
+
+
+def _rows(steps: list[Step]) -> dict[tuple[int, bool], Measured]:
+    """By the step's index, and whether it is its backward; in the order in which they ran."""
+    listed = [(index, step) for index, step in enumerate(steps) if _is_listed(step)]
+    rows = {(index, False): step.measured for index, step in listed}
+    for index, step in reversed(listed):
+        if step.gradient or step.own_backward:
+            passed = (g for parent in step.parents if (g := steps[parent].gradient))
+            operation = step.measured.operation
+            rows[index, True] = Measured(
+                replace(operation, name=f"{operation.name} (backward)"),
+                step.own_backward,
+                max(passed, key=lambda gradient: gradient.error, default=None),
+                step.measured.floor,
+            )
+    return rows
 
 
 def _is_listed(step: Step) -> bool:

@@ -2,19 +2,23 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
-from firstfault.compare.alignment.program import Node, Observer, Result
+from firstfault.compare.alignment.program import Enough, Node, Observer, Result, constants_of
 from firstfault.compare.backends.torch import running, tracing
-from firstfault.compare.backends.torch.running import Call, as_array, mapped, tensors_in
+from firstfault.compare.backends.torch.excerpt import Recorder
+from firstfault.compare.backends.torch.running import Call, as_array, tensors_in
 from firstfault.compare.backends.torch.tracing import Flow, Function, Side, Tracer
 from firstfault.compare.metrics import Array
+from firstfault.compare.saving import Excerpt
 from firstfault.observations.divergence import Operation
+from firstfault.watch.nesting import mapped
 
 _COPIES = frozenset(["contiguous", "clone", "reshape", "flatten", "to", "float", "type_as"])
 
@@ -26,6 +30,11 @@ class TorchProgram:
     def run(self, observer: Observer) -> Result:
         tracer = _Observing(observer)
         return Result(self.side.run(tracer), tracer.ends)
+
+    def excerpt(self, indices: Sequence[int]) -> Excerpt | None:
+        with suppress(Enough):
+            self.side.run(tracer := _Excerpting(indices))
+        return tracer.excerpt
 
 
 class _Observing(Tracer):
@@ -48,13 +57,13 @@ class _Observing(Tracer):
         for tensor in given:
             self._meet(tensor)
         if self._substitutes:
-            args, kwargs = mapped([args, kwargs], lambda t: self._substitutes.get(id(t), t))
-        result = function(*args, **kwargs)
+            args, kwargs = mapped([args, kwargs], lambda t: self._substitutes.get(id(t), t), Tensor)
+        result = self._computed(function, args, kwargs)
         written, used = tracing.written_by(function, args, kwargs), tensors_in([args, kwargs])
         parents = self._flow.sources(given)
         for tensor in written or [t for t in tensors_in(result) if not any(t is u for u in used)]:
             is_alias = not written and tracing.shares_memory(tensor, used)
-            operation = self.describe(function, tensor, _constants(args, kwargs))
+            operation = self.describe(function, tensor, constants_of(args, kwargs))
             node = Node(self._count, operation, parents, is_alias or operation.name in _COPIES)
             replacement = self._show(node, tensor)
             if replacement is not None and written:
@@ -66,6 +75,9 @@ class _Observing(Tracer):
                 tensor, is_alias = replacement, False
             self._flow.made(tensor, node.index, is_view=is_alias)
         return result
+
+    def _computed(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        return function(*args, **kwargs)
 
     def _meet(self, tensor: Tensor) -> None:
         if self._flow.knows(tensor):
@@ -80,23 +92,29 @@ class _Observing(Tracer):
     def _show(self, node: Node, tensor: Tensor) -> Tensor | None:
         self._count += 1
         array: Array | None = self._observer(node, as_array(tensor))
-        return None if array is None else torch.from_numpy(np.array(array, order="C")).to(tensor)
+        return None if array is None else running.like(tensor, array)
+
+
+class _Excerpting(_Observing):
+    def __init__(self, indices: Sequence[int]) -> None:
+        super().__init__(lambda node, array: None)
+        self._indices, self._recorder = indices, Recorder()
+        self.excerpt: Excerpt | None = None
+
+    def _computed(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        with self._recorder:
+            return function(*args, **kwargs)
+
+    def _show(self, node: Node, tensor: Tensor) -> Tensor | None:
+        if node.index == self._indices[-1]:
+            self.excerpt = self._recorder.excerpt(tensor)
+            raise Enough
+        if node.index not in self._indices:
+            self._recorder.take_as_given(tensor)
+        return super()._show(node, tensor)
 
 
 def _swapped(result: Any, old: Tensor, new: Tensor) -> Any:
     if isinstance(result, tuple | list) and not hasattr(result, "_fields"):  # As `topk` returns.
         return type(result)([_swapped(item, old, new) for item in result])
-    return mapped(result, lambda tensor: new if tensor is old else tensor)
-
-
-def _constants(args: Any, kwargs: dict[str, Any]) -> str:
-    def shown(value: Any) -> str | None:
-        if isinstance(value, float):
-            return f"{value:.6g}"
-        is_sizes = isinstance(value, tuple | list) and all(type(n) is int for n in value)
-        return (
-            repr(value) if isinstance(value, int | str) or (is_sizes and len(value) < 7) else None
-        )
-
-    parts = [*map(shown, args), *(shown(v) and f"{k}={shown(v)}" for k, v in kwargs.items())]
-    return ", ".join(filter(None, parts))
+    return mapped(result, lambda tensor: new if tensor is old else tensor, Tensor)

@@ -3,83 +3,38 @@
 from __future__ import annotations
 
 import copy
-import dataclasses
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from firstfault.compare import calls
 from firstfault.compare.job import one_line
 from firstfault.compare.metrics import Array
 from firstfault.errors import UsageError
+from firstfault.frameworks.torch import values
 
 HALVES = (torch.float16, torch.bfloat16)
 GRADIENTS = "gradients"
 VERSIONS = {"torch": str(torch.__version__)}
 
 
-@dataclass(frozen=True)
-class Call:
-    """A model's inputs."""
-
-    args: tuple[Any, ...]
-    kwargs: Mapping[str, Any]
-
-    @classmethod
-    def of(cls, inputs: Any) -> Call:
-        if isinstance(inputs, Mapping):
-            return cls((), dict(inputs))
-        if isinstance(inputs, Tensor):
-            return cls((inputs,), {})
-        if isinstance(inputs, tuple | list):
-            return cls(tuple(inputs), {})
-        raise UsageError(f"inputs must be a tuple or dict of tensors, not {type(inputs).__name__}")
-
-    def map(self, change: Callable[[Tensor], Any]) -> Call:
-        return Call(mapped(self.args, change), mapped(dict(self.kwargs), change))
+class Call(calls.Call):
+    KIND = Tensor
 
     def tensors(self) -> dict[str, Tensor]:
-        return flattened({**{f"input {n}": a for n, a in enumerate(self.args)}, **self.kwargs}, "")
-
-
-def mapped(value: Any, change: Callable[[Any], Any], kind: Any = Tensor) -> Any:
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) in (tuple, list):
-        return type(value)(mapped(item, change, kind) for item in value)
-    if isinstance(value, tuple) and hasattr(value, "_fields"):
-        return type(value)(*(mapped(item, change, kind) for item in value))
-    if type(value) is dict:
-        return {key: mapped(item, change, kind) for key, item in value.items()}
-    return value
+        return {name: tensor for name, tensor in super().tensors().items() if is_dense(tensor)}
 
 
 def flattened(value: Any, name: str = "output") -> dict[str, Tensor]:
-    """Every dense tensor in a structure, by its path."""
-    if isinstance(value, Tensor):
-        return {name: value} if is_dense(value) else {}
-    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
-        prefix = "" if name in ("", "output") else f"{name}."
-        parts = [(f"{prefix}{key}", item) for key, item in value.items()]
-    elif isinstance(value, tuple | list):
-        parts = [(f"{name}[{n}]", item) for n, item in enumerate(value)]
-    else:
-        return {}
-    return {path: tensor for key, item in parts for path, tensor in flattened(item, key).items()}
+    return {path: t for path, t in calls.flattened(value, Tensor, name).items() if is_dense(t)}
 
 
 def tensors_in(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value] if is_dense(value) else []
-    items = (
-        value.values() if type(value) is dict else value if isinstance(value, tuple | list) else ()
-    )
-    return [tensor for item in items for tensor in tensors_in(item)]
+    return [tensor for tensor in values.tensors_in(value) if is_dense(tensor)]
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -95,8 +50,8 @@ def as_array(tensor: Tensor) -> Array:
     return tensor.to(torch.complex64).numpy() if tensor.is_complex() else tensor.numpy()
 
 
-def dtype_name(dtype: torch.dtype) -> str:
-    return str(dtype).removeprefix("torch.")
+def like(tensor: Tensor, array: Array) -> Tensor:
+    return torch.from_numpy(np.array(array, order="C")).to(tensor)
 
 
 def stored_in(model: nn.Module) -> dict[str, Tensor]:

@@ -19,12 +19,16 @@ from torch.utils.weak import WeakIdKeyDictionary
 from firstfault.compare import metrics
 from firstfault.compare.backends.torch import running, tracing
 from firstfault.compare.backends.torch.forcing import Forcing, as_reference, widened
-from firstfault.compare.backends.torch.running import HALVES, Call, as_array, mapped, tensors_in
+from firstfault.compare.backends.torch.isolated import Isolated, Kept
+from firstfault.compare.backends.torch.running import HALVES, Call, as_array, tensors_in
 from firstfault.compare.backends.torch.tracing import STORED, Flow, Function, Site
 from firstfault.compare.job import one_line
 from firstfault.observations.divergence import Difference, Measured, Operation
+from firstfault.watch.nesting import mapped
 
 _SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, TypeError)
+_SUMS = ("add", "sub")
+_LARGE = 2.0**13  # An eighth of what float16 holds.
 _TENSOR_CORES = ("conv", "lstm", "gru", "rnn")  # cuDNN uses TF32 for these unless told not to.
 
 
@@ -40,18 +44,9 @@ class Step:
     loses_count: bool = False  # The reference's result is whole numbers, and this one is not exact.
     overwrote: int | None = None  # The argument that it changed, and the reference did not.
     exception: str | None = None
-    gradient: Difference | None = None
-
-
-@dataclass(frozen=True)
-class Kept:
-    """A call with its inputs, for the capsule."""
-
-    function: Function
-    args: Any
-    kwargs: dict[str, Any]
-    expected: Tensor | None
-    got: Tensor | None
+    gradient: Difference | None = None  # Inherited, of the one that reaches it.
+    own_backward: Difference | None = None
+    lead: tuple[int, float] | None = None  # Of a large sum: the step that adds most, and its part.
 
 
 class Shadowing(Forcing):
@@ -72,6 +67,7 @@ class Shadowing(Forcing):
         self._leaves: list[Tensor] = []
         self._gradients: dict[int, Tensor] = {}
         self._hooks: list[Any] = []
+        self._isolated: dict[int, tuple[Isolated, torch.dtype, torch.device]] = {}
 
     def begin(self, model: nn.Module, call: Call) -> None:
         super().begin(model, call)
@@ -86,6 +82,20 @@ class Shadowing(Forcing):
         self.outputs = {name: as_array(shadow).copy() for name, shadow in shadows.items()}
         if torch.is_grad_enabled():
             self.outputs[running.GRADIENTS] = running.gradients(shadows, self._leaves)
+            self._measure_backward()
+
+    def _measure_backward(self) -> None:
+        """The shadows' gradients are in, so each call's backward can be run alone on them."""
+        while self._isolated:
+            index, (call, dtype, device) = self._isolated.popitem()
+            exact = self._gradients.get(index)
+            if exact is None or not running.is_dense(exact):
+                continue
+            rounded = exact.to(device, dtype)
+            if index == self._keep and self.kept:
+                self.kept.gradients = exact, rounded
+            elif self._keep is None and rounded.isfinite().all():
+                self.steps[index].own_backward = call.backward_error(rounded)
 
     def close(self) -> None:
         for hook in self._hooks:  # Parameters outlive the run.
@@ -133,12 +143,14 @@ class Shadowing(Forcing):
         pick: Callable[[Any, Any], list[Tensor]],
         is_view: bool,
     ) -> None:
-        given, shadows = tensors_in([args, kwargs]), mapped([args, kwargs], self._shadow)
+        given, shadows = tensors_in([args, kwargs]), mapped([args, kwargs], self._shadow, Tensor)
         parents = self._flow.sources(given)
         own: list[Tensor] = []
+        is_near_kept = self._keep is not None and 0 <= self._keep - len(self.steps) < len(made)
+        exact = mapped(shadows, lambda t: t.detach().clone(), Tensor) if is_near_kept else None
         if not is_view:
-            rounded = mapped([args, kwargs], self._rounded)
-            scratch = mapped(rounded, lambda t: t if id(t) in self.stored else t.clone())
+            rounded = mapped([args, kwargs], self._rounded, Tensor)
+            scratch = mapped(rounded, lambda t: t if id(t) in self.stored else t.clone(), Tensor)
             with torch.no_grad():
                 own = pick(super().call(function, *scratch), scratch)
         expected = pick(as_reference(function, shadows[0], shadows[1], not self.narrow), shadows)
@@ -156,14 +168,18 @@ class Shadowing(Forcing):
                 self._judge(step, tensor, shadow, own[n])
                 step.has_matrix = any(isinstance(t, nn.Parameter) and t.dim() > 1 for t in given)
                 step.overwrote = self._overwritten(function, rounded, scratch, shadows)
+                learnt = tuple(t.requires_grad for t in given)
+                alone = Isolated(function, rounded, lambda *a, n=n: pick(*a)[n], learnt)
                 if step.measured.own and step.measured.own.error > 2 * row.floor:
-                    self._discount_inputs(
-                        step, function, rounded, own[n], lambda *a, n=n: pick(*a)[n]
-                    )
+                    self._discount_inputs(step, function, rounded, own[n], alone.pick)
+                if operation.name.rstrip("_") in _SUMS and step.peak > _LARGE:
+                    step.lead = self._lead(given, tensors_in(rounded), shadow)
+                if tensor.requires_grad and any(learnt) and not self.forced:
+                    self._isolated[len(self.steps)] = alone, tensor.dtype, tensor.device
                 if len(self.steps) == self._keep:
-                    self.kept = Kept(
-                        function, rounded[0], rounded[1], shadow.detach().clone(), own[n]
-                    )
+                    self.kept = Kept(alone, exact, shadow.detach().clone())
+                    if (at := step.overwrote) is not None:
+                        self.kept.overwritten = tensors_in(rounded)[at], tensors_in(scratch)[at]
             self._add(step, tensor, shadow)
 
     def _judge(self, step: Step, tensor: Tensor, shadow: Tensor, own: Tensor) -> None:
@@ -174,6 +190,17 @@ class Shadowing(Forcing):
         step.error, step.peak = inherited.error, metrics.peak(expected)
         if tensor.dtype in HALVES and alone.largest >= 1 and step.peak < 2**24:
             step.loses_count = bool((expected == expected.round()).all())
+
+    def _lead(
+        self, given: list[Tensor], operands: list[Tensor], total: Tensor
+    ) -> tuple[int, float] | None:
+        """The operand that is largest where the sum is."""
+        sizes = total.detach().abs().nan_to_num(0, 0).flatten()
+        at = int(sizes.argmax())
+        parts = [abs(t.detach().broadcast_to(total.shape).flatten()[at].item()) for t in operands]
+        sources = self._flow.sources([given[parts.index(max(parts))]])
+        share = max(parts) / sizes[at].item()
+        return (sources[0], share) if sources and math.isfinite(share) else None
 
     def _discount_inputs(
         self, step: Step, function: Function, rounded: Any, own: Tensor, pick: Callable[..., Tensor]
@@ -186,7 +213,7 @@ class Shadowing(Forcing):
             tensor = tensor.to(own.dtype) if is_cast and own.dtype in HALVES else tensor
             return widened(tensor.detach().cpu() if narrow is None else tensor.detach()).clone()
 
-        given = mapped(rounded, exact)
+        given = mapped(rounded, exact, Tensor)
         expected = pick(as_reference(function, given[0], given[1], not narrow), given)
         alone = metrics.difference(as_array(expected), as_array(own))
         if step.measured.own and alone.error < step.measured.own.error:
@@ -236,7 +263,8 @@ class Shadowing(Forcing):
         if tensor.dtype != shadow.dtype and step.site not in self.forced:
             self._judge(step, tensor, shadow, tensor)
         if len(self.steps) == self._keep:
-            self.kept = Kept(Tensor.to, (shadow.detach(), tensor.dtype), {}, shadow, tensor)
+            cast = Isolated(Tensor.to, [(shadow.detach(), tensor.dtype), {}])
+            self.kept = Kept(cast, expected=shadow)
         self._add(step, tensor, shadow)
 
     def _follow(self, made: list[Tensor], parents: tuple[int, ...], function: Function) -> None:
@@ -268,7 +296,7 @@ class Shadowing(Forcing):
         operation = self.describe(function, given[0] if given else torch.empty(0))
         row, site = Measured(operation, None, None, 0.0), self.site(function)
         if len(self.steps) == self._keep:
-            self.kept = Kept(function, args, kwargs, None, None)
+            self.kept = Kept(Isolated(function, [args, kwargs]))
         step = Step(site, row, self._flow.sources(given), math.inf, exception=one_line(error))
         self.steps.append(step)
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections import Counter, deque
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from firstfault.compare import metrics
@@ -14,6 +14,7 @@ from firstfault.compare.backends.torch.tracing import Site
 _GAIN = 6  # Of the error, in one operation.
 _NOTICEABLE = 8  # Roundings.
 _LOOP_CALLS = 32
+_DOMINANT = 2 / 3
 _MOST_ANCESTORS = 12
 # A near tie that falls the other way is no operation's fault.
 _SELECTIONS = frozenset(
@@ -51,14 +52,32 @@ def symptoms(steps: Sequence[Step], floor: float, tolerance: float | None) -> li
         if is_hard or step.exception or jumps or drifts or step.loses_count:
             suspects = _ancestors(steps, [index])
             found.append(Symptom(index, suspects, before, is_hard or bool(step.exception), jumps))
-    return found + _in_backward(steps, floor)
+    return found + _in_backward(steps, floor, tolerance)
 
 
-def is_abnormal(step: Step, tolerance: float | None) -> bool:
-    own = step.measured.own
+def is_abnormal(step: Step, tolerance: float | None, *, backward: bool = False) -> bool:
+    own = step.own_backward if backward else step.measured.own
     if own is None or not step.measured.operation.dtype.startswith(("float", "bfloat")):
         return False
     return own.error > (metrics.own_limit(step.measured.floor) if tolerance is None else tolerance)
+
+
+def largest_term(
+    steps: Sequence[Step], index: int, cure: Collection[Site]
+) -> tuple[int, float] | None:
+    """For a sum that overflows: the operation that makes most of it, and how much of it.
+
+    A bare majority counts only if the cure widens that operation.
+    """
+    share, source = 1.0, index
+    while lead := steps[source].lead:  # A residual stream is a sum of sums.
+        source, share = lead[0], share * lead[1]
+        while steps[source].is_view and steps[source].parents:
+            source = steps[source].parents[0]
+    step = steps[source]
+    is_most = share > (0.5 if step.site in cure else _DOMINANT)
+    is_computed = source != index and not step.measured.operation.is_stored
+    return (source, min(share, 1.0)) if is_most and is_computed else None
 
 
 def _feeds_itself(steps: Sequence[Step], index: int) -> bool:
@@ -68,7 +87,7 @@ def _feeds_itself(steps: Sequence[Step], index: int) -> bool:
     return any(steps[parent].site == site for parent in parents)
 
 
-def _in_backward(steps: Sequence[Step], floor: float) -> list[Symptom]:
+def _in_backward(steps: Sequence[Step], floor: float, tolerance: float | None) -> list[Symptom]:
     """Operations that receive a sound gradient and pass on one that is not."""
     found = []
     # A tensor's gradient is the sum over its readers, and one of them may have been spoilt already.
@@ -86,6 +105,8 @@ def _in_backward(steps: Sequence[Step], floor: float) -> list[Symptom]:
                     index, suspects, step.gradient.error, math.isinf(worst), True, backward=True
                 )
             )
+        elif is_abnormal(step, tolerance, backward=True):
+            found.append(Symptom(index, (index,), step.gradient.error, False, True, backward=True))
     return found
 
 

@@ -5,22 +5,23 @@ from __future__ import annotations
 import os
 import re
 import sys
-from collections.abc import Callable
-from contextlib import nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
 from types import FrameType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.overrides import TorchFunctionMode
+from torch.overrides import TorchFunctionMode, handle_torch_function, has_torch_function
 from torch.utils.weak import WeakIdKeyDictionary
 
+from firstfault.compare import lines
 from firstfault.compare.backends.torch import running
 from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.metrics import Array
-from firstfault.findings import Location
 from firstfault.frameworks.torch import private
+from firstfault.frameworks.torch.values import dtype_name
 from firstfault.observations.divergence import Operation
 from firstfault.watch import sites
 
@@ -55,7 +56,7 @@ class Tracer(TorchFunctionMode):
         super().__init__()
         self.modules: list[tuple[str, str]] = []
         self.stored: dict[int, str] = {}  # The names of weights, buffers and inputs, by `id`.
-        self._located: dict[sites.Site, Location] = {}
+        self._location = lines.locator()
 
     def begin(self, model: nn.Module, call: Call) -> None:
         tensors = {**running.stored_in(model), **call.tensors()}
@@ -95,13 +96,6 @@ class Tracer(TorchFunctionMode):
 
     def _leave(self, *_: Any) -> None:
         self.modules.pop()
-
-    def _location(self, site: sites.Site | None) -> Location | None:
-        if site and site not in self._located:
-            found = site.location()
-            file = found.file.removeprefix(os.path.join(os.getcwd(), ""))
-            self._located[site] = replace(found, file=file)
-        return self._located[site] if site else None
 
 
 class Flow:
@@ -154,11 +148,35 @@ class Side:
         device = next((p.device.type for p in model.parameters()), "cpu")
         mixed = torch.autocast(device, self.autocast) if self.autocast else nullcontext()
         with running.seeded(seed), torch.set_grad_enabled(self.backward):
-            with mixed, tracer or nullcontext():
+            whole = _functions_seen_whole() if tracer and self.backward else nullcontext()
+            with mixed, whole, tracer or nullcontext():
                 result = model(*call.args, **call.kwargs)
             if tracer:
                 tracer.finish(result)
             return running.arrays_of(result, model, call, self.backward)
+
+
+@contextmanager
+def _functions_seen_whole() -> Iterator[None]:
+    """Show each `autograd.Function` to the tracer as one call, which then has its own backward."""
+    base: Any = torch.autograd.Function.__mro__[
+        1
+    ]  # Even an `apply` that was bound earlier asks it.
+
+    def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
+        def whole(*args: Any, **kwargs: Any) -> Any:
+            return super(base, kind).apply(*args, **kwargs)
+
+        whole.__name__, tensors = kind.__name__, tuple(running.tensors_in(args))
+        if has_torch_function(tensors):
+            return handle_torch_function(whole, tensors, *args, **kwargs)
+        return whole(*args, **kwargs)
+
+    base.apply = classmethod(apply)
+    try:
+        yield
+    finally:
+        del base.apply
 
 
 def name_of(function: Function) -> str:
@@ -184,7 +202,7 @@ def shares_memory(tensor: Tensor, others: list[Tensor]) -> bool:
 
 
 def of_tensor(name: str, tensor: Tensor) -> Operation:
-    dtype = running.dtype_name(tensor.dtype)
+    dtype = dtype_name(tensor.dtype)
     return Operation(name=name, dtype=dtype, shape=tuple(tensor.shape), ran_on=str(tensor.device))
 
 
@@ -194,13 +212,4 @@ def of_stored(name: str, tensor: Tensor) -> Operation:
 
 
 def _callers(frame: FrameType | None) -> tuple[sites.Site | None, sites.Site | None]:
-    """The innermost line outside PyTorch, and the innermost line of the user's own."""
-    innermost = None
-    while frame is not None and frame.f_code is not Side.run.__code__:
-        file = frame.f_code.co_filename
-        if not file.startswith(_TORCH) and (owner := sites.owner(file)) != sites.PLUMBING:
-            innermost = innermost or sites.site_of(frame)
-            if owner == sites.USER:
-                return innermost, sites.site_of(frame)
-        frame = frame.f_back
-    return innermost, None
+    return lines.callers(frame, _TORCH, Side.run.__code__)

@@ -1,0 +1,5 @@
+# With torch 2.13.0+cpu, this gives another result than the reference.
+import torch
+
+t0 = torch.tensor([-0.8999999761581421, -0.6428571343421936, -0.3857142925262451, -0.12857145071029663, 0.12857145071029663, 0.3857142925262451, 0.6428571343421936, 0.8999999761581421], dtype=torch.float32)
+print(torch.acos(t0))
