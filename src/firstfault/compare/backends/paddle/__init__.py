@@ -1,0 +1,1 @@
+"""PaddlePaddle's dynamic graph, as reference and as candidate."""
