@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import json
+import os
 import platform
 import subprocess
+import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -26,7 +28,9 @@ _ENTRY = Path(__file__).with_name("entry.py")
 
 def replay(capsule: Capsule | ComparedCapsule, path: Path, python: str) -> Report:
     if isinstance(capsule, ComparedCapsule):
-        answer = _ask(_COMPARED_RUNNER, path, python)
+        # ggml and PyTorch's compiler load code from the working folder, which may be the capsule.
+        with tempfile.TemporaryDirectory(prefix="firstfault-") as empty:
+            answer = _ask(_COMPARED_RUNNER, path, os.path.abspath(python), empty)
         finding = replayed(capsule.finding, answer)
         source: Capsule | Program | None = capsule.program
     else:
@@ -67,11 +71,12 @@ def replay(capsule: Capsule | ComparedCapsule, path: Path, python: str) -> Repor
     )
 
 
-def _ask(runner: str, path: Path, python: str) -> Any:
+def _ask(runner: str, path: Path, python: str, folder: str | None = None) -> Any:
     command = [python, str(_ENTRY), runner, str(path.absolute())]
     try:
         done = subprocess.run(
             command,
+            cwd=folder,
             stdin=subprocess.DEVNULL,
             capture_output=True,
             text=True,

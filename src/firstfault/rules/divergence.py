@@ -27,7 +27,7 @@ from firstfault.rules.divergence_words import (
     worst_element,
 )
 
-_SAVED = "The capsule beside the report holds the operands and both results."
+_SAVED = "The capsule beside the report holds the tensors that show it."
 _SMALLEST_NORMAL = {"float16": 6.1e-5}
 
 

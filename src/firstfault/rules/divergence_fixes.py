@@ -52,6 +52,8 @@ def fix_of(fault: Fault, before: Difference) -> Fix:
         advice = (
             f"Ask for `GGML_PREC_F32` on {_suspects(proof.suspects)}, with "
             "`ggml_mul_mat_set_prec` or `ggml_flash_attn_ext_set_prec`."
+        ) + " All are under `evidence.suspects` in report.json." * (
+            len(proof.suspects) > MOST_LISTED
         )
     elif proof.remedy == "left uncompiled":
         advice = f"Put `@torch.compiler.disable` on {_suspects(proof.suspects)}."

@@ -79,8 +79,6 @@ class Locator:
         """The reference's steps whose result, put in for an operand that agrees, mends it."""
         base, theirs = self._base, self._archive.nodes
         between = _computed(theirs, [n for n in their_steps if n != link.index])
-        if len(_computed(theirs, their_steps)) <= len(_computed(base.nodes, steps)):
-            between = between[:1]  # Unless the candidate splits a step, it has none too few.
         options = (
             (operand, other)
             for operand in _with_operands(base.nodes, steps)

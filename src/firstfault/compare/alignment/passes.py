@@ -125,5 +125,6 @@ def siblings(nodes: Sequence[Node], index: int) -> list[int]:
         path = (operation.node if operation.is_stored else operation.module) or ""
         place = (operation.name, operation.location, operation.shape)
         seen[path, place] += 1
-        keys.append((re.sub(r"\d+", "*", path, count=1), place, seen[path, place]))
+        turn = seen[path, place] if path or operation.location else 0  # A bare graph has no layers.
+        keys.append((re.sub(r"\d+", "*", path, count=1), place, turn))
     return [n for n in range(index, len(nodes)) if keys[n] == keys[index]]

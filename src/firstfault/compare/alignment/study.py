@@ -114,6 +114,7 @@ class _Study:
         """Each with the number of layers that have it, and all that was put in to get past them."""
         found: list[tuple[Parting, int]] = []
         patches: dict[int, Link] = {}
+        enough = self._enough(self._error(base))
         for _ in range(_ROUNDS):
             parting = Locator(self._runner, self._expected, patches, base).parting()
             if parting is None:
@@ -122,19 +123,26 @@ class _Study:
             repeated = self._in_every_layer(base, index, link)
             base = self._rerun({**patches, index: link})
             added = {index: link}
-            if len(repeated) > 1 and self._error(base).error > self._limit:
+            if len(repeated) > 1 and self._error(base).error > enough:
                 wider = self._rerun({**patches, **repeated})
                 if len(wider.matched) > len(base.matched) + len(repeated) or (
-                    self._error(wider).error <= self._limit
+                    self._error(wider).error <= enough
                 ):
                     base, added = wider, {n: k for n, k in repeated.items() if n in wider.replaced}
-            if found and not self._is_distinct(parting, base):
+            if found and _is_repeat(base, found[-1][0], parting) and index in base.replaced:
+                found[-1] = found[-1][0], found[-1][1] + len(added)
+            elif found and not self._is_distinct(parting, base):
                 break
+            else:
+                found.append((parting, len(added)))
             patches |= added
-            found.append((parting, len(added)))
-            if self._error(base).error <= self._limit:
+            if self._error(base).error <= enough:
                 break
         return found, patches
+
+    def _enough(self, before: Difference) -> float:
+        """An error that only slips under the limit has not been cured."""
+        return min(self._limit, before.error / _JUMP)
 
     def _rerun(self, patches: Mapping[int, Link]) -> Pass:
         if (key := frozenset(patches.items())) not in self._reruns:
@@ -171,7 +179,7 @@ class _Study:
             return self._rerun({index: patches[index] for index in indices})
 
         def cures(indices: Sequence[int]) -> bool:
-            return self._error(rerun(indices)).error <= self._limit
+            return self._error(rerun(indices)).error <= self._enough(before)
 
         needed = sorted(patches)
         # A later activation of the reference hides every fault before it, so only weights are cut.
@@ -186,3 +194,12 @@ class _Study:
             calls_changed=len(done.replaced),
             cured=bool(done.replaced) and (cures(needed) or after.error < before.error / 10),
         )
+
+
+def _is_repeat(base: Pass, earlier: Parting, later: Parting) -> bool:
+    """The same call on the same line, or the same kind of node in a graph that has no modules."""
+    if earlier.source or later.source:
+        return False
+    one, other = (base.nodes[parting.node].operation for parting in (earlier, later))
+    is_same = all(getattr(one, key) == getattr(other, key) for key in ("name", "constants"))
+    return is_same and one.location == other.location and bool(one.location or not one.module)

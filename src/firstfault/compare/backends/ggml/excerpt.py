@@ -78,6 +78,8 @@ class Runner:
         self._ggml, self._library = ctypes.CDLL(path, ctypes.RTLD_GLOBAL), Library(path)
         self.version = self._library.version
         self._call("backend_load_all")
+        if not self._call("backend_dev_count", returns=c_size_t) and os.path.isabs(path):
+            self._call("backend_load_all_from_path", os.fsencode(os.path.dirname(path)))
         count = self._call("backend_dev_count", returns=c_size_t)
         devices = [self._call("backend_dev_get", c_size_t(n)) for n in range(count)]
         named = {self._text("backend_dev_name", device): device for device in devices}

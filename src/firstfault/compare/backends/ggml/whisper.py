@@ -141,6 +141,9 @@ class _Walk:
         elif event == BEFORE:
             for source in map(self._child.describe, tensor.sources):
                 self.floor = max(self.floor, library.roundoff(source.type_name))
+                if source.op == "NONE" and source.base != source.address:
+                    # A view that is no node, by which a graph reads the result of an earlier one.
+                    self._makers[source.address] = self._makers.get(source.base, ())
                 if source.is_input and source.name not in self.inputs:
                     self.inputs[source.name] = self._child.array(source)
                     self._makers[source.address] = self._show(source, (), is_input=True)
