@@ -80,6 +80,18 @@ def test_last_step_that_is_missing_is_called_that():
     assert_silent((nn.Sequential(model, nn.Dropout()).eval(), inputs), model)
 
 
+def test_norm_with_a_wrong_epsilon_is_not_called_missing():
+    def by_hand(x):
+        return x * x.square().mean(-1, keepdim=True).rsqrt() * 2
+
+    def fused(x):
+        return nn.functional.rms_norm(x, x.shape[-1:], torch.full(x.shape[-1:], 2.0), 1e-6)
+
+    finding = the_fault(CASES.around(by_hand, scale=0.01), CASES.around(fused, scale=0.01))
+
+    assert finding.op == "rms_norm" and "missing" not in finding.title
+
+
 def test_write_into_a_tensor_that_is_read_again_is_blamed_on_the_writer():
     original = CASES.around(lambda x: x + x.relu().sin())
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
@@ -36,8 +36,10 @@ class Call:
         raise UsageError(f"inputs must be a tuple or dict of tensors, not {type(inputs).__name__}")
 
     def map(self: Inputs, change: Callable[[Any], Any]) -> Inputs:
-        args, kwargs = mapped([self.args, dict(self.kwargs)], change, self.KIND)
-        return replace(self, args=args, kwargs=kwargs)
+        return self.to(type(self), change)
+
+    def to(self, kind: type[Inputs], change: Callable[[Any], Any]) -> Inputs:
+        return kind(*mapped([self.args, dict(self.kwargs)], change, self.KIND))
 
     def tensors(self) -> dict[str, Any]:
         named = {**{f"input {n}": a for n, a in enumerate(self.args)}, **self.kwargs}

@@ -73,10 +73,12 @@ def fault_at(
     last, link = (blamed, link) if link else (parting.node, parting.counterpart)
     results = archive.value(link, arrays[last].shape), arrays[last]
     since = astray(nodes, [last], lambda n: n != last and n in base.links)
+    try:
+        excerpt = runner.program.excerpt(since)
+    except Exception:  # The finding matters more, and the tensors can still be kept.
+        excerpt = None
     operands = [arrays[p] for p in nodes[last].parents]
-    return replace(
-        fault, capsule=save_capsule(out, results, runner.program.excerpt(since), operands)
-    )
+    return replace(fault, capsule=save_capsule(out, results, excerpt, operands))
 
 
 def _with_result(fault: Fault, expected: Array, got: Array, limit: float) -> Fault:

@@ -88,7 +88,11 @@ class Locator:
         )
         for operand, other in islice(options, _MOST_LEFT_OUT):
             if self._restores(operand, other, index, link):
-                return astray(theirs, [other.index], base.matched.__contains__)
+                left_out = astray(theirs, [other.index], base.matched.__contains__)
+                # A wrong norm leaves alone what is normalised already, and is not missing for that.
+                is_norm = any("norm" in base.nodes[n].operation.name.lower() for n in steps)
+                sizes = {math.prod(theirs[n].operation.shape) for n in _computed(theirs, left_out)}
+                return [] if is_norm and len(sizes) > 1 else left_out
         return []
 
     def _following(self, start: int, among: Sequence[int]) -> list[int]:

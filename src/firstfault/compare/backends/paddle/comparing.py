@@ -60,15 +60,11 @@ class _Paddle:
         call = self._own if given is None else self._in_own_type(_tensors(given))
         if call is None:
             raise UsageError("the model comes with no input; give one with --input")
-        arrays_call = call.map(running.as_array)
-        return self._contender(call, "reference", job), _ArrayCall(
-            arrays_call.args, arrays_call.kwargs
-        )
+        return self._contender(call, "reference", job), call.to(_ArrayCall, running.as_array)
 
     def as_candidate(self, inputs: _ArrayCall, are_own: bool, job: Job) -> Contender:
         if self._own is None or not are_own:
-            given = inputs.map(paddle.to_tensor)
-            call = self._in_own_type(PaddleCall(given.args, given.kwargs))
+            call = self._in_own_type(inputs.to(PaddleCall, paddle.to_tensor))
         else:
             call = self._own.fed(inputs.tensors(), running.as_array, running.like)
         return self._contender(call, "candidate", job)
@@ -106,10 +102,10 @@ class _Torch:
 
     def as_reference(self, given: Any, job: Job) -> tuple[Contender, _ArrayCall]:
         call = self._subject.call_for(given)
-        arrays = call.map(backend("torch.running").as_array)
+        arrays = call.to(_ArrayCall, backend("torch.running").as_array)
         if self._is_pretrained:  # Its options, such as `use_cache`, are for Transformers alone.
             arrays = replace(arrays, kwargs=_only_arrays(arrays.kwargs))
-        return self._contender(call, "reference", job), _ArrayCall(arrays.args, arrays.kwargs)
+        return self._contender(call, "reference", job), arrays
 
     def as_candidate(self, inputs: _ArrayCall, are_own: bool, job: Job) -> Contender:
         tensors, own = backend("torch.running"), self._subject.call

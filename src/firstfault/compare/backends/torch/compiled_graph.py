@@ -53,8 +53,11 @@ class Miscompiled:
 
 def narrowed(side: Side, trial: Callable[[Side], Miscompiled | None]) -> Miscompiled | None:
     """`trial` compiles what it is given, and returns None if that agrees or cannot run."""
-    graphs = (_Graph(graph, inputs, side, trial) for graph, inputs in _captured(side))
-    return next(filter(None, (graph.shortest_wrong_part() for graph in graphs)), None)
+    try:
+        graphs = (_Graph(graph, inputs, side, trial) for graph, inputs in _captured(side))
+        return next(filter(None, (graph.shortest_wrong_part() for graph in graphs)), None)
+    except Exception:  # Not every graph can be cut or interpreted; its module is still named.
+        return None
 
 
 def _captured(side: Side) -> list[tuple[fx.GraphModule, Call]]:

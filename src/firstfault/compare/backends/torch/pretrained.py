@@ -23,7 +23,6 @@ _TEXT = (
     "The old lighthouse keeper climbed 214 steps every evening. "
     "Although the ships now steer by satellite, he still lit the lamp, and nobody asked him why."
 )
-_TASK = "translate English to German: How old are you?"  # For models that map text to text.
 _LONGEST_TOKENS = 4096
 _DECODER_TOKENS = 16
 _PICTURES = (".png", ".jpg", ".jpeg", ".bmp", ".webp")
@@ -74,9 +73,7 @@ class _Inputs:
 
     def made(self) -> Call | None:
         if self._main == "input_ids":
-            return self._of_text(
-                _TASK if self._config.is_encoder_decoder else _TEXT, is_given=False
-            )
+            return self._of_text(_TEXT, is_given=False)
         if self._main == "pixel_values":
             size = getattr(self._config, "image_size", 224)
             shape = (size, size) if isinstance(size, int) else tuple(size)
