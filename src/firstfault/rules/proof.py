@@ -9,6 +9,7 @@ from dataclasses import replace
 from firstfault.findings import Attempt, Edit, Finding, Fix
 from firstfault.observations.remedy import Plan, Result, Trial
 from firstfault.rules import words
+from firstfault.rules.divergence_words import percent
 from firstfault.rules.words import number
 
 # A finite gradient can ruin the weights too. These are ratios to the usual norm.
@@ -80,8 +81,8 @@ def _shortfall(trial: Trial) -> str | None:
     first = result.first_loss
     if first is not None and (result.loss or 0) > first - _LEAST_PROGRESS * abs(first):
         return _course(result)
-    if (trial.change or 0) > _LARGEST_CHANGE:
-        return f"healthy values change by {_share(trial.change)}"
+    if trial.change and trial.change > _LARGEST_CHANGE:
+        return f"healthy values change by {percent(trial.change)}"
     return None
 
 
@@ -90,7 +91,7 @@ def _success(trial: Trial) -> str:
         return _course(trial.result)
     parts = [
         _figures(trial.result) or "no fault",
-        f"healthy values change by {_share(trial.change)}" if trial.change else None,
+        f"healthy values change by {percent(trial.change)}" if trial.change else None,
     ]
     return "; ".join(filter(None, parts))
 
@@ -107,10 +108,6 @@ def _figures(result: Result) -> str:
     return ", ".join(f"{name} {number(n)}" for name, n in figures.items() if n is not None)
 
 
-def _share(change: float | None) -> str:
-    return f"{100 * (change or 0):.3g}%" if (change or 0) >= 1e-4 else "under 0.01%"
-
-
 def _proof(trial: Trial, step: int | None) -> str:
     if trial.from_step is not None:
         return (
@@ -122,7 +119,7 @@ def _proof(trial: Trial, step: int | None) -> str:
     proof = f"Verified: step {step}, replayed with this change, {outcome}."
     if trial.change is None:
         return proof
-    effect = f"change by {_share(trial.change)}" if trial.change else "stay the same"
+    effect = f"change by {percent(trial.change)}" if trial.change else "stay the same"
     return f"{proof} The loss and gradients of an earlier batch {effect}."
 
 

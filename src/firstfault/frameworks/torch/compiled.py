@@ -23,6 +23,7 @@ from firstfault.frameworks.torch.scene import Scene
 from firstfault.frameworks.torch.tape import Call
 from firstfault.observations.compiled import Miscompiled
 from firstfault.watch import sites
+from firstfault.watch.nesting import mapped
 
 _INPUTS = "compiled-inputs.pt"
 
@@ -122,7 +123,7 @@ def _save_inputs(replay: Replay, call: Call, out: str) -> str | None:
     named = {name: value for name, value in kwargs.items() if value is not None}
     if (args and named) or not all(type(value) is Tensor for value in (*args, *named.values())):
         return None
-    inputs = private.map_tensors(lambda t: t.detach().clone(), tuple(args) or named)
+    inputs = mapped(tuple(args) or named, lambda t: t.detach().clone(), Tensor)
     path = os.path.join(out, _INPUTS)
     with suppress(OSError, RuntimeError):
         torch.save(inputs, path)

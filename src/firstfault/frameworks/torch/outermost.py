@@ -6,9 +6,11 @@ These are called by the wrappers in `hooks`, so the program's own frame is two u
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 import threading
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -53,6 +55,8 @@ def tape_call(
                 tape.append(call)
                 if module is None:
                     call.random = randomness.save_for(None)
+                    if function.is_compiled:
+                        _before_compiled(recorder, callee, args)
                 else:
                     audit = _before_module(recorder, call, module)
                 call.first_node = next_sequence_number()
@@ -123,11 +127,34 @@ def _before_module(recorder: Recorder, call: Call, module: nn.Module) -> Audit |
         call.random = randomness.save_for(None) + randomness.save(habits.generators)
     if habits.attributes and not audit:
         call.state = recorder.tape.capture_state(habits.changing_state())
-    if habits.buffers and call.training and id(habits) not in recorder.trained:
+    if habits.buffers and call.training:
+        _copy_buffers(recorder, habits)
+    return audit
+
+
+def _copy_buffers(recorder: Recorder, habits: Habits) -> None:
+    if id(habits) not in recorder.trained:
         recorder.trained[id(habits)] = habits
         with private.without_torch_function():
             recorder.clean_buffers += habits.copy_buffers()
-    return audit
+
+
+def _before_compiled(recorder: Recorder, compiled: Any, args: Any) -> None:
+    """Its module calls are compiled away, so look at the modules that it names."""
+    function, known = inspect.unwrap(compiled), recorder.watcher.habits
+    named = [*args, getattr(function, "__self__", None)]
+    if code := getattr(function, "__code__", None):
+        named += map(function.__globals__.get, code.co_names)
+        with suppress(ValueError):  # An empty cell.
+            named += [cell.cell_contents for cell in function.__closure__ or ()]
+    for module in (m for m in named if issubclass(type(m), nn.Module) and m.training):
+        habits = known.get(module) or known.put(module, Habits(module))
+        if not habits.calls:
+            habits.calls = 1
+            with private.without_torch_function():
+                habits.begin_audit(module, [])
+        if habits.buffers:
+            _copy_buffers(recorder, habits)
 
 
 def _guard_inputs_and_audit(

@@ -195,10 +195,6 @@ def when_cuda_starts(callback: Any) -> None:
     torch.cuda._lazy_call(callback)
 
 
-def map_tensors(change: Any, value: Any) -> Any:
-    return torch.utils._pytree.tree_map_only(Tensor, change, value)
-
-
 def version_of(tensor: Tensor) -> int:
     return -1 if tensor.is_inference() else tensor._version
 

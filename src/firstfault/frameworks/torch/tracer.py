@@ -24,6 +24,7 @@ from firstfault.frameworks.torch.recorder import caller_of_mode
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.taint import Mark, Taint
 from firstfault.watch import sites
+from firstfault.watch.nesting import mapped
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.capsule.recording import Recording
@@ -308,7 +309,7 @@ class _Naming(TorchFunctionMode):
 def _on_device_of(wrapper: nn.parallel.DistributedDataParallel, inputs: Any) -> Any:
     """The wrapper would have moved them."""
     device = wrapper.device
-    return private.map_tensors(lambda t: t.to(device), inputs) if wrapper.device_ids else inputs
+    return mapped(inputs, lambda t: t.to(device), Tensor) if wrapper.device_ids else inputs
 
 
 def _stack() -> tuple[list[sites.Site], sites.Site | None]:
