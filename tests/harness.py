@@ -5,6 +5,9 @@ import functools
 import json
 import os
 import re
+import shlex
+import shutil
+import socket
 import subprocess
 import sys
 import tempfile
@@ -112,33 +115,42 @@ def plain(folder, program, **settings):
 
 @functools.cache
 def warm_python(threads):
-    server = subprocess.Popen(
-        [sys.executable, ROOT / "tests/warm_python.py"],
-        env=environment(threads),
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-    )
-    atexit.register(server.communicate)
-    return server
+    """The path of an interpreter that has PyTorch imported already."""
+    if os.environ.get("FIRSTFAULT_TEST_COLD"):
+        return sys.executable
+    folder, warm = Path(tempfile.mkdtemp()), ROOT / "tests/warm"
+    with socket.socket(socket.AF_UNIX) as listener:
+        listener.bind(str(folder / "socket"))
+        listener.listen()
+        server = subprocess.Popen(
+            [sys.executable, warm / "server.py", str(listener.fileno())],
+            env=environment(threads),
+            pass_fds=[listener.fileno()],
+            stdin=subprocess.DEVNULL,
+            stdout=subprocess.DEVNULL,
+        )
+    atexit.register(lambda: (server.kill(), server.wait(), shutil.rmtree(folder)))
+    client = shlex.join(map(str, [sys.executable, "-IS", warm / "client.py", folder / "socket"]))
+    (folder / "python").write_text(f'#!/bin/sh\nexec {client} "$@"\n')
+    (folder / "python").chmod(0o755)
+    return folder / "python"
 
 
 def warm_plain(folder, program, threads=1):
     """`plain`, without the seconds that importing PyTorch takes."""
-    server = warm_python(threads)
-    with tempfile.TemporaryDirectory() as scratch:
-        streams = [Path(scratch, name) for name in ("stdout", "stderr")]
-        request = [str(place(folder, program)), list(map(str, streams)), TIME_LIMIT_S]
-        print(json.dumps(request), file=server.stdin, flush=True)
-        status = int(server.stdout.readline())
-        return Run(status, *(path.read_text(errors="replace") for path in streams), folder)
+    return execute([warm_python(threads), "train.py"], place(folder, program), threads=threads)
+
+
+def warm_watch(folder, program, *options, threads=1):
+    """Likewise. firstfault then arrives after PyTorch, so this cannot test how it gets in."""
+    return watch(folder, program, "--python", warm_python(threads), *options, threads=threads)
 
 
 def text_of(finding):
     return " ".join([finding["title"], finding["cause"], finding["fix"]["text"]])
 
 
-def assert_left_alone(folder, program, *options, **settings):
+def assert_left_alone(folder, program, *options, watch=watch, **settings):
     """The same output, weights, buffers, gradients and random state, and no alarm."""
     source = program.read_text() + FINGERPRINT
     expected = warm_plain(folder / "plain", source, **settings)

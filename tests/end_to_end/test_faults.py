@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import pytest
 from cures import assert_capsule_replays, assert_cured
-from harness import PROGRAMS, STOPPED, text_of, watch
+from harness import PROGRAMS, STOPPED, text_of, warm_watch, watch
 
 from firstfault.findings.catalogue import RULES, Needs
 
@@ -149,7 +149,9 @@ def assert_diagnosed(run, name):
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_diagnosed_on_one_screen_with_its_fix_and_capsule(tmp_path, name):
-    run = watch(tmp_path, PROGRAMS / f"{name}.py")
+    run = (watch if RULE_OF_FOLDER[name.partition("/")[0]].startswith("crash/") else warm_watch)(
+        tmp_path, PROGRAMS / f"{name}.py"
+    )
 
     assert_diagnosed(run, name)
     shown = run.stderr[run.stderr.index(f"[{run.finding['rule']}]") :]
@@ -163,7 +165,7 @@ def test_fault_is_diagnosed_on_one_screen_with_its_fix_and_capsule(tmp_path, nam
     ["forward/faulty", "backward/faulty", "buffer/faulty", "optimizer/faulty", "explosion/faulty"],
 )
 def test_checks_for_accelerators_find_the_same_fault(tmp_path, name):
-    assert_diagnosed(watch(tmp_path, PROGRAMS / f"{name}.py", "--like-cuda"), name)
+    assert_diagnosed(warm_watch(tmp_path, PROGRAMS / f"{name}.py", "--like-cuda"), name)
 
 
 @pytest.mark.parametrize("name", ["forward/long_evaluation_sum", "backward/long_sequence_in_rnn"])
@@ -172,7 +174,9 @@ def test_several_threads_find_the_same_fault(tmp_path, name):
 
 
 def test_weights_are_put_back_after_an_optimizer_of_the_programs_own(tmp_path):
-    assert watch(tmp_path, PROGRAMS / "backward/custom_optimizer.py").stdout == "finite: True\n"
+    assert (
+        warm_watch(tmp_path, PROGRAMS / "backward/custom_optimizer.py").stdout == "finite: True\n"
+    )
 
 
 def test_every_faulty_program_has_its_expectation():

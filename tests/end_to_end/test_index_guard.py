@@ -1,7 +1,7 @@
 """On CUDA a bad index must never reach the kernel. Here the guard is forced on for the CPU too."""
 
 import pytest
-from harness import PROGRAMS, text_of, watch
+from harness import PROGRAMS, text_of, warm_watch
 
 DEVICES = [("cpu", ["--like-cuda"]), pytest.param("cuda", [], marks=pytest.mark.cuda)]
 
@@ -63,7 +63,7 @@ BAD_AT_STEP_3 = """
 
 @pytest.mark.parametrize(("device", "options"), DEVICES)
 def test_no_bad_index_reaches_a_kernel_and_no_result_escapes(tmp_path, device, options):
-    run = watch(tmp_path, EVERY_LOOKUP.format(device=device), *options)
+    run = warm_watch(tmp_path, EVERY_LOOKUP.format(device=device), *options)
 
     assert run.stdout == "the device still works: 2.0\n"
     assert run.report["outcome"]["complete"]
@@ -71,7 +71,7 @@ def test_no_bad_index_reaches_a_kernel_and_no_result_escapes(tmp_path, device, o
 
 @pytest.mark.parametrize(("device", "options"), DEVICES)
 def test_index_error_comes_before_the_update(tmp_path, device, options):
-    run = watch(tmp_path, BAD_AT_STEP_3.format(device=device), *options)
+    run = warm_watch(tmp_path, BAD_AT_STEP_3.format(device=device), *options)
 
     assert (run.status, run.stdout) == (1, "3 True\n")
     assert "IndexError: index 5 is out of range for size 5" in run.stderr
@@ -88,7 +88,7 @@ def test_index_error_comes_before_the_update(tmp_path, device, options):
     [("position", "to 16 tokens"), ("token-type", "token type 1"), ("label", "labels start at 1")],
 )
 def test_guard_gives_the_same_explanation_as_the_exception(tmp_path, rule, says):
-    run = watch(tmp_path, PROGRAMS / rule / "faulty.py", "--like-cuda")
+    run = warm_watch(tmp_path, PROGRAMS / rule / "faulty.py", "--like-cuda")
 
     assert (run.finding["rule"], run.status, run.stdout) == (f"index/{rule}", 1, "")
     assert says in text_of(run.finding)

@@ -3,7 +3,7 @@
 import csv
 
 import pytest
-from harness import PROGRAMS, watch
+from harness import PROGRAMS, warm_watch
 
 PRINTS_ITS_OWN = """
     import torch
@@ -32,7 +32,7 @@ def rows_of(run):
 
 
 def test_every_column_is_what_the_program_would_have_logged(tmp_path):
-    run = watch(tmp_path, PRINTS_ITS_OWN, "--progress")
+    run = warm_watch(tmp_path, PRINTS_ITS_OWN, "--progress")
 
     expected = [[*map(float, line.split())] for line in run.stdout.splitlines()]
     assert [[*map(float, row.values())] for row in rows_of(run)] == [
@@ -46,7 +46,7 @@ def test_every_column_is_what_the_program_would_have_logged(tmp_path):
 
 
 def test_failing_step_is_the_last_row_and_spoils_no_average(tmp_path):
-    *_, before, last = rows_of(watch(tmp_path, PROGRAMS / "forward/faulty.py"))
+    *_, before, last = rows_of(warm_watch(tmp_path, PROGRAMS / "forward/faulty.py"))
 
     assert (last["step"], last["epoch"], last["gradient_norm"]) == ("7", "", "nan")
     assert (last["loss"], last["running_average"]) == ("inf", before["running_average"])

@@ -4,7 +4,7 @@ import re
 import textwrap
 
 import pytest
-from harness import PROGRAMS, STOPPED, assert_left_alone, warm_plain, watch
+from harness import PROGRAMS, STOPPED, assert_left_alone, warm_plain, warm_watch
 
 # Batch 3 is bad in forward, so that BatchNorm's statistics are spoiled before any update sees it.
 TRAINS = """
@@ -70,7 +70,7 @@ def interventions(run):
 
 
 def test_skip_leaves_the_state_of_a_run_that_never_saw_the_batch(tmp_path):
-    run = watch(tmp_path / "watched", program(EVERY_KIND), "--on-fault", "skip")
+    run = warm_watch(tmp_path / "watched", program(EVERY_KIND), "--on-fault", "skip")
 
     assert run.stdout == warm_plain(tmp_path, program(EVERY_KIND, "continue")).stdout != ""
     assert (run.status, interventions(run)) == (0, [("skip", 3)] * 4)
@@ -86,7 +86,7 @@ def test_repair_gives_the_state_of_the_fixed_program(tmp_path):
         program(kinds).replace("torch.log(x)", logarithms.format(x)) for x in ("x", "x + 1e-12")
     )
 
-    run = watch(tmp_path / "watched", faulty, "--on-fault", "repair")
+    run = warm_watch(tmp_path / "watched", faulty, "--on-fault", "repair")
 
     assert run.stdout == warm_plain(tmp_path, fixed).stdout != ""
     assert (run.status, interventions(run)) == (0, [("repair", 3)] * 3)
@@ -112,7 +112,7 @@ def test_second_repair_sees_the_first_remedy_once(tmp_path):
     faulty = source.format(f"F.mse_loss({kept}) * scores.mean()", "spread")
     safe_mean = f"F.mse_loss({kept}, reduction='sum') / max(target.numel(), 1) * scores.mean()"
 
-    run = watch(tmp_path / "watched", faulty, "--on-fault", "repair")
+    run = warm_watch(tmp_path / "watched", faulty, "--on-fault", "repair")
 
     assert interventions(run) == [("repair", 2), ("repair", 5)]
     assert run.stdout == warm_plain(tmp_path, source.format(safe_mean, "spread + 1e-12")).stdout
@@ -122,7 +122,7 @@ def test_second_repair_sees_the_first_remedy_once(tmp_path):
 def test_continue_changes_nothing_and_reports_the_cause_once(tmp_path, options):
     source = program(["stock"]) + "print(torch.rand(3))"
 
-    run = watch(tmp_path / "watched", source, "--on-fault", "continue", *options)
+    run = warm_watch(tmp_path / "watched", source, "--on-fault", "continue", *options)
 
     assert run.finding["fix"]["verified"]
 
@@ -134,13 +134,13 @@ def test_continue_changes_nothing_and_reports_the_cause_once(tmp_path, options):
 def test_continue_keeps_the_last_sound_checkpoints(tmp_path):
     options = ["--checkpoint-dir", "saved", "--checkpoint-every", "1", "--keep", "2"]
 
-    watch(tmp_path, program(["stock"]), "--on-fault", "continue", *options)
+    warm_watch(tmp_path, program(["stock"]), "--on-fault", "continue", *options)
 
     assert sorted(p.name for p in (tmp_path / "saved").iterdir()) == ["step-000002", "step-000003"]
 
 
 def test_interventions_end_when_faults_keep_coming(tmp_path):
-    run = watch(tmp_path, program(["stock"], operand="x * (step < 3)"), "--on-fault", "skip")
+    run = warm_watch(tmp_path, program(["stock"], operand="x * (step < 3)"), "--on-fault", "skip")
 
     assert (run.status, interventions(run)) == (STOPPED, [("skip", step) for step in range(3, 7)])
     assert "Faults keep coming" in run.finding["aftermath"]
@@ -150,7 +150,7 @@ def test_interventions_end_when_faults_keep_coming(tmp_path):
 
 @pytest.mark.parametrize("kind", ["stock", "own"])
 def test_printed_lines_load_the_state_from_before_the_bad_step(tmp_path, kind):
-    run = watch(tmp_path, program([kind]))
+    run = warm_watch(tmp_path, program([kind]))
     loading = textwrap.dedent(re.search(r"To load them:\n((?: {13}.*\n)+)", run.stderr)[1])
     # Three steps, then the state; and the state again, after loading it into a new model.
     source = program([kind], "break").replace(
@@ -171,7 +171,9 @@ def test_printed_lines_load_the_state_from_before_the_bad_step(tmp_path, kind):
 
 @pytest.mark.parametrize("policy", ["repair", "skip"])
 def test_translator_finishes_with_finite_costs(tmp_path, policy):
-    run = watch(tmp_path, PROGRAMS / "backward/long_sentence_in_decoder.py", "--on-fault", policy)
+    run = warm_watch(
+        tmp_path, PROGRAMS / "backward/long_sentence_in_decoder.py", "--on-fault", policy
+    )
 
     costs = [float(line.split()[-1]) for line in run.stdout.splitlines()]
     assert (run.status, len(costs)) == (0, 7)
@@ -192,7 +194,7 @@ def test_translator_finishes_with_finite_costs(tmp_path, policy):
     ],
 )
 def test_repair_carries_other_programs_to_their_end(tmp_path, name, action, options):
-    run = watch(tmp_path, PROGRAMS / f"{name}.py", "--on-fault", "repair", *options)
+    run = warm_watch(tmp_path, PROGRAMS / f"{name}.py", "--on-fault", "repair", *options)
 
     assert (run.status, {kind for kind, _ in interventions(run)}) == (0, {action})
     assert len(run.report["findings"]) == 1
@@ -218,7 +220,7 @@ def test_line_search_is_put_on_and_the_step_made_again(tmp_path):
         print(round(model.bias.exp().item()))
     """
 
-    run = watch(tmp_path, source, "--on-fault", "repair")
+    run = warm_watch(tmp_path, source, "--on-fault", "repair")
 
     assert (run.stdout, interventions(run)) == ("900\n", [("repair", 0)])
     assert 'line_search_fn="strong_wolfe")' in run.finding["fix"]["text"]

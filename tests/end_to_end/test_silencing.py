@@ -1,7 +1,7 @@
 """Living with warnings: failing a CI job on them, and silencing them."""
 
 import pytest
-from harness import PROGRAMS, STOPPED, firstfault, place, watch
+from harness import PROGRAMS, STOPPED, firstfault, place, warm_watch
 
 BROADCASTS = """
     import torch
@@ -21,7 +21,7 @@ def state_of(run, rule):
 def test_warning_stops_nothing_and_fails_the_job_when_the_project_asks(tmp_path):
     (tmp_path / "pyproject.toml").write_text('[tool.firstfault]\nfail-on = "warning"')
 
-    run = watch(tmp_path / "below", BROADCASTS.format(comment="# firstfault: ignore[leak]"))
+    run = warm_watch(tmp_path / "below", BROADCASTS.format(comment="# firstfault: ignore[leak]"))
 
     assert (run.finding["rule"], run.stdout, run.status) == ("misuse/broadcast", "finished\n", 1)
     assert state_of(run, "ineffective/clipping") == ("skipped", "no clipping was seen")
@@ -39,14 +39,14 @@ def test_warning_stops_nothing_and_fails_the_job_when_the_project_asks(tmp_path)
 def test_silenced_finding_is_not_shown_and_not_called_passed(tmp_path, options, comment, table):
     (tmp_path / "pyproject.toml").write_text(f"[tool.firstfault]\n{table}")
 
-    run = watch(tmp_path, BROADCASTS.format(comment=comment), "--fail-on", "warning", *options)
+    run = warm_watch(tmp_path, BROADCASTS.format(comment=comment), "--fail-on", "warning", *options)
 
     assert (run.status, run.report["findings"], run.stderr.count("\n")) == (0, [], 1)
     assert state_of(run, "misuse/broadcast") == ("skipped", "ignored")
 
 
 def test_finding_that_stops_the_program_is_always_shown(tmp_path):
-    run = watch(tmp_path, PROGRAMS / "forward/faulty.py", "--ignore", "nonfinite")
+    run = warm_watch(tmp_path, PROGRAMS / "forward/faulty.py", "--ignore", "nonfinite")
 
     assert (run.status, run.finding["rule"]) == (STOPPED, "nonfinite/forward")
 
@@ -84,4 +84,4 @@ def test_misspelling_is_refused_before_the_run(tmp_path, options, comment, table
 
 
 def test_text_that_only_looks_like_the_comment_is_left_alone(tmp_path):
-    assert watch(tmp_path, "print('# firstfault: ignore[nothing]')").status == 0
+    assert warm_watch(tmp_path, "print('# firstfault: ignore[nothing]')").status == 0

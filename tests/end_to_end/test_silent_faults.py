@@ -3,7 +3,7 @@
 import ast
 
 import pytest
-from harness import PROGRAMS, text_of, warm_plain, watch
+from harness import PROGRAMS, text_of, warm_plain, warm_watch
 
 from firstfault.findings.catalogue import RULES
 
@@ -45,7 +45,7 @@ def assert_found(run, name):
 
 @pytest.mark.parametrize("name", FAULTY)
 def test_each_fault_gets_one_warning_at_its_line(tmp_path, name):
-    assert_found(watch(tmp_path, PROGRAMS / f"{name}.py"), name)
+    assert_found(warm_watch(tmp_path, PROGRAMS / f"{name}.py"), name)
 
 
 @pytest.mark.parametrize(
@@ -54,14 +54,14 @@ def test_each_fault_gets_one_warning_at_its_line(tmp_path, name):
 def test_experiments_without_a_fork_find_the_same_and_leave_no_trace(tmp_path, name):
     program = (PROGRAMS / f"{name}.py").read_text() + "\nprint(torch.rand(3))"
 
-    run = watch(tmp_path, program, "--like-cuda")
+    run = warm_watch(tmp_path, program, "--like-cuda")
 
     assert_found(run, name)
     assert run.stdout == warm_plain(tmp_path, program).stdout
 
 
 def test_honest_perplexity_stands_beside_the_leaked_one(tmp_path):
-    evidence = watch(tmp_path, PROGRAMS / "label-in-input/faulty.py").finding["evidence"]
+    evidence = warm_watch(tmp_path, PROGRAMS / "label-in-input/faulty.py").finding["evidence"]
 
     # The 18 tokens are equally likely, so nothing honest can do much better than ln 18 = 2.9.
     assert evidence["loss"] < 1.5 < 2.7 < evidence["honest_loss"]

@@ -142,7 +142,7 @@ def _copy_buffers(recorder: Recorder, habits: Habits) -> None:
 def _before_compiled(recorder: Recorder, compiled: Any, args: Any) -> None:
     """Its module calls are compiled away, so look at the modules that it names."""
     function, known = inspect.unwrap(compiled), recorder.watcher.habits
-    named = [*args, getattr(function, "__self__", None)]
+    named: list[Any] = [*args, getattr(function, "__self__", None)]
     if code := getattr(function, "__code__", None):
         named += map(function.__globals__.get, code.co_names)
         with suppress(ValueError):  # An empty cell.

@@ -113,6 +113,8 @@ class Tracer:
         with self.own_work():
             if self.sandbox:
                 self.sandbox.protect_module(module)
+                if self._calls[id(module)] == 1:
+                    _clear_statistics(module, self.sandbox)
             if not self._modules and self.follows:
                 place = replace(self.here("forward"), module=module)
                 self.taint.note_entry(values.tensors_in([*args[1:], kwargs]), place)
@@ -304,6 +306,14 @@ class _Naming(TorchFunctionMode):
             return result
         finally:
             tracer.op = outer
+
+
+def _clear_statistics(module: nn.Module, sandbox: Sandbox) -> None:
+    """Training writes them and never reads them, so a NaN in them is the cause of nothing."""
+    if isinstance(module, private.BatchNorm) and module.training:
+        for buffer in filter(values.kinds_in, module.buffers(recurse=False)):
+            sandbox.protect_values(buffer)
+            buffer.data.nan_to_num_(1.0, 1.0, 1.0)
 
 
 def _on_device_of(wrapper: nn.parallel.DistributedDataParallel, inputs: Any) -> Any:
