@@ -6,6 +6,7 @@ from enum import Enum
 
 from firstfault.findings import Location
 from firstfault.observations.common import Maker, Sample, Shape
+from firstfault.observations.dialect import TORCH, Dialect
 
 NO_LIMIT = 10**11  # A `model_max_length` above this is a sentinel, not a length.
 
@@ -70,6 +71,7 @@ class BadIndex:
     sentinel: Sentinel | None = None
     cast_from_nonfinite: bool = False
     reproduced: bool = True
+    dialect: Dialect = TORCH
 
 
 @dataclass(frozen=True, kw_only=True)

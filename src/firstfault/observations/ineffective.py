@@ -5,6 +5,7 @@ from enum import Enum, auto
 
 from firstfault.findings import Location
 from firstfault.observations.common import Maker
+from firstfault.observations.dialect import TORCH, Dialect
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,6 +25,10 @@ class ClipOrder(Enum):
     AFTER_UPDATE = auto()
     OTHER_PARAMETERS = auto()
     RESULT_DROPPED = auto()  # Clamped out of place.
+    UNREAD = auto()  # A clipping object, stored where the optimizer does not look.
+    UNUSED = auto()  # One that no optimizer was given.
+    IGNORED = auto()  # One that the optimizer takes, and never calls.
+    LIST_DROPPED = auto()  # One that was called by hand, and returned new gradients.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -43,6 +48,10 @@ class ClippedUpdate:
     backward_call: Location | None = None
     iterator: UsedUp | None = None
     empty_penalty_at: Location | None = None  # A term of the loss, over the same iterator.
+    place: str | None = None  # Where a clipping object is stored, or the optimizer that ignores it.
+    stored_at: Location | None = None
+    created_at: Location | None = None  # Of the optimizer.
+    may_be_optional: bool = False  # The program mentions the object, as in a switch that is off.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -53,6 +62,44 @@ class UnusedDecay:
     key: str  # "weight_decay" itself where the group is empty.
     applied: float
     parameters: int
+    created_at: Location | None
+    set_at: Location | None = None
+
+
+class DecayLoss(Enum):
+    UNREAD = auto()  # Stored as an attribute, after the optimizer was built.
+    IGNORED = auto()  # The optimizer takes the argument, and never applies it.
+    NONE_ACCEPTED = auto()  # By a filter of parameters.
+    BIASES_ACCEPTED = auto()  # By a filter that rejects their attribute paths.
+
+
+@dataclass(frozen=True, kw_only=True)
+class LostDecay:
+    """Weight decay that does not go where it was sent."""
+
+    step: int
+    optimizer: str
+    value: float
+    loss: DecayLoss
+    setting: str
+    parameters: int  # Those concerned.
+    example: tuple[str, str] | None = None  # What the filter was asked, and that parameter's path.
+    set_at: Location | None = None
+    created_at: Location | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class UnreadSetting:
+    """A key of a parameter group that resembles one which the optimizer reads."""
+
+    step: int
+    optimizer: str
+    group: int
+    key: str
+    value: str
+    meant: tuple[str, ...]
+    applied: str
+    set_at: Location | None
     created_at: Location | None
 
 
@@ -106,6 +153,7 @@ class MissingGradients:
     backward_at: Location | None = None
     update_at: Location | None = None
     created_at: Location | None = None
+    dialect: Dialect = TORCH
 
 
 class Neglect(Enum):
@@ -129,6 +177,7 @@ class OrphanedParameters:
     holder: str | None  # The model that calls an unregistered layer.
     event_at: Location | None  # Where they were created or unfrozen.
     created_at: Location | None  # Of the optimizer.
+    dialect: Dialect = TORCH
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -165,6 +214,7 @@ class DiscardedGradients:
     cleared_at: Location | None
     backward_at: Location | None
     update_at: Location | None
+    dialect: Dialect = TORCH
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -191,6 +241,7 @@ class ScheduleRun:
     created_at: Location | None = None
     stepped_at: Location | None = None
     update_at: Location | None = None
+    dialect: Dialect = TORCH
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,6 +257,33 @@ class MisdirectedSchedule:
 
 
 @dataclass(frozen=True, kw_only=True)
+class UnattachedSchedule:
+    """A schedule that moves on, beside an optimizer that stays at its first value."""
+
+    kind: str
+    steps: int
+    updates: int
+    rate: float
+    scheduled: float
+    created_at: Location | None
+    stepped_at: Location | None
+    working_at: Location | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class MultipliedRate:
+    """A group's rate, in a framework where that is a factor on the optimizer's."""
+
+    step: int
+    group: int
+    factor: float
+    largest_factor: float  # Of all groups.
+    base: float
+    set_at: Location | None
+    created_at: Location | None
+
+
+@dataclass(frozen=True, kw_only=True)
 class UnreadRate:
     """A learning rate that was stored where the optimizer does not look."""
 
@@ -214,6 +292,8 @@ class UnreadRate:
     value: float
     rate: float
     created_at: Location | None
+    set_at: Location | None = None
+    dialect: Dialect = TORCH
 
 
 @dataclass(frozen=True, kw_only=True)

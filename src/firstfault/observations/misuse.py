@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 from firstfault.findings import Location
 from firstfault.observations.common import Maker, Shape
+from firstfault.observations.dialect import TORCH, Dialect
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,7 @@ class StaleGradients:
     backward_at: Location | None
     update_at: Location | None
     cleared_at: Location | None  # A call that cleared other gradients.
+    dialect: Dialect = TORCH
 
 
 @dataclass(frozen=True, kw_only=True)

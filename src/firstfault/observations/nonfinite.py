@@ -6,6 +6,7 @@ from enum import Enum
 
 from firstfault.findings import Location
 from firstfault.observations.common import Maker, Sample, Shape
+from firstfault.observations.dialect import TORCH, Dialect
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -60,6 +61,7 @@ class Operation:
     location: Location | None = None
     callers: tuple[Location, ...] = ()
     library_line: str | None = None
+    dialect: Dialect = TORCH
 
 
 class SourceKind(Enum):
@@ -179,6 +181,7 @@ class NonfiniteFault:
     obstacle: str | None = None  # Why there is no trail.
     last_seen_bad: Maker | None = None  # The earliest call whose live result is bad.
     replayed: bool = True  # False where the operations were checked as they ran.
+    dialect: Dialect = TORCH
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,3 +199,4 @@ class SpoiledUpdate:
     eps_as_stored: float | None = None  # In the parameter's dtype.
     repeated: Operation | None = None  # What failed when the update was repeated on a copy.
     cast: Maker | None = None  # Where the parameter was given its dtype.
+    dialect: Dialect = TORCH

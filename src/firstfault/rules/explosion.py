@@ -24,6 +24,7 @@ _RECENT_STEPS = 10
 _UNUSUAL = 1.5
 _COLUMNS = 6
 _UNSCALED = 100.0
+_FUSED_LOOPS = ("RNN", "SimpleRNN", "GRU", "LSTM")
 
 
 def current_loss(fault: NonfiniteFault) -> float | None:
@@ -154,12 +155,11 @@ def judge_growth(fault: NonfiniteFault, birth: Operation, growth: Growth | None)
 
 
 def _growth_fix(birth: Operation, growth: Growth) -> str:
-    if birth.backward and growth.repeated and growth.amplifier_type not in ("RNN", "GRU", "LSTM"):
+    if birth.backward and growth.repeated and growth.amplifier_type not in _FUSED_LOOPS:
+        hook = "".join(f"\n    {line}" for line in birth.dialect.error_clipping("state", 1))
         return (
             "Clipping after backward comes too late. Bound the gradient inside the loop, on the "
-            "state that this line returns:\n"
-            "    if state.requires_grad:\n"
-            "        state.register_hook(lambda grad: grad.clamp(-1, 1))"
+            f"state that this line returns:{hook}"
         )
     if birth.backward and growth.repeated:
         return (

@@ -307,8 +307,9 @@ def _other(bad: BadIndex) -> Reason:
     elif bad.value == bad.size:
         why = f"It is exactly one past the end: the last index is {bad.size - 1}."
         fix = (
-            f"If the upper edge belongs to the last cell, use `index.clamp(max={bad.size - 1})`; "
-            "if the indices start at 1, subtract 1."
+            "If the upper edge belongs to the last cell, use "
+            f"`index.{bad.dialect.clamp}(max={bad.size - 1})`; if the indices start at 1, "
+            "subtract 1."
         )
     elif bad.value in _MARKERS:
         why = (

@@ -6,6 +6,7 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from firstfault.observations.dialect import Dialect
 from firstfault.observations.nonfinite import Circumstance, Operand, Operation
 from firstfault.rules import words
 from firstfault.rules.words import number
@@ -124,7 +125,8 @@ def _circumstance(operation: Operation) -> Mechanism | None:
                 f"`{op}` of a single element is NaN",
                 f"`{op}` got {shape} and reduces one element; the unbiased variance divides by n "
                 "- 1 = 0.",
-                "Pass `correction=0`, or skip this when there is only one element.",
+                f"Pass `{operation.dialect.biased_variance}`, or skip this when there is only one "
+                "element.",
                 first,
             )
         case Circumstance.MASKED_ROW:
@@ -141,7 +143,8 @@ def _circumstance(operation: Operation) -> Mechanism | None:
                 f"`{op}` leaves memory uninitialised",
                 f"It holds {number(operation.result.value)}{_where(operation)}, and was read "
                 "before that was written.",
-                "Create it with `torch.zeros`, or write every element first.",
+                f"Create it with `{operation.dialect.package}.zeros`, or write every element "
+                "first.",
             )
         case Circumstance.CONSTANT:
             return Mechanism(
@@ -155,7 +158,7 @@ def _circumstance(operation: Operation) -> Mechanism | None:
 
 def _domain(operation: Operation) -> Mechanism | None:
     op, kernel, x = operation.op, operation.kernel, _value(operation, 0)
-    first = next(iter(operation.operands), None)
+    first, dialect = next(iter(operation.operands), None), operation.dialect
 
     def of(problem: str, shown: str, fix: str, culprit: Operand | None = first) -> Mechanism:
         within = "" if op.rstrip("_") == kernel else f", inside `{op}`,"
@@ -185,15 +188,21 @@ def _domain(operation: Operation) -> Mechanism | None:
     if kernel in _LOGARITHMS and x <= _LOGARITHMS[kernel]:
         is_edge = x == _LOGARITHMS[kernel]
         return of(
-            number(x) if is_edge else "a negative number", number(x), _logarithm_fix(first, is_edge)
+            number(x) if is_edge else "a negative number",
+            number(x),
+            _logarithm_fix(first, is_edge, dialect),
         )
     if kernel in ("sqrt", "rsqrt") and x < 0:
-        return of("a negative number", number(x), "Clamp the operand first: `x.clamp_min(1e-12)`.")
+        return of(
+            "a negative number",
+            number(x),
+            f"Clamp the operand first: `x.{dialect.at_least('1e-12')}`.",
+        )
     if kernel in ("acos", "asin", "atanh", "erfinv") and abs(x) >= 1:
         return of(
             "a value outside (-1, 1)",
             words.precise(x),
-            "Clamp the operand first: `x.clamp(-1 + 1e-6, 1 - 1e-6)`.",
+            f"Clamp the operand first: `x.{dialect.clamp}(-1 + 1e-6, 1 - 1e-6)`.",
         )
     if kernel == "logit":
         return of(
@@ -204,7 +213,7 @@ def _domain(operation: Operation) -> Mechanism | None:
         return of(
             "a negative base",
             f"{number(x)} to the power {number(exponent)}",
-            "Clamp the base first: `x.clamp_min(1e-12)`.",
+            f"Clamp the base first: `x.{dialect.at_least('1e-12')}`.",
         )
     divides = kernel in ("reciprocal", "rsqrt") or (kernel == "pow" and (exponent or 0) < 0)
     if divides and x == 0:
@@ -223,7 +232,7 @@ def _domain(operation: Operation) -> Mechanism | None:
     return None
 
 
-def _logarithm_fix(operand: Operand | None, is_zero: bool) -> str:
+def _logarithm_fix(operand: Operand | None, is_zero: bool, dialect: Dialect) -> str:
     source = operand.maker.op if operand and operand.maker else None
     if is_zero and source == "softmax":
         return (
@@ -231,17 +240,17 @@ def _logarithm_fix(operand: Operand | None, is_zero: bool) -> str:
         )
     if is_zero and source == "sigmoid":
         return (
-            "The probability underflowed. Use `F.logsigmoid`, or "
+            f"The probability underflowed. Use `F.{dialect.log_sigmoid}`, or "
             "`binary_cross_entropy_with_logits`."
         )
     if is_zero:
         return (
-            "Keep the operand above 0: `x.clamp_min(1e-7)`. For a probability, work from the "
-            "logits."
+            f"Keep the operand above 0: `x.{dialect.at_least('1e-7')}`. For a probability, work "
+            "from the logits."
         )
     return (
         "Make the operand positive before the logarithm, for example with `F.softplus` or "
-        "`clamp_min(1e-7)`."
+        f"`{dialect.at_least('1e-7')}`."
     )
 
 
@@ -257,7 +266,8 @@ def _division(operation: Operation, numerator: float | None, divisor: Operand | 
         words.sentences(why, made_by, _HALF_UNDERFLOW if is_half else None),
         "Divide in float32, or raise the epsilon to 1e-4."
         if is_half
-        else "Keep the divisor away from 0: add an epsilon such as 1e-8, or use `clamp_min`.",
+        else "Keep the divisor away from 0: add an epsilon such as 1e-8, or use "
+        f"`{operation.dialect.clamp_min}`.",
         divisor,
     )
 
@@ -281,7 +291,8 @@ def _infinite_operand(operation: Operation) -> Mechanism | None:
     if bad.dtype is None and math.isnan(bad.value or 0):
         return Mechanism(
             f"`{op}` is given the Python number nan",
-            f"The number was computed outside PyTorch, and spoils the result{_where(operation)}.",
+            f"The number was computed outside {operation.dialect.name}, and spoils the "
+            f"result{_where(operation)}.",
             "Check how that number is computed.",
         )
     symbol = {"mul": "*", "add": "+", "sub": "-", "div": "/"}.get(operation.kernel)
@@ -295,7 +306,8 @@ def _infinite_operand(operation: Operation) -> Mechanism | None:
             else f"The result is {number(operation.result.value)}{_where(operation)}.",
             (_made_by(bad) or "").replace("That operand", "The infinity"),
         ),
-        "Apply the mask with `masked_fill` or `torch.where`, or fill with a large finite number.",
+        f"Apply the mask with `masked_fill` or `{operation.dialect.package}.where`, or fill with a "
+        "large finite number.",
         bad,
     )
 
@@ -304,7 +316,7 @@ def _overflow(operation: Operation) -> Mechanism | None:
     if not is_overflow(operation):
         return None
     op, dtype, exact = operation.op, operation.result.dtype, operation.exact
-    limit = f"{dtype} ends at {number(_limit(operation))}"
+    limit, dialect = f"{dtype} ends at {number(_limit(operation))}", operation.dialect
     loudest = max(operation.operands, key=lambda o: abs(o.value or o.high or 0), default=None)
     if operation.kernel in ("to_copy", "copy"):
         why = (
@@ -331,11 +343,14 @@ def _overflow(operation: Operation) -> Mechanism | None:
     if operation.kernel.startswith("exp"):
         bound = math.floor(math.log(_limit(operation)) * 0.9)
         fix = (
-            f"Bound the exponent (`x.clamp(max={bound})`), or use a stable form: `logsumexp`, "
-            "`softplus`, `sigmoid`."
+            f"Bound the exponent (`x.{dialect.clamp}(max={bound})`), or use a stable form: "
+            "`logsumexp`, `softplus`, `sigmoid`."
         )
     elif dtype == "float16":
-        fix = "Compute this in float32 (`.float()`, with autocast off), or use bfloat16."
+        fix = (
+            f"Compute this in float32 (`{dialect.to_float32}`, with {dialect.autocast} off), or "
+            "use bfloat16."
+        )
     else:
         fix = "Scale the operands down before this operation."
     return Mechanism(f"`{op}` overflows {dtype}", why, fix, loudest, overflow=True)
@@ -402,7 +417,10 @@ def _derivative(operation: Operation) -> Mechanism:
     if op in ("sqrt", "rsqrt", "pow"):
         fix = f"Add an epsilon before `{op}`: `(x + 1e-12).{op}({'p' if op == 'pow' else ''})`."
     elif op in ("acos", "asin", "arccos", "arcsin", "atanh"):
-        fix = "Clamp the input strictly inside the range: `x.clamp(-1 + 1e-6, 1 - 1e-6)`."
+        fix = (
+            "Clamp the input strictly inside the range: "
+            f"`x.{operation.dialect.clamp}(-1 + 1e-6, 1 - 1e-6)`."
+        )
     elif any(name in op for name in ("svd", "eig")):
         fix = (
             "The usual cause is repeated singular values or eigenvalues. Separate them with a "
@@ -418,7 +436,7 @@ def _derivative(operation: Operation) -> Mechanism:
             f"The derivative of `{op}` at {at} is infinite or undefined: backward gives "
             f"{number(operation.result.value)}{_where(operation)}.",
             "The gradient that arrives there is 0, as in a masked element or a branch that "
-            "`torch.where` did not take, but 0 / 0 is NaN."
+            f"`{operation.dialect.package}.where` did not take, but 0 / 0 is NaN."
             if is_masked
             else None,
         ),

@@ -19,10 +19,10 @@ from firstfault.rules.words import number
 
 
 def judge_stale(seen: StaleGradients) -> Finding:
-    is_all = len(seen.names) == seen.parameters
+    is_all, clear = len(seen.names) == seen.parameters, seen.dialect.zero_grad
     subject = "all parameters" if is_all else words.listed(seen.names)
     other = (
-        f"`zero_grad`{words.line(seen.cleared_at)} does not clear them between updates."
+        f"`{clear}`{words.line(seen.cleared_at)} does not clear them between updates."
         if seen.cleared_at
         else None
     )
@@ -37,7 +37,7 @@ def judge_stale(seen: StaleGradients) -> Finding:
             f"Their norm was {', '.join(map(number, seen.norms))}.",
             other,
         ),
-        "Call `zero_grad()` on this optimizer once for every update, before backward.",
+        f"Call `{clear}()` on this optimizer once for every update, before backward.",
         (seen.backward_at, "this adds to the old gradients"),
         (seen.update_at, "this uses the sum"),
         (seen.cleared_at, "this is not enough"),

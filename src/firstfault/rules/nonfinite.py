@@ -82,7 +82,8 @@ def _operation(fault: NonfiniteFault, trail: Trail, birth: Operation) -> Finding
             f"and 0 * {number(birth.result.value)} is NaN."
         )
         fix = (
-            f"`torch.where` and masks do not stop this; make the input of `{birth.op}` safe. {fix}"
+            f"`{birth.dialect.package}.where` and masks do not stop this; make the input of "
+            f"`{birth.op}` safe. {fix}"
         )
     maker = mechanism.culprit.maker if mechanism.culprit else None
     jump = explosion.weight_jump(fault)
@@ -173,7 +174,7 @@ def _noticed(fault: NonfiniteFault, spares_loss: bool) -> tuple[Location | None,
 
 def _as_buffer_fault(fault: NonfiniteFault, origin: Finding) -> Finding:
     buffers = words.some(fault.spoiled_buffers)
-    is_statistic = ".running_" in fault.spoiled_buffers[0]
+    is_statistic = any(part in fault.spoiled_buffers[0] for part in fault.dialect.statistics)
     effect = (
         "BatchNorm's running statistics are written in forward, so skipping the update does not "
         "protect them. "
@@ -217,10 +218,7 @@ def _unlocated(fault: NonfiniteFault) -> Finding:
         location=location or fault.noticed_at,
         label="seen here",
         related=words.related(location or fault.noticed_at, [(fault.noticed_at, "noticed here")]),
-        fix=Fix(
-            f"Run again with `--deep-from {max(0, fault.step - 1)}`, which checks each operation "
-            "as it runs."
-        ),
+        fix=Fix(fault.dialect.look_closer.format(max(0, fault.step - 1))),
     )
 
 

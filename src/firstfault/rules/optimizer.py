@@ -22,6 +22,7 @@ def judge_update(update: SpoiledUpdate) -> Finding:
             else "."
         )
     )
+    name, autocast = update.dialect.eps, update.dialect.autocast
     loses_eps = bool(update.eps) and update.eps_as_stored == 0
     if not loses_eps and (story := explosion.divergence_story(training)):
         return replace(
@@ -38,17 +39,17 @@ def judge_update(update: SpoiledUpdate) -> Finding:
         mechanism.fix if mechanism else "Check the optimizer's settings and its loaded state.",
     )
     if loses_eps:
-        title = f"{training.optimizer}'s eps is 0 in {bad.dtype}, and the update divides by zero"
+        title = f"{training.optimizer}'s {name} is 0 in {bad.dtype}, and the update divides by zero"
         eps = (
-            f"eps = {number(update.eps)} rounds to 0 in {bad.dtype}, and so does the square of a "
-            "small gradient."
+            f"{name} = {number(update.eps)} rounds to 0 in {bad.dtype}, and so does the square of "
+            "a small gradient."
         )
         fix = (
-            "Keep trained parameters in float32 and use autocast, or raise eps to 1e-4 so that "
-            f"it survives {bad.dtype}."
+            f"Keep trained parameters in float32 and use {autocast}, or raise {name} to 1e-4 so "
+            f"that it survives {bad.dtype}."
         )
     elif update.eps == 0:
-        eps, fix = "eps is 0.", "Use a positive eps, such as 1e-8."
+        eps, fix = f"{name} is 0.", f"Use a positive {name}, such as 1e-8."
     rate = training.history[-1].rate if training.history else None
     if rate is not None and not abs(rate) < words.LARGEST.get(bad.dtype, 0):
         eps, fix = (

@@ -6,6 +6,7 @@ from dataclasses import asdict
 from typing import NamedTuple
 
 from firstfault.findings import Finding, Fix, Location, Severity
+from firstfault.observations.dialect import Dialect
 from firstfault.observations.nonfinite import NonfiniteFault, Source, SourceKind
 from firstfault.rules import explosion, mechanisms, words
 from firstfault.rules.words import number
@@ -157,10 +158,11 @@ def _input(fault: NonfiniteFault, source: Source) -> Finding:
     )
 
 
-def _past_of_state(source: Source, step: int) -> _Past:
+def _past_of_state(source: Source, step: int, dialect: Dialect) -> _Past:
     creation = source.creation
     if writer := source.maker:
-        example = ", such as the checkpoint that it loads" if writer.op == "copy_" else ""
+        is_load = writer.op == dialect.loading_write
+        example = ", such as the checkpoint that it loads" if is_load else ""
         return _Past(
             f"The last write outside an optimizer was `{writer.op}`{words.line(writer.location)}.",
             f"Check the values that this line writes{example}.",
@@ -179,14 +181,13 @@ def _past_of_state(source: Source, step: int) -> _Past:
         )
     if creation and source.finite_at_step is None:
         is_empty = "empty" in creation.op
-        how = f" with `torch.{creation.op}`, which leaves memory uninitialised" if is_empty else ""
-        hint = (
-            "" if is_empty else ": `torch.empty` and `torch.Tensor(n)` leave memory uninitialised"
-        )
+        maker = f"{dialect.package}.{creation.op}"
+        how = f" with `{maker}`, which leaves memory uninitialised" if is_empty else ""
+        hint = "" if is_empty else f": {dialect.uninitialised} leave memory uninitialised"
         return _Past(
             f"It was created{words.line(creation.location)}{how}, and nothing was seen to write "
             "to it since.",
-            f"Initialise it after creating it, for example with `nn.init.normal_`{hint}.",
+            f"Initialise it after creating it, for example with `{dialect.initialiser}`{hint}.",
             creation.location,
             "it is created here",
         )
@@ -199,7 +200,7 @@ def _past_of_state(source: Source, step: int) -> _Past:
 def _state(fault: NonfiniteFault, source: Source) -> Finding:
     kind, creation, value = source.kind.value, source.creation, number(source.bad.value)
     name = f"{kind} `{source.name}`" if source.name else f"a {kind}"
-    past = _past_of_state(source, fault.step)
+    past = _past_of_state(source, fault.step, fault.dialect)
     when = None
     if source.finite_at_step is not None:
         when = (

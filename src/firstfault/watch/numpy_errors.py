@@ -31,6 +31,13 @@ class ShownWarnings:
             show(message)
 
         module._showwarnmsg = _showwarnmsg
+        self._replaced = (show, _showwarnmsg)
+
+    def remove(self) -> None:
+        """Unless another hook lies over ours, and calls it."""
+        module: Any = warnings
+        if module._showwarnmsg is self._replaced[1]:
+            module._showwarnmsg = self._replaced[0]
 
 
 class _Log:

@@ -92,6 +92,17 @@ class SourceFile:
         aliases = (alias for node in imports for alias in node.names if not alias.asname)
         return any(alias.name.partition(".")[0] == package for alias in aliases)
 
+    def is_module(self, node: Any) -> bool:
+        """Whether an expression such as `F` or `paddle.linalg` starts with an imported name."""
+        while isinstance(node, ast.Attribute):
+            node = node.value
+        aliases = (alias for alias in self._parents if isinstance(alias, ast.alias))
+        names = {alias.asname or alias.name.partition(".")[0] for alias in aliases}
+        return isinstance(node, ast.Name) and node.id in names
+
+    def nodes(self) -> Iterator[Any]:
+        return iter(self._parents)
+
     def text(self, node: Any) -> str:
         return self._between(_start(node), _end(node))
 

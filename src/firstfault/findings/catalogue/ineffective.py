@@ -12,7 +12,8 @@ RULES = (
             "no parameters (an iterator that is used up), come before backward or after the "
             "update, be given another model's parameters, or drop its result. It may also bound "
             "the update at another scale, when a GradScaler or the program rescales the gradients "
-            "afterwards."
+            "afterwards. In Paddle, a clipping object may never reach an optimizer's constructor, "
+            "or be given to LBFGS, which ignores it."
         ),
         faulty="optimizer.step()\nnn.utils.clip_grad_norm_(model.parameters(), 1.0)",
         fixed="nn.utils.clip_grad_norm_(model.parameters(), 1.0)\noptimizer.step()",
@@ -29,11 +30,12 @@ RULES = (
         summary="weight decay that reaches no parameter",
         details=(
             "The only parameter group with a weight decay is empty, as when a filter matches no "
-            "name; or the decay is under a key that the optimizer does not read."
+            "name; or the decay is under a key that the optimizer does not read. In Paddle, "
+            "`apply_decay_param_fun` may test attribute paths, where it is given internal names."
         ),
         faulty='groups = [{"params": weights, "weight_decay_rate": 0.01}]',
         fixed='groups = [{"params": weights, "weight_decay": 0.01}]',
-        limits="Unknown keys are judged only for PyTorch's own optimizers.",
+        limits="Unknown keys are judged only for the framework's own optimizers.",
         unseen="no optimizer's update was seen",
     ),
     Rule(
@@ -157,7 +159,8 @@ RULES = (
             "The scheduler's steps are counted beside updates, batches and epochs. It may drive "
             "an optimizer that has been replaced, never be stepped, be written in updates and "
             "stepped per epoch, or be stepped per batch until the rate has collapsed. A rate that "
-            "is stored as `optimizer.lr` is never read."
+            "is stored as `optimizer.lr` is never read. In Paddle, an optimizer may be given a "
+            "scheduler's value in its place, or a group a rate where it takes a factor."
         ),
         faulty="return [optimizer], [warm_up]  # Lightning steps it once per epoch.",
         fixed='return [optimizer], [{"scheduler": warm_up, "interval": "step"}]',
@@ -167,6 +170,22 @@ RULES = (
             "seen."
         ),
         unseen="no scheduler was seen",
+    ),
+    Rule(
+        id="ineffective/setting",
+        needs=Needs.AUDIT,
+        summary="a key of a parameter group that the optimizer does not read",
+        details=(
+            "The key is a misspelling of one of the optimizer's settings, or PyTorch's name for "
+            "it, and its value differs from the one in effect."
+        ),
+        faulty='groups = [{"params": weights, "betas": (0.5, 0.9)}]',
+        fixed='groups = [{"params": weights, "beta1": 0.5, "beta2": 0.9}]',
+        limits=(
+            "Only for Paddle's own optimizers. A key that resembles no setting, or that the "
+            "program reads itself, is healthy."
+        ),
+        unseen="no update by a Paddle optimizer was seen",
     ),
     Rule(
         id="ineffective/checkpoint",

@@ -11,6 +11,7 @@ from firstfault.rules.words import number
 ROUNDING_SLACK = 1.05
 _OTHER_SCALE = 1.5
 _SMALLEST_MEANT = 1e-2  # A limit that was multiplied by the scaler's scale comes out above this.
+_TO_CONSTRUCTOR = "Pass it to the optimizer's constructor, as `grad_clip=`."
 _IN_ORDER = "Clip after the last `backward()` and before `optimizer.step()`."
 KEEP_A_LIST = "Keep the parameters in a list: `parameters = list(...)`."
 
@@ -48,13 +49,15 @@ def judge_clipping(update: ClippedUpdate) -> Finding | None:
             else None,
         ),
         fix,
+        (update.stored_at, "nothing reads this"),
         (update.clip_call, "clipping is asked for here"),
+        (update.created_at, "the optimizer is built here"),
         (iterator.made_at if iterator else None, "the iterator is made here"),
         (penalty, "this sums over nothing"),
         (iterator.consumed_at if iterator else None, "this uses it up"),
         (update.update_call, "the update is made here"),
         (update.backward_call, "backward is called here"),
-        severity=Severity.NOTE if is_harmless else Severity.WARNING,
+        severity=Severity.NOTE if is_harmless or update.may_be_optional else Severity.WARNING,
         op=update.function,
         step=update.step,
         evidence={"limit": update.limit, "used": update.used, "rescaled": update.rescaled},
@@ -79,6 +82,21 @@ def _misplaced(update: ClippedUpdate) -> tuple[str, str, str]:
         case ClipOrder.BETWEEN_PASSES:
             why = "Another backward pass adds to the gradients after the call, before the update."
             return "gradients grow again after they are clipped", why, _IN_ORDER
+        case ClipOrder.UNREAD:
+            why = f"The optimizer does not read `{update.place}`, so it never clipped."
+            return "gradient clipping is set where nothing reads it", why, _TO_CONSTRUCTOR
+        case ClipOrder.UNUSED:
+            why = f"The `{update.function}` was never called, and no optimizer that ran holds it."
+            return "gradient clipping reaches no parameter", why, _TO_CONSTRUCTOR
+        case ClipOrder.IGNORED:
+            return (
+                f"{update.place} ignores its `grad_clip`",
+                f"{update.place} accepts the argument, and never applies it.",
+                "Clip inside the closure, after backward, with `nn.utils.clip_grad_norm_`.",
+            )
+        case ClipOrder.LIST_DROPPED:
+            why = f"`{update.function}` returns new gradients, and leaves the parameters' own."
+            return "the clipped gradients are thrown away", why, _TO_CONSTRUCTOR
         case ClipOrder.RESULT_DROPPED:
             return (
                 "the clipped gradient is thrown away",

@@ -3,25 +3,25 @@
 from __future__ import annotations
 
 from firstfault.findings import Finding, Severity
+from firstfault.observations.dialect import TORCH, Dialect
 from firstfault.observations.ineffective import Break, Cut, DiscardedGradients, MissingGradients
 from firstfault.rules import words
 
 _STORIES = {
     Cut.DETACHED: (
         "`{op}`{line} detaches the value from the graph",
-        "Remove the `{op}`; if the cut is meant, set `requires_grad_(False)` on what lies before "
-        "it.",
+        "Remove the `{op}`; if the cut is meant, set `{dialect.freeze}` on what lies before it.",
     ),
     Cut.NO_GRAD: (
         "`{op}`{line} runs under `no_grad`, which records no graph",
-        "Move it out of `torch.no_grad()`; if that is meant, set `requires_grad_(False)` on these "
-        "parameters.",
+        "Move it out of `{dialect.package}.no_grad()`; if that is meant, set `{dialect.freeze}` on "
+        "these parameters.",
     ),
     Cut.LEFT_TORCH: (
         "`{op}`{line} takes the numbers out of the graph, and what is built from them has no "
         "history",
-        "Stay with tensors: use `torch.stack` and PyTorch's functions, not `.item()`, NumPy or "
-        "`torch.tensor(...)`.",
+        "Stay with tensors: use `{dialect.package}.stack` and {dialect.name}'s functions, not "
+        "`.item()`, NumPy or `{dialect.new_tensor}(...)`.",
     ),
     Cut.DISCRETE: (
         "`{op}`{line} has no gradient",
@@ -53,11 +53,13 @@ _STORIES = {
 _MAY_BE_PLANNED = (Cut.DETACHED, Cut.NO_GRAD, Cut.DISCRETE)
 
 
-def story_of(cause: Break) -> tuple[str, str]:
+def story_of(cause: Break, dialect: Dialect = TORCH) -> tuple[str, str]:
     """What happens at the break, and the fix."""
     why, fix = _STORIES[cause.cut]
     op = cause.maker.op
-    return why.format(op=op, line=words.line(cause.maker.location)), fix.format(op=op)
+    return why.format(op=op, line=words.line(cause.maker.location)), fix.format(
+        op=op, dialect=dialect
+    )
 
 
 def is_plain_to_see(seen: MissingGradients) -> bool:
@@ -68,7 +70,7 @@ def is_plain_to_see(seen: MissingGradients) -> bool:
 
 def judge_missing(seen: MissingGradients) -> Finding:
     cause, count = seen.cause, len(seen.missing)
-    why, fix = story_of(cause) if cause else (None, "")
+    why, fix = story_of(cause, seen.dialect) if cause else (None, "")
     gets = "a gradient of exactly 0" if seen.all_zero else "no gradient"
     facts = (
         f"At each of the {seen.updates} updates examined, {count} of {seen.trainable} trainable "
@@ -91,13 +93,13 @@ def judge_missing(seen: MissingGradients) -> Finding:
         )
         fix = fix or (
             "Compute the loss from the model's output with tensor operations, and do not set "
-            "`requires_grad` on it."
+            f"`{seen.dialect.gradient_flag}` on it."
         )
         if not seen.trainable:
             facts = "Backward reaches no parameter: every one of the optimizer's is frozen."
             fix = (
-                "Set `requires_grad_(True)` on the parameters that should train, and not on the "
-                "loss."
+                f"Set `{seen.dialect.unfreeze}` on the parameters that should train, and not on "
+                "the loss."
             )
     elif cause is None and seen.all_zero:
         is_proved = 2 * count > seen.trainable
@@ -147,11 +149,11 @@ def judge_discarded(seen: DiscardedGradients) -> Finding:
             if is_all
             else "The update uses only what came after."
         ),
-        "Call `zero_grad()` only right after `optimizer.step()`.",
+        f"Call `{seen.dialect.zero_grad}()` only right after `optimizer.step()`.",
         (seen.cleared_at, "this clears them"),
         (seen.backward_at, "this pass is lost"),
         (seen.update_at, "the update is made here"),
-        op="zero_grad",
+        op=seen.dialect.zero_grad,
         step=seen.step,
         evidence={"discarded": seen.discarded, "passes": seen.passes},
     )

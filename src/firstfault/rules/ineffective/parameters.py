@@ -12,9 +12,7 @@ from firstfault.observations.ineffective import (
 from firstfault.rules import words
 from firstfault.rules.words import number
 
-_ADD_THEM = (
-    "Give them to the optimizer; if they are meant to stay fixed, set `requires_grad_(False)`."
-)
+_ADD_THEM = "Give them to the optimizer; if they are meant to stay fixed, set `{dialect.freeze}`."
 _NEGLECT = {
     Neglect.CREATED_LATER: (
         "They were created{event}, after the optimizer was built{built}.",
@@ -24,14 +22,13 @@ _NEGLECT = {
     Neglect.UNFROZEN_LATER: (
         "They were unfrozen{event}, after the optimizer was built without them{built}.",
         "unfrozen here",
-        "Add them with `optimizer.add_param_group`, or give the optimizer all parameters from the "
-        "start.",
+        "{dialect.add_parameters}, or give the optimizer all parameters from the start.",
     ),
     Neglect.UNREGISTERED: (
         "`{holder}` uses them, but they are not registered in it, so `parameters()` and "
         "`state_dict()` leave them out. A plain list or dict does not register layers.",
         "created here",
-        "Hold layers in `nn.ModuleList` or `nn.ModuleDict`, and tensors in `nn.Parameter`.",
+        "Hold layers in {dialect.register_layers}.",
     ),
     Neglect.OTHER_MODEL: (
         "The optimizer built{built} holds other parameters, which get no gradient: those of "
@@ -66,7 +63,7 @@ def judge_orphans(seen: OrphanedParameters) -> Finding:
             f"{words.count(seen.updates, 'update')} did not change them.",
             why,
         ),
-        fix,
+        fix.format(dialect=seen.dialect),
         *(places[::-1] if is_about_optimizer else places),
         severity=Severity.NOTE if seen.neglect is Neglect.UNKNOWN else Severity.WARNING,
         module=seen.names[0].rpartition(".")[0] or None,

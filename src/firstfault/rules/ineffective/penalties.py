@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from firstfault.findings import Finding
-from firstfault.observations.ineffective import DeadTerm, UnusedDecay
+from firstfault.observations.ineffective import DeadTerm, DecayLoss, LostDecay, UnusedDecay
 from firstfault.rules import words
 from firstfault.rules.ineffective.clipping import KEEP_A_LIST, used_up
 from firstfault.rules.ineffective.gradients import story_of
@@ -32,15 +32,57 @@ def judge_decay(seen: UnusedDecay) -> Finding:
             "group."
         )
         fix = "Name the key `weight_decay`."
-    place = (seen.created_at, "the groups are given here")
     return words.warning(
         "ineffective/decay",
         title,
         cause,
         fix,
-        place,
+        (seen.set_at, "nothing reads this key"),
+        (seen.created_at, "the groups are given here"),
         step=0,
         evidence={"key": seen.key, "value": seen.value},
+    )
+
+
+def judge_lost_decay(seen: LostDecay) -> Finding:
+    title, decay = "weight decay reaches no parameter", f"weight decay of {number(seen.value)}"
+    names = seen.example and (
+        f"It is asked about internal names, such as `{seen.example[0]}` for `{seen.example[1]}`, "
+        "and not about attribute paths."
+    )
+    fix = (
+        "Choose by attribute path, and hand the filter the internal names:\n"
+        '    decayed = {p.name for n, p in model.named_parameters() if "bias" not in n}\n'
+        f"    {seen.setting}=lambda name: name in decayed"
+    )
+    match seen.loss:
+        case DecayLoss.UNREAD:
+            why = f"{seen.optimizer} does not read `{seen.setting}`, so the {decay} is not applied."
+            fix = "Pass it to the optimizer's constructor, as `weight_decay=`."
+        case DecayLoss.IGNORED:
+            why = f"{seen.optimizer} accepts a {decay}, and never applies it."
+            fix = "Add the penalty to the loss, inside the closure."
+        case DecayLoss.NONE_ACCEPTED:
+            why = (
+                f"`{seen.setting}` exempts all {seen.parameters} parameters, so {seen.optimizer} "
+                f"applies its {decay} to none."
+            )
+            fix = fix if names else f"Check `{seen.setting}`: it gets each parameter itself."
+        case DecayLoss.BIASES_ACCEPTED:
+            title = "the weight decay filter misses the biases that it is written to exempt"
+            why = (
+                f"`{seen.setting}` rejects the attribute path of a bias, yet {seen.optimizer} "
+                f"applies its {decay} to {seen.parameters} of them."
+            )
+    return words.warning(
+        "ineffective/decay",
+        title,
+        words.sentences(why, names),
+        fix,
+        (seen.set_at, "the filter is written here" if names else "this has no effect"),
+        (seen.created_at, "the optimizer is built here"),
+        step=seen.step,
+        evidence={"key": seen.setting, "value": seen.value},
     )
 
 

@@ -3,17 +3,21 @@
 from __future__ import annotations
 
 from firstfault.findings import Finding
-from firstfault.observations.ineffective import MisdirectedSchedule, ScheduleRun, UnreadRate
+from firstfault.observations.ineffective import (
+    MisdirectedSchedule,
+    MultipliedRate,
+    ScheduleRun,
+    UnattachedSchedule,
+    UnreadRate,
+)
 from firstfault.rules import words
 from firstfault.rules.words import number
 
 _RULE = "ineffective/schedule"
 _LONG_RUN = 50  # Updates, where no loader shows epochs.
 _STUCK_IN_WARM_UP = 256
-_EVERY_UPDATE = (
-    'Call `scheduler.step()` after every `optimizer.step()`; in Lightning, set `"interval": '
-    '"step"`.'
-)
+_SMALL_FACTOR, _RATE_LIKE = 0.05, 0.005
+_NEUTRAL_RATE = 0.5  # With a rate of 1, the factors are meant as the rates.
 _EVERY_EPOCH = "Call `scheduler.step()` once per epoch, or give the schedule its length in updates."
 
 Reason = tuple[str, str, str]
@@ -77,9 +81,48 @@ def judge_unread_rate(seen: UnreadRate) -> Finding:
         "a learning rate is set where the optimizer does not read it",
         f"`{seen.place}` is {number(seen.value)}, but the optimizer has used a learning rate of "
         f"{number(seen.rate)} since its first update.",
-        'Set `group["lr"]` for each group in `optimizer.param_groups`.',
+        seen.dialect.set_rate,
+        (seen.set_at, "the rate is set here"),
         (seen.created_at, "this optimizer keeps its rate"),
         step=seen.step,
+    )
+
+
+def judge_unattached(seen: UnattachedSchedule) -> Finding:
+    return words.warning(
+        _RULE,
+        "the learning-rate schedule drives no optimizer",
+        f"The {seen.kind} scheduler was stepped {words.count(seen.steps, 'time')}, and its rate is "
+        f"now {number(seen.scheduled)}. The optimizer built{words.line(seen.working_at)} was given "
+        f"a number, and made {seen.updates:,} updates at a constant learning rate of "
+        f"{number(seen.rate)}.",
+        "Pass the scheduler itself, and not its value: `learning_rate=scheduler`.",
+        (seen.working_at, "this optimizer keeps its rate"),
+        (seen.created_at, "the schedule is set up here"),
+        (seen.stepped_at, "it is stepped here"),
+        op=seen.kind,
+        step=seen.updates,
+    )
+
+
+def judge_multiplied(seen: MultipliedRate) -> Finding | None:
+    """A factor is often small on purpose, so it must look like a rate as well."""
+    factor, base = seen.factor, seen.base
+    is_round = float(f"{factor:.2g}") == factor
+    is_like_rate = seen.largest_factor <= _SMALL_FACTOR or factor <= min(_RATE_LIKE, 10 * base)
+    if not (factor > 0 and is_round and is_like_rate and 0 < base < _NEUTRAL_RATE):
+        return None
+    return words.warning(
+        _RULE,
+        f"a group's `learning_rate` is a factor, so it trains at a rate of {number(factor * base)}",
+        f"Parameter group {seen.group} sets `learning_rate` to {number(factor)}. That multiplies "
+        f"the optimizer's learning rate of {number(base)}, and does not replace it.",
+        f'For a rate of {number(factor)}, give the group `"learning_rate": '
+        f"{number(factor / base)}`.",
+        (seen.set_at, "this is a factor"),
+        (seen.created_at, "the groups are given here"),
+        step=seen.step,
+        evidence={"factor": factor, "base": base},
     )
 
 
@@ -115,12 +158,16 @@ def _too_rarely(run: ScheduleRun) -> Reason | None:
         else f"The learning rate ended at {number(run.rate)}."
     )
     if run.updates >= 4 * run.steps:
+        every_update = (
+            "Call `scheduler.step()` after every `optimizer.step()`; "
+            f"{run.dialect.step_per_update}."
+        )
         title = "a learning-rate schedule written in updates is stepped once per epoch"
         if run.per_batch:
             return (
                 title,
                 f"It was given `steps_per_epoch`, and runs for {horizon} steps.",
-                _EVERY_UPDATE,
+                every_update,
             )
         if (
             run.finished
@@ -130,10 +177,10 @@ def _too_rarely(run: ScheduleRun) -> Reason | None:
             return (
                 title,
                 f"It runs for {horizon:,} steps, about one for each batch of this run. {reached}",
-                _EVERY_UPDATE,
+                every_update,
             )
         if run.finished and warm_up and 4 * run.steps <= warm_up <= run.updates:
-            return title, f"Its warm-up alone takes {warm_up:,} steps. {reached}", _EVERY_UPDATE
+            return title, f"Its warm-up alone takes {warm_up:,} steps. {reached}", every_update
     elif (
         run.finished
         and horizon
@@ -160,7 +207,7 @@ def _too_often(run: ScheduleRun) -> Reason | None:
         if run.steps > 1.5 * run.updates
         else _EVERY_EPOCH
     )
-    is_blind_plateau = run.kind == "ReduceLROnPlateau" and not run.epochs
+    is_blind_plateau = run.kind == run.dialect.plateau_schedule and not run.epochs
     if (
         since is not None
         and not is_blind_plateau
@@ -209,8 +256,9 @@ def _too_often(run: ScheduleRun) -> Reason | None:
                 f"{number(run.rate)}.",
                 fix,
             )
+    is_cosine = run.kind == run.dialect.cosine_schedule
     is_cycle = per_epoch and horizon and horizon % round(max(1, per_epoch)) == 0
-    if run.kind == "CosineAnnealingLR" and horizon and run.steps >= 4 * horizon and not is_cycle:
+    if is_cosine and horizon and run.steps >= 4 * horizon and not is_cycle:
         why = (
             f"Its T_max is {horizon}, so the learning rate has swung down and up again "
             f"{run.steps // (2 * horizon)} times."

@@ -25,33 +25,23 @@ from firstfault.rules.ineffective.schedules import (
 )
 from firstfault.watch import sites
 from firstfault.watch.audit_schedule import is_sampled
+from firstfault.watch.schedule_log import ScheduleLog
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor
 
 _MOST_SCHEDULES = 64
-_COLLAPSED = 1e-4
 _IDLE_UPDATES = 8
 _DECAYS = (lr_scheduler.StepLR, lr_scheduler.MultiStepLR, lr_scheduler.ExponentialLR)
 _RATE_NAMES = ("lr", "learning_rate")
 
 
-@dataclass(eq=False)
-class _Record:
-    run: ScheduleRun  # What was known at its creation.
+@dataclass(eq=False, kw_only=True)
+class _Record(ScheduleLog):
     optimizer: Ref
     ledger: Ledger
-    first_update: int
-    first_batch: int
-    first_epochs: Counter[Any]
     time: int
     counts_steps: bool
-    rate: float
-    highest: float
-    steps: int = 0
-    site: sites.Site | None = None
-    tenth_since: int | None = None
-    collapsed_since: int | None = None
     last: tuple[int, Counter[Any]] | None = None  # Batches and epochs, when last at work.
     idle_since: tuple[int, int, int] = (0, 0, 0)  # Its updates, its steps and all updates.
     probed: bool = False
@@ -119,13 +109,7 @@ class Schedules(Check):
         rate = _rate(record.optimizer()) if record and not record.said else None
         if record is None or rate is None:
             return
-        record.steps += 1
-        record.rate, record.highest = rate, max(rate, record.highest)
-        updates = record.ledger.step - record.first_update
-        record.tenth_since = _since(record.tenth_since, updates, rate <= 0.1001 * record.highest)
-        record.collapsed_since = _since(
-            record.collapsed_since, updates, rate <= _COLLAPSED * record.highest
-        )
+        record.stepped(rate, record.ledger.step)
         if record.idle_since[0] != record.ledger.step:
             record.idle_since = (record.ledger.step, record.steps, self.auditor.schedule.updates)
             record.last = (
@@ -191,19 +175,10 @@ class Schedules(Check):
             entry.get("rate") for entry in ledger.history if entry["step"] >= record.first_update
         }
         run = replace(
-            record.run,
-            steps=record.steps,
-            updates=ledger.step - record.first_update,
-            batches=batches - record.first_batch,
-            epochs=frozenset((counts - record.first_epochs).values()),
+            record.so_far(ledger.step, batches, counts),
             batches_per_epoch=epochs.length,
             finished=finished,
-            rate=record.rate,
-            highest=record.highest,
             rate_changed=bool(rates - {record.run.rate, None}),
-            tenth_since=record.tenth_since,
-            collapsed_since=record.collapsed_since,
-            stepped_at=sites.location_of(record.site),
             update_at=sites.location_of(self._updated_at.get(ledger)),
         )
         # Schedules that share an optimizer each cover a part of the run.
@@ -277,10 +252,6 @@ class Schedules(Check):
 def _rate(optimizer: Any) -> float | None:
     rates = [group.get("lr") for group in optimizer.param_groups] if optimizer else []
     return max((float(rate) for rate in rates if isinstance(rate, float | int)), default=None)
-
-
-def _since(since: int | None, now: int, holds: bool) -> int | None:
-    return None if not holds else now if since is None else since
 
 
 def _shares_groups(one: Any, other: Any) -> bool:

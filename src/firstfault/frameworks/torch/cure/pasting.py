@@ -5,7 +5,6 @@ from __future__ import annotations
 import ast
 import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
 from torch import nn
@@ -16,21 +15,16 @@ from firstfault.frameworks.torch.cure.rewriting import Key, Rewrite, Seen, is_me
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.places import Place
 from firstfault.watch import sites
+from firstfault.watch.pasting import before_the_loop, filled
+from firstfault.watch.pasting import edits_or_none as edits_or_none
 from firstfault.watch.sites import Span
-from firstfault.watch.source_file import Change, SourceFile, Unpastable, binds, name_of
+from firstfault.watch.source_file import Change, SourceFile, Unpastable, name_of
 
 # With these in its statement, turning autocast off changes no other operation's type.
 _SAME_WITHOUT_AUTOCAST = re.compile(
     r"t|transpose|permute|view|reshape|(un)?squeeze|flatten|contiguous|size|sqrt|len|float"
     r"|masked_fill|softmax|sum|mean"
 )
-
-
-def edits_or_none(word: Callable[[], Edit]) -> tuple[Edit, ...]:
-    try:
-        return (word(),)
-    except Unpastable:
-        return ()
 
 
 def of_rewrite(rewrite: Rewrite, seen: Seen, place: Place, names: Names) -> Edit:
@@ -50,7 +44,7 @@ def of_rewrite(rewrite: Rewrite, seen: Seen, place: Place, names: Names) -> Edit
         raise Unpastable
     operands = operand_nodes(node, None if is_layer else seen.function, seen.args)
     changes = [
-        source.change(operand, _filled(source, template, [operand]))
+        source.change(operand, filled(source, template, [operand]))
         for key, template in rewrite.operands.items()
         for operand in [_pick(node, operands, key)]
     ]
@@ -62,7 +56,7 @@ def of_rewrite(rewrite: Rewrite, seen: Seen, place: Place, names: Names) -> Edit
         if isinstance(node, ast.AugAssign) or f"{{{len(operands)}}}" in rewrite.result:
             raise Unpastable
         call = call if "{call}" in rewrite.result else ""
-        changes = [source.change(node, _filled(source, rewrite.result, operands[:2], call))]
+        changes = [source.change(node, filled(source, rewrite.result, operands[:2], call))]
     if rewrite.without_autocast:
         return _without_autocast(source, node, rewrite.without_autocast, changes)
     return source.replacing(changes)
@@ -77,7 +71,7 @@ def of_inputs(span: Span, model: nn.Module, templates: Mapping[Key, str], names:
     unpacked = {k: t for k, t in templates.items() if isinstance(k, str) and k not in named}
     operands = operand_nodes(node, None, ())
     changes = [
-        source.change(operand, _filled(source, template, [operand]))
+        source.change(operand, filled(source, template, [operand]))
         for key, template in templates.items()
         if key not in unpacked
         for operand in [_pick(node, operands, key)]
@@ -109,20 +103,14 @@ def of_keyword(site: sites.Site | None, callee: str, name: str, word: Callable[.
 
 def of_set_up(module: nn.Module, names: Names, lines: Callable[[str], Sequence[str]]) -> Edit:
     """Lines that run once, before the program's loop. `lines` gets an expression for `module`."""
-    for frame in reversed([frame for frame in names.frames if sites.is_users(frame)]):
-        for name, root in sites.variables_of(frame).items():
-            if not issubclass(type(root), nn.Module) or name == "self" or not name.isidentifier():
-                continue
-            path = next((path for path, other in root.named_modules() if other is module), None)
-            if path is None:
-                continue
-            source = SourceFile(frame.f_code.co_filename)
-            enclosing = source.ancestors(source.statement_at(frame.f_lineno))
-            unbound = [s for s in enclosing if isinstance(s, ast.stmt) and not binds(s, name)]
-            if unbound:
-                code = lines(_expression(name, root, path))
-                return source.adding("before", source.statement(unbound[-1]), code)
-    raise Unpastable
+
+    def reach(name: str, root: Any) -> str | None:
+        if not issubclass(type(root), nn.Module):
+            return None
+        path = next((path for path, other in root.named_modules() if other is module), None)
+        return None if path is None else _expression(name, root, path)
+
+    return before_the_loop(names.frames, reach, lines)
 
 
 def importing_torch(source: SourceFile, *lines: str) -> list[str]:
@@ -206,22 +194,6 @@ def _pick(node: Any, operands: list[Any], key: Key) -> Any:
     if found is None:
         raise Unpastable
     return found
-
-
-def _filled(source: SourceFile, template: str, operands: Sequence[Any], call: str = "") -> str:
-    for place, node in enumerate(operands):
-        is_repeated = template.count(f"{{{place}}}") + bool(call) > 1
-        if is_repeated and any(isinstance(part, ast.Call) for part in ast.walk(node)):
-            raise Unpastable  # It would run twice.
-    safe = template.format(*map(source.atom, operands), call=call)
-    plain = template.format(*map(source.text, operands), call=call)
-    with suppress(SyntaxError):  # Brackets that change nothing are left out.
-        if (
-            ast.dump(ast.parse(f"({plain})")) == ast.dump(ast.parse(f"({safe})"))
-            and "\n" not in plain
-        ):
-            return plain
-    return safe
 
 
 def _is_number(node: Any) -> bool:
