@@ -21,9 +21,10 @@ def clip_error(module: Any, threshold: float) -> Handle:
 
     Clipping the parameters' gradients comes after backward, when an overflow has already spread.
     In an `nn.RNN`, `nn.GRU` or `nn.LSTM` that runs one way, the state is clamped every 8 steps.
+    `module` is PyTorch's or Paddle's; there the first of those layers is `nn.SimpleRNN`.
     """
     _check_positive("threshold", threshold)
-    return _adapter().ErrorClipping(module, threshold)  # type: ignore[no-any-return]
+    return _adapter(module).ErrorClipping(module, threshold)  # type: ignore[no-any-return]
 
 
 def run_in_float32(module: Any) -> Handle:
@@ -31,7 +32,9 @@ def run_in_float32(module: Any) -> Handle:
 
     Its parameters keep their type. Without autocast, results are cast back to the input's type.
     """
-    return _adapter().Float32(module)  # type: ignore[no-any-return]
+    if _is_paddles(module):
+        raise TypeError("run_in_float32 is for PyTorch; use `paddle.amp.auto_cast(enable=False)`")
+    return _adapter(module).Float32(module)  # type: ignore[no-any-return]
 
 
 def drop_bad_samples(batch: Batch, *, limit: float = math.inf) -> Batch:
@@ -40,7 +43,7 @@ def drop_bad_samples(batch: Batch, *, limit: float = math.inf) -> Batch:
     `batch` is a tensor, or a tuple, list or dict of them, with the samples along dimension 0.
     """
     _check_positive("limit", limit)
-    return _adapter().drop_bad_samples(batch, limit)  # type: ignore[no-any-return]
+    return _adapter(batch).drop_bad_samples(batch, limit)  # type: ignore[no-any-return]
 
 
 def _check_positive(name: str, value: float) -> None:
@@ -48,7 +51,16 @@ def _check_positive(name: str, value: float) -> None:
         raise ValueError(f"{name} must be a number above 0, not {value!r}")
 
 
-def _adapter() -> Any:
-    if "torch" not in sys.modules:
-        raise TypeError("expected a PyTorch module or tensor, but PyTorch has not been imported")
-    return importlib.import_module("firstfault.frameworks.torch.remedies")
+def _is_paddles(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_is_paddles, value.values() if isinstance(value, dict) else value))
+    paddle: Any = sys.modules.get("paddle")
+    return paddle is not None and isinstance(value, (paddle.Tensor, paddle.nn.Layer))
+
+
+def _adapter(subject: Any) -> Any:
+    imported = [name for name in ("torch", "paddle") if name in sys.modules]
+    if not imported:
+        raise TypeError("expected a module or tensor, but neither PyTorch nor Paddle is imported")
+    framework = "paddle" if _is_paddles(subject) else imported[0]
+    return importlib.import_module(f"firstfault.frameworks.{framework}.remedies")

@@ -198,5 +198,6 @@ class SpoiledUpdate:
     eps: float | None = None
     eps_as_stored: float | None = None  # In the parameter's dtype.
     repeated: Operation | None = None  # What failed when the update was repeated on a copy.
+    was_repeated: bool = True
     cast: Maker | None = None  # Where the parameter was given its dtype.
     dialect: Dialect = TORCH

@@ -67,7 +67,9 @@ def judge_update(update: SpoiledUpdate) -> Finding:
             eps,
             f"Repeating the update on a copy fails too: {mechanism.headline}."
             if mechanism
-            else "Repeating the update on a copy did not show the operation.",
+            else "Repeating the update on a copy did not show the operation."
+            if update.was_repeated
+            else None,
         ),
         op=repeated.kernel if repeated else None,
         module=update.parameter.rpartition(".")[0] or None,
@@ -86,7 +88,7 @@ def judge_update(update: SpoiledUpdate) -> Finding:
             ],
         ),
         fix=Fix(fix),
-        reproduced=repeated is not None,
+        reproduced=(repeated is not None) if update.was_repeated else None,
         evidence={
             "parameter": update.parameter,
             "value": asdict(bad),

@@ -28,7 +28,11 @@ def is_enough(trial: Trial, weaker: Trial | None) -> bool:
         return False
     if weaker and _figures(weaker.result) == _figures(trial.result) and cures(weaker):
         return True
-    return (cures(trial) and _is_tame(trial)) or (trial.change or 0) > _LARGEST_CHANGE
+    return (cures(trial) and _is_tame(trial)) or changes_too_much(trial)
+
+
+def changes_too_much(trial: Trial) -> bool:
+    return (trial.change or 0) > _LARGEST_CHANGE
 
 
 def best(trials: Sequence[Trial]) -> Trial | None:
@@ -80,7 +84,7 @@ def _shortfall(trial: Trial) -> str | None:
     first = result.first_loss
     if first is not None and (result.loss or 0) > first - _LEAST_PROGRESS * abs(first):
         return _course(result)
-    if (trial.change or 0) > _LARGEST_CHANGE:
+    if changes_too_much(trial):
         return f"healthy values change by {_share(trial.change)}"
     return None
 

@@ -31,13 +31,14 @@ from firstfault.observations.remedy import (
     Remedy,
     SetOption,
     SpreadDiagonal,
+    Trial,
     Truncate,
     UnmaskEmptyRows,
     WidenModule,
     WidenOperation,
     ZeroIndices,
 )
-from firstfault.rules import explosion, index, mechanisms, words
+from firstfault.rules import explosion, index, mechanisms, proof, words
 
 Ladder = tuple[Remedy, ...]
 
@@ -48,6 +49,7 @@ _MARGINS = (1e-6, 1e-4, 1e-2)  # From 1, where a smaller one would round away.
 _LARGEST_EXPONENTS = {"float16": (10, 5)}
 _LARGEST_EXPONENTS_OTHERWISE = (80, 40, 20, 10)
 _THRESHOLDS = (1, 0.1, 0.01, 0.001)
+_LOOSEST_THRESHOLD = 10_000
 _NORM_CLIPPING: Ladder = (ClipNorm(1.0),)
 _WIDER_MODULES: Ladder = tuple(map(WidenModule, range(4)))
 _POSITIVE_OPERAND = {
@@ -80,6 +82,18 @@ def for_step(fault: NonfiniteFault) -> Plan:
         return Plan((*too_late, tuple(map(ClipError, _THRESHOLDS))))
     ladders = [*for_operation(birth), *_wider(birth)]
     return Plan((*too_late, *ladders) if ladders else (), _treats_symptom(birth))
+
+
+def looser(last: Trial) -> Remedy | None:
+    """After a remedy that removed the fault, but was no cure.
+
+    Where short batches explode too, a tight bound on the error changes their gradients.
+    """
+    remedy = last.remedy
+    is_too_tight = last.result.is_clean and proof.changes_too_much(last)
+    if isinstance(remedy, ClipError) and is_too_tight and remedy.threshold < _LOOSEST_THRESHOLD:
+        return ClipError(10 * remedy.threshold)
+    return None
 
 
 def for_updates(fault: NonfiniteFault) -> Plan:

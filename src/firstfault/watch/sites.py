@@ -130,6 +130,10 @@ def user_site(frame: FrameType | None) -> Site | None:
     return site_of(fallback) if fallback else None
 
 
+def here() -> Site | None:
+    return user_site(sys._getframe(1))
+
+
 def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 
 from firstfault.observations.remedy import Plan, Remedy, Trial
 from firstfault.rules import proof
+from firstfault.rules.remedies import looser
 from firstfault.watch.process import Process, raised_by_signal_handler
 
 BUDGET_S = 30.0
@@ -32,12 +33,15 @@ class Clock:
 
 def climb(plan: Plan, attempt: Callable[[Remedy], Trial | None]) -> Iterator[Trial]:
     for ladder in plan.ladders:
-        weaker = None
+        weaker = trial = None
         for trial in filter(None, map(attempt, ladder)):
             yield trial
             if proof.is_enough(trial, weaker):
                 break
             weaker = trial
+        while trial and weaker is None and (remedy := looser(trial)):
+            if trial := attempt(remedy):
+                yield trial
 
 
 @contextmanager

@@ -1,0 +1,122 @@
+"""What the auditor tells each check, and what checks share."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from typing import TYPE_CHECKING, Any
+
+from firstfault.findings import Location
+from firstfault.frameworks.paddle.ledger import Update
+from firstfault.frameworks.paddle.tape import Call
+from firstfault.watch import sites
+from firstfault.watch.source_file import SourceFile, Unpastable
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.paddle.audit.auditor import Auditor
+
+Listening = tuple[Any, str, Callable[[Any, Any, Any], None]]
+
+
+class Check:
+    """A check that raises is switched off alone."""
+
+    rules: tuple[str, ...] = ()
+
+    def __init__(self, auditor: Auditor) -> None:
+        self.auditor = auditor
+        self.watcher = auditor.watcher
+
+    def listeners(self) -> Iterable[Listening]:
+        return ()
+
+    def on_optimizer(self, optimizer: Any) -> None: ...
+
+    def before_subtraction(self, call: Call, args: Any) -> None: ...
+
+    def before_backward(self, call: Call) -> None: ...
+
+    def before_update(self, update: Update, listening: ExitStack) -> None:
+        """What is put on `listening` ends with the update."""
+
+    def after_update(self, update: Update) -> None: ...
+
+    def finish(self) -> None:
+        """The program has come to its end without an exception."""
+
+
+@contextmanager
+def overhearing(owner: Any, name: str, heard: list[tuple[Any, Any]]) -> Iterator[None]:
+    """Take down the arguments and results of one object's function, without calling it more."""
+    function, was_own = getattr(owner, name), name in vars(owner)
+
+    def overheard(*args: Any, **kwargs: Any) -> Any:
+        result = function(*args, **kwargs)
+        heard.append((args, result))
+        return result
+
+    vars(owner)[name] = overheard
+    try:
+        yield
+    finally:
+        if was_own:
+            vars(owner)[name] = function
+        else:
+            del vars(owner)[name]
+
+
+class Mentions:
+    """Where the file that built something names a key or an attribute.
+
+    The source only supplies a line for a finding, or a reason to stay silent.
+    """
+
+    def __init__(self, site: sites.Site | None) -> None:
+        self._file = site.code.co_filename if site else ""
+        self._nodes: list[Any] = []
+        with suppress(Unpastable):
+            self._nodes = list(SourceFile(self._file).nodes())
+
+    def setting(self, name: str) -> Location | None:
+        """The first line that gives this key or attribute a value."""
+        lines = set()
+        for node in self._nodes:
+            if isinstance(node, ast.Dict):
+                lines |= {key.lineno for key in node.keys if key and _is_text(key, name)}
+            elif isinstance(getattr(node, "ctx", None), ast.Store) and _is_field(node, name):
+                lines.add(node.lineno)
+        return sites.locate(self._file, min(lines)) if lines else None
+
+    def reads(self, name: str) -> bool:
+        for node in self._nodes:
+            if isinstance(getattr(node, "ctx", None), ast.Load) and _is_field(node, name):
+                holder = getattr(node.value, "id", "")
+                if isinstance(node, ast.Subscript) or "opt" in holder.lower():
+                    return True
+            if isinstance(node, ast.Call) and any(_is_text(given, name) for given in node.args):
+                return True  # As in `group.get("lr")`.
+        return False
+
+    def is_only_assigned(self, line: int) -> bool:
+        """Whether this line gives a value a name that nothing reads."""
+        for node in self._nodes:
+            if isinstance(node, ast.Assign) and node.lineno <= line <= (node.end_lineno or 0):
+                names = {_name(target) for target in node.targets}
+                loads = (n for n in self._nodes if isinstance(getattr(n, "ctx", None), ast.Load))
+                return None not in names and names.isdisjoint(map(_name, loads))
+        return False
+
+
+def _is_text(node: Any, text: str) -> bool:
+    return isinstance(node, ast.Constant) and node.value == text
+
+
+def _is_field(node: Any, name: str) -> bool:
+    if isinstance(node, ast.Subscript):
+        return _is_text(node.slice, name)
+    return isinstance(node, ast.Attribute) and node.attr == name
+
+
+def _name(node: Any) -> str | None:
+    return getattr(node, "id", None) or getattr(node, "attr", None)

@@ -1,0 +1,147 @@
+"""Which parameters an optimizer's weight decay really reached."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack, suppress
+from typing import TYPE_CHECKING, Any
+
+from paddle import Tensor
+
+from firstfault.frameworks.paddle import private
+from firstfault.frameworks.paddle.audit.check import Check, overhearing
+from firstfault.frameworks.paddle.ledger import Update
+from firstfault.frameworks.paddle.names import Names
+from firstfault.observations.ineffective import DecayLoss, LostDecay, UnusedDecay
+from firstfault.rules.ineffective.penalties import judge_decay, judge_lost_decay
+from firstfault.watch import bytecode, isolation, sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.paddle.audit.auditor import Auditor
+
+_PROBE_SECONDS = 5.0
+
+
+class Decay(Check):
+    """Looks at each optimizer's first update."""
+
+    rules = ("ineffective/decay",)
+
+    def __init__(self, auditor: Auditor) -> None:
+        super().__init__(auditor)
+        self._applied: list[Any] = []
+        self._answers: dict[str, list[tuple[Any, Any]]] = {}
+
+    def before_update(self, update: Update, listening: ExitStack) -> None:
+        self._applied, self._answers, optimizer = [], {}, update.optimizer
+        if update.step or not private.decay(optimizer):
+            return
+        listening.enter_context(overhearing(optimizer, private.APPLY_UPDATE, self._applied))
+        for argument, (attribute, _) in private.DECAY_FILTERS.items():
+            if vars(optimizer).get(attribute):
+                answers = self._answers[argument] = []
+                listening.enter_context(overhearing(optimizer, attribute, answers))
+
+    def after_update(self, update: Update) -> None:
+        self.auditor.checked(*self.rules)
+        if update.step or not (update.parameters and private.decay(update.optimizer)):
+            return
+        if not self._applied:
+            self._say(update, DecayLoss.IGNORED, "weight_decay", update.parameters)
+        self._check_groups(update)
+        for argument, answers in self._answers.items():
+            attribute, means_decay = private.DECAY_FILTERS[argument]
+            verdicts = {
+                getattr(a[0], "name", a[0]): bool(said) == means_decay for a, said in answers
+            }
+            self._check_filter(update, argument, vars(update.optimizer)[attribute], verdicts)
+        self._applied, self._answers = [], {}
+
+    def _check_groups(self, update: Update) -> None:
+        groups = private.groups(update.optimizer)
+        decaying = [n for n, g in enumerate(groups) if private.coefficient(g.get("weight_decay"))]
+        if decaying and not any(groups[number]["params"] for number in decaying):
+            unused = UnusedDecay(
+                optimizer=type(update.optimizer).__name__,
+                value=private.decay(update.optimizer),
+                group=decaying[0],
+                key="weight_decay",
+                applied=0.0,
+                parameters=len(update.parameters),
+                created_at=sites.location_of(update.ledger.created_at),
+            )
+            self.auditor.say(judge_decay(unused))
+
+    def _check_filter(
+        self, update: Update, argument: str, function: Any, decays: dict[str, bool]
+    ) -> None:
+        asked = [p for p in update.parameters if p.name in decays]
+        matrices = [p for p in asked if p.ndim > 1]
+        code = getattr(function, "__code__", None)
+        if code and code.co_argcount and not bytecode.lines_reading(code, _subject(code)):
+            return  # It gives one answer for all, on purpose.
+        takes_names = private.DECAY_FILTERS[argument][1]
+        if matrices and not any(decays.values()):
+            if not self._is_shared(update, function):
+                example = matrices[0] if takes_names else None
+                self._say(update, DecayLoss.NONE_ACCEPTED, argument, asked, example, function)
+        elif takes_names and (biases := [p for p in asked if decays[p.name] and ".b_" in p.name]):
+            path = Names().label(biases[0]) or ""
+            if path.endswith("bias") and self._tells_apart(function, path):
+                self._say(update, DecayLoss.BIASES_ACCEPTED, argument, biases, biases[0], function)
+
+    def _is_shared(self, update: Update, function: Any) -> bool:
+        """One filter for several optimizers may rightly reject all of one's parameters."""
+        others = (o for o, _ in self.watcher.updates.ledgers.items() if o is not update.optimizer)
+        own = set(map(id, update.parameters))
+        return any(
+            any(value is function for value in vars(other).values())
+            and own.isdisjoint(map(id, private.parameters(other)))
+            for other in others
+        )
+
+    def _tells_apart(self, function: Callable[[str], Any], bias: str) -> bool:
+        """A function of the user's may have effects, so it is called only in a fork."""
+        if isolation.can_fork():
+            with suppress(isolation.IsolationError):
+                work = functools.partial(_prefers_weight, function, bias)
+                return isolation.in_fork(self.watcher.process, work, _PROBE_SECONDS)
+        return False
+
+    def _say(
+        self,
+        update: Update,
+        loss: DecayLoss,
+        setting: str,
+        parameters: Sequence[Tensor],
+        example: Tensor | None = None,
+        function: Any = None,
+    ) -> None:
+        code = getattr(function, "__code__", None)
+        is_users = code is not None and sites.owner(code.co_filename) == sites.USER
+        path = None if example is None else Names().label(example)
+        lost = LostDecay(
+            step=update.step,
+            optimizer=type(update.optimizer).__name__,
+            value=private.decay(update.optimizer),
+            loss=loss,
+            setting=setting,
+            parameters=len(parameters),
+            example=(example.name, path) if example is not None and path else None,
+            set_at=sites.locate(code.co_filename, code.co_firstlineno)
+            if code and is_users
+            else None,
+            created_at=sites.location_of(update.ledger.created_at),
+        )
+        self.auditor.say(judge_lost_decay(lost))
+
+
+def _subject(code: Any) -> str:
+    names = [name for name in code.co_varnames[: code.co_argcount] if name != "self"]
+    return str(names[0] if names else "")
+
+
+def _prefers_weight(function: Callable[[str], Any], bias: str) -> bool:
+    """With a neutral layer name, so that only the last part decides."""
+    return not function("layer.bias") and bool(function("layer.weight")) and not function(bias)

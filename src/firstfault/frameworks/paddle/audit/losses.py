@@ -1,0 +1,121 @@
+"""What a loss is fed: probabilities in place of logits, or shapes that broadcast to all pairs."""
+
+from __future__ import annotations
+
+from collections import deque
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any
+
+from paddle import Tensor
+
+from firstfault.frameworks.paddle.audit.check import Check
+from firstfault.frameworks.paddle.kernels import Kind
+from firstfault.frameworks.paddle.ledger import Update
+from firstfault.frameworks.paddle.names import Names
+from firstfault.frameworks.paddle.tape import Call, Slot
+from firstfault.observations.common import Shape
+from firstfault.observations.misuse import OuterBroadcast, ScoredProbabilities
+from firstfault.rules.misuse import judge_broadcast, judge_probabilities
+from firstfault.watch import sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.paddle.audit.auditor import Auditor
+
+# Each loss, and the activation that must not come before it.
+_SECOND_TIME = {
+    "cross_entropy_with_softmax": "softmax",
+    "nll_loss": "softmax",
+    "sigmoid_cross_entropy_with_logits": "sigmoid",
+}
+_USES_SOFTMAX = 3  # Its place among the arguments of `cross_entropy_with_softmax`.
+_DISTANCES = ("square", "abs", "pow", "mul")
+_TOTALS = ("mean", "sum")
+_EXAMINED_UPDATES = 2
+
+
+class Losses(Check):
+    rules = ("misuse/probabilities", "misuse/broadcast")
+
+    def __init__(self, auditor: Auditor) -> None:
+        super().__init__(auditor)
+        self._outer: deque[tuple[Call, Shape, Shape]] = deque(maxlen=16)
+
+    def before_subtraction(self, call: Call, args: Any) -> None:
+        if len(args) > 1 and isinstance(args[0], Tensor) and isinstance(args[1], Tensor):
+            one, other = tuple(args[0].shape), tuple(args[1].shape)
+            row, column = sorted((one, other), key=len)
+            is_outer = len(row) == 1 and row[0] > 1 and column == (row[0], 1)
+            if is_outer and args[0].stop_gradient != args[1].stop_gradient:
+                self._outer.append((call, one, other))
+
+    def before_update(self, update: Update, listening: ExitStack) -> None:
+        outer = list(self._outer)
+        self._outer.clear()
+        if update.step >= _EXAMINED_UPDATES or not update.passes:
+            return
+        lineage = self.watcher.recorder.tape.select(update.passes)
+        makers = {slot: call for call in lineage for slot in call.outputs}
+        self.auditor.checked("misuse/broadcast")
+        for call in lineage:
+            if call.kernel.name in _SECOND_TIME:
+                self._check_scores(call, makers, update)
+        for call, *shapes in outer:
+            if call in lineage:
+                self._check_pairs(call, (shapes[0], shapes[1]), lineage, makers, update)
+
+    def _check_scores(self, loss: Call, makers: dict[Slot, Call], update: Update) -> None:
+        self.auditor.checked("misuse/probabilities")
+        if "softmax" in loss.kernel.name and not loss.args[_USES_SOFTMAX]:
+            return
+        maker = makers.get(loss.inputs[0])
+        while maker and maker.kernel.kind is Kind.VIEW:
+            maker = makers.get(maker.inputs[0])
+        if maker and maker.kernel.name == _SECOND_TIME[loss.kernel.name]:
+            seen = ScoredProbabilities(
+                step=update.step,
+                loss=loss.maker(),
+                activation=maker.maker(),
+                module=Names().layer(maker.layer.layer) if maker.layer else None,
+                classes=None,
+            )
+            self.auditor.say(judge_probabilities(seen))
+
+    def _check_pairs(
+        self,
+        call: Call,
+        shapes: tuple[Shape, Shape],
+        lineage: list[Call],
+        makers: dict[Slot, Call],
+        update: Update,
+    ) -> None:
+        column = makers.get(call.inputs[len(shapes[1]) > len(shapes[0])])
+        if column and column.kernel.name == "index" and None in _subscript(column):
+            return  # `x[:, None]` asks for all pairs.
+        last: Call | None = call
+        while last and (last is call or last.kernel.neutral in _DISTANCES):
+            made = set(last.outputs)
+            users = [later for later in lineage if made.intersection(later.inputs)]
+            # With a second operand, such as a matrix of weights, the pairs are meant.
+            last = users[0] if len(users) == 1 and made.issuperset(users[0].inputs) else None
+        if last is None or last.kernel.neutral not in _TOTALS or _has_axis(last):
+            return
+        predictions = (makers.get(slot) for slot in call.inputs if not slot.stopped)
+        prediction = next(filter(None, predictions), None)
+        seen = OuterBroadcast(
+            step=update.step,
+            operation=call.maker(),
+            shapes=shapes,
+            result=(shapes[0][0], shapes[0][0]),
+            reduced_at=sites.location_of(last.site),
+            predicted_at=sites.location_of(prediction.site) if prediction else None,
+        )
+        self.auditor.say(judge_broadcast(seen))
+
+
+def _subscript(call: Call) -> tuple[Any, ...]:
+    return tuple(item for item in call.args[1] if not hasattr(item, "ndim"))
+
+
+def _has_axis(total: Call) -> bool:
+    axis = total.args[1] if len(total.args) > 1 else (total.kwargs or {}).get("axis")
+    return axis not in (None, [], (), [0, 1])
