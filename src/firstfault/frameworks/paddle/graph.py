@@ -137,6 +137,8 @@ class Graph:
             return tensor.astype("float64") if wide and values.is_float(tensor) else tensor
 
         def operand(value: Value) -> Tensor:
+            if not private.is_plain(value.tensor):
+                return value.tensor
             if value not in leaves:
                 leaves[value] = widened(values.copy_of(value.tensor))
                 # A fused kernel may insist on the gradients of all its weights.

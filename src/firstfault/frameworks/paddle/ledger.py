@@ -6,7 +6,7 @@ import copy
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from paddle import Tensor
 
@@ -14,6 +14,9 @@ from firstfault.frameworks.paddle import private, values
 from firstfault.frameworks.paddle.tape import Call
 from firstfault.watch import sites
 from firstfault.watch.history import History
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.paddle.investigation import Diagnosis
 
 
 @dataclass(eq=False)
@@ -38,6 +41,7 @@ class Update:
     passes: Sequence[Call] = ()  # The backward calls that made its gradients.
     is_whole = True  # All of those are on the tape.
     was_scaled = False
+    diagnosis: Diagnosis | None = None  # Of a line search's first trial point that overflowed.
 
     def __init__(self, ledger: Ledger, optimizer: Any, site: sites.Site | None) -> None:
         self.ledger, self.optimizer, self.site = ledger, optimizer, site

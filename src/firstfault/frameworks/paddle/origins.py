@@ -157,7 +157,7 @@ class Origins:
 
     def _in_backward(self, step: Step, value: Value, gradient: Any) -> Origin:
         """Paddle's `relu` and `softmax` swallow a NaN, which then shows only in the gradient."""
-        earlier = first([self.of_value(v) for v in (*step.inputs, *step.outputs) if v.kinds])
+        earlier = first([self.of_value(v) for v in (*step.outputs, *step.inputs) if v.kinds])
         if earlier and (earlier.guilt is not Guilt.MASK or _is_data(earlier)):
             return earlier
         return Origin(Guilt.ACCIDENT, value, step, self._births.backward(step, value, gradient))

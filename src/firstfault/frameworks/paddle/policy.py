@@ -50,8 +50,8 @@ class Policy(FaultPolicy):
             return
         can_undo = backup is not None or not has_moved
         reason = self.reason_to_stop(ledger, can_undo=can_undo, is_alone=not private.has_peers())
-        diagnosis = None
-        if self.wants_diagnosis(ending=reason is not None):
+        diagnosis = update.diagnosis
+        if diagnosis is None and self.wants_diagnosis(ending=reason is not None):
             diagnosis = self._diagnose(update, has_moved, inquire)
         finding = self.to_report(diagnosis.finding if diagnosis else None, ledger)
         watcher.recorder.tape.now.is_accounted = True

@@ -180,7 +180,7 @@ def scaler_overflowed(optimizer: Any) -> bool:
 
 
 def loss_scale(scaler: Any) -> float:
-    return float(scaler._scale)
+    return float(scaler._scale.item())
 
 
 def state_of(optimizer: Any, parameter: Tensor) -> dict[str, Tensor]:

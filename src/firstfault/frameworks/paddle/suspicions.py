@@ -117,6 +117,11 @@ class Suspicions:
             verdict = "The GradScaler keeps skipping updates, and no scale cures this."
             watcher.verdicts.escalate(found, f"{verdict} The program went on.")
 
+    def diagnose_trial(self, update: Update) -> Diagnosis | None:
+        """Now, since the point will be gone when its effect shows."""
+        is_due = self._is_due((update.site, "trial"))
+        return self._inquire(update, lambda i: i.gradients()) if is_due else None
+
     def after_exception(
         self, error: BaseException, failure: Failure | None, aftermath: str
     ) -> None:
@@ -211,14 +216,16 @@ class Suspicions:
         if known and verdicts.knows(known):
             verdicts.recurred(known)
             return known
-        self._attempts[place] += 1
-        is_due = is_sampled(self._attempts[place], _FREE_ATTEMPTS)
-        found = self._inquire(update, inquire) if is_due else None
+        found = self._inquire(update, inquire) if self._is_due(place) else None
         if found is None or not found.matters:
             return None
         self._last[place] = found.finding.id
         verdicts.hold(found.finding, note, found.birth, weight)
         return found.finding.id
+
+    def _is_due(self, place: object) -> bool:
+        self._attempts[place] += 1
+        return is_sampled(self._attempts[place], _FREE_ATTEMPTS)
 
     def _inquire(
         self, update: Update | None, inquire: Inquire, frames: Any = None

@@ -173,8 +173,7 @@ class Updates:
                 loss = closure()
             finally:
                 recorder.busy = True
-            # A line search may try a point that overflows, and step back from it.
-            if self._watcher.active and not (update.line_search and update.evaluation):
+            if self._watcher.active:
                 with self._watcher.process.shield:
                     self._gate(update, listening)
             if update.dropped:
@@ -202,7 +201,9 @@ class Updates:
             update.bad = [parameter for parameter, found in pairs if values.kinds_in(found)]
             if update.evaluation:
                 update.trial_weight_norm = values.norm(update.parameters)
-            if private.writes_bad_gradients(update.optimizer) or watcher.policy.has_ruin:
+            if update.line_search and update.evaluation:  # It may step back from this point.
+                update.diagnosis = update.diagnosis or watcher.suspicions.diagnose_trial(update)
+            elif private.writes_bad_gradients(update.optimizer) or watcher.policy.has_ruin:
                 watcher.policy.on_bad_gradients(update, has_moved=bool(update.evaluation))
             elif update.backup is None:  # It may clean them; the weights will tell.
                 update.backup = Backup(update.optimizer)

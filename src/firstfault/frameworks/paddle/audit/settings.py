@@ -152,7 +152,8 @@ class _Optimizer:
                 return None
             self._is_steady = True  # A group's key never had an effect, whatever the schedule.
             return self._unread_rate(f'group["{key}"]', key, value, rate)
-        applied = tuple(group.get(name) for name in meant)
+        defaults = private.group_defaults(self._optimizer)
+        applied = tuple(group.get(name, defaults[name]) for name in meant)
         if meant == (_DECAY,):
             value, applied = private.coefficient(value), (private.coefficient(applied[0]) or 0.0,)
         given = tuple(value) if isinstance(value, list | tuple) else (value,)
