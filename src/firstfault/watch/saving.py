@@ -22,16 +22,21 @@ class Unsavable(Exception):
 
 
 class Checkpoints:
-    def __init__(self, process: Process, files: Callable[[], Files | None], rank: int) -> None:
-        """`files` gives None while the weights are ruined."""
+    def __init__(self, process: Process, files: Callable[[], Files | None], rank: str) -> None:
+        """`files` gives None while the weights are ruined. `rank` names an environment variable."""
         settings = process.settings
-        self._process, self._files, self._saves = process, files, rank == 0
+        self._process, self._files, self._rank = process, files, rank
         self._folder = None
-        if settings.checkpoint_dir and self._saves:
+        if settings.checkpoint_dir:
             self._folder = CheckpointFolder(settings.checkpoint_dir, settings.keep)
         self.every = settings.checkpoint_every if self._folder else None
         self.by_epoch = bool(self._folder and not self.every)
         self._attempts = 0
+
+    @property
+    def _saves(self) -> bool:
+        """A spawned process may learn its rank only after its imports."""
+        return os.environ.get(self._rank, "0") == "0"
 
     def after_update(self, updates: int) -> None:
         if self.every and updates % self.every == 0:
@@ -82,6 +87,8 @@ class Checkpoints:
     def _save(self, name: str) -> None:
         assert self._folder
         self._attempts += 1
+        if not self._saves:
+            return
         try:
             if (files := self._files()) is None:  # Or --keep would push the sound ones out.
                 self._process.gap("checkpoints, once the weights were ruined")

@@ -2,14 +2,22 @@
 
 from __future__ import annotations
 
+import functools
+import time
 from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 from firstfault.observations.ineffective import ScheduleRun
-from firstfault.watch import sites
+from firstfault.watch import isolation, sites
+from firstfault.watch.process import Process
 
+Shape = tuple[int | None, int | None]  # Where a schedule ends, and where its warm-up does.
 _COLLAPSED = 1e-4
+_LONGEST_PROBE = 200_000
+_PROBE_SECONDS = 0.25
 
 
 @dataclass(eq=False, kw_only=True)
@@ -45,6 +53,29 @@ class ScheduleLog:
             collapsed_since=self.collapsed_since,
             stepped_at=sites.location_of(self.site),
         )
+
+
+def shape_of(process: Process, factor: Callable[[int], float]) -> Shape | None:
+    """A function of the user's may have effects, so it is called only in a fork."""
+    if isolation.can_fork():
+        with suppress(isolation.IsolationError):
+            work = functools.partial(_follow, factor)
+            return isolation.in_fork(process, work, 20 * _PROBE_SECONDS)
+    return None
+
+
+def _follow(factor: Callable[[int], float]) -> Shape:
+    deadline, curve = time.monotonic() + _PROBE_SECONDS, [float(factor(0))]
+    peak = 0
+    with suppress(Exception):
+        while len(curve) < _LONGEST_PROBE and time.monotonic() < deadline:
+            value, last = float(factor(len(curve))), len(curve) - 1
+            if value > curve[peak] and peak == last:
+                peak = last + 1
+            elif curve[last] < curve[peak] and (curve[last] <= 0 or value > curve[last]):
+                return last, peak or None
+            curve.append(value)
+    return None, peak if 0 < peak < len(curve) - 1 else None
 
 
 def _since(since: int | None, now: int, holds: bool) -> int | None:

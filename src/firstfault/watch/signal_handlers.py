@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import signal
+from typing import Any
 
 from firstfault.watch.process import Process
 
@@ -18,12 +19,23 @@ def run_ours_first(process: Process) -> None:
     import ctypes
 
     sigaction = ctypes.CDLL(None).sigaction
-    theirs = {int(getattr(signal, n)): ctypes.create_string_buffer(_ACTION_BYTES) for n in _FATAL}
-    for number, action in theirs.items():
-        sigaction(number, None, action)
+
+    def actions() -> dict[int, Any]:
+        found = {
+            int(getattr(signal, n)): ctypes.create_string_buffer(_ACTION_BYTES) for n in _FATAL
+        }
+        for number, action in found.items():
+            sigaction(number, None, action)
+        return found
+
+    theirs = actions()
+    process.around_signal_setup(lambda: None)
+    ours, pointer = actions(), ctypes.sizeof(ctypes.c_void_p)
 
     def put_theirs_back() -> None:
         for number, action in theirs.items():
-            sigaction(number, action, None)
+            # Where the framework came first, ours was on top already, and must not call itself.
+            if action.raw[:pointer] != ours[number].raw[:pointer]:
+                sigaction(number, action, None)
 
     process.around_signal_setup(put_theirs_back)

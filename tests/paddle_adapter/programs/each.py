@@ -3,6 +3,7 @@
 A script's output goes to NAME.out, followed by all that watching it could have disturbed.
 """
 
+import atexit
 import gc
 import hashlib
 import json
@@ -31,13 +32,26 @@ def run(script):
             print(name, value.training, *map(digest, tensors))
 
 
+def end(script):
+    """As an interpreter ends, without the time that it takes to unload Paddle."""
+    status = 0
+    try:
+        run(script)
+    except SystemExit as leaving:
+        status = leaving.code or 0
+    except Exception:
+        sys.excepthook(*sys.exc_info())
+        status = 1
+    atexit._run_exitfuncs()
+    sys.stdout.flush()
+    os._exit(status)
+
+
 if __name__ == "__main__":
-    gc.freeze()  # Or each fork would go through all of Paddle's objects as it ends.
+    gc.freeze()  # Or each fork would go through all of Paddle's objects at each collection.
     statuses = {}
     for script in sys.argv[1:]:
         if not (child := os.fork()):
-            run(script)
-            break
+            end(script)
         statuses[Path(script).stem] = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
-    else:
-        Path("statuses.json").write_text(json.dumps(statuses))
+    Path("statuses.json").write_text(json.dumps(statuses))

@@ -37,6 +37,7 @@ _ALONG_AXIS = {
     "scatter": None,
     "index_sample": None,
 }
+_BASIC = frozenset(map(type, (0, slice(0), None, ...)))
 _SMALLEST_INTEGERS = (-(2**63), -(2**31))
 
 
@@ -189,7 +190,7 @@ def _lookups(kernel: str, args: Any) -> Iterator[Lookup]:
 
 
 def _subscripts(table: Tensor, items: tuple[Any, ...]) -> Iterator[Lookup]:
-    if all(type(item) is slice for item in items):
+    if _BASIC.issuperset(map(type, items)):
         return
     shape = table.shape
     widths = [_width(item) for item in items]

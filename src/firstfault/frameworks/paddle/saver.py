@@ -26,7 +26,7 @@ _STATE = "state.pdopt"
 class Saver:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
-        self.checkpoints = Checkpoints(watcher.process, self._files, paddle.distributed.get_rank())
+        self.checkpoints = Checkpoints(watcher.process, self._files, "PADDLE_TRAINER_ID")
         self._trained: set[int] = set()
         self._models: dict[str, weakref.ref[Any]] = {}
         self._loose: dict[str, weakref.ref[Tensor]] = {}

@@ -61,7 +61,8 @@ class Updates:
         self._watcher.audit.on_optimizer(args[0])
 
     def on_clear(self, args: Any, kwargs: Any, result: None) -> None:
-        self.cleared[id(args[0])] = self._recorder.serial
+        if isinstance(args[0], private.Parameter):
+            self.cleared[id(args[0])] = self._recorder.serial
 
     def on_scale(self, args: Any, kwargs: Any, scaled: Any) -> None:
         loss = args[1] if len(args) > 1 else kwargs["var"]

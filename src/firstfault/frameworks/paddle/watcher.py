@@ -31,7 +31,8 @@ from firstfault.watch.process import Process
 from firstfault.watch.verdicts import Verdicts
 
 _CALLS_PER_MEMORY_SAMPLE = 8  # For loops with no update.
-_ONLY_TORCH = "not checked in Paddle programs"
+_SENTINEL_RULE = "index/length-sentinel"
+_INDEX_RULES = {rule.id for rule in RULES.values() if rule.family == "index"} - {_SENTINEL_RULE}
 
 
 class Watcher:
@@ -71,8 +72,12 @@ class Watcher:
         process.on_detach.append(self.retire)
         process.on_fork.append(self._after_fork)
         audits = {rule.id for rule in RULES.values() if rule.needs is Needs.AUDIT}
-        unchecked = sorted({*audits, "index/length-sentinel"} - self.audit.rules)
-        process.channel.send("unchecked", framework="paddle", rules=unchecked, reason=_ONLY_TORCH)
+        excuses = {
+            "not checked in Paddle programs": {*audits, _SENTINEL_RULE} - self.audit.rules,
+            "no operation of the dynamic graph was seen": _INDEX_RULES,
+        }
+        for reason, rules in excuses.items():
+            process.channel.send("unchecked", framework="paddle", rules=[*rules], reason=reason)
         if process.settings.deep_from is not None:
             process.gap("every Paddle operation, as --deep is for PyTorch")
 
@@ -127,6 +132,7 @@ class Watcher:
             self._sample_memory()
             if calls == 1:
                 self.process.report_libraries()
+                self.audit.checked(*_INDEX_RULES)
 
     def last_write(self, parameter: Tensor) -> Call | None:
         """Outside an optimizer, and other than by its initialiser."""
@@ -184,7 +190,6 @@ class Watcher:
     def _after_fork(self) -> None:
         if self.active:
             self.recorder.thread = get_ident()
-            self.recorder.busy = False  # A loader starts its workers from inside our wrapper.
             self.recorder.forget()
             self.verdicts, self.loaders = Verdicts(self.process), Loaders(self._new_epochs())
             self.metrics, self.saver = self._new_metrics(), Saver(self)
@@ -202,10 +207,8 @@ class Watcher:
             self.metrics.flush(showing=True)
             if self.updates.latest and not stopped:
                 self.saver.checkpoints.finish()
-        if not (self.recorder.tape.calls or self.recorder.tape.lost_until):
-            rules = [rule.id for rule in RULES.values() if rule.family == "index"]
-            reason = "no operation of the dynamic graph was seen"
-            self.process.channel.send("unchecked", framework="paddle", rules=rules, reason=reason)
+        if self.recorder.tape.calls:
+            self.audit.checked(*_INDEX_RULES)
         if self.updates.backward_passes and not self.updates.latest:
             self.process.gap("updates that no optimizer of Paddle's makes")
         self.retire()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ast
+import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any
@@ -17,6 +18,8 @@ if TYPE_CHECKING:
     from firstfault.frameworks.paddle.audit.auditor import Auditor
 
 Listening = tuple[Any, str, Callable[[Any, Any, Any], None]]
+
+_OPTIMIZER_OR_GROUP = re.compile(r"optim|group|(^|_)(opt|p?g)($|_)", re.IGNORECASE)
 
 
 class Check:
@@ -84,18 +87,21 @@ class Mentions:
         for node in self._nodes:
             if isinstance(node, ast.Dict):
                 lines |= {key.lineno for key in node.keys if key and _is_text(key, name)}
-            elif isinstance(getattr(node, "ctx", None), ast.Store) and _is_field(node, name):
+            is_stored = isinstance(getattr(node, "ctx", None), ast.Store) and _is_field(node, name)
+            if is_stored or _holder(node, name, ("setattr",)):
                 lines.add(node.lineno)
         return sites.locate(self._file, min(lines)) if lines else None
 
     def reads(self, name: str) -> bool:
+        """Whether it takes this from an optimizer or a group, and not from its own settings."""
         for node in self._nodes:
+            holder = _holder(node, name, ("get", "pop", "getattr"))
             if isinstance(getattr(node, "ctx", None), ast.Load) and _is_field(node, name):
-                holder = getattr(node.value, "id", "")
-                if isinstance(node, ast.Subscript) or "opt" in holder.lower():
-                    return True
-            if isinstance(node, ast.Call) and any(_is_text(given, name) for given in node.args):
-                return True  # As in `group.get("lr")`.
+                holder = node.value
+            while isinstance(holder, ast.Subscript):
+                holder = holder.value
+            if holder and _OPTIMIZER_OR_GROUP.search(_name(holder) or ""):
+                return True
         return False
 
     def is_only_assigned(self, line: int) -> bool:
@@ -110,6 +116,14 @@ class Mentions:
 
 def _is_text(node: Any, text: str) -> bool:
     return isinstance(node, ast.Constant) and node.value == text
+
+
+def _holder(node: Any, name: str, functions: tuple[str, ...]) -> Any:
+    """The `x` of a call such as `x.get("name")` or `getattr(x, "name")`."""
+    if not (isinstance(node, ast.Call) and _name(node.func) in functions):
+        return None
+    is_named = any(_is_text(given, name) for given in node.args[:2])
+    return getattr(node.func, "value", node.args[0]) if is_named else None
 
 
 def _is_field(node: Any, name: str) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 import sys
 from collections import deque
@@ -19,7 +20,7 @@ from firstfault.observations.dialect import PADDLE
 from firstfault.observations.ineffective import ScheduleRun, UnattachedSchedule
 from firstfault.rules.ineffective.schedules import judge_schedule, judge_unattached
 from firstfault.watch import sites
-from firstfault.watch.schedule_log import ScheduleLog
+from firstfault.watch.schedule_log import ScheduleLog, shape_of
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.audit.auditor import Auditor
@@ -136,7 +137,11 @@ class Schedules(Check):
             return False
         if any(other is not record and other.ledger is ledger for other in self._records):
             return False  # Schedules that take turns each cover a part of the run.
-        counter = self.watcher.loaders.counter
+        counter, scheduler = self.watcher.loaders.counter, record.scheduler
+        is_out_of_step = ledger.step >= 2 * log.steps or log.steps > 2 * ledger.step
+        if finished and _is_function(scheduler) and is_out_of_step and log.steps:
+            shape = shape_of(self.watcher.process, functools.partial(_rate_at, scheduler))
+            log.run = replace(log.run, horizon=shape[0], warm_up=shape[1]) if shape else log.run
         run = log.so_far(ledger.step, updates.backward_passes, counter.counts)
         is_alone = len(updates.ledgers) == 1  # Or the batches and epochs may be another's.
         run = replace(
@@ -181,6 +186,16 @@ def _is_called_by_schedule() -> bool:
     return caller == str(lr.__file__)
 
 
+def _is_function(scheduler: Any) -> bool:
+    """Of the user's, so that its settings do not show its shape."""
+    return isinstance(scheduler, lr.LambdaDecay) or not private.is_stock(scheduler)
+
+
+def _rate_at(scheduler: Any, step: int) -> float:
+    scheduler.last_epoch = step
+    return float(scheduler.get_lr())
+
+
 def _shape(scheduler: Any) -> tuple[int | None, int | None, float]:
     """The step at which it has run its course, that of its warm-up, and its highest rate."""
     state = vars(scheduler)
@@ -195,4 +210,5 @@ def _shape(scheduler: Any) -> tuple[int | None, int | None, float]:
     ends += [None if state.get("cycle") else state.get("decay_steps")]
     ends += [max(state.get(name) or [None]) for name in ("milestones", "boundaries")]
     horizon = next((int(end) for end in ends if isinstance(end, int | float) and end > 0), None)
-    return horizon, None, float(state.get("max_lr", state["last_lr"]))
+    highest = state["base_lr" if _is_function(scheduler) else "last_lr"]
+    return horizon, None, float(state.get("max_lr", highest))
