@@ -26,10 +26,10 @@ def build(workload):
         model = nn.Sequential(nn.Linear(32, 64), nn.ReLU(), nn.Linear(64, 10))
         return model, lambda: cross_entropy(model(paddle.randn([32, 32])), paddle.arange(32) % 10)
     if workload == "gru":
-        width, tokens, core = 64, (16, 30), nn.RNN(nn.GRUCell(64, 64))
+        width, tokens, core = 64, (16, 10), nn.RNN(nn.GRUCell(64, 64))
     else:
-        width, tokens = 256, (8, 64)
-        core = nn.TransformerEncoder(nn.TransformerEncoderLayer(width, 4, 4 * width), 4)
+        width, tokens = 128, (8, 32)
+        core = nn.TransformerEncoder(nn.TransformerEncoderLayer(width, 4, 4 * width), 2)
     table, head = nn.Embedding(1000, width, padding_idx=0), nn.Linear(width, 1000)
 
     def draw_loss():

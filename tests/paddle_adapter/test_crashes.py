@@ -36,7 +36,7 @@ def test_signal_is_reported_with_its_line_and_step(tmp_path):
     assert [summary(f) for f in batch.findings("handled")] == [("crash/signal", 7, 7)]
     assert [summary(f) for f in batch.findings("unhandled")] == [("crash/signal", 7, 7)]
     assert [summary(f) for f in batch.findings("worker")] == [("crash/signal", 9, 7)]
-    assert batch.run.stderr.count("C++ Traceback") == 1
+    assert [name for name in programs if "C++ Traceback" in batch.output(name)] == ["handled"]
     assert (batch.status("handled"), batch.status("unhandled")) == (-11, -6)
 
 

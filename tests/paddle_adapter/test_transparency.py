@@ -106,10 +106,9 @@ UNDONE = """
 def test_attaching_late_works_and_undoing_leaves_nothing_behind(tmp_path):
     run = plain(tmp_path, UNDONE)
 
-    assert run.stdout == "left behind: []\npatched: True\nstopped: 86 True\nlet be: nan\n", (
-        run.stderr
-    )
-    assert (run.status, run.stderr.count("C++ Traceback")) == (-11, 1)
+    expected = ["left behind: []", "patched: True", "stopped: 86 True", "let be: nan"]
+    assert run.stdout.splitlines()[:4] == expected, run.stderr
+    assert (run.status, run.stdout.count("C++ Traceback")) == (-11, 1)
 
 
 def test_a_failure_of_ours_detaches_and_the_program_goes_on(tmp_path):

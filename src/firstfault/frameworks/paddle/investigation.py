@@ -40,8 +40,6 @@ from firstfault.watch import sites
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.watcher import Watcher
 
-_HALF_UNDERFLOW = 3e-8
-
 
 @dataclass(frozen=True)
 class Diagnosis:
@@ -93,7 +91,7 @@ class Investigation:
             if tensor.shape == parameter.shape
             if (number := values.at(values.array(tensor), bad.element)) is not None
         }
-        is_lost = bad.dtype == "float16" and (epsilon or 1) < _HALF_UNDERFLOW
+        is_lost = epsilon is not None and values.rounds_to_zero(epsilon, parameter)
         observed = SpoiledUpdate(
             step=update.step,
             parameter=self._names.labels([parameter])[0],

@@ -67,7 +67,7 @@ _RANDOM = re.compile(
     r"|dirichlet|gumbel|rrelu|^rnn|attn|attention|sampl|shuffle"
 )
 _COLLECTIVE = re.compile(r"^(c_|all_(gather|reduce|to)|p_(send|recv)|sync_|global_)|reduce_scatter")
-# Gradient kernels and those of optimizers run only where nothing is taped.
+# Gradient kernels run only inside backward, where nothing is taped.
 _NEVER_CALLED = re.compile(r"_grad_?$")
 
 

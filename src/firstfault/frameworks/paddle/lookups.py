@@ -18,7 +18,6 @@ from firstfault.rules.index import judge_index
 from firstfault.watch import sites
 
 if TYPE_CHECKING:
-    from firstfault.frameworks.paddle.names import Names
     from firstfault.frameworks.paddle.watcher import Watcher
 
 SILENT = ("embedding", "embedding_with_scaled_gradient", "index", "index_put")
@@ -68,7 +67,7 @@ class Lookups:
     def check(self, call: Call, args: Any) -> None:
         """Before the lookup, which may well end in a crash."""
         for lookup in _lookups(call.kernel.name, args):
-            if not _is_silent(call, lookup, args) or (numbers := lookup.numbers()) is None:
+            if not _is_silent(lookup, args) or (numbers := lookup.numbers()) is None:
                 continue
             if lookup.lowest <= numbers.min() and numbers.max() < lookup.size:
                 continue
@@ -117,7 +116,7 @@ class Lookups:
                 ignore_index=lookup.ignored if lookup.use is Use.CLASS else None,
                 table=None if table is None or lookup.use is Use.CLASS else names.label(table),
                 table_shape=() if table is None else tuple(table.shape),
-                table_created_at=sites.location_of(self._creation(table, names)),
+                table_created_at=sites.location_of(self._creation(table)),
                 counts_from=_counts_from(numbers),
                 maker=maker.maker() if maker and not is_own else None,
                 cast_from_nonfinite=value in _SMALLEST_INTEGERS,
@@ -125,7 +124,7 @@ class Lookups:
             )
         )
 
-    def _creation(self, table: Tensor | None, names: Names) -> sites.Site | None:
+    def _creation(self, table: Tensor | None) -> sites.Site | None:
         """For class scores, that of the last weight that they passed through."""
         watcher, tape = self._watcher, self._watcher.recorder.tape
         if table is None:
@@ -151,7 +150,7 @@ def _outside(lookup: Lookup, numbers: Any) -> Any:
     return ((numbers < lookup.lowest) | (numbers >= lookup.size)) & (numbers != lookup.ignored)
 
 
-def _is_silent(call: Call, lookup: Lookup, args: Any) -> bool:
+def _is_silent(lookup: Lookup, args: Any) -> bool:
     """Where Paddle raises, the program may catch that, so only the exception is judged."""
     if lookup.use is not Use.EMBEDDING:
         return bool(lookup.index.ndim)

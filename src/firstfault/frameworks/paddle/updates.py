@@ -27,7 +27,6 @@ __tracebackhide__ = True  # For pytest.
 
 _MOST_PASSES = 1024
 _LARGEST_BACKUP = 256 * 2**20
-_HALF_UNDERFLOW = 3e-8
 _IS_TEST = 5  # The place of `is_test` among the arguments of `batch_norm`.
 
 
@@ -78,7 +77,7 @@ class Updates:
         root, is_scaled = args[0][0], False
         if self._scaled and self._scaled[0]() is root:
             root, is_scaled = self._scaled[1], True
-        is_loss = math.prod(root.shape) == 1 and root.is_dense()
+        is_loss = math.prod(root.shape) == 1 and root.is_dense() and values.is_float(root)
         self._passes.append((call.serial, root.detach() if is_loss else None, is_scaled))
         self.backward_passes += 1
         self._watcher.process.mark(call.site)
@@ -154,8 +153,9 @@ class Updates:
             self._watcher.process.gap("how the ranks relate, as each Paddle rank is watched alone")
         ledger.first_weight_norm = norm if norm < math.inf else None
         ledger.is_small = sum(map(values.size_in_bytes, parameters)) <= _LARGEST_BACKUP
-        is_half = any(parameter.dtype == paddle.float16 for parameter in parameters)
-        loses_epsilon = epsilon is not None and epsilon <= _HALF_UNDERFLOW * is_half
+        loses_epsilon = epsilon is not None and any(
+            values.rounds_to_zero(epsilon, p) for p in parameters
+        )
         is_lbfgs = isinstance(optimizer, paddle.optimizer.LBFGS)
         ledger.is_fragile = ledger.is_small and (loses_epsilon or is_lbfgs)
 

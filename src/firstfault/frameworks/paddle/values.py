@@ -16,6 +16,7 @@ from firstfault.observations.nonfinite import BadValue
 NAN, INF, MINUS_INF = "nan", "inf", "-inf"
 _WIDE = (paddle.float32, paddle.float64)
 _FLOATS = (*_WIDE, paddle.float16, paddle.bfloat16)
+_HALF_UNDERFLOW = 3e-8
 _SEQUENCES = (list, tuple)
 
 
@@ -25,6 +26,11 @@ def dtype_of(tensor: Tensor) -> str:
 
 def is_float(tensor: Tensor) -> bool:
     return tensor.dtype in _FLOATS
+
+
+def rounds_to_zero(number: float, tensor: Tensor) -> bool:
+    """In that tensor's type."""
+    return bool(number <= (_HALF_UNDERFLOW if tensor.dtype == paddle.float16 else 0))
 
 
 def size_in_bytes(tensor: Tensor) -> int:

@@ -8,8 +8,9 @@ def loss_of(model):
     hidden = model.body(x).detach()
     # expect: ineffective/no-gradient | `body.weight` | stop_gradient = True
     # fixed: hidden = model.body(x)
-    # alike: hidden = model.body(x)
-    # alike: hidden = hidden + (hidden.sign() - hidden).detach()
+    # alike: for parameter in model.body.parameters():
+    # alike:     parameter.set_value(0.99 * parameter)
+    # alike: hidden = model.body(x).detach()
     return F.cross_entropy(model.head(hidden), y)
 
 

@@ -41,7 +41,9 @@ class Gradients(Check):
             return
         self.auditor.checked(*self.rules)
         trainable = [p for p in private.parameters(update.optimizer) if not p.stop_gradient]
-        missing = [p for p in trainable if private.gradient(p) is None]
+        missing = [
+            p for p in trainable if private.gradient(p) is None and not self._is_moved(p, update)
+        ]
         if not missing:
             return
         tape, names = self.watcher.recorder.tape, Names()
@@ -75,6 +77,11 @@ class Gradients(Check):
         self._drop_the_reached()
         for seen, _ in self._suspects.values():
             self.auditor.say(judge_missing(seen))
+
+    def _is_moved(self, parameter: Tensor, update: Update) -> bool:
+        """By the program itself, as a moving average is."""
+        write = self.watcher.last_write(parameter)
+        return write is not None and write.serial > update.ledger.created_as
 
     def _drop_the_reached(self) -> None:
         self._suspects = {
