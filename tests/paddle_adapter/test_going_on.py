@@ -75,6 +75,7 @@ def test_repair_computes_what_the_pasted_fix_does(tmp_path):
         "repaired": faulty,
         "pasted": faulty.replace("    (net(x)", "    ((net(x)").replace(".sqrt", " + 1e-12).sqrt"),
         **{name: FAULTY[name] for name in ("long_sentence", "fused_recurrence", "loop_by_hand")},
+        "each_time": FAULTY["inside_recompute"],
         "no_remedy": FAULTY["swallowed_by_relu"],
     }
 
@@ -84,7 +85,7 @@ def test_repair_computes_what_the_pasted_fix_does(tmp_path):
     assert state_of(batch.output("repaired")) == state_of(batch.output("pasted"))
     assert not any(re.search("nan|inf", batch.output(name)) for name in programs)
     deeds = [(deed["action"], deed["step"]) for deed in batch.run.report["interventions"]]
-    assert deeds == [("repair", 3), ("repair", 7), *[("repair", 3)] * 2, ("skip", 2), ("skip", 6)]
+    assert deeds == [*(("repair", step) for step in (3, 7, 3, 3, 0, 1)), ("skip", 2), ("skip", 6)]
 
 
 def test_continue_reports_once_and_changes_nothing(tmp_path):

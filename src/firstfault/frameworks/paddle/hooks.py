@@ -28,6 +28,7 @@ _METHODS = {
     private.SET_ITEM: ("index_put", Kind.WRITE),
     private.ADD_HOOK: ("register_hook", Kind.HOOK),
     private.COPY_TO: ("copy", Kind.PLAIN),
+    private.ALIAS: ("alias", Kind.VIEW),
     "set_value": ("set_value", Kind.WRITE),
     **{name: (name, None) for name in ("clone", "detach", "contiguous", "copy_")},
 }

@@ -84,6 +84,7 @@ class Investigation:
         update, training, parameter = self._update, self._training(), spoiled[0]
         assert update and training
         bad, epsilon = values.bad_value(parameter), private.epsilon(update.optimizer)
+        gradient = values.array(private.gradient(parameter))
         held = private.state_of(update.optimizer, parameter)
         state = {
             name: number
@@ -98,7 +99,7 @@ class Investigation:
             bad=bad,
             spoiled=len(spoiled),
             training=training,
-            gradient=values.at(values.array(private.gradient(parameter)), bad.element),
+            gradient=None if update.evaluation else values.at(gradient, bad.element),
             state=state,
             eps=epsilon,
             eps_as_stored=0.0 if is_lost else epsilon,

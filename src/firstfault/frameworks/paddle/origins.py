@@ -16,6 +16,7 @@ from firstfault.frameworks.paddle.kernels import Kind, is_loss
 from firstfault.frameworks.paddle.names import Names
 from firstfault.frameworks.paddle.values import MINUS_INF, NAN
 from firstfault.observations.nonfinite import Circumstance, Operation
+from firstfault.rules.words import LARGEST
 
 
 class Guilt(IntEnum):
@@ -138,6 +139,7 @@ class Origins:
     def _step_back(self, value: Value) -> Value | Origin | None:
         """The value from which a bad gradient came to this one, or else its origin."""
         reached = [u for u in value.users if any(o.gradient is not None for o in u.outputs)]
+        opaque = None
         for user in reversed(reached):
             upstream = next((output for output in user.outputs if output.gradient_kinds), None)
             if upstream and len(reached) == 1:
@@ -147,13 +149,20 @@ class Origins:
                 return upstream
             if values.kinds_in(given):
                 return self._in_backward(user, value, given)
+            opaque = user if given is None else opaque
         if value.hook:
             return self._in_backward(value.hook, value, value.gradient)
-        if not reached:
-            return None
-        # Each part is finite and their sum is not, or the step cannot be run alone.
-        loudest = max(reached, key=lambda user: max(o.gradient_peak for o in user.outputs))
-        return self._in_backward(loudest, value, value.gradient)
+        for step in self._graph.steps:  # A second derivative comes by way of `paddle.grad`.
+            is_later = step.number > (value.step.number if value.step else -1)
+            if is_later and step.call.kernel.kind is Kind.PARTIAL_BACKWARD:
+                spoiled = [output for output in step.outputs if output.gradient_kinds]
+                if spoiled:
+                    return spoiled[0]
+        # Each part may be finite and their sum not, or a step could not be run alone.
+        loudest = max(reached, key=_arriving, default=None)
+        is_huge = loudest and _arriving(loudest) > LARGEST[values.dtype_of(value.tensor)] ** 0.45
+        culprit = loudest if is_huge else opaque
+        return self._in_backward(culprit, value, value.gradient) if culprit else None
 
     def _in_backward(self, step: Step, value: Value, gradient: Any) -> Origin:
         """Paddle's `relu` and `softmax` swallow a NaN, which then shows only in the gradient."""
@@ -165,6 +174,10 @@ class Origins:
 
 def first(origins: list[Origin | None] | list[Origin]) -> Origin | None:
     return min(filter(None, origins), key=lambda origin: origin.order, default=None)
+
+
+def _arriving(step: Step) -> float:
+    return max(output.gradient_peak for output in step.outputs)
 
 
 def _is_data(origin: Origin) -> bool:

@@ -9,6 +9,7 @@ from paddle import Tensor
 
 from firstfault.findings import Finding
 from firstfault.frameworks.paddle import private, remedies, values
+from firstfault.frameworks.paddle.kernels import RUNS_USER_CODE
 from firstfault.frameworks.paddle.ledger import Update
 from firstfault.watch.fault_policy import FaultPolicy, stopped
 
@@ -72,9 +73,8 @@ class Policy(FaultPolicy):
             for parameter in update.parameters:
                 parameter.clear_gradient()
         remedy = cure.summary if cure else None
-        self.went_on(
-            update.step, finding, update.place, remedy=remedy, lasts=bool(cure), redone=redone
-        )
+        lasts = bool(diagnosis and cure and _lasts(diagnosis))
+        self.went_on(update.step, finding, update.place, remedy=remedy, lasts=lasts, redone=redone)
 
     def _diagnose(
         self, update: Update, has_moved: bool, inquire: Callable[[Investigation], Diagnosis]
@@ -88,17 +88,17 @@ class Policy(FaultPolicy):
             return inquire(inquiry)
 
     def _repair(self, update: Update, diagnosis: Diagnosis, has_moved: bool) -> bool:
-        """Put the remedy on for good. Returns whether the update can now be made."""
+        """Put the remedy on. Returns whether the update can now be made."""
         cure, scene, recorder = diagnosis.cure, diagnosis.scene, self._watcher.recorder
         assert cure and scene
         change = cure.change
         # A redone step would bypass a GradScaler's unscaling, and hooks on the parameters.
         is_plain = not (has_moved or update.was_scaled or recorder.hooks_parameters)
         replay = scene.play(change) if is_plain and update.is_whole else None
-        if change.clipped_layer is None:
-            recorder.rewrites[:0] = change.rewrites
-        else:
+        if change.clipped_layer is not None:
             remedies.ErrorClipping(change.clipped_layer, change.threshold)
+        elif _lasts(diagnosis):
+            recorder.rewrites[:0] = change.rewrites
         if replay is None or replay.is_partial or not (result := scene.result(replay)).is_clean:
             return False
         redone = [replay.gradient_of(parameter) for parameter in update.parameters]
@@ -120,3 +120,10 @@ class Policy(FaultPolicy):
         update.bad = ()
         update.record |= {"loss": result.loss, "gradient_norm": result.gradient_norm}
         return True
+
+
+def _lasts(diagnosis: Diagnosis) -> bool:
+    """A changed operand does not reach inside `to_static` code or `recompute`."""
+    assert diagnosis.cure and diagnosis.scene
+    is_opaque = any(call.kernel.kind in RUNS_USER_CODE for call in diagnosis.scene.calls)
+    return diagnosis.cure.change.clipped_layer is not None or not is_opaque

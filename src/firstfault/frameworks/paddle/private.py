@@ -22,7 +22,7 @@ Clipper: Any = GradientClipBase
 ENGINE: Any = core.eager
 BACKWARD, PARTIAL_BACKWARD = "run_backward", "run_partial_grad"
 GET_ITEM, SET_ITEM, ADD_HOOK = "_getitem_dygraph", "_setitem_dygraph", "_register_grad_hook"
-COPY_TO, READ_ELEMENT = "_copy_to", "_getitem_from_offset"
+COPY_TO, ALIAS, READ_ELEMENT = "_copy_to", "_new_shared_tensor", "_getitem_from_offset"
 OWN_CLIPPER = "_grad_clip"
 CLIP, APPLY_UPDATE = "_dygraph_clip", "_apply_optimize"
 CORE: Any = core
@@ -210,8 +210,14 @@ def is_buffer(layer: Any, name: str) -> bool:
     return name in vars(layer).get("_buffers", {}) or name in ("_mean", "_variance")
 
 
-def eager_function(compiled: Any) -> Any:
-    return compiled.dygraph_function
+def as_plain_call(args: Any) -> tuple[Any, Any] | None:
+    """For a call of `to_static` code or of `recompute`: the user's function, and its arguments."""
+    subject = args[0]
+    if isinstance(subject, Compiled):
+        return subject.dygraph_function, args[1:]
+    if subject.__name__ == "RecomputeFunction" and subject.__module__.startswith("paddle."):
+        return args[1], args[subject.forward.__code__.co_argcount :]  # Past its settings.
+    return None
 
 
 def has_peers() -> bool:

@@ -145,11 +145,11 @@ class Replay:
             ):
                 return apply(self._rewrites, call, args, kwargs)
 
-        if kind is Kind.COMPILED:
+        if kind in RUNS_USER_CODE and (plain := private.as_plain_call(args)):
             recorder.layer = call.layer
             divert = self._traced if tracer else self._shielded
             with paddle.set_grad_enabled(call.grad), recorder.aside(divert):
-                return private.eager_function(args[0])(*args[1:], **kwargs)
+                return plain[0](*plain[1], **kwargs)
         result = tracer.follow(call, args, kwargs, run) if tracer else run()
         for tensor in values.leaves(result):
             self.adopt(tensor)

@@ -202,7 +202,9 @@ class Updates:
             update.bad = [parameter for parameter, found in pairs if values.kinds_in(found)]
             if update.evaluation:
                 update.trial_weight_norm = values.norm(update.parameters)
-            if update.line_search and update.evaluation:  # It may step back from this point.
+            if not math.isfinite(update.trial_weight_norm or 0) and not ledger.tolerated:
+                update.bad = ()  # The optimizer's own arithmetic led here.
+            elif update.line_search and update.evaluation:  # It may step back from this point.
                 update.diagnosis = update.diagnosis or watcher.suspicions.diagnose_trial(update)
             elif private.writes_bad_gradients(update.optimizer) or watcher.policy.has_ruin:
                 watcher.policy.on_bad_gradients(update, has_moved=bool(update.evaluation))
