@@ -83,6 +83,7 @@ class Collector:
         self.gaps: list[str] = []
         self.detached: dict[str, str] | None = None
         self.checked: set[str] = set()
+        self.unchecked: dict[str, tuple[str, str]] = {}  # By rule: a framework, and the reason.
         self.failed_checks: dict[str, dict[str, str]] = {}
         self.stopping: set[str] = set()  # The ids of the findings that stopped the program.
         self.killed_children: set[int] = set()
@@ -166,6 +167,9 @@ class Collector:
                 self.stopping.add(event["id"])
             case "checked":
                 self.checked.add(event["rule"])
+            case "unchecked":
+                excuse = event["framework"], event["reason"]
+                self.unchecked.update(dict.fromkeys(event["rules"], excuse))
             case "check-failed":
                 self.failed_checks.update(dict.fromkeys(event["rules"], event))
                 rules = ", ".join(event["rules"]) if len(event["rules"]) <= 2 else "silent faults"

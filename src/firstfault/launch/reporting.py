@@ -16,7 +16,7 @@ from firstfault.launch.redaction import redact
 from firstfault.launch.silencing import Silencer
 from firstfault.observations.distributed import End, Job
 
-_UNWATCHED_FRAMEWORKS = ("paddle", "tensorflow", "jax")
+_UNWATCHED_FRAMEWORKS = ("tensorflow", "jax")
 _NOT_ATTACHED = "no Python 3.10 or later was started without -I, -E or -S"
 
 
@@ -106,7 +106,7 @@ def _framework_problem(collector: Collector) -> str | None:
         return collector.unsupported
     if not collector.frameworks:
         other = next((name for name in _UNWATCHED_FRAMEWORKS if name in collector.libraries), None)
-        return f"{other} is not supported" if other else "the program did not import PyTorch"
+        return f"{other} is not supported" if other else "the program did not import PyTorch or Paddle"
     return None
 
 
@@ -139,10 +139,13 @@ def _checks(collector: Collector, findings: Sequence[Finding], silencer: Silence
         if rule.id in failed:
             return Check(rule.id, "failed")
         reason = reasons.get(rule.needs, problem)
+        framework, excuse = collector.unchecked.get(rule.id, ("", None))
         if rule.id in silencer.ignored or rule.id in silencer.silenced.values():
             reason = "ignored"
         elif rule.id in collector.failed_checks:
             reason = f"the check failed with {collector.failed_checks[rule.id]['error']}"
+        elif rule.id not in collector.checked and {*collector.frameworks} == {framework}:
+            reason = reason or excuse
         elif rule.needs in (Needs.AUDIT, Needs.RANKS) and rule.id not in collector.checked:
             reason = reason or rule.unseen
         return Check(rule.id, "skipped" if reason else "passed", reason)

@@ -13,7 +13,7 @@ from firstfault.watch.imports import when_imported
 from firstfault.watch.process import Process
 from firstfault.watch.settings import VARIABLE, Settings
 
-ADAPTERS = {"torch": "firstfault.frameworks.torch"}
+ADAPTERS = {"torch": "firstfault.frameworks.torch", "paddle": "firstfault.frameworks.paddle"}
 
 
 current: Process | None = None
