@@ -15,7 +15,7 @@ from firstfault.launch import merging, reporting
 from firstfault.launch.collector import Collector
 from firstfault.launch.silencing import Silencer
 from firstfault.observations.distributed import Places, Row, Snapshot, pack_norms, pack_rows
-from firstfault.watch.collective_log import CollectiveLog, Entry
+from firstfault.watched.collective_log import CollectiveLog, Entry
 
 PARAMETERS, UPDATES = 300, 1024
 SNAPSHOTS = [*range(9), 16, 32, 64, 128, 256, 512, UPDATES]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from firstfault.frameworks.torch.cure import pasting
 from firstfault.frameworks.torch.cure.rewriting import Rewrite
 from firstfault.frameworks.torch.places import Place
-from firstfault.watch.sites import Span
+from firstfault.watched.sites import Span
 
 OPERANDS = ["a", "a + b", "(a - b)", "-a", "a * b", "a if on else b", "a[:]", "a ** 2", "(a\n + b)"]
 # The operation that is changed, the operand's place in it, and how that is written.

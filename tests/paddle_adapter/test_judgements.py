@@ -6,7 +6,7 @@ from firstfault.observations.ineffective import MultipliedRate
 from firstfault.observations.remedy import ClipError, Plan, Result, Trial
 from firstfault.rules import proof
 from firstfault.rules.ineffective.schedules import judge_multiplied
-from firstfault.watch.trials import climb
+from firstfault.watched.trials import climb
 
 
 @pytest.mark.parametrize(

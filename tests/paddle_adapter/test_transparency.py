@@ -64,8 +64,8 @@ UNDONE = """
     import ctypes, os, sys, warnings
     import paddle
     from firstfault.frameworks.paddle import attach
-    from firstfault.watch.process import Process
-    from firstfault.watch.settings import Settings
+    from firstfault.watched.process import Process
+    from firstfault.watched.settings import Settings
 
     def everything():
         modules = [m for name, m in sys.modules.items() if name.split(".")[0] == "paddle"]

@@ -41,7 +41,7 @@ def serve(listener):
 def main():
     serve(socket.socket(fileno=int(sys.argv[1])))
     if "FIRSTFAULT_RUN" in os.environ:
-        from firstfault.watch import bootstrap, sites
+        from firstfault.watched import bootstrap, sites
 
         sites.treat_as_plumbing(os.path.dirname(__file__))
         bootstrap.start()

@@ -15,7 +15,7 @@ from firstfault.launch.child import die_of
 from firstfault.launch.run import Options, run
 from firstfault.render.summary import summary
 from firstfault.render.terminal import Terminal
-from firstfault.watch.settings import FAULT_POLICIES
+from firstfault.watched.settings import FAULT_POLICIES
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

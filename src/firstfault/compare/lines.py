@@ -9,7 +9,7 @@ from dataclasses import replace
 from types import CodeType, FrameType
 
 from firstfault.findings import Location
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 
 def callers(

@@ -18,8 +18,8 @@ from firstfault.findings.report import Intervention
 from firstfault.launch import ranks
 from firstfault.native.signal_recorder import FRAMES_SUFFIX
 from firstfault.observations.distributed import End, Fate
-from firstfault.watch import channel, collective_log
-from firstfault.watch.pulse import Reading, read_pulse, resident_bytes
+from firstfault.watched import channel, collective_log
+from firstfault.watched.pulse import Reading, read_pulse, resident_bytes
 
 _DEPARTED_KEPT = 256
 _MOST_RANKS = 16_384

@@ -10,8 +10,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from firstfault.errors import UsageError
-from firstfault.watch.bootstrap import ADAPTERS
-from firstfault.watch.settings import VARIABLE, Settings
+from firstfault.watched.bootstrap import ADAPTERS
+from firstfault.watched.settings import VARIABLE, Settings
 
 INJECTED = str(Path(__file__).parent / "inject")
 

@@ -13,7 +13,7 @@ from firstfault.launch.collector import Collector, ProcessRecord
 from firstfault.native import crash_files
 from firstfault.observations.crash import Death, FailedAllocation, MemorySample
 from firstfault.observations.distributed import End, Fate
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 FATAL = ("SIGFPE", "SIGSEGV", "SIGBUS", "SIGILL", "SIGABRT", "SIGKILL")
 _SIGKILL = 9

@@ -17,7 +17,7 @@ from firstfault.observations.distributed import (
     Replica,
     Snapshot,
 )
-from firstfault.watch.collective_log import Entry, read_log
+from firstfault.watched.collective_log import Entry, read_log
 
 EVENTS = ("collective", "replica", "snapshot", "synced-at-end", "left-waiting")
 _MOST_SNAPSHOTS = 32

@@ -106,7 +106,9 @@ def _framework_problem(collector: Collector) -> str | None:
         return collector.unsupported
     if not collector.frameworks:
         other = next((name for name in _UNWATCHED_FRAMEWORKS if name in collector.libraries), None)
-        return f"{other} is not supported" if other else "the program did not import PyTorch or Paddle"
+        return (
+            f"{other} is not supported" if other else "the program did not import PyTorch or Paddle"
+        )
     return None
 
 

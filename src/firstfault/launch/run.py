@@ -22,8 +22,8 @@ from firstfault.launch.collector import Collector
 from firstfault.launch.redaction import redact
 from firstfault.launch.silencing import Silencer
 from firstfault.rules.crash import judge_allocation, judge_death
-from firstfault.watch import scene, sites
-from firstfault.watch.settings import STOPPED_STATUS, Settings
+from firstfault.watched import scene, sites
+from firstfault.watched.settings import STOPPED_STATUS, Settings
 
 _POLL_S = 0.25
 _THREAD_GRACE_POLLS = 20

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import difflib
 import io
-import linecache
 import re
 import sys
 import tokenize
@@ -15,6 +14,7 @@ from pathlib import Path
 
 from firstfault.errors import UsageError
 from firstfault.findings import Finding, Severity, catalogue
+from firstfault.watched import sites
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -75,8 +75,7 @@ def comments_in(path: str) -> dict[int, frozenset[str]]:
         if is_file and Path(path).stat().st_size > _LARGEST_SCANNED:
             return ignored
         first, rules = None, frozenset[str]()
-        # A notebook's cell is only in `linecache`.
-        cell = b"" if path not in linecache.cache else "".join(linecache.getlines(path)).encode()
+        cell = sites.cell_source(path).encode()
         with open(path, "rb") if is_file else io.BytesIO(cell) as file:
             for token in tokenize.tokenize(file.readline):
                 if token.type == tokenize.COMMENT:

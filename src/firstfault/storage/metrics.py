@@ -41,6 +41,7 @@ class _Series:
 class Metrics:
     def __init__(self, folder: str | None, show: Callable[..., None] | None) -> None:
         self.rows: list[tuple[int, int | None, Mapping[str, Any]]] = []  # Optimizer, epoch, record.
+        self.rank = 0
         self._folder = folder
         self._show = show
         self._path: str | None = None
@@ -64,7 +65,7 @@ class Metrics:
         text = "".join([self._line(*row) for row in rows])
         if text and self._folder:
             with suppress(OSError):  # A full disk is no reason to disturb the program.
-                self._path = self._path or _create(self._folder)
+                self._path = self._path or _create(self._folder, self.rank + 1)
                 with open(self._path, "a") as file:
                     file.write(text)
         if showing and self._show:
@@ -103,9 +104,9 @@ class Metrics:
         return f"{series.step},{'' if epoch is None else epoch},{cells},{series.number}\n"
 
 
-def _create(folder: str) -> str:
+def _create(folder: str, first: int) -> str:
     """Each process that trains gets a file of its own."""
-    for number in itertools.count(1):
+    for number in itertools.count(first):
         path = os.path.join(folder, f"metrics-{number}.csv" if number > 1 else "metrics.csv")
         with suppress(FileExistsError), open(path, "x") as file:
             file.write(HEADER)

@@ -119,6 +119,21 @@ RULES = (
         ),
     ),
     Rule(
+        id="nonfinite/compiled",
+        needs=Needs.MODEL,
+        summary="a NaN or an infinity that compiled code makes and the eager code does not",
+        details=(
+            "The step is finite when replayed eagerly, and fails again when the compiled code is "
+            "run on the same weights and inputs. If that code draws random numbers, both are run "
+            "once more with dropout off. The fix gives the `firstfault compare` command that looks "
+            "for the operation."
+        ),
+        limits=(
+            "It is looked for only in a program that is being stopped, and only in PyTorch. If the "
+            "fault needs the compiled code's own random numbers, it is `nonfinite/unlocated`."
+        ),
+    ),
+    Rule(
         id="nonfinite/unlocated",
         needs=Needs.MODEL,
         summary="a non-finite value whose birth could not be found",

@@ -7,9 +7,9 @@ import re
 import sys
 from collections.abc import Callable
 
-from firstfault.watch import sites
-from firstfault.watch.process import Process
-from firstfault.watch.signal_handlers import run_ours_first
+from firstfault.watched import sites
+from firstfault.watched.process import Process
+from firstfault.watched.signal_handlers import run_ours_first
 
 MAJOR = 3
 

@@ -16,7 +16,7 @@ from firstfault.observations.common import Shape
 from firstfault.observations.dialect import PADDLE
 from firstfault.observations.nonfinite import BadValue, Circumstance, Operand, Operation
 from firstfault.rules.words import LARGEST
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 _FILLS = ("full", "fill", "where", "index_put", "assign")
 _ONE_OPERAND = ("to_copy", "logit", "softplus", "clip")  # What follows it is a setting.

@@ -23,9 +23,9 @@ from firstfault.frameworks.paddle.replay import Change
 from firstfault.frameworks.paddle.tape import Call
 from firstfault.observations import remedy as plans
 from firstfault.observations.dialect import PADDLE
-from firstfault.watch.pasting import before_the_loop, edits_or_none, filled
-from firstfault.watch.sites import Span
-from firstfault.watch.source_file import SourceFile, Unpastable, literal, merged, name_of
+from firstfault.watched.pasting import before_the_loop, edits_or_none, filled
+from firstfault.watched.sites import Span
+from firstfault.watched.source_file import SourceFile, Unpastable, literal, merged, name_of
 
 _SAFE_MEAN = "({0}.sum() / max({0}.size, 1))"
 _SEQUENCE_LENGTH = 3  # Its place among the arguments of the fused loop.

@@ -14,7 +14,7 @@ from firstfault.frameworks.paddle import private, values
 from firstfault.frameworks.paddle.kernels import Kind
 from firstfault.frameworks.paddle.replay import Replay
 from firstfault.frameworks.paddle.tape import Call, LayerCall
-from firstfault.watch.process import raised_by_signal_handler
+from firstfault.watched.process import raised_by_signal_handler
 
 
 class Value:

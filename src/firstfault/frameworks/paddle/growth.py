@@ -13,8 +13,8 @@ from firstfault.frameworks.paddle.graph import Graph, Step, Value
 from firstfault.frameworks.paddle.names import Names
 from firstfault.frameworks.paddle.origins import Origin
 from firstfault.observations.nonfinite import Growth
-from firstfault.watch import sites
-from firstfault.watch.growth import Rung, find_climb
+from firstfault.watched import sites
+from firstfault.watched.growth import Rung, find_climb
 
 FUSED_LOOP = "rnn"
 

@@ -14,10 +14,10 @@ from paddle import Tensor, in_dynamic_mode, nn
 
 from firstfault.frameworks.paddle import kernels, private
 from firstfault.frameworks.paddle.kernels import Kernel, Kind
-from firstfault.frameworks.paddle.patches import Callee
 from firstfault.frameworks.paddle.tape import LayerCall
 from firstfault.frameworks.paddle.watcher import Watcher
-from firstfault.watch import sites
+from firstfault.watched import sites
+from firstfault.watched.patches import Callee
 
 __tracebackhide__ = True  # For pytest.
 

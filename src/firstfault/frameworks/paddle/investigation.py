@@ -35,7 +35,7 @@ from firstfault.observations.nonfinite import (
 )
 from firstfault.rules.nonfinite import birth_of, is_worth_reporting, judge_nonfinite
 from firstfault.rules.optimizer import judge_update
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.watcher import Watcher

@@ -12,8 +12,8 @@ from paddle import Tensor
 
 from firstfault.frameworks.paddle import private, values
 from firstfault.frameworks.paddle.tape import Call
-from firstfault.watch import sites
-from firstfault.watch.history import History
+from firstfault.watched import sites
+from firstfault.watched.history import History
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.investigation import Diagnosis

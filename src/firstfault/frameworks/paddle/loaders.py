@@ -8,9 +8,9 @@ from typing import Any
 
 from paddle.io import IterableDataset
 
-from firstfault.watch import sites
-from firstfault.watch.epochs import Epoch, EpochCounter
-from firstfault.watch.identity import IdentityMap
+from firstfault.watched import sites
+from firstfault.watched.epochs import Epoch, EpochCounter
+from firstfault.watched.identity import IdentityMap
 
 
 class Loaders:

@@ -15,7 +15,7 @@ from firstfault.frameworks.paddle.recorder import Failure
 from firstfault.frameworks.paddle.tape import Call
 from firstfault.observations.index import BadIndex, Use
 from firstfault.rules.index import judge_index
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.watcher import Watcher

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 from paddle import Tensor, nn
 
 from firstfault.frameworks.paddle import private
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 _DEEPEST = 64
 

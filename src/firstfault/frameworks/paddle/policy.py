@@ -11,7 +11,7 @@ from firstfault.findings import Finding
 from firstfault.frameworks.paddle import private, remedies, values
 from firstfault.frameworks.paddle.kernels import RUNS_USER_CODE
 from firstfault.frameworks.paddle.ledger import Update
-from firstfault.watch.fault_policy import FaultPolicy, stopped
+from firstfault.watched.fault_policy import FaultPolicy, stopped
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.investigation import Diagnosis, Investigation

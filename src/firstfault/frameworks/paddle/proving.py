@@ -20,7 +20,7 @@ from firstfault.observations.nonfinite import NonfiniteFault
 from firstfault.observations.remedy import ClipError, ClipNorm, Remedy, Result, Trial
 from firstfault.rules import proof
 from firstfault.rules import remedies as plans
-from firstfault.watch.trials import Clock, besides_diagnosis, climb
+from firstfault.watched.trials import Clock, besides_diagnosis, climb
 
 _MOST_PLACES = 4
 

@@ -17,9 +17,9 @@ from paddle import Tensor
 from firstfault.frameworks.paddle import private, values
 from firstfault.frameworks.paddle.kernels import Kernel, Kind
 from firstfault.frameworks.paddle.tape import Call, LayerCall, Slot, Tape
-from firstfault.watch import sites
-from firstfault.watch.identity import IdentityMap
-from firstfault.watch.process import Process
+from firstfault.watched import sites
+from firstfault.watched.identity import IdentityMap
+from firstfault.watched.process import Process
 
 __tracebackhide__ = True  # For pytest.
 

@@ -16,7 +16,7 @@ from firstfault.frameworks.paddle.kernels import RUNS_USER_CODE, Kernel, Kind
 from firstfault.frameworks.paddle.recorder import Recorder, apply
 from firstfault.frameworks.paddle.remedies import clip_gradient
 from firstfault.frameworks.paddle.tape import Call, Slot
-from firstfault.watch.process import raised_by_signal_handler
+from firstfault.watched.process import raised_by_signal_handler
 
 _RUNS_GRAPH = (Kind.BACKWARD, Kind.PARTIAL_BACKWARD)
 

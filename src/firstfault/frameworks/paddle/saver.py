@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import io
+import os
 import re
 import weakref
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +16,7 @@ from paddle import Tensor
 from firstfault.frameworks.paddle import private, values
 from firstfault.frameworks.paddle.names import Names
 from firstfault.storage.tensor_file import DTYPES, Entry, write_tensors
-from firstfault.watch.saving import Checkpoints, Files, Unsavable, host_random_state, unused
+from firstfault.watched.saving import Checkpoints, Files, Unsavable, host_random_state, unused
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.watcher import Watcher
@@ -26,7 +27,7 @@ _STATE = "state.pdopt"
 class Saver:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
-        self.checkpoints = Checkpoints(watcher.process, self._files, "PADDLE_TRAINER_ID")
+        self.checkpoints = Checkpoints(watcher.process, self._files, _is_first_rank)
         self._trained: set[int] = set()
         self._models: dict[str, weakref.ref[Any]] = {}
         self._loose: dict[str, weakref.ref[Tensor]] = {}
@@ -127,3 +128,8 @@ def _write_pickle(state: Mapping[str, Any], file: BinaryIO) -> None:
     buffer = io.BytesIO()  # `paddle.save` takes no other kind of stream.
     paddle.save(state, buffer)
     file.write(buffer.getbuffer())
+
+
+def _is_first_rank() -> bool:
+    """A spawned process may learn its rank only after its imports."""
+    return os.environ.get("PADDLE_TRAINER_ID", "0") == "0"

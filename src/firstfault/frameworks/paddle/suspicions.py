@@ -18,11 +18,11 @@ from firstfault.frameworks.paddle.ledger import Update
 from firstfault.frameworks.paddle.recorder import Failure
 from firstfault.frameworks.paddle.tape import Call, Slot
 from firstfault.observations.common import Maker
-from firstfault.watch import sites
-from firstfault.watch.audit_schedule import is_sampled
-from firstfault.watch.endings import message_of
-from firstfault.watch.identity import IdentityMap
-from firstfault.watch.verdicts import Weight, tested_nearby
+from firstfault.watched import sites
+from firstfault.watched.audit_schedule import is_sampled
+from firstfault.watched.endings import message_of
+from firstfault.watched.identity import IdentityMap
+from firstfault.watched.verdicts import Weight, tested_nearby
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.investigation import Diagnosis, Investigation

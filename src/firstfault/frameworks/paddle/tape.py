@@ -16,7 +16,7 @@ from paddle import Tensor
 from firstfault.frameworks.paddle import private, values
 from firstfault.frameworks.paddle.kernels import CHANGES_OPERAND, Kernel, Kind
 from firstfault.observations.common import Maker
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 _MOST_CALLS = 32_768
 _MOST_BYTES = 128 * 2**20

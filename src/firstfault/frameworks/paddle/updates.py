@@ -17,8 +17,8 @@ from firstfault.frameworks.paddle import private, values
 from firstfault.frameworks.paddle.ledger import Backup, Ledger, Update
 from firstfault.frameworks.paddle.tape import Call
 from firstfault.rules.words import LARGEST
-from firstfault.watch import pulse, sites
-from firstfault.watch.identity import IdentityMap
+from firstfault.watched import pulse, sites
+from firstfault.watched.identity import IdentityMap
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.watcher import Watcher

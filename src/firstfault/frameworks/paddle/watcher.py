@@ -15,20 +15,20 @@ from firstfault.frameworks.paddle import lookups, private, suspicions
 from firstfault.frameworks.paddle.audit.auditor import Auditor
 from firstfault.frameworks.paddle.kernels import Kernel, Kind
 from firstfault.frameworks.paddle.loaders import Loaders
-from firstfault.frameworks.paddle.patches import Patches
 from firstfault.frameworks.paddle.policy import Policy
 from firstfault.frameworks.paddle.recorder import Recorder
 from firstfault.frameworks.paddle.saver import Saver
 from firstfault.frameworks.paddle.tape import Call, LayerCall
 from firstfault.frameworks.paddle.updates import Updates
 from firstfault.storage.metrics import Metrics
-from firstfault.watch import pulse, sites
-from firstfault.watch.endings import causes
-from firstfault.watch.epochs import EpochCounter
-from firstfault.watch.identity import IdentityMap
-from firstfault.watch.numpy_errors import ShownWarnings
-from firstfault.watch.process import Process
-from firstfault.watch.verdicts import Verdicts
+from firstfault.watched import pulse, sites
+from firstfault.watched.endings import causes
+from firstfault.watched.epochs import EpochCounter
+from firstfault.watched.identity import IdentityMap
+from firstfault.watched.numpy_errors import ShownWarnings
+from firstfault.watched.patches import Patches
+from firstfault.watched.process import Process
+from firstfault.watched.verdicts import Verdicts
 
 _CALLS_PER_MEMORY_SAMPLE = 8  # For loops with no update.
 _SENTINEL_RULE = "index/length-sentinel"

@@ -5,11 +5,10 @@ from __future__ import annotations
 import os
 import re
 import sys
-import warnings
 from collections.abc import Callable
 
-from firstfault.watch import sites
-from firstfault.watch.process import Process
+from firstfault.watched import sites
+from firstfault.watched.process import Process
 
 OLDEST = (2, 9)
 
@@ -32,15 +31,15 @@ def attach(process: Process) -> Callable[[], None] | None:
         process.framework_loaded("torch", version, f"torch {version} is not supported ({error})")
         return None
     from firstfault.frameworks.torch import hooks
-    from firstfault.frameworks.torch.patching import undoing
+    from firstfault.frameworks.torch.patching import patches, undoing
     from firstfault.frameworks.torch.watcher import Watcher
 
     sites.treat_as_plumbing(os.path.dirname(torch.__file__ or ""))
     process.framework_loaded("torch", version)
     try:
-        # `Watcher` listens to NumPy's warnings through this.
-        undoing.callback(setattr, warnings, "_showwarnmsg", vars(warnings)["_showwarnmsg"])
         watcher = Watcher(process)
+        undoing.callback(watcher.numpy_warnings.remove)
+        undoing.callback(patches.undo)
         undoing.callback(watcher.retire)
         hooks.install(watcher)
     except BaseException:

@@ -22,8 +22,8 @@ from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.scene import Scene
 from firstfault.frameworks.torch.tape import Call
 from firstfault.observations.compiled import Miscompiled
-from firstfault.watch import sites
-from firstfault.watch.nesting import mapped
+from firstfault.watched import sites
+from firstfault.watched.nesting import mapped
 
 _INPUTS = "compiled-inputs.pt"
 

@@ -12,7 +12,7 @@ from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.patching import undoing
 from firstfault.frameworks.torch.tracer import Tracer
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher

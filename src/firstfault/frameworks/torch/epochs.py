@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from firstfault.watch.audit_schedule import is_sampled
-from firstfault.watch.epochs import FIRST_BATCHES, EpochCounter
-from firstfault.watch.epochs import Epoch as Epoch
+from firstfault.watched.audit_schedule import is_sampled
+from firstfault.watched.epochs import FIRST_BATCHES, EpochCounter
+from firstfault.watched.epochs import Epoch as Epoch
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.loaders import Batch, Feed

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import torch
 
-from firstfault.watch import isolation
+from firstfault.watched import isolation
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher

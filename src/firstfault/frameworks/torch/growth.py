@@ -11,7 +11,7 @@ from firstfault.frameworks.torch.names import Named, Names
 from firstfault.frameworks.torch.places import Place
 from firstfault.frameworks.torch.provenance import Provenance
 from firstfault.observations.nonfinite import Growth, Operation
-from firstfault.watch.growth import Rung, find_climb
+from firstfault.watched.growth import Rung, find_climb
 
 
 class Link(NamedTuple):

@@ -32,9 +32,9 @@ from firstfault.frameworks.torch.tracer import ActiveModule, Tracer, Violation, 
 from firstfault.observations.common import Maker, Shape
 from firstfault.observations.index import BadIndex, SentinelUse, Use
 from firstfault.rules.index import judge_index
-from firstfault.watch import sites
-from firstfault.watch.endings import message_of
-from firstfault.watch.isolation import IsolationError
+from firstfault.watched import sites
+from firstfault.watched.endings import message_of
+from firstfault.watched.isolation import IsolationError
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher

@@ -19,7 +19,7 @@ from firstfault.frameworks.torch import lookups, private, values
 from firstfault.frameworks.torch.lookups import Lookup
 from firstfault.frameworks.torch.patching import undoing
 from firstfault.observations.index import BadIndex, Use
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher

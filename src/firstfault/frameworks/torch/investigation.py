@@ -16,7 +16,7 @@ from firstfault.frameworks.torch import scene as scenes
 from firstfault.frameworks.torch.capsule.making import with_capsule
 from firstfault.frameworks.torch.compiled import find_miscompiled, runs_compiled_code
 from firstfault.frameworks.torch.cure.changes import Treatment
-from firstfault.frameworks.torch.cure.proving import Traced, besides_diagnosis, prove_nonfinite
+from firstfault.frameworks.torch.cure.proving import Traced, prove_nonfinite
 from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.forks import isolated
 from firstfault.frameworks.torch.functions import Kind
@@ -34,7 +34,8 @@ from firstfault.observations.compiled import Miscompiled
 from firstfault.observations.nonfinite import NonfiniteFault, Outlier, Trail, Training
 from firstfault.rules.compiled import judge_compiled
 from firstfault.rules.nonfinite import birth_of, is_worth_reporting, judge_nonfinite
-from firstfault.watch import isolation, sites
+from firstfault.watched import isolation, sites
+from firstfault.watched.trials import besides_diagnosis
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.ledger import Update
@@ -225,7 +226,7 @@ class Investigation:
         self._traced = None
         has_compiled = any(map(runs_compiled_code, self._recorder.tape.calls))
         if self._replays_clean and self._ending and has_compiled:
-            with besides_diagnosis(watcher, "a replay of the compiled code"):
+            with besides_diagnosis(watcher.process, "a replay of the compiled code"):
                 scene, out = replace(scene, prefer_live=False), watcher.process.settings.out
                 self._miscompiled = find_miscompiled(scene, self.names, fault.step, out)
         return replace(fault, obstacle=obstacles[0], last_seen_bad=self._earliest_bad(scene))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -11,13 +10,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from firstfault.frameworks.torch import values
-from firstfault.observations.nonfinite import StepRecord, Training
-from firstfault.watch import sites
+from firstfault.watched import sites
+from firstfault.watched.history import History
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.investigation import Diagnosis
 
-STEPS_KEPT = 256
 _ALWAYS_CHECKED = 64
 _CHECKED_EVERY = 8
 _TAME = 1e8
@@ -35,21 +33,11 @@ class Calm(NamedTuple):
 
 
 @dataclass(eq=False)
-class Ledger:
-    optimizer: str | None  # None for hand-written updates.
-    created_at: sites.Site | None = None
-    created_as: int = 0  # On the clock of `Provenance`.
+class Ledger(History):
     used_up: object = None  # The one-shot iterator that it took its parameters from.
-    step: int = 0
-    # Keyword arguments of StepRecord; building that every step would cost more.
-    history: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=STEPS_KEPT))
-    first_weight_norm: float | None = None
-    first_rate: float | None = None
-    finite_at: int | None = None
     # Parameters that no update made non-finite, each with `finite_at` as it was then.
     tolerated: dict[int, int | None] = field(default_factory=dict)
     baseline: tuple[int, int] | None = None  # When `tolerated` was last brought up to date.
-    skipped_bad_losses: int = 0
     on_host: bool = False  # Every parameter is an ordinary tensor on the CPU.
     is_small: bool = False  # And all in float32 or float64.
     last_checked: dict[str, Any] | None = None  # The last update whose weights were found finite.
@@ -57,10 +45,8 @@ class Ledger:
     next_calm: float = 0  # The step at which to renew it.
     # The places of the parameters whose update is preceded by a backup.
     fragile: Sequence[int] = ()
-    faults: deque[int] = field(default_factory=lambda: deque(maxlen=STEPS_KEPT))  # Their steps.
     party: tuple[int, ...] | None = None  # The ranks among which its parameters are sharded.
     scheduled_at: sites.Site | None = None  # Only known among ranks.
-    ruined: bool = False  # --on-fault continue let a bad update through.
 
     def keep_calm(self, update: Update, parameters: list[Tensor]) -> None:
         """At steps 0, 1, 2, 4 and so on. Remedies for a divergence are tried from there."""
@@ -79,15 +65,6 @@ class Ledger:
 
     def last_finite(self, parameter: Tensor) -> int | None:
         return self.tolerated.get(id(parameter), self.finite_at)
-
-    def training(self, **present: Any) -> Training:
-        return Training(
-            optimizer=self.optimizer,
-            history=tuple(StepRecord(**record) for record in self.history),
-            first_weight_norm=self.first_weight_norm,
-            created_at=sites.location_of(self.created_at),
-            **present,
-        )
 
 
 class Update:

@@ -26,10 +26,10 @@ from torch.utils.data import (
 from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.audit import worker_streams
 from firstfault.frameworks.torch.encoding import Ref
-from firstfault.frameworks.torch.identity import IdentityMap
 from firstfault.frameworks.torch.patching import put, replacing
 from firstfault.observations.common import Sample, Shape
-from firstfault.watch import sites
+from firstfault.watched import sites
+from firstfault.watched.identity import IdentityMap
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.epochs import Epoch

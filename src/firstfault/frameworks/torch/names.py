@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from firstfault.frameworks.torch import private, values
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 _MOST_MODULE_DEPTH = 64
 

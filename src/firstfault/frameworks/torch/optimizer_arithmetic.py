@@ -11,9 +11,8 @@ from torch import Tensor
 from firstfault.frameworks.torch import twins, values
 from firstfault.frameworks.torch.capsule.making import with_capsule
 from firstfault.frameworks.torch.capsule.recording import Recording
-from firstfault.frameworks.torch.cure.proving import besides_diagnosis
 from firstfault.frameworks.torch.cure.rehearsal import of_option, rehearse, with_setting
-from firstfault.frameworks.torch.cure.trials import Clock, Trials
+from firstfault.frameworks.torch.cure.trials import Trials
 from firstfault.frameworks.torch.investigation import Diagnosis
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.replay import tracing
@@ -26,7 +25,8 @@ from firstfault.rules.explosion import divergence_story
 from firstfault.rules.optimizer import judge_update
 from firstfault.rules.proof import with_trials
 from firstfault.rules.remedies import for_arithmetic, for_divergence
-from firstfault.watch import sites
+from firstfault.watched import sites
+from firstfault.watched.trials import Clock, besides_diagnosis
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.ledger import Update
@@ -94,7 +94,7 @@ def diagnose_update(watcher: Watcher, update: Update, spoiled: list[Tensor]) -> 
         result = Result(spoiled="weights" if fails else None)
         return Trial(remedy=remedy, summary=treatment.summary, edits=treatment.edits, result=result)
 
-    with besides_diagnosis(watcher, "further remedies"):
+    with besides_diagnosis(watcher.process, "further remedies"):
         if plan.ladders and repeated:
             trials.climb(plan, attempt)
         elif is_current and divergence_story(observed.training):

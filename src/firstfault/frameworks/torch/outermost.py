@@ -26,7 +26,7 @@ from firstfault.frameworks.torch.private import (
 )
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.frameworks.torch.tape import Call
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 __tracebackhide__ = True  # For pytest.
 

@@ -10,7 +10,7 @@ from torch import nn
 from firstfault.frameworks.torch.names import Names
 from firstfault.observations.common import Maker
 from firstfault.observations.nonfinite import Waypoint
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 
 @dataclass(frozen=True, slots=True)

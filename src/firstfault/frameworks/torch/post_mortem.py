@@ -12,9 +12,9 @@ from firstfault.frameworks.torch.investigation import Diagnosis, Investigation, 
 from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.tape import Call
 from firstfault.rules.index import judge_sentinel
-from firstfault.watch import sites
-from firstfault.watch.endings import causes, message_of
-from firstfault.watch.verdicts import tested_nearby
+from firstfault.watched import sites
+from firstfault.watched.endings import causes, message_of
+from firstfault.watched.verdicts import tested_nearby
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher

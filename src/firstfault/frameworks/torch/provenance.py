@@ -9,10 +9,10 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch.identity import IdentityMap
 from firstfault.frameworks.torch.tape import Call
 from firstfault.observations.common import Maker
-from firstfault.watch import sites
+from firstfault.watched import sites
+from firstfault.watched.identity import IdentityMap
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.recorder import Recorder

@@ -24,7 +24,7 @@ from firstfault.frameworks.torch.module_habits import BufferCopies, Habits
 from firstfault.frameworks.torch.private import insert_function_mode, lift_function_mode
 from firstfault.frameworks.torch.tape import Call, Tape
 from firstfault.observations.common import Shape
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.observer import Observer

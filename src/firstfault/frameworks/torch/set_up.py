@@ -12,7 +12,7 @@ from torch import Tensor
 from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.tape import Call
 from firstfault.observations.common import Maker
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 _MOST_CHECKS = 200
 _MOST_BIRTHS = 16

@@ -20,7 +20,7 @@ from firstfault.frameworks.torch.taint import Found, Origin
 from firstfault.frameworks.torch.tracer import Tracer, invoke
 from firstfault.observations.common import Maker
 from firstfault.observations.nonfinite import Source, SourceKind
-from firstfault.watch import numpy_errors, sites
+from firstfault.watched import numpy_errors, sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher

@@ -12,10 +12,7 @@ from torch import Tensor
 
 from firstfault.frameworks.torch import values
 from firstfault.storage.tensor_file import DTYPES, Entry, Stored, write_tensors
-
-
-class Unsavable(Exception):
-    """State that a safetensors file cannot hold."""
+from firstfault.watched.saving import Unsavable
 
 
 def is_storable(tensor: Any) -> bool:

@@ -17,9 +17,9 @@ from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Kind
 from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.tape import Call, dependencies
-from firstfault.watch import sites
-from firstfault.watch.audit_schedule import is_sampled
-from firstfault.watch.verdicts import Weight, tested_nearby
+from firstfault.watched import sites
+from firstfault.watched.audit_schedule import is_sampled
+from firstfault.watched.verdicts import Weight, tested_nearby
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.investigation import Diagnosis, Investigation

@@ -15,7 +15,7 @@ from torch import Tensor
 from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.encoding import ATOMS, Ref, Weak, encode
 from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Function, Kind
-from firstfault.watch.sites import Site
+from firstfault.watched.sites import Site
 
 BUDGET_BYTES = 128 * 2**20  # Accelerator memory counts double.
 MOST_CALLS = 8192

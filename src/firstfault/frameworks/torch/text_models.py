@@ -13,7 +13,7 @@ from torch import nn
 from firstfault.findings import Location
 from firstfault.frameworks.torch.names import Names
 from firstfault.observations.index import NO_LIMIT, Sentinel, Tokenizer
-from firstfault.watch import bytecode, sites
+from firstfault.watched import bytecode, sites
 
 _SETTINGS = (
     "vocab_size",

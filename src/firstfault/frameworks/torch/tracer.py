@@ -23,8 +23,8 @@ from firstfault.frameworks.torch.places import Place
 from firstfault.frameworks.torch.recorder import caller_of_mode
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.taint import Mark, Taint
-from firstfault.watch import sites
-from firstfault.watch.nesting import mapped
+from firstfault.watched import sites
+from firstfault.watched.nesting import mapped
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.capsule.recording import Recording

@@ -11,10 +11,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import Tensor
 
 from firstfault.frameworks.torch import measuring, private, values
-from firstfault.frameworks.torch.identity import IdentityMap
 from firstfault.frameworks.torch.ledger import Backup, Ledger, Update
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
-from firstfault.watch import sites
+from firstfault.watched import sites
+from firstfault.watched.identity import IdentityMap
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher

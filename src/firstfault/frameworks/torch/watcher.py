@@ -16,7 +16,6 @@ from torch import Tensor
 from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.audit.auditor import Auditor
 from firstfault.frameworks.torch.epochs import Epochs
-from firstfault.frameworks.torch.identity import IdentityMap
 from firstfault.frameworks.torch.index_guard import IndexGuard
 from firstfault.frameworks.torch.loaders import RECENT_BATCHES, Batch
 from firstfault.frameworks.torch.manual_updates import ManualUpdates
@@ -30,11 +29,12 @@ from firstfault.frameworks.torch.suspicions import Suspicions
 from firstfault.frameworks.torch.tape import Call
 from firstfault.frameworks.torch.updates import Updates
 from firstfault.storage.metrics import Metrics
-from firstfault.watch import pulse
-from firstfault.watch.numpy_errors import ShownWarnings
-from firstfault.watch.process import Process
-from firstfault.watch.sites import Site
-from firstfault.watch.verdicts import Verdicts
+from firstfault.watched import pulse
+from firstfault.watched.identity import IdentityMap
+from firstfault.watched.numpy_errors import ShownWarnings
+from firstfault.watched.process import Process
+from firstfault.watched.sites import Site
+from firstfault.watched.verdicts import Verdicts
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.ranks.peers import Peers

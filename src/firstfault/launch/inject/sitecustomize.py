@@ -20,7 +20,7 @@ def _start():  # type: ignore[no-untyped-def]
     assert spec and spec.loader
     sys.modules["firstfault"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    importlib.import_module("firstfault.watch.bootstrap").start()
+    importlib.import_module("firstfault.watched.bootstrap").start()
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]

@@ -31,7 +31,7 @@ from firstfault.observations.divergence import (
     Operation,
     Proof,
 )
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 
 def compare(model: nn.Module, call: Call, job: Job) -> Comparison:

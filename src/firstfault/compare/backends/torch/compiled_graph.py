@@ -21,7 +21,7 @@ from firstfault.compare.metrics import Array
 from firstfault.compare.saving import save_capsule
 from firstfault.findings import Location
 from firstfault.observations.divergence import Difference, Operation
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
 # Half of such a pair, run alone, would change the state of this process.

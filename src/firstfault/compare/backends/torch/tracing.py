@@ -23,7 +23,7 @@ from firstfault.compare.metrics import Array
 from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.values import dtype_name
 from firstfault.observations.divergence import Operation
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 Function = Callable[..., Any]
 

@@ -19,8 +19,8 @@ from firstfault.frameworks.paddle.audit.schedules import Schedules
 from firstfault.frameworks.paddle.audit.settings import Settings
 from firstfault.frameworks.paddle.ledger import Update
 from firstfault.frameworks.paddle.tape import Call
-from firstfault.watch.audit_schedule import AuditSchedule
-from firstfault.watch.process import raised_by_signal_handler
+from firstfault.watched.audit_schedule import AuditSchedule
+from firstfault.watched.process import raised_by_signal_handler
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.watcher import Watcher

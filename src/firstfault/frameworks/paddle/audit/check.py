@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 from firstfault.findings import Location
 from firstfault.frameworks.paddle.ledger import Update
 from firstfault.frameworks.paddle.tape import Call
-from firstfault.watch import sites
-from firstfault.watch.source_file import SourceFile, Unpastable
+from firstfault.watched import sites
+from firstfault.watched.source_file import SourceFile, Unpastable
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.audit.auditor import Auditor

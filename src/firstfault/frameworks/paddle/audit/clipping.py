@@ -17,7 +17,7 @@ from firstfault.frameworks.paddle.audit.check import Check, Listening, Mentions,
 from firstfault.frameworks.paddle.ledger import Ledger, Update
 from firstfault.observations.ineffective import ClipOrder, ClippedUpdate, UsedUp
 from firstfault.rules.ineffective.clipping import exceeds, judge_clipping
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.audit.auditor import Auditor

@@ -15,7 +15,7 @@ from firstfault.frameworks.paddle.ledger import Update
 from firstfault.frameworks.paddle.names import Names
 from firstfault.observations.ineffective import DecayLoss, LostDecay, UnusedDecay
 from firstfault.rules.ineffective.penalties import judge_decay, judge_lost_decay
-from firstfault.watch import bytecode, isolation, sites
+from firstfault.watched import bytecode, isolation, sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.audit.auditor import Auditor

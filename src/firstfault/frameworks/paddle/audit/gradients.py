@@ -18,7 +18,7 @@ from firstfault.observations.ineffective import Break, Cut, MissingGradients
 from firstfault.observations.misuse import StaleGradients
 from firstfault.rules.ineffective.gradients import judge_missing
 from firstfault.rules.misuse import judge_stale
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.audit.auditor import Auditor

@@ -16,7 +16,7 @@ from firstfault.frameworks.paddle.tape import Call, Slot
 from firstfault.observations.common import Shape
 from firstfault.observations.misuse import OuterBroadcast, ScoredProbabilities
 from firstfault.rules.misuse import judge_broadcast, judge_probabilities
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.audit.auditor import Auditor

@@ -14,7 +14,7 @@ from firstfault.frameworks.paddle.names import Names
 from firstfault.observations.dialect import PADDLE
 from firstfault.observations.ineffective import Neglect, OrphanedParameters
 from firstfault.rules.ineffective.parameters import judge_orphans
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.audit.auditor import Auditor

@@ -19,8 +19,8 @@ from firstfault.frameworks.paddle.ledger import Ledger, Update
 from firstfault.observations.dialect import PADDLE
 from firstfault.observations.ineffective import ScheduleRun, UnattachedSchedule
 from firstfault.rules.ineffective.schedules import judge_schedule, judge_unattached
-from firstfault.watch import sites
-from firstfault.watch.schedule_log import ScheduleLog, shape_of
+from firstfault.watched import sites
+from firstfault.watched.schedule_log import ScheduleLog, shape_of
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.audit.auditor import Auditor

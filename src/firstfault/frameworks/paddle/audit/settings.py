@@ -24,7 +24,7 @@ from firstfault.observations.ineffective import (
 from firstfault.rules.ineffective.penalties import judge_decay, judge_lost_decay
 from firstfault.rules.ineffective.schedules import judge_multiplied, judge_unread_rate
 from firstfault.rules.ineffective.settings import judge_setting
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 _RATE, _DECAY = "learning_rate", "weight_decay"
 _OTHER_NAMES = {

@@ -24,7 +24,7 @@ from firstfault.observations.ineffective import DiscardedGradients
 from firstfault.observations.misuse import StaleGradients
 from firstfault.rules.ineffective.gradients import judge_discarded
 from firstfault.rules.misuse import judge_stale
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

@@ -33,9 +33,9 @@ from firstfault.frameworks.torch.ledger import Update
 from firstfault.frameworks.torch.module_habits import Habits
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.frameworks.torch.tape import Call
-from firstfault.watch.audit_schedule import AuditSchedule, is_sampled, taking_turns
-from firstfault.watch.process import Shield, raised_by_signal_handler
-from firstfault.watch.sites import Site
+from firstfault.watched.audit_schedule import AuditSchedule, is_sampled, taking_turns
+from firstfault.watched.process import Shield, raised_by_signal_handler
+from firstfault.watched.sites import Site
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher

@@ -16,7 +16,7 @@ from firstfault.frameworks.torch.audit.token_leaks import next_token_axis
 from firstfault.observations.common import Maker, Shape
 from firstfault.observations.misuse import MixedBatch
 from firstfault.rules.misuse import judge_mixing
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 _FEWEST_SAMPLES = 3
 _MOST_SUSPECTS = 16

@@ -13,7 +13,7 @@ from firstfault.findings import Location
 from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.ledger import Ledger, Update
 from firstfault.frameworks.torch.tape import Call
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

@@ -18,8 +18,8 @@ from firstfault.frameworks.torch.provenance import INITIALISER
 from firstfault.frameworks.torch.tape import Call
 from firstfault.observations.ineffective import CheckpointLoad
 from firstfault.rules.ineffective.checkpoints import judge_load
-from firstfault.watch import sites
-from firstfault.watch.audit_schedule import is_sampled
+from firstfault.watched import sites
+from firstfault.watched.audit_schedule import is_sampled
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

@@ -20,7 +20,7 @@ from firstfault.frameworks.torch.ledger import Ledger, Update
 from firstfault.frameworks.torch.tape import Call
 from firstfault.observations.ineffective import ClipOrder, ClippedUpdate, UsedUp
 from firstfault.rules.ineffective.clipping import exceeds, judge_clipping
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

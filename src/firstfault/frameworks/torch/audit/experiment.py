@@ -15,7 +15,7 @@ from firstfault.frameworks.torch.encoding import modules_in
 from firstfault.frameworks.torch.forks import can_isolate, isolated
 from firstfault.frameworks.torch.functions import Function
 from firstfault.frameworks.torch.tape import Call, dependencies
-from firstfault.watch import isolation
+from firstfault.watched import isolation
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher

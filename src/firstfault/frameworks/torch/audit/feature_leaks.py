@@ -20,7 +20,7 @@ from firstfault.frameworks.torch.encoding import modules_in
 from firstfault.frameworks.torch.tape import dependencies
 from firstfault.observations.leak import Probe, VisibleFeature
 from firstfault.rules.leak import is_learnt, judge_feature
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

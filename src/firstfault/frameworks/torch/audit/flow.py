@@ -23,7 +23,7 @@ from firstfault.frameworks.torch.encoding import Ref, refs_in
 from firstfault.frameworks.torch.functions import Function, Kind
 from firstfault.frameworks.torch.tape import Call
 from firstfault.observations.common import Maker, Shape
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 MOST_NODES = 20_000
 LARGEST_COPY = 2**20  # Elements.

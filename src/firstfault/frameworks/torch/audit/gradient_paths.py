@@ -17,7 +17,7 @@ from firstfault.frameworks.torch.functions import Kind
 from firstfault.frameworks.torch.ledger import Ledger
 from firstfault.observations.ineffective import Break, Cut, MissingGradients
 from firstfault.rules.ineffective.gradients import is_plain_to_see, judge_missing
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

@@ -16,8 +16,8 @@ from torch.optim import lr_scheduler
 from firstfault.frameworks.torch.audit.check import Check
 from firstfault.frameworks.torch.patching import Callee, put, undoing
 from firstfault.frameworks.torch.private import in_compiled_code, never_compiled
-from firstfault.watch import sites
-from firstfault.watch.imports import when_imported
+from firstfault.watched import sites
+from firstfault.watched.imports import when_imported
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

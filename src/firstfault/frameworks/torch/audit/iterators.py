@@ -8,7 +8,7 @@ from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from firstfault.observations.ineffective import UsedUp
-from firstfault.watch import bytecode, sites
+from firstfault.watched import bytecode, sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher

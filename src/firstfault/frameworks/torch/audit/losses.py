@@ -23,7 +23,7 @@ from firstfault.frameworks.torch.functions import Kind
 from firstfault.observations.common import Shape
 from firstfault.observations.misuse import OuterBroadcast, ScoredProbabilities
 from firstfault.rules.misuse import judge_broadcast, judge_probabilities
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 _SQUASHED_BEFORE = {
     "cross_entropy": ("softmax", "sigmoid"),

@@ -14,11 +14,11 @@ from firstfault.frameworks.torch.audit.experiment import Bench
 from firstfault.frameworks.torch.audit.flow import Flow, Node, ancestors, drops, keeps_statistics
 from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.encoding import modules_in
-from firstfault.frameworks.torch.identity import IdentityMap
 from firstfault.frameworks.torch.tape import Call
 from firstfault.observations.misuse import TrainedInEvalMode, ValidatedInTrainMode
 from firstfault.rules.misuse import judge_training_mode, judge_validation_mode
-from firstfault.watch import sites
+from firstfault.watched import sites
+from firstfault.watched.identity import IdentityMap
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

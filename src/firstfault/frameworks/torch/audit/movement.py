@@ -11,13 +11,13 @@ from torch import Tensor
 
 from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.audit.check import Check, Step, find_names, labels
-from firstfault.frameworks.torch.identity import IdentityMap
 from firstfault.frameworks.torch.ledger import Update
 from firstfault.frameworks.torch.recorder import parameters_of
 from firstfault.frameworks.torch.tape import Call
 from firstfault.observations.ineffective import NeverStepped, StuckParameters
 from firstfault.rules.ineffective.parameters import judge_never_stepped, judge_stuck
-from firstfault.watch import sites
+from firstfault.watched import sites
+from firstfault.watched.identity import IdentityMap
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

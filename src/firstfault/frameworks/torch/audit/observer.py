@@ -19,7 +19,7 @@ from firstfault.frameworks.torch.functions import Function, Kind, classify
 from firstfault.frameworks.torch.recorder import Recorder, caller_of_mode
 from firstfault.frameworks.torch.tape import Call
 from firstfault.observations.common import Maker
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

@@ -13,11 +13,11 @@ from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.audit.check import Check, Step, find_names, labels
 from firstfault.frameworks.torch.audit.flow import Flow, Node, ancestors
 from firstfault.frameworks.torch.encoding import Ref, modules_in
-from firstfault.frameworks.torch.identity import IdentityMap
 from firstfault.frameworks.torch.provenance import INITIALISER, Deed
 from firstfault.observations.ineffective import Neglect, OrphanedParameters
 from firstfault.rules.ineffective.parameters import judge_orphans
-from firstfault.watch import sites
+from firstfault.watched import sites
+from firstfault.watched.identity import IdentityMap
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

@@ -16,7 +16,7 @@ from firstfault.frameworks.torch.audit.flow import REARRANGES, Edge, Flow, Node,
 from firstfault.frameworks.torch.functions import Kind
 from firstfault.observations.ineffective import Break, Cut, DeadTerm, UnusedDecay
 from firstfault.rules.ineffective.penalties import judge_decay, judge_term
-from firstfault.watch import bytecode, sites
+from firstfault.watched import bytecode, sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

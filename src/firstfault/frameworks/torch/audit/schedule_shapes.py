@@ -8,8 +8,8 @@ from typing import Any
 from torch.optim import lr_scheduler
 
 from firstfault.frameworks.torch import private
-from firstfault.watch.process import Process
-from firstfault.watch.schedule_log import Shape, shape_of
+from firstfault.watched.process import Process
+from firstfault.watched.schedule_log import Shape, shape_of
 
 
 def from_settings(scheduler: Any) -> Shape:

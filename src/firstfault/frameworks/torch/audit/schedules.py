@@ -14,7 +14,6 @@ from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.audit import schedule_shapes
 from firstfault.frameworks.torch.audit.check import Check, Step
 from firstfault.frameworks.torch.encoding import Ref
-from firstfault.frameworks.torch.identity import IdentityMap
 from firstfault.frameworks.torch.ledger import Ledger
 from firstfault.frameworks.torch.recorder import parameters_of
 from firstfault.observations.ineffective import MisdirectedSchedule, ScheduleRun, UnreadRate
@@ -23,9 +22,10 @@ from firstfault.rules.ineffective.schedules import (
     judge_schedule,
     judge_unread_rate,
 )
-from firstfault.watch import sites
-from firstfault.watch.audit_schedule import is_sampled
-from firstfault.watch.schedule_log import ScheduleLog
+from firstfault.watched import sites
+from firstfault.watched.audit_schedule import is_sampled
+from firstfault.watched.identity import IdentityMap
+from firstfault.watched.schedule_log import ScheduleLog
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

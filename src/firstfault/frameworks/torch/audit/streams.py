@@ -14,7 +14,7 @@ from firstfault.frameworks.torch.ledger import Ledger, Update
 from firstfault.frameworks.torch.loaders import samplers_of
 from firstfault.observations.misuse import RepeatedStream
 from firstfault.rules.misuse import judge_stream
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

@@ -19,10 +19,10 @@ from firstfault.frameworks.torch.audit.experiment import Bench, differs
 from firstfault.frameworks.torch.audit.flow import Flow, ModelInput, Node, ancestors, chain
 from firstfault.frameworks.torch.audit.scores import Score, rows_of
 from firstfault.frameworks.torch.encoding import modules_in
-from firstfault.frameworks.torch.identity import IdentityMap
 from firstfault.observations.leak import Probe, VisibleTokens
 from firstfault.rules.leak import is_learnt, judge_tokens
-from firstfault.watch import sites
+from firstfault.watched import sites
+from firstfault.watched.identity import IdentityMap
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 
 from firstfault.frameworks.torch import private, randomness, values
-from firstfault.watch import bytecode, sites
-from firstfault.watch.process import Process
+from firstfault.watched import bytecode, sites
+from firstfault.watched.process import Process
 
 _DEEPEST = 4
 _MOST_OBJECTS = 256

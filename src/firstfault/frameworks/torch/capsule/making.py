@@ -25,7 +25,6 @@ from firstfault.frameworks.torch.capsule.recording import (
     path_to,
     size_of,
 )
-from firstfault.frameworks.torch.cure.proving import besides_diagnosis
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.stored_tensors import is_storable, write_state
 from firstfault.frameworks.torch.taint import Origin
@@ -33,7 +32,8 @@ from firstfault.frameworks.torch.tracer import Violation
 from firstfault.observations.index import Use
 from firstfault.storage import capsule_folder
 from firstfault.storage.capsule_folder import LARGEST_TENSOR_BYTES, RAISES, Step
-from firstfault.watch.nesting import mapped
+from firstfault.watched.nesting import mapped
+from firstfault.watched.trials import besides_diagnosis
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
@@ -78,7 +78,7 @@ def with_capsule(
 ) -> Finding:
     if origin.mark is None or watcher.process.settings.out is None:
         return finding
-    with besides_diagnosis(watcher, _SUBJECT):
+    with besides_diagnosis(watcher.process, _SUBJECT):
         recording = Recording(origin.mark)
         with suppress(Reached):
             replay(recording)
@@ -90,7 +90,7 @@ def with_capsule(
 def with_index_capsule(
     watcher: Watcher, finding: Finding, violation: Violation, names: Names
 ) -> Finding:
-    with besides_diagnosis(watcher, _SUBJECT), private.without_torch_function():
+    with besides_diagnosis(watcher.process, _SUBJECT), private.without_torch_function():
         operation, args, kwargs = violation.call or _lookup_as_call(violation)
         given = values.tensors_in([*args, kwargs])
         if (

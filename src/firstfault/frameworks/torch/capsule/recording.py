@@ -17,7 +17,7 @@ from firstfault.frameworks.torch.places import Place
 from firstfault.frameworks.torch.stored_tensors import is_storable
 from firstfault.frameworks.torch.taint import Mark
 from firstfault.storage.capsule_folder import MOST_OPERATIONS, Step
-from firstfault.watch.nesting import mapped
+from firstfault.watched.nesting import mapped
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.tracer import Tracer

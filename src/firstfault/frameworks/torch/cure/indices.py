@@ -22,7 +22,7 @@ from firstfault.frameworks.torch.tape import Call
 from firstfault.observations import remedy as remedies
 from firstfault.observations.index import BadIndex
 from firstfault.observations.remedy import IndexChange, Remedy
-from firstfault.watch.source_file import SourceFile, Unpastable, name_of
+from firstfault.watched.source_file import SourceFile, Unpastable, name_of
 
 
 class IndexRemedies:

@@ -32,7 +32,7 @@ from firstfault.frameworks.torch.places import Place
 from firstfault.frameworks.torch.provenance import Provenance
 from firstfault.observations import remedy as remedies
 from firstfault.observations.remedy import Remedy
-from firstfault.watch.source_file import SourceFile, Unpastable, literal, merged, name_of
+from firstfault.watched.source_file import SourceFile, Unpastable, literal, merged, name_of
 
 _HALVES = (torch.float16, torch.bfloat16)
 _DIVISOR = "the divisor"

@@ -14,11 +14,11 @@ from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.cure.rewriting import Key, Rewrite, Seen, is_method, is_reflected
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.places import Place
-from firstfault.watch import sites
-from firstfault.watch.pasting import before_the_loop, filled
-from firstfault.watch.pasting import edits_or_none as edits_or_none
-from firstfault.watch.sites import Span
-from firstfault.watch.source_file import Change, SourceFile, Unpastable, name_of
+from firstfault.watched import sites
+from firstfault.watched.pasting import before_the_loop, filled
+from firstfault.watched.pasting import edits_or_none as edits_or_none
+from firstfault.watched.sites import Span
+from firstfault.watched.source_file import Change, SourceFile, Unpastable, name_of
 
 # With these in its statement, turning autocast off changes no other operation's type.
 _SAME_WITHOUT_AUTOCAST = re.compile(

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -13,7 +12,7 @@ from firstfault.frameworks.torch.cure.changes import Treatment
 from firstfault.frameworks.torch.cure.indices import IndexRemedies
 from firstfault.frameworks.torch.cure.numeric import Expression
 from firstfault.frameworks.torch.cure.rehearsal import rehearse
-from firstfault.frameworks.torch.cure.trials import BUDGET_S, Clock, OutOfTime, StepBench, Trials
+from firstfault.frameworks.torch.cure.trials import StepBench, Trials
 from firstfault.frameworks.torch.growth import Amplifier
 from firstfault.frameworks.torch.ledger import Update
 from firstfault.frameworks.torch.names import Names
@@ -28,7 +27,7 @@ from firstfault.observations.remedy import Remedy
 from firstfault.rules import proof
 from firstfault.rules import remedies as plans
 from firstfault.rules.mechanisms import written_op
-from firstfault.watch.process import raised_by_signal_handler
+from firstfault.watched.trials import Clock, besides_diagnosis
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
@@ -45,19 +44,6 @@ class Traced:
     amplifier: Amplifier | None = None
 
 
-@contextmanager
-def besides_diagnosis(watcher: Watcher, subject: str) -> Iterator[None]:
-    """If this fails, the finding is still worth having."""
-    try:
-        yield
-    except OutOfTime:
-        watcher.process.gap(f"{subject}, as experiments get {BUDGET_S:.0f} s")
-    except Exception as error:
-        if raised_by_signal_handler(error.__traceback__):
-            raise
-        watcher.process.gap(f"{subject}, as firstfault failed with {type(error).__name__}")
-
-
 def prove_nonfinite(
     watcher: Watcher,
     finding: Finding,
@@ -68,7 +54,7 @@ def prove_nonfinite(
 ) -> tuple[Finding, Treatment | None]:
     trials, clock, scene = Trials(), Clock(), traced.scene
     plan = plans.for_updates(fault)
-    with besides_diagnosis(watcher, "further remedies"):
+    with besides_diagnosis(watcher.process, "further remedies"):
         if update and scene.has_gradients:
             rehearse(scene.recorder, update, plan, trials, clock)
         if proof.best(trials.done) is None and (plan := plans.for_step(fault)).ladders:
@@ -86,7 +72,7 @@ def prove_index(
     watcher: Watcher, finding: Finding, bad: BadIndex, scene: Scene, place: Place, names: Names
 ) -> Finding:
     trials, plan = Trials(), plans.for_index(bad)
-    with besides_diagnosis(watcher, "further remedies"):
+    with besides_diagnosis(watcher.process, "further remedies"):
         expression = Expression.at(place, place.op, names)
         speller = IndexRemedies(bad, expression, names, watcher.parameters)
         bench = StepBench(scene, None, Clock())

@@ -19,14 +19,15 @@ from firstfault.frameworks.torch import scene as scenes
 from firstfault.frameworks.torch import twins, values
 from firstfault.frameworks.torch.cure import numeric, pasting
 from firstfault.frameworks.torch.cure.changes import Address, OptimizerOption, Treatment
-from firstfault.frameworks.torch.cure.trials import Clock, Trials, read
+from firstfault.frameworks.torch.cure.trials import Trials, read
 from firstfault.frameworks.torch.ledger import Update
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.frameworks.torch.replay import Change
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.observations import remedy as remedies
 from firstfault.observations.remedy import Plan, Remedy, Result, Trial
-from firstfault.watch.source_file import SourceFile, Unpastable, literal, name_of
+from firstfault.watched.source_file import SourceFile, Unpastable, literal, name_of
+from firstfault.watched.trials import Clock
 
 _FEWEST_UPDATES, _MOST_UPDATES = 20, 200
 _CLOSURE_UPDATES = 3  # Each is many evaluations.

@@ -24,8 +24,8 @@ from firstfault.frameworks.torch.remedies import clip_gradient
 from firstfault.frameworks.torch.replay import Change
 from firstfault.frameworks.torch.tape import Call
 from firstfault.frameworks.torch.tracer import invoke
-from firstfault.watch import sites
-from firstfault.watch.sites import Span
+from firstfault.watched import sites
+from firstfault.watched.sites import Span
 
 Key = int | str | tuple[int, int]  # A place, a keyword, or a part of the tuple at a place.
 

@@ -21,7 +21,7 @@ from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.remedies import sound_rows
 from firstfault.frameworks.torch.replay import Replay
 from firstfault.frameworks.torch.tape import Call
-from firstfault.watch.source_file import SourceFile, Unpastable, binds, name_of
+from firstfault.watched.source_file import SourceFile, Unpastable, binds, name_of
 
 _KEEPS_ROWS = re.compile(r"to|cuda|cpu|float|long|contiguous|(un)?squeeze")
 

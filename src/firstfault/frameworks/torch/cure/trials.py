@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-import statistics
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 
@@ -22,26 +20,7 @@ from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.scene import Scene
 from firstfault.observations.remedy import Plan, Remedy, Result, Trial
 from firstfault.rules import proof
-
-BUDGET_S = 30.0
-_RECENT_STEPS = 20
-
-
-class OutOfTime(Exception):
-    """The next replay would end after the budget for one finding."""
-
-
-class Clock:
-    def __init__(self) -> None:
-        self._last = time.monotonic()
-        self._deadline = self._last + BUDGET_S
-
-    def before_replay(self) -> None:
-        """A replay cannot be broken off, so expect it to take as long as the last one."""
-        now = time.monotonic()
-        expected, self._last = now - self._last, now
-        if now + expected > self._deadline:
-            raise OutOfTime
+from firstfault.watched.trials import Clock, OutOfTime, climb
 
 
 @dataclass
@@ -50,13 +29,8 @@ class Trials:
     treatments: dict[Remedy, Treatment] = field(default_factory=dict)
 
     def climb(self, plan: Plan, attempt: Callable[[Remedy], Trial | None]) -> None:
-        for ladder in plan.ladders:
-            weaker = None
-            for trial in filter(None, map(attempt, ladder)):
-                self.done.append(trial)
-                if proof.is_enough(trial, weaker):
-                    break
-                weaker = trial
+        for trial in climb(plan, attempt):  # One by one, as time may run out.
+            self.done.append(trial)
 
     def rewrites(self) -> list[Change]:
         changes = (treatment.change for treatment in self.treatments.values())
@@ -78,8 +52,8 @@ class StepBench:
     def __init__(self, scene: Scene, ledger: Ledger | None, clock: Clock) -> None:
         self._scene = scene
         self._clock = clock
-        self._usual_norm = _usual(ledger, "gradient_norm") if scene.has_gradients else None
-        self._usual_loss = _usual(ledger, "loss")
+        self._usual_norm = ledger.usual("gradient_norm") if ledger and scene.has_gradients else None
+        self._usual_loss = ledger.usual("loss") if ledger else None
         self._healthy = scenes.before(scene.recorder)
         self._baseline: list[list[Tensor]] | None = None
 
@@ -181,9 +155,3 @@ def _distance(before: list[Tensor], after: list[Tensor]) -> float:
     with torch.no_grad():
         moved = values.exact_norm(a.float() - b.float() for a, b in zip(before, after, strict=True))
     return moved / (values.exact_norm(before) or 1.0)
-
-
-def _usual(ledger: Ledger | None, figure: str) -> float | None:
-    recent = [record.get(figure) for record in ledger.history][-_RECENT_STEPS:] if ledger else []
-    known = [abs(number) for number in recent if number and math.isfinite(number)]
-    return statistics.median(known) if known else None

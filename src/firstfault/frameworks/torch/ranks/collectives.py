@@ -17,12 +17,12 @@ import torch.distributed as dist
 from torch import nn
 
 from firstfault.frameworks.torch import private, values
-from firstfault.frameworks.torch.patching import is_patched, put
+from firstfault.frameworks.torch.patching import patches, put
 from firstfault.frameworks.torch.ranks.peers import party_of, wrapper_in
-from firstfault.watch import sites
-from firstfault.watch.collective_log import CollectiveLog, Entry
-from firstfault.watch.endings import causes, message_of
-from firstfault.watch.process import Process
+from firstfault.watched import sites
+from firstfault.watched.collective_log import CollectiveLog, Entry
+from firstfault.watched.endings import causes, message_of
+from firstfault.watched.process import Process
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
@@ -58,7 +58,7 @@ class Collectives:
         self._reducer: weakref.ref[Any] | None = None  # Its gradients go out in the next backward.
         self._has_joined = False
         self.sent: set[tuple[str, int]] = set()  # Kind and size of each floating-point tensor.
-        if not is_patched(dist.ProcessGroup, "barrier"):
+        if not patches.has(dist.ProcessGroup, "barrier"):
             _patch(watcher)
             watcher.process.on_exception.insert(0, partial(on_exception, watcher.process))
 

@@ -91,11 +91,13 @@ class Council:
             finally:
                 update.bad = bad
 
-    def blame(self, own: Diagnosis | None, has_bad_loss: bool) -> Diagnosis | None:
+    def blame(
+        self, own: Diagnosis | None, has_bad_loss: bool, may_repair: bool
+    ) -> Diagnosis | None:
         """Every rank gets the same finding. Only one that made the fault keeps its cure."""
         if own is None and not self.diagnoses:
             return None
-        cure = own.cure if own and own.cure and own.cure.lasts else None
+        cure = own.cure if own and own.cure and own.cure.lasts and may_repair else None
         claim = own and _Claim(
             own.certainty,
             has_bad_loss,

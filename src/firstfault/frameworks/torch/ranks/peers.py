@@ -14,9 +14,9 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parallel import DistributedDataParallel
 
 from firstfault.frameworks.torch import private
-from firstfault.frameworks.torch.identity import IdentityMap
 from firstfault.frameworks.torch.patching import replacing
-from firstfault.watch import sites
+from firstfault.watched import sites
+from firstfault.watched.identity import IdentityMap
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.ledger import Update
@@ -140,5 +140,6 @@ def _join(watcher: Watcher, group: Any) -> None:
     is_real = isinstance(group, dist.ProcessGroup) and dist.get_backend(group) != "fake"
     if watcher.active and is_real and group.size() > 1:
         watcher.peers = Peers(watcher, group)
+        watcher.metrics.rank = watcher.peers.rank
         for _, ledger in watcher.updates.ledgers.items():
             ledger.baseline = None

@@ -33,8 +33,8 @@ from firstfault.observations.distributed import (
     pack_norms,
     pack_rows,
 )
-from firstfault.watch import sites
-from firstfault.watch.audit_schedule import is_sampled
+from firstfault.watched import sites
+from firstfault.watched.audit_schedule import is_sampled
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.measuring import Reading

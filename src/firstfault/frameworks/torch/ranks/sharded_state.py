@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import warnings
 from collections.abc import Callable, Iterator, Mapping
@@ -13,7 +12,7 @@ from torch import nn
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.ranks.peers import Peers
 from firstfault.frameworks.torch.recorder import parameters_of
-from firstfault.frameworks.torch.stored_tensors import Unsavable
+from firstfault.watched.saving import Unsavable
 
 FOLDER = "sharded"
 FORMAT = 2
@@ -31,19 +30,18 @@ def state_of(models: Mapping[str, nn.Module], optimizers: list[Any]) -> dict[str
 
 
 def loading(
-    folder: str, names: Names, models: Mapping[str, nn.Module], optimizers: list[Any]
+    path: Callable[[str], str], names: Names, models: Mapping[str, nn.Module], optimizers: list[Any]
 ) -> Iterator[str]:
     """The lines that load a checkpoint, on any number of ranks."""
     parts = [(name, "model", names.variable(model) or name) for name, model in models.items()]
     for number, optimizer, name in _owners(models, optimizers):
         pair = f"{names.variable(models[name]) or name}, {names.variable(optimizer) or 'optimizer'}"
         parts.append((f"optimizer_{number}", "optimizer", pair))
-    path = json.dumps(os.path.join(folder, FOLDER), ensure_ascii=False)
     yield "from torch.distributed.checkpoint import load, state_dict"
     yield "saved = {}"
     for key, kind, given in parts:
         yield f'saved["{key}"] = state_dict.get_{kind}_state_dict({given})'
-    yield f"load(saved, checkpoint_id={path})"
+    yield f"load(saved, checkpoint_id={path(FOLDER)})"
     for key, kind, given in parts:
         yield f'state_dict.set_{kind}_state_dict({given}, saved["{key}"])'
 
@@ -59,14 +57,12 @@ def _owners(models: Mapping[str, nn.Module], optimizers: list[Any]) -> list[tupl
     ]
 
 
-def write_together(
-    peers: Peers, name: str, draft: str | None, gather: Callable[[], dict[str, Any]]
-) -> None:
+def write_together(peers: Peers, draft: str | None, gather: Callable[[], dict[str, Any]]) -> None:
     """Rank 0 gives the folder. No rank enters the collectives unless all are ready to."""
     import torch.distributed.checkpoint as checkpoint
 
     def meet(subject: str, say: Any) -> dict[int, Any]:
-        said = peers.meet(peers.everyone, f"save/{name}/{subject}", say)
+        said = peers.meet(peers.everyone, f"save/{subject}", say)
         if said is None:
             raise Unsavable("the ranks did not all reach it together")
         return said

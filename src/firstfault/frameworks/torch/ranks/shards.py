@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.names import Names
-from firstfault.watch import pulse
+from firstfault.watched import pulse
 
 # The weights, their gradients, and room for the gathering itself and for activations.
 _COPIES_NEEDED = 4

@@ -7,11 +7,11 @@ import os
 from contextlib import ExitStack
 from functools import cache, partial
 
-from firstfault.watch import sites
-from firstfault.watch.endings import Endings
-from firstfault.watch.imports import when_imported
-from firstfault.watch.process import Process
-from firstfault.watch.settings import VARIABLE, Settings
+from firstfault.watched import sites
+from firstfault.watched.endings import Endings
+from firstfault.watched.imports import when_imported
+from firstfault.watched.process import Process
+from firstfault.watched.settings import VARIABLE, Settings
 
 ADAPTERS = {"torch": "firstfault.frameworks.torch", "paddle": "firstfault.frameworks.paddle"}
 

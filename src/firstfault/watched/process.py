@@ -8,9 +8,9 @@ import traceback
 from collections.abc import Callable
 from types import TracebackType
 
-from firstfault.watch import channel, pulse, sites
-from firstfault.watch.crash_dump import CrashDump
-from firstfault.watch.settings import Settings
+from firstfault.watched import channel, pulse, sites
+from firstfault.watched.crash_dump import CrashDump
+from firstfault.watched.settings import Settings
 
 LIBRARIES = (
     *("torch", "torchvision", "torchaudio", "triton", "numpy", "transformers", "tokenizers"),

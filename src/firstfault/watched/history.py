@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from firstfault.observations.nonfinite import StepRecord, Training
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 STEPS_KEPT = 256
 _RECENT_STEPS = 20

@@ -11,8 +11,8 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from firstfault.observations.ineffective import ScheduleRun
-from firstfault.watch import isolation, sites
-from firstfault.watch.process import Process
+from firstfault.watched import isolation, sites
+from firstfault.watched.process import Process
 
 Shape = tuple[int | None, int | None]  # Where a schedule ends, and where its warm-up does.
 _COLLAPSED = 1e-4

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn, TypeVar
 
-from firstfault.watch.process import Process
+from firstfault.watched.process import Process
 
 Result = TypeVar("Result")
 TIME_LIMIT_S = 120.0

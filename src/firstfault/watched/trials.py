@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from firstfault.observations.remedy import Plan, Remedy, Trial
 from firstfault.rules import proof
 from firstfault.rules.remedies import looser
-from firstfault.watch.process import Process, raised_by_signal_handler
+from firstfault.watched.process import Process, raised_by_signal_handler
 
 BUDGET_S = 30.0
 

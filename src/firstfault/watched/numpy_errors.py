@@ -10,7 +10,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from firstfault.observations.common import Maker
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 _MESSAGE = re.compile(r"(invalid value|divide by zero|overflow) encountered in (?:scalar )?(\w+)")
 

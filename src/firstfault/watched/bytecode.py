@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from types import CodeType, FrameType
 
 from firstfault.findings import Location
-from firstfault.watch import sites
+from firstfault.watched import sites
 
 
 def last_assignment(frame: FrameType, name: str) -> Location | None:

@@ -10,8 +10,8 @@ from dataclasses import replace
 from typing import Any
 
 from firstfault.findings import Edit
-from firstfault.watch import sites
-from firstfault.watch.sites import Span
+from firstfault.watched import sites
+from firstfault.watched.sites import Span
 
 _OPERATIONS = (ast.Call, ast.BinOp, ast.AugAssign, ast.Subscript)
 _ATOMS = (ast.Name, ast.Attribute, ast.Call, ast.Subscript)

@@ -9,8 +9,8 @@ from types import FrameType
 from typing import Any
 
 from firstfault.findings import Edit
-from firstfault.watch import sites
-from firstfault.watch.source_file import SourceFile, Unpastable, binds
+from firstfault.watched import sites
+from firstfault.watched.source_file import SourceFile, Unpastable, binds
 
 
 def edits_or_none(word: Callable[[], Edit]) -> tuple[Edit, ...]:

@@ -6,7 +6,7 @@ import os
 import signal
 from typing import Any
 
-from firstfault.watch.process import Process
+from firstfault.watched.process import Process
 
 _FATAL = ("SIGSEGV", "SIGFPE", "SIGBUS", "SIGILL", "SIGABRT")
 _ACTION_BYTES = 256  # More than a `struct sigaction` takes on any system.

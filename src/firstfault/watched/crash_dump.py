@@ -7,7 +7,7 @@ import os
 from contextlib import suppress
 
 from firstfault.native.signal_recorder import SignalRecorder
-from firstfault.watch import channel
+from firstfault.watched import channel
 
 
 class CrashDump:

@@ -14,8 +14,8 @@ from typing import Any
 
 from firstfault.findings import Location
 from firstfault.native.mappings import mapped_files
-from firstfault.watch import sites
-from firstfault.watch.process import Process
+from firstfault.watched import sites
+from firstfault.watched.process import Process
 
 SUFFIX = ".scene"
 # The loader read these when the process started; a later change has no effect on it.
@@ -81,7 +81,7 @@ class Scenes:
     def _draw(self, loaded: list[str]) -> dict[str, Any]:
         """Here, in a fork: under an emulator, the launcher has another CPU."""
         from firstfault.native import probe_work
-        from firstfault.watch.isolation import IsolationError, in_fork
+        from firstfault.watched.isolation import IsolationError, in_fork
 
         answers: dict[str, Any] = {}
         for path in [file for file in loaded if "/libmkl_rt." in file][:1]:

@@ -1,4 +1,4 @@
-"""Every change that we make to Paddle, so that all can be taken off at once."""
+"""Every change that we make to a framework, so that all can be taken off at once."""
 
 from __future__ import annotations
 
@@ -23,6 +23,9 @@ class Patches:
     def wrap(self, owner: Any, name: str, make: Callable[[Callee], Callee]) -> None:
         original = getattr(owner, name)
         self.put(owner, name, functools.wraps(original)(make(original)))
+
+    def has(self, owner: Any, name: str) -> bool:
+        return any(entry[0] is owner and entry[2] == name for entry in self._entries)
 
     def undo(self) -> None:
         self._take_off()

@@ -11,8 +11,8 @@ from itertools import count
 from typing import Any, BinaryIO
 
 from firstfault.storage.checkpoint_folder import FORMAT, LAST_CLEAN, CheckpointFolder
-from firstfault.watch import sites
-from firstfault.watch.process import Process, raised_by_signal_handler
+from firstfault.watched import sites
+from firstfault.watched.process import Process, raised_by_signal_handler
 
 Files = Mapping[str, Callable[[BinaryIO], Any]]
 
@@ -22,21 +22,22 @@ class Unsavable(Exception):
 
 
 class Checkpoints:
-    def __init__(self, process: Process, files: Callable[[], Files | None], rank: str) -> None:
-        """`files` gives None while the weights are ruined. `rank` names an environment variable."""
+    def __init__(
+        self,
+        process: Process,
+        files: Callable[[], Files | None],
+        leads: Callable[[], bool],
+        assist: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`files` gives None while the weights are ruined. One rank leads; the others assist."""
         settings = process.settings
-        self._process, self._files, self._rank = process, files, rank
+        self._process, self._files, self._leads, self._assist = process, files, leads, assist
         self._folder = None
         if settings.checkpoint_dir:
             self._folder = CheckpointFolder(settings.checkpoint_dir, settings.keep)
         self.every = settings.checkpoint_every if self._folder else None
         self.by_epoch = bool(self._folder and not self.every)
         self._attempts = 0
-
-    @property
-    def _saves(self) -> bool:
-        """A spawned process may learn its rank only after its imports."""
-        return os.environ.get(self._rank, "0") == "0"
 
     def after_update(self, updates: int) -> None:
         if self.every and updates % self.every == 0:
@@ -49,7 +50,7 @@ class Checkpoints:
     def finish(self) -> None:
         """For a program that was not stopped."""
         updates = self._process.pulse.updates
-        if self._folder and updates and not self._attempts:
+        if self._folder and updates and not self._attempts and self._leads():
             reason = "no whole pass over a training DataLoader was seen; use --checkpoint-every N"
             if self.every:
                 reason = f"the run made only {updates} updates"
@@ -60,7 +61,7 @@ class Checkpoints:
     ) -> str | None:
         """Returns what to tell the user. `loading` gets a function that quotes a file's path."""
         out = self._process.settings.out
-        if out is None or not self._saves:
+        if out is None or not self._is_ours():
             return None
         try:
             if (files := self._files()) is None:
@@ -74,9 +75,15 @@ class Checkpoints:
             f"The weights, optimizer and random state from before that update. To load them:{code}"
         )
 
-    def summary(self, epochs: int | None, weights: Files, optimizers: Iterable[object]) -> Files:
+    def summary(
+        self,
+        epochs: int | None,
+        weights: Iterable[str],
+        optimizers: Iterable[object],
+        version: int = FORMAT,
+    ) -> Files:
         fields = {
-            "format": FORMAT,
+            "format": version,
             "updates": self._process.pulse.updates,
             "epochs": epochs,
             "weights": list(weights),
@@ -87,7 +94,7 @@ class Checkpoints:
     def _save(self, name: str) -> None:
         assert self._folder
         self._attempts += 1
-        if not self._saves:
+        if not self._is_ours():
             return
         try:
             if (files := self._files()) is None:  # Or --keep would push the sound ones out.
@@ -98,6 +105,15 @@ class Checkpoints:
             self._warn(
                 f"the checkpoint {name} was not saved ({_reason(error)}); the program goes on"
             )
+
+    def _is_ours(self) -> bool:
+        if self._leads():
+            return True
+        try:
+            self._assist()
+        except Exception as error:  # The leader says what went wrong.
+            _reason(error)
+        return False
 
     def _warn(self, text: str) -> None:
         self._process.channel.send("message", text=f"warning: {text}")

@@ -7,6 +7,7 @@ import linecache
 import os
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
 
@@ -24,6 +25,7 @@ USER, LIBRARY, PLUMBING = range(3)
 _plumbing = [OURS]
 _owners: dict[str, int] = {}
 _sites: dict[tuple[int, int], Site] = {}
+_cells: dict[str, str] = {}  # The file name under which each is compiled.
 _numbers = itertools.count(1)
 _root = ""
 
@@ -91,7 +93,9 @@ def owner(file: str) -> int:
 
 def _classify(file: str) -> int:
     if file.startswith("<"):
-        typed_in = file == "<stdin>" or (file == "<string>" and sys.argv[:1] == ["-c"])
+        typed_in = file.startswith(("<stdin>", "<ipython-input-", "<python-input-")) or (
+            file == "<string>" and sys.argv[:1] == ["-c"]
+        )
         return USER if typed_in else PLUMBING
     if file.startswith(tuple(_plumbing)):
         return PLUMBING
@@ -189,7 +193,21 @@ def locate(
 
 
 def shown(path: str) -> str:
+    if "IPython" in sys.modules and (cell := _cell_name(path)):
+        _cells[cell] = path
+        return cell
     return path[len(_root) :] if _root and path.startswith(_root) else path
+
+
+def _cell_name(path: str) -> str | None:
+    """ "In[3]", as a notebook's tracebacks have it."""
+    with suppress(AttributeError, TypeError):
+        return str(sys.modules["IPython"].get_ipython().compile.format_code_name(path)[1])
+    return None
+
+
+def cell_source(name: str) -> str:
+    return "".join(linecache.getlines(_cells[name])) if name in _cells else ""
 
 
 def library_line(file: str, line: int) -> str:

@@ -19,10 +19,10 @@ from types import FrameType
 from typing import Any, NoReturn
 
 from firstfault.findings import Finding, Severity
-from firstfault.watch import sites
-from firstfault.watch.audit_schedule import is_sampled
-from firstfault.watch.process import Process
-from firstfault.watch.settings import STOPPED_STATUS
+from firstfault.watched import sites
+from firstfault.watched.audit_schedule import is_sampled
+from firstfault.watched.process import Process
+from firstfault.watched.settings import STOPPED_STATUS
 
 MOST_FINDINGS = 20
 MOST_NOTES = 3

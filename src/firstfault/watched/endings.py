@@ -10,10 +10,10 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn
 
-from firstfault.watch import pulse, sites
-from firstfault.watch.imports import when_imported
-from firstfault.watch.process import Process
-from firstfault.watch.scene import Scenes
+from firstfault.watched import pulse, sites
+from firstfault.watched.imports import when_imported
+from firstfault.watched.process import Process
+from firstfault.watched.scene import Scenes
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc")
 _WORKER_KILLED = re.compile(r"\(pid (\d+)\) is killed by signal: Killed")

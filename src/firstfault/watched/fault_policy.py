@@ -8,16 +8,17 @@ from dataclasses import replace
 from typing import NoReturn
 
 from firstfault.findings import Finding
-from firstfault.watch.audit_schedule import is_sampled
-from firstfault.watch.history import History
-from firstfault.watch.process import Process
-from firstfault.watch.verdicts import Verdicts
+from firstfault.watched.audit_schedule import is_sampled
+from firstfault.watched.history import History
+from firstfault.watched.process import Process
+from firstfault.watched.verdicts import Verdicts
 
 __tracebackhide__ = True  # For pytest.
 
 # So many faults within so many updates of one optimizer end the interventions.
 _TOO_MANY = ((5, 5), (20, 100))
 _FREE_DIAGNOSES = 20
+OUT_OF_STEP = "The other ranks may not have seen this fault, so the update was not dropped."
 _WENT_ON = "and the program went on."
 
 
@@ -39,7 +40,9 @@ class FaultPolicy:
         """Some weights are NaN by the user's choice, so any further NaN may follow from them."""
         return any(history.ruined for history in self._ruined)
 
-    def reason_to_stop(self, history: History, *, can_undo: bool, is_alone: bool) -> str | None:
+    def reason_to_stop(
+        self, history: History, *, can_undo: bool, is_alone: bool = True
+    ) -> str | None:
         """None to go on; empty where stopping is what was asked for."""
         if not self.intervenes:
             return "" if self.choice == "stop" else None
@@ -50,9 +53,7 @@ class FaultPolicy:
                 return f"Faults keep coming: {count} in {within} updates."
         if not can_undo:
             return "No copy of the weights was kept, so the update could not be dropped."
-        if not is_alone:
-            return "The other ranks may not have seen this fault, so the update was not dropped."
-        return None
+        return None if is_alone else OUT_OF_STEP
 
     def wants_diagnosis(self, *, ending: bool) -> bool:
         self._faults += 1
@@ -87,6 +88,7 @@ class FaultPolicy:
         lasts: bool = False,
         redone: bool = False,
         kept: str = "weights, buffers and optimizer state",
+        agreed: bool = False,
     ) -> None:
         action, deed = "skip", f"dropped the update; {kept} are as before"
         aftermath = f"The update{place} was dropped, {_WENT_ON}"
@@ -100,11 +102,19 @@ class FaultPolicy:
             deed += "; there is no proved remedy that can be put on"
         if finding:
             self._verdicts().publish(self._first.setdefault(finding.id, finding), aftermath)
-        self.announce(step, action, deed, finding)
+        self.announce(step, action, deed, finding, agreed=agreed)
 
-    def announce(self, step: int, action: str, text: str, finding: Finding | None) -> None:
+    def announce(
+        self, step: int, action: str, text: str, finding: Finding | None, *, agreed: bool = False
+    ) -> None:
+        """With `agreed`, every rank says the same, and the launcher listens to one."""
         self._process.channel.send(
-            "intervention", action=action, step=step, text=text, finding=finding and finding.id
+            "intervention",
+            agreed=agreed,
+            action=action,
+            step=step,
+            text=text,
+            finding=finding and finding.id,
         )
 
     def stop(

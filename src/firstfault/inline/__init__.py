@@ -1,0 +1,1 @@
+"""Watching without a launcher: `firstfault.watch()`, notebooks and pytest."""
