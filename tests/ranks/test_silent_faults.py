@@ -24,6 +24,9 @@ FAULTY = {
     "no_sync": (DRIFT, "model(x)", 0, "no_sync", script(forward=NO_SYNC, backward="pass")),
     "head_outside": (DRIFT, "head = ", 0, "`head.weight`", script(optimizer=HEAD, forward="loss = F.cross_entropy(head(model(x)), y)")),
     "added_late": (DRIFT, "net.append", 0, "added after", script(wrap="model = DDP(net)\nnet.append(nn.Linear(3, 3))")),
+    "unfrozen_late": (DRIFT, "requires_grad_(True)", 6, "unfrozen after", script(
+        wrap="net[0].requires_grad_(False)\nmodel = DDP(net)", optimizer="optimizer = torch.optim.Adam(net[3].parameters(), lr=0.01)",
+        between="if epoch == 0: optimizer.add_param_group({'params': net[0].requires_grad_(True).parameters()})")),
     "never_wrapped": (DRIFT, "net = ", 0, "Wrap the model", script(wrap="model = net")),
     "loaded_on_one": (DRIFT, "load_state_dict", 0, "overwritten on rank 0", script(wrap="model = DDP(net)\nif rank == 0: net.load_state_dict({k: v * 2 for k, v in net.state_dict().items()})")),
     "scheduled_on_one": (DRIFT, "schedule.step", 6, "0.005 on rank 0", script(

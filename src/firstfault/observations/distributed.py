@@ -70,6 +70,7 @@ class Snapshot:
 class Places:
     wrapper: Location | None = None
     created: Location | None = None  # The first parameter.
+    unfrozen: Location | None = None
     optimizer: Location | None = None
     call: Location | None = None
     bypass: Location | None = None
@@ -84,7 +85,7 @@ class Places:
 class Holding(str, Enum):
     WRAPPED = "wrapped"  # By DistributedDataParallel.
     SHARDED = "sharded"  # By `fully_shard`.
-    ADDED = "added"  # To a wrapped module, after the wrapping.
+    ADDED = "added"  # To a wrapped module, or unfrozen in it, after the wrapping.
     BESIDE = "beside"  # In an optimizer that also has wrapped parameters.
     LOOSE = "loose"
 

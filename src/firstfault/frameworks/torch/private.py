@@ -55,7 +55,7 @@ base_of = operator.attrgetter("_base")
 buffers_of = operator.attrgetter("_buffers")
 scale_of = operator.attrgetter("_scale")
 schema_of = operator.attrgetter("_schema")
-reduced_by = operator.attrgetter("_module_parameters")  # Of a DistributedDataParallel.
+offered_to = operator.attrgetter("_module_parameters")  # Of a DistributedDataParallel.
 
 _is_jit_tracing = _C._is_tracing
 _in_functorch_transform = _C._are_functorch_transforms_active

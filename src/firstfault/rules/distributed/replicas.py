@@ -248,15 +248,21 @@ def _reason(
         )
     if holding is not Holding.WRAPPED:
         has_wrapper = at("wrapper") is not None
-        late = ", as they were added after it was made" if holding is Holding.ADDED else ""
+        deed = "unfrozen" if at("unfrozen") else "added"
+        late = f", as they were {deed} after it was made" if holding is Holding.ADDED else ""
         return (
             f"the gradient of {words.some(apart)} is never synchronised",
             f"No DistributedDataParallel wrapper covers these parameters{late}, and no all-reduce "
             "averages their gradients, so each rank trains its own copy.",
-            "Make them part of the module before it is wrapped, or wrap them too."
+            "Wrap the model once these parameters are part of it and trainable."
             if has_wrapper
             else "Wrap the model in `DistributedDataParallel`, and call the wrapper.",
-            [(at("created"), "made here"), wrapper if has_wrapper else call, optimizer],
+            [
+                (at("unfrozen"), "unfrozen here"),
+                (at("created"), "made here"),
+                wrapper if has_wrapper else call,
+                optimizer,
+            ],
         )
     if parting.ranks_with(Seen.BYPASSED):
         return (

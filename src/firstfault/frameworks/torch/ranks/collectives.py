@@ -170,7 +170,8 @@ def _noting(watcher: Watcher, kind: str, name: str) -> Any:
     original = getattr(dist.ProcessGroup, name)
 
     def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        peers, tracer = watcher.peers, watcher.local.recorder.tracer
+        recorder = watcher.local.recorder
+        peers, tracer = watcher.peers, recorder.tracer
         if tracer and tracer.sandbox:
             if _stands_in(kind, args):
                 tracer.has_passed_over = True
@@ -178,7 +179,13 @@ def _noting(watcher: Watcher, kind: str, name: str) -> Any:
         elif peers and watcher.active:
             with watcher.process.shield:
                 peers.collectives.on_method(self, kind, args, sys._getframe(1))
-        return original(self, *args, **kwargs)
+        # gloo's threads keep the caller's modes, and would need the GIL to let go of ours. A group
+        # that is destroyed waits for them while it holds the GIL.
+        place = recorder.enter()
+        try:
+            return original(self, *args, **kwargs)
+        finally:
+            recorder.leave(place)
 
     # By this name pybind11 knows not to call back here, for a group that is written in Python.
     method.__code__ = method.__code__.replace(co_name=name)

@@ -36,6 +36,7 @@ _generations = itertools.count()
 class Wrapping(NamedTuple):
     site: sites.Site | None
     time: int  # On the clock of `Provenance`.
+    reduced: frozenset[int]  # The ids of the parameters that were trainable then.
 
 
 class Peers:
@@ -86,8 +87,8 @@ class Peers:
         if holders := private.ranks_holding(parameters):
             return holders
         own = set(map(id, parameters))
-        for wrapper, _ in self.wrappers.items():
-            if not own.isdisjoint(map(id, private.reduced_by(wrapper))):
+        for wrapper, wrapping in self.wrappers.items():
+            if not own.isdisjoint(wrapping.reduced):
                 return party_of(wrapper.process_group)
         return None
 
@@ -121,16 +122,21 @@ def install(watcher: Watcher) -> None:
         sites.caller(frame)[1](wrap, (self, *args), kwargs)
         if watcher.peers and not is_dynamo_compiling():
             with watcher.process.shield:
-                wrapping = Wrapping(sites.user_site(frame), watcher.parameters.tick())
-                watcher.peers.wrappers.put(self, wrapping)
+                _note_wrapper(watcher, self, sites.user_site(frame))
 
     if dist.is_initialized():  # Watching began in the middle of the program.
         from firstfault.frameworks.torch.names import Names
 
         _join(watcher, dist.group.WORLD)
         for wrapper in Names(()).instances(DistributedDataParallel) if watcher.peers else ():
-            assert watcher.peers
-            watcher.peers.wrappers.put(wrapper, Wrapping(None, 0))
+            _note_wrapper(watcher, wrapper, None)
+
+
+def _note_wrapper(watcher: Watcher, wrapper: Any, site: sites.Site | None) -> None:
+    assert watcher.peers
+    with private.without_torch_function():
+        reduced = frozenset(id(p) for p in private.offered_to(wrapper) if p.requires_grad)
+    watcher.peers.wrappers.put(wrapper, Wrapping(site, watcher.parameters.tick(), reduced))
 
 
 def _join(watcher: Watcher, group: Any) -> None:

@@ -73,6 +73,7 @@ class Replicas:
         self._watcher = watcher
         self._peers = peers
         self._parts: dict[Ledger, list[_Part]] = {}
+        self._sizes: dict[Ledger, int] = {}
         self._keys: list[str] = []
         self._inputs: list[int] = []  # A digest of each model call's, since the last update.
         self._extents: set[tuple[object, int]] = set()
@@ -89,11 +90,13 @@ class Replicas:
     def before_update(
         self, recorder: Recorder, update: Update, parameters: list[Tensor], reading: Reading
     ) -> None:
-        parts = self._parts.get(update.ledger)
-        if parts is None:
-            if len(self._parts) >= _MOST_OPTIMIZERS or len(reading.weights) != len(parameters):
-                return
-            parts = self._parts[update.ledger] = list(self._divide(update, parameters, reading))
+        if update.ledger not in self._parts and len(self._parts) >= _MOST_OPTIMIZERS:
+            return
+        parts = self._parts.setdefault(update.ledger, [])
+        is_new = self._sizes.get(update.ledger) != len(parameters)  # Or it has got another group.
+        if is_new and len(reading.weights) == len(parameters):
+            self._sizes[update.ledger] = len(parameters)
+            parts += list(self._divide(update, parameters, reading))
         self._note_traffic()
         with_gradient = [p for p in parameters if p.grad is not None]
         calls = [c for c in recorder.tape.calls if c.function.kind is Kind.MODULE and c.grad]
@@ -101,6 +104,8 @@ class Replicas:
         self._inputs, self._extents = [], set()
         for part in parts:
             self._note_calls(part, calls)
+            if part.wrapper_id is None and "unfrozen" not in part.sites:
+                self._note_unfreezing(part, with_gradient)
             if reading.weights:
                 self._note_writes(part, parameters, reading.weights)
             if update.step < _FIRST_UPDATES:
@@ -156,8 +161,12 @@ class Replicas:
         self, update: Update, parameters: list[Tensor], reading: Reading
     ) -> Iterator[_Part]:
         norms = dict(zip(map(id, parameters), reading.weights, strict=True))
-        for holding, party, wrapper, named in self._holdings(parameters):
+        known = {key for part in self._parts[update.ledger] for key in part.places}
+        for holding, party, wrapper, held in self._holdings(parameters):
+            named = [(name, parameter) for name, parameter in held if id(parameter) not in known]
             members = [parameter for _, parameter in named]
+            if not members:
+                continue
             shapes = [(name, tuple(p.shape)) for name, p in named]
             key = f"{zlib.crc32(repr([holding, party, shapes]).encode()):08x}"
             part = _Part(len(self._keys), members, wrapper, [norms[id(p)] for p in members])
@@ -192,9 +201,9 @@ class Replicas:
                 yield Holding.SHARDED, party_of(group), None, [("", p) for p in parameters]
             return
         rest = {id(parameter): parameter for parameter in parameters}
-        for wrapper, _ in self._peers.wrappers.items():
+        for wrapper, wrapping in self._peers.wrappers.items():
             held = [(n, p) for n, p in wrapper.module.named_parameters() if id(p) in rest]
-            reduced = set(map(id, private.reduced_by(wrapper)))
+            reduced = wrapping.reduced
             wrapped = [(n, p) for n, p in held if id(p) in reduced]
             added = [
                 (n, p)
@@ -245,6 +254,12 @@ class Replicas:
         if latest and latest.time > part.written_at:
             part.written_at, part.sites["write"] = latest.time, latest.site
             part.seen |= Seen.WRITTEN
+
+    def _note_unfreezing(self, part: _Part, trained: list[Tensor]) -> None:
+        first = next((p for p in trained if id(p) in part.places), None)
+        if first is not None:
+            deed = self._watcher.parameters.unfreezing(first)
+            part.sites["unfrozen"] = deed.site if deed else None
 
     def _note_loader(self, part: _Part) -> None:
         if self._watcher.batches:
