@@ -8,11 +8,14 @@ from harness import PROGRAMS, STOPPED, text_of, warm_watch, watch
 
 from firstfault.findings.catalogue import RULES, Needs
 
-# The other rules have their subjects in tests/doctor, tests/compare and tests/ranks.
+# The other rules have their subjects in tests/doctor, tests/compare, tests/ranks and
+# tests/paddle_adapter.
 RULE_OF_FOLDER = {
     r.id.partition("/")[2]: r.id
     for r in RULES.values()
-    if r.needs not in (Needs.DOCTOR, Needs.COMPARE) and r.family != "distributed"
+    if r.needs not in (Needs.DOCTOR, Needs.COMPARE)
+    and r.family != "distributed"
+    and r.id != "ineffective/setting"
 }
 SIGFPE, SIGBUS, SIGKILL = -8, -7, -9
 

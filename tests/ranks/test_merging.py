@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firstfault.findings.ranks import named
-from firstfault.observations.distributed import Collective, Job, Rank
-from firstfault.rules.distributed.waiting import judge_mismatch
+from firstfault.observations.distributed import Collective, End, Fate, Job, Rank
+from firstfault.rules.distributed.waiting import judge_failure, judge_mismatch
 
 NODES = ROOT / "tests/formats/nodes-1"
 
@@ -67,6 +67,18 @@ def test_ranks_that_only_lag_are_no_mismatch_and_one_that_strays_is(kinds, lags)
 
     assert judge_mismatch(Job(id="", world_size=9, ranks=lagging)) is None
     assert judge_mismatch(Job(id="", world_size=9, ranks=[*lagging, *ahead])).ranks == (20, 21)
+
+
+def test_order_of_endings_is_blamed_only_where_it_is_no_chance():
+    def blamed(*fates, **job):
+        ranks = [Rank(number=n, fate=fate) for n, fate in enumerate(fates)]
+        found = judge_failure(Job(id="", world_size=len(ranks), ranks=ranks, **job), [])
+        return found and found.ranks
+
+    killed_later = Fate(end=End.DIED, detail="SIGKILL", time_s=6.0)
+    assert blamed(killed_later, Fate(end=End.RAISED, detail="KeyError", time_s=1.0)) == (1,)
+    assert blamed(Fate(), Fate(end=End.CUT_OFF)) == (0,)
+    assert blamed(Fate(), Fate(end=End.CUT_OFF), interrupted=True) is None
 
 
 def test_many_ranks_read_as_spans():

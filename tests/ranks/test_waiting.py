@@ -33,11 +33,16 @@ def shown(finding):
 
 def test_each_failure_gets_one_error_with_each_ranks_line(tmp_path):
     all_raise = script(after="if step == 4: {}[step]")
-    jobs = {"all_raise": all_raise, **{name: case[-1] for name, case in FAILING.items()}}
+    at_the_end = script() + "if rank == 0: {}[step]\n"
+    jobs = {
+        "all_raise": all_raise,
+        "at_the_end": at_the_end,
+        **{name: case[-1] for name, case in FAILING.items()},
+    }
 
     run = forked(tmp_path, jobs, 2)
 
-    assert alarms_of(run, "all_raise") == []
+    assert alarms_of(run, "all_raise") == alarms_of(run, "at_the_end") == []
     for name, (rule, ranks, lines, words, _) in FAILING.items():
         found = alarms_of(run, name)
         assert [(f["rule"], f["ranks"]) for f in found] == [(rule, ranks)], name

@@ -234,7 +234,7 @@ class Collector:
 
     def _retire(self, record: ProcessRecord) -> None:
         stem, native = record.stem, record.stem + channel.NATIVE
-        record.pulse, record.gone_at = read_pulse(stem + channel.PULSE), time.monotonic()
+        record.pulse, record.gone_at = read_pulse(stem + channel.PULSE), time.time()
         if record.rank:
             record.rank.entries = collective_log.read_log(stem)
             self.rank_processes.append(record)

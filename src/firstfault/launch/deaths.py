@@ -18,6 +18,7 @@ from firstfault.watched import sites
 FATAL = ("SIGFPE", "SIGSEGV", "SIGBUS", "SIGILL", "SIGABRT", "SIGKILL")
 _SIGKILL = 9
 _GRACE_S = 20
+_INTERRUPTIONS = ("KeyboardInterrupt", "SignalException", "SIGTERMException")
 _HEADLINES = {
     "Floating": "SIGFPE",
     "Segmentation": "SIGSEGV",
@@ -80,9 +81,12 @@ def _killed_ranks(collector: Collector) -> set[int]:
     }
 
 
-def settle_fates(collector: Collector, dead: Sequence[Death]) -> None:
+def settle_fates(collector: Collector, dead: Sequence[Death], ending: Ending) -> None:
     """Say how each rank ended."""
     by_pid = {death.pid: death for death in dead}
+    raised = {record.exception["type"] for record in collector.records if record.exception}
+    for rank in collector.ranks:
+        rank.interrupted = bool(ending.signals_received) or not raised.isdisjoint(_INTERRUPTIONS)
     for record in collector.rank_processes:
         assert record.rank
         last_seen = record.sites.get(record.pulse.site)
@@ -96,14 +100,16 @@ def settle_fates(collector: Collector, dead: Sequence[Death]) -> None:
             location = next(map(Location.from_json, record.exception["locations"]), location)
             if record.rank.timed_out is not None:
                 end = End.TIMED_OUT if record.rank.timed_out else End.CUT_OFF
-            elif detail in ("KeyboardInterrupt", "SignalException", "SIGTERMException"):
+            elif detail in _INTERRUPTIONS:
                 end = End.UNKNOWN
         elif record.exit:
             end, detail = End.EXITED, str(record.exit["status"])
             location = record.exit["location"] and Location.from_json(record.exit["location"])
         elif status > 0:
             end, detail = End.EXITED, str(status)
-        record.rank.fate = Fate(end=end, detail=detail, step=record.pulse.step, location=location)
+        record.rank.fate = Fate(
+            end=end, detail=detail, step=record.pulse.step, location=location, time_s=record.gone_at
+        )
 
 
 def failed_allocations(collector: Collector) -> Iterator[FailedAllocation]:

@@ -43,7 +43,11 @@ def merged(nodes: Sequence[Stored]) -> Stored:
         return nodes[0]
     parts = sorted(((_job_of(*node), *node) for node in nodes), key=lambda p: p[0].ranks[0].number)
     reports = [report for *_, report in parts]
-    job = replace(parts[0][0], ranks=[rank for part, *_ in parts for rank in part.ranks])
+    job = replace(
+        parts[0][0],
+        interrupted=any(part.interrupted for part, *_ in parts),
+        ranks=[rank for part, *_ in parts for rank in part.ranks],
+    )
     home, first = parts[0][1:]
     outcome = _outcome(job, parts)
     own = [

@@ -34,6 +34,7 @@ class RankRecord:
     entries: list[Entry] = field(default_factory=list)
     replicas: dict[int, Replica] = field(default_factory=dict)
     timed_out: bool | None = None  # False where a peer's connection closed.
+    interrupted: bool = False
     fate: Fate = field(default_factory=Fate)
 
     def handle(self, name: str, event: dict[str, Any]) -> None:
@@ -86,7 +87,8 @@ def jobs_of(records: Iterable[RankRecord]) -> list[Job]:
     """Oldest first. torchrun may restart its workers, and a script may run several jobs."""
     jobs: dict[str, Job] = {}
     for record in records:
-        job = jobs.setdefault(record.job, Job(id=record.job, world_size=record.world_size))
+        blank = Job(id=record.job, world_size=record.world_size, interrupted=record.interrupted)
+        job = jobs.setdefault(record.job, blank)
         job.ranks.append(record.observed())
     for job in jobs.values():
         job.ranks.sort(key=lambda rank: rank.number)

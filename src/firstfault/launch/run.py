@@ -91,7 +91,7 @@ def run(
         ending = _supervise(command, settings, collector)
         scenes = [path.read_bytes() for path in sorted(Path(folder).glob(f"*{scene.SUFFIX}"))]
     dead, failed = list(deaths.deaths(collector, ending)), ending.returncode != 0
-    deaths.settle_fates(collector, dead)
+    deaths.settle_fates(collector, dead, ending)
     crashes = [
         *map(judge_death, dead),
         *map(judge_allocation, deaths.failed_allocations(collector)),

@@ -134,6 +134,7 @@ class Fate:
     detail: str | None = None  # The exception's type, the signal or the status.
     step: int | None = None
     location: Location | None = None
+    time_s: float = 0.0  # When it was seen to have gone.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -148,6 +149,7 @@ class Rank:
 class Job:
     id: str
     world_size: int
+    interrupted: bool = False  # From outside, so the order in which ranks ended is chance.
     ranks: list[Rank] = field(default_factory=list)  # Those on the nodes at hand.
 
 

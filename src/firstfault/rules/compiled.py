@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import json
 
-from firstfault.findings import Finding, Fix, Severity
+from firstfault.findings import Attempt, Finding, Fix, Severity
 from firstfault.observations.compiled import Miscompiled
 
 
 def judge_compiled(seen: Miscompiled) -> Finding:
     what = "gradients" if seen.backward else "results"
     dropout = " Dropout was off in both, as each draws its own." if seen.without_dropout else ""
-    fix = f"Run `{seen.name}` without `torch.compile`; the eager replay of this step is finite."
+    remedy, result = f"`{seen.name}` without `torch.compile`", f"finite {what}"
+    fix = f"Run {remedy}. Verified: step {seen.step}, replayed so, has {result}."
     if seen.inputs:
         options = f"--candidate compile{' --backward' * seen.backward}"
         fix += (
@@ -37,6 +38,6 @@ def judge_compiled(seen: Miscompiled) -> Finding:
         step=seen.step,
         location=seen.location,
         label="the compiled code runs here",
-        fix=Fix(fix, verified=True),
+        fix=Fix(fix, verified=True, tried=(Attempt(f"run {remedy}", True, result),)),
         reproduced=True,
     )

@@ -32,6 +32,7 @@ from firstfault.watched.verdicts import Verdicts
 
 _CALLS_PER_MEMORY_SAMPLE = 8  # For loops with no update.
 _SENTINEL_RULE = "index/length-sentinel"
+_TORCH_RULES = (_SENTINEL_RULE, "nonfinite/compiled")
 _INDEX_RULES = {rule.id for rule in RULES.values() if rule.family == "index"} - {_SENTINEL_RULE}
 
 
@@ -73,7 +74,7 @@ class Watcher:
         process.on_fork.append(self._after_fork)
         audits = {rule.id for rule in RULES.values() if rule.needs is Needs.AUDIT}
         excuses = {
-            "not checked in Paddle programs": {*audits, _SENTINEL_RULE} - self.audit.rules,
+            "not checked in Paddle programs": {*audits, *_TORCH_RULES} - self.audit.rules,
             "no operation of the dynamic graph was seen": _INDEX_RULES,
         }
         for reason, rules in excuses.items():

@@ -57,20 +57,35 @@ def judge_mismatch(job: Job) -> Finding | None:
 
 def culprits(job: Job) -> list[Rank]:
     """Ranks that failed of their own accord, while others did not."""
-    failed = [rank for rank in job.ranks if rank.fate.end in _FAILED]
-    has_mismatch = bool(_first_mismatch(job))
-    own = [rank for rank in failed if not _was_aborted(rank, job, has_mismatch)]
+    followers = {rank.number for rank in victims(job)}
+    own = [r for r in job.ranks if r.fate.end in _FAILED and r.number not in followers]
     return own if len(own) < job.world_size else []
 
 
 def victims(job: Job) -> list[Rank]:
     """Those whose failure only followed from another rank's."""
     has_mismatch = bool(_first_mismatch(job))
-    return [r for r in job.ranks if r.fate.end in _WAITED or _was_aborted(r, job, has_mismatch)]
+    failures = [rank.fate for rank in job.ranks if rank.fate.end in _FAILED]
+    has_cause = has_mismatch or any(fate.detail != "SIGABRT" for fate in failures)
+    first = min((fate.time_s for fate in failures), default=0.0)
+
+    def follows(rank: Rank) -> bool:
+        fate = rank.fate
+        if has_mismatch and fate.end is End.RAISED and fate.detail == "RuntimeError":
+            return any(fate.location == last.location for last in rank.collectives[-1:])
+        if fate.detail == "SIGABRT":  # gloo's, on a message of the wrong size, or NCCL's watchdog.
+            return has_cause
+        if fate.detail == "SIGKILL":  # A launcher kills those that are left.
+            return fate.time_s > first + _CLOCK_SLACK_S
+        return fate.end in _WAITED
+
+    return [rank for rank in job.ranks if follows(rank)]
 
 
 def judge_failure(job: Job, explained: Sequence[int]) -> Finding | None:
     """For a job that failed. The ranks in `explained` have an error finding of their own."""
+    if job.interrupted:
+        return judge_mismatch(job)
     if gone := culprits(job):
         return None if any(rank.number in explained for rank in gone) else _lost(job, gone)
     if mismatch := judge_mismatch(job):
@@ -136,15 +151,6 @@ def _camps(calls: dict[int, Collective]) -> Camps:
     return sorted(camps.values(), key=lambda camp: (len(camp[0]), "DDP" in camp[1].kind))[
         :_MOST_CAMPS
     ]
-
-
-def _was_aborted(rank: Rank, job: Job, has_mismatch: bool) -> bool:
-    """gloo aborts on a message of the wrong size, and NCCL's watchdog on a timeout."""
-    if rank.fate.detail != "SIGABRT":
-        return False
-    return has_mismatch or any(
-        other.fate.end in _FAILED and other.fate.detail != "SIGABRT" for other in job.ranks
-    )
 
 
 def _size(collective: Collective) -> str:
@@ -218,8 +224,9 @@ def _stuck(
 
 def _lost(job: Job, gone: list[Rank]) -> Finding | None:
     numbers, fate = [rank.number for rank in gone], gone[0].fate
-    if len(gone) == len(job.ranks) and fate.end is End.RAISED:
-        return None  # As far as this node knows, it is an ordinary exception.
+    finished = sum(rank.fate.end is End.FINISHED for rank in job.ranks)
+    if len(gone) + finished == len(job.ranks):
+        return None  # As far as this node knows, no other rank was harmed.
     deed = {
         End.RAISED: f"raised {fate.detail}",
         End.EXITED: f"exited with status {fate.detail}",

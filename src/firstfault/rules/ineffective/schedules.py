@@ -80,7 +80,7 @@ def judge_unread_rate(seen: UnreadRate) -> Finding:
         _RULE,
         "a learning rate is set where the optimizer does not read it",
         f"`{seen.place}` is {number(seen.value)}, but the optimizer has used a learning rate of "
-        f"{number(seen.rate)} since its first update.",
+        f"{number(seen.rate)} since its first update, so that value is ignored.",
         seen.dialect.set_rate,
         (seen.set_at, "the rate is set here"),
         (seen.created_at, "this optimizer keeps its rate"),

@@ -44,7 +44,7 @@ _COPIES = ("all_reduce", "broadcast", "reduce", "all_gather", "send", "recv")
 _MOST_CALLS = 4096
 _MOST_SIZES = 256
 _AT_ONE_POSITION = 2**20
-_OF_TRANSPORT = re.compile(r"gloo|nccl|c10d|process.?group|collective|barrier", re.IGNORECASE)
+_OF_TRANSPORT = re.compile(r"gloo|nccl|c10d|process.?group|collective|barrier|pair closure", re.I)
 _TIMED_OUT = re.compile(r"timed.?out|time.?out|failed to pass monitoredBarrier", re.IGNORECASE)
 _CLOSED = re.compile(r"(closed|reset) by peer|broken pipe|read error|remote process|aborted", re.I)
 

@@ -304,5 +304,6 @@ def _digest(tensors: list[Tensor]) -> int:
     parts = []
     for tensor in (t.detach().flatten() for t in tensors if not t.is_quantized):
         spaced = tensor[:: 1 + len(tensor) // _HASHED_ELEMENTS]
-        parts.append((spaced.tolist(), tensor.sum().item()))
+        has_sum = tensor.element_size() > 1 or not tensor.is_floating_point()  # Not in float8.
+        parts.append((spaced.tolist(), has_sum and tensor.sum().item()))
     return zlib.crc32(repr(parts).encode())
