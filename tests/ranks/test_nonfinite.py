@@ -30,6 +30,10 @@ TALKS = """
             return super().forward(x) / count
     net = Talker(nn.Linear(6, 12), nn.Tanh(), nn.Dropout(0.1), nn.Linear(12, 3))
 """
+GATHERS = """
+    from torch.distributed.nn import all_gather
+    loss = F.cross_entropy(torch.cat(all_gather(model(x))), y.repeat(size))
+"""
 ONE_SHARD = """
     net = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Dropout(0.1), nn.Linear(12, 3))
     def widen(module, args, output):
@@ -63,6 +67,7 @@ def test_skip_drops_the_update_on_every_rank(tmp_path):
         "compiled": script(data=BAD_DATA, epochs="for epoch in range(1):", wrap="model = torch.compile(DDP(net), backend='eager')"),
         "sharded": script(data=BAD_DATA, epochs="for epoch in range(1):", wrap=SHARD),
         "talks": script(data=BAD_DATA, epochs="for epoch in range(1):", net=TALKS),
+        "gathers": script(data=BAD_DATA, epochs="for epoch in range(1):", forward=GATHERS),
         "one_shard": script(net=ONE_SHARD, wrap=SHARD),
     }  # fmt: skip
     by_hand = script(update="if step != 3: optimizer.step()", epochs="for epoch in range(1):")
@@ -91,6 +96,12 @@ def test_repair_protects_later_steps_and_keeps_replicas_equal(tmp_path):
     for name in jobs:
         weights = weights_of(run, name)
         assert weights[0] == weights[1] and "nan" not in weights[0]
+
+
+def test_deep_does_not_blame_the_buffer_that_the_all_reduce_filled(tmp_path):
+    run = forked(tmp_path, {"train": script(data=A_ZERO, net=TAKES_LOG)}, 2, "--deep")
+
+    assert (run.finding["op"], run.finding["ranks"]) == ("log", [1])
 
 
 def test_rank_that_is_alone_with_its_fault_stops_and_does_not_hang(tmp_path):

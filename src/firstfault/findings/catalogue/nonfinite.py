@@ -130,7 +130,8 @@ RULES = (
         ),
         limits=(
             "It is looked for only in a program that is being stopped, and only in PyTorch. If the "
-            "fault needs the compiled code's own random numbers, it is `nonfinite/unlocated`."
+            "fault needs the compiled code's own random numbers, it is `nonfinite/unlocated`. "
+            "`compare` uses the default compiler and settings."
         ),
     ),
     Rule(

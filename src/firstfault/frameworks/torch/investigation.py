@@ -31,7 +31,7 @@ from firstfault.frameworks.torch.tape import Call, dependencies
 from firstfault.frameworks.torch.tracer import Collective, Tracer
 from firstfault.observations.common import Maker, Sample
 from firstfault.observations.compiled import Miscompiled
-from firstfault.observations.nonfinite import NonfiniteFault, Outlier, Trail, Training
+from firstfault.observations.nonfinite import Circumstance, NonfiniteFault, Outlier, Trail, Training
 from firstfault.rules.compiled import judge_compiled
 from firstfault.rules.nonfinite import birth_of, is_worth_reporting, judge_nonfinite
 from firstfault.watched import isolation, sites
@@ -207,14 +207,20 @@ class Investigation:
             noticed_at=self._noticed_at,
             training=self._training(),
         )
-        if watcher.deep and (trail := self._trail(watcher.deep.tracer, live, None)):
-            return replace(fault, trail=trail, replayed=False)
+        as_it_ran = self._trail(watcher.deep.tracer, live, None) if watcher.deep else None
+        if as_it_ran and not (watcher.peers and _came_from_a_buffer(as_it_ran)):
+            return replace(fault, trail=as_it_ran, replayed=False)
         obstacles = []
         for prefer_live in (False, True):
             try:
                 scene = replace(scene, prefer_live=prefer_live)
                 with scene.played(self.names) as (replay, sandbox):
-                    damaged = [*scene.damaged(replay, sandbox), *replay.tracer.withheld]
+                    damaged = scene.damaged(replay, sandbox)
+                    if isinstance(replay.error, Collective):  # Look at how far it got.
+                        losses = (
+                            loss for loss in map(replay.made, scene.losses) if loss is not None
+                        )
+                        damaged = [*damaged, *losses, *replay.tracer.withheld]
                     trail = self._trail(replay.tracer, damaged, scene)
                     if trail and not self._is_artefact(replay):
                         return replace(fault, trail=trail, outlier=_outlier(replay))
@@ -318,6 +324,11 @@ class Investigation:
             bad_gradients=tuple(labels),
             parameters=sum(p.grad is not None for p in trained),
         )
+
+
+def _came_from_a_buffer(trail: Trail) -> bool:
+    """A collective fills it out of sight, so the value may be another rank's."""
+    return trail.birth is None or trail.birth.circumstance is Circumstance.UNINITIALISED
 
 
 def bad_locals(frames: Iterable[FrameType]) -> list[Tensor]:
