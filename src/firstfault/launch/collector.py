@@ -68,6 +68,7 @@ class Collector:
         self._failed: deque[ProcessRecord] = deque(maxlen=_DEPARTED_KEPT)
         self.rank_processes: deque[ProcessRecord] = deque(maxlen=_MOST_RANKS)
         self.ranks: deque[ranks.RankRecord] = deque(maxlen=_MOST_RANKS)
+        self._speakers: dict[str, int] = {}
         self._lookout = ranks.Lookout()
         self._unshown: dict[str, Finding] = {}
         self._counts: dict[str, dict[str, int]] = {}
@@ -228,9 +229,11 @@ class Collector:
         counts[key] = max(count, counts.get(key, 0))
 
     def _speaks(self, record: ProcessRecord) -> bool:
-        """One rank of each job does so for all."""
+        """One rank of each job does so for all: the lowest that is known when any first does."""
         rank = record.rank
-        return rank is None or rank.rank == min(r.rank for r in self.ranks if r.job == rank.job)
+        if rank and rank.job not in self._speakers:
+            self._speakers[rank.job] = min(r.rank for r in self.ranks if r.job == rank.job)
+        return rank is None or rank.rank == self._speakers[rank.job]
 
     def _retire(self, record: ProcessRecord) -> None:
         stem, native = record.stem, record.stem + channel.NATIVE
