@@ -30,7 +30,7 @@ def events_of(rank, world_size):
     yield "framework", {"name": "torch", "version": "2", "problem": None}
     yield "rank", {"job": "simulated", "rank": rank, "world_size": world_size}
     for number, kind in enumerate(["all_reduce", "barrier"]):
-        group = {"group": "0", "group_size": world_size, "kind": kind, "name": kind}
+        group = {"group": "0", "kind": kind, "name": kind}
         yield (
             "collective",
             {"number": number, **group, "location": {"file": "t.py", "line": number}},

@@ -52,7 +52,7 @@ def test_damaged_file_of_ranks_gets_one_clear_line(tmp_path, damage, says):
 
 
 def rank(number, kinds):
-    same = {"group": "0", "group_size": 9, "elements": -1, "step": 0, "time_s": 0}
+    same = {"group": "0", "elements": -1, "step": 0, "time_s": 0}
     calls = (Collective(position=n, kind=kind, name=kind, **same) for n, kind in enumerate(kinds))
     return Rank(number=number, collectives=tuple(calls))
 

@@ -9,6 +9,7 @@ from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,7 @@ from firstfault.findings.finding import joined
 from firstfault.findings.report import Intervention
 from firstfault.launch import ranks
 from firstfault.native.signal_recorder import FRAMES_SUFFIX
-from firstfault.observations.distributed import End, Fate
+from firstfault.observations.distributed import End, Fate, Job
 from firstfault.watched import channel, collective_log
 from firstfault.watched.pulse import Reading, read_pulse, resident_bytes
 
@@ -98,6 +99,11 @@ class Collector:
         """Oldest first. Complete after the final poll."""
         known = {r.stem: r for r in (*self._failed, *self._departed, *self.rank_processes)}
         return [known[stem] for stem in sorted(known)]
+
+    @cached_property
+    def jobs(self) -> list[Job]:
+        """Oldest first. Ask only once the ranks' fates are settled."""
+        return ranks.jobs_of(self.ranks)
 
     @property
     def findings(self) -> list[Finding]:

@@ -10,7 +10,7 @@ from typing import Any
 from firstfault.findings import Finding, Severity
 from firstfault.findings.catalogue import RULES, Needs, Rule
 from firstfault.findings.report import Check, Outcome, Report, Watched
-from firstfault.launch import environment, ranks
+from firstfault.launch import environment
 from firstfault.launch.collector import Collector
 from firstfault.launch.redaction import redact
 from firstfault.launch.silencing import Silencer
@@ -22,7 +22,7 @@ _NOT_ATTACHED = "no Python 3.10 or later was started without -I, -E or -S"
 
 def with_jobs(collector: Collector, findings: list[Finding], *, failed: bool) -> list[Finding]:
     """Add what shows when ranks are compared, and drop what only followed from another rank."""
-    jobs = ranks.jobs_of(collector.ranks)
+    jobs = collector.jobs
     if not jobs:
         return findings
     from firstfault.launch.merging import missing_ranks
@@ -45,7 +45,7 @@ def assemble(
     out: Path | None,
 ) -> Report:
     """With the user's secrets hidden."""
-    last_job = ranks.jobs_of(collector.ranks)[-1:]
+    last_job = collector.jobs[-1:]
     report = Report(
         command="run",
         environment={

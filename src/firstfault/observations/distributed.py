@@ -108,7 +108,6 @@ class Replica:
 @dataclass(frozen=True, kw_only=True)
 class Collective:
     group: str
-    group_size: int
     position: int  # Ranks pair their collectives by this. -1 for `send` and `recv`.
     kind: str  # Must be equal for two to pair.
     name: str  # As the user wrote it.

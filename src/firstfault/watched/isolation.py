@@ -7,12 +7,12 @@ import pickle
 import select
 import signal
 import time
-import warnings
 from _thread import get_ident
 from collections.abc import Callable
 from contextlib import suppress
 from typing import NoReturn, TypeVar
 
+from firstfault.watched.muting import without_warnings
 from firstfault.watched.process import Process
 
 Result = TypeVar("Result")
@@ -61,19 +61,15 @@ def in_fork(process: Process, work: Callable[[], Result], time_limit_s: float) -
 
 
 def _fork(process: Process) -> int:
-    # Python and `tokenizers` both warn of a fork. `catch_warnings` would do, but it makes every
-    # warning that was shown once show again.
-    filters: list[object] = warnings.filters  # type: ignore[assignment]
-    quiet = ("ignore", None, DeprecationWarning, None, 0)
-    filters.insert(0, quiet)
+    # Python and `tokenizers` both warn of a fork.
     added = "TOKENIZERS_PARALLELISM" not in os.environ
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
     process.forking_scratch = get_ident()
     try:
-        return os.fork()
+        with without_warnings(DeprecationWarning):
+            return os.fork()
     finally:
         process.forking_scratch = None
-        filters.remove(quiet)
         if added:
             del os.environ["TOKENIZERS_PARALLELISM"]
 

@@ -11,6 +11,12 @@ Callee = Callable[..., Any]
 _INHERITED = object()
 
 
+def with_subclasses(kind: Any) -> Iterator[type]:
+    yield kind
+    for subclass in kind.__subclasses__():
+        yield from with_subclasses(subclass)
+
+
 class Patches:
     def __init__(self) -> None:
         self._entries: list[tuple[Any, Any, str, Any, Any]] = []

@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 
 from firstfault.storage.checkpoint_folder import FORMAT, LAST_CLEAN, CheckpointFolder
 from firstfault.watched import sites
-from firstfault.watched.process import Process, raised_by_signal_handler
+from firstfault.watched.process import Process, Shield, raised_by_signal_handler
 
 Files = Mapping[str, Callable[[BinaryIO], Any]]
 
@@ -109,10 +109,8 @@ class Checkpoints:
     def _is_ours(self) -> bool:
         if self._leads():
             return True
-        try:
+        with Shield(lambda error: None):  # The leader says what went wrong.
             self._assist()
-        except Exception as error:  # The leader says what went wrong.
-            _reason(error)
         return False
 
     def _warn(self, text: str) -> None:

@@ -6,7 +6,7 @@ import functools
 import os
 import sys
 from _thread import get_ident
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import paddle
@@ -17,7 +17,7 @@ from firstfault.frameworks.paddle.kernels import Kernel, Kind
 from firstfault.frameworks.paddle.tape import LayerCall
 from firstfault.frameworks.paddle.watcher import Watcher
 from firstfault.watched import sites
-from firstfault.watched.patches import Callee
+from firstfault.watched.patches import Callee, with_subclasses
 
 __tracebackhide__ = True  # For pytest.
 
@@ -186,7 +186,7 @@ def _watch_updates(watcher: Watcher) -> None:
 
         return update
 
-    for kind in _with_subclasses(paddle.optimizer.Optimizer):
+    for kind in with_subclasses(paddle.optimizer.Optimizer):
         if kind.__module__.startswith("paddle.optimizer."):
             for name in {"step", "minimize"} & vars(kind).keys():
                 watcher.patches.wrap(kind, name, gating)
@@ -234,9 +234,3 @@ def _watch_signals(watcher: Watcher) -> None:
         "disable_signal_handler",
         lambda disable: lambda: process.around_signal_setup(disable),
     )
-
-
-def _with_subclasses(kind: Any) -> Iterator[type]:
-    yield kind
-    for subclass in kind.__subclasses__():
-        yield from _with_subclasses(subclass)

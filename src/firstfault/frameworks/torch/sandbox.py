@@ -6,7 +6,6 @@ import contextlib
 import io
 import logging
 import sys
-import warnings
 from collections import deque
 from collections.abc import Iterable
 from types import TracebackType
@@ -16,6 +15,7 @@ import torch
 from torch import Tensor, nn
 
 from firstfault.frameworks.torch import private, randomness
+from firstfault.watched.muting import without_warnings
 
 _CONTAINERS = (list, dict, set, deque)
 _LARGEST_CONTAINER = 100_000
@@ -36,9 +36,7 @@ class Sandbox:
         undo.enter_context(contextlib.redirect_stderr(io.StringIO()))
         undo.callback(logging.disable, logging.root.manager.disable)
         logging.disable()
-        filters: list[Any] = warnings.filters  # type: ignore[assignment]
-        filters.insert(0, quiet := ("ignore", None, Warning, None, 0))
-        undo.callback(filters.remove, quiet)
+        undo.enter_context(without_warnings())
         undo.enter_context(torch.autograd.set_detect_anomaly(False))
         undo.enter_context(torch.inference_mode(False))
         # A function that was once called under a dispatch mode would stay eager for good.

@@ -16,6 +16,7 @@ from torch.compiler import is_dynamo_compiling
 from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.patching import Callee, put, replacing, undoing
 from firstfault.frameworks.torch.watcher import Watcher
+from firstfault.watched.patches import with_subclasses
 
 __tracebackhide__ = True  # For pytest.
 
@@ -32,7 +33,7 @@ def install(watcher: Watcher) -> None:
         _enter(watcher, hooked := add_hooks(step))
         return hooked
 
-    for kind in _family(optimizer_class):
+    for kind in set(with_subclasses(optimizer_class)):
         _enter(watcher, vars(kind).get("step"))
     put(optimizer_class, "profile_hook_step", staticmethod(profile_hook_step))
 
@@ -46,10 +47,6 @@ def install(watcher: Watcher) -> None:
                 given = args[0] if args else kwargs.get("params")
                 ledger.used_up = given if isinstance(given, Iterator) else None
                 watcher.audit.changed(is_new_run=True)
-
-
-def _family(root: type) -> set[type]:
-    return {root}.union(*map(_family, root.__subclasses__()))
 
 
 def _enter(watcher: Watcher, hooked: object) -> None:

@@ -115,7 +115,6 @@ class Collectives:
                 "collective",
                 number=self._calls[key],
                 group=f"{label}-{zlib.crc32(repr(party_of(group)).encode()):08x}",
-                group_size=group.size(),
                 kind=kind,
                 name=name,
                 location=location and asdict(location),

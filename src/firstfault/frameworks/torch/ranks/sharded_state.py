@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import warnings
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import nn
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.ranks.peers import Peers
 from firstfault.frameworks.torch.recorder import parameters_of
+from firstfault.watched.muting import without_warnings
 from firstfault.watched.saving import Unsavable
 
 FOLDER = "sharded"
@@ -76,11 +76,8 @@ def write_together(peers: Peers, draft: str | None, gather: Callable[[], dict[st
         problem = type(error).__name__
     if problems := meet("ready", problem):
         raise Unsavable(next(iter(problems.values())))
-    filters: list[Any] = warnings.filters  # type: ignore[assignment]
-    filters.insert(0, quiet := ("ignore", None, Warning, None, 0))
     try:
-        checkpoint.save(state, checkpoint_id=os.path.join(folder, FOLDER))
+        with without_warnings():
+            checkpoint.save(state, checkpoint_id=os.path.join(folder, FOLDER))
     except checkpoint.CheckpointException:
         raise Unsavable("a rank could not write its shards") from None  # It is no `Exception`.
-    finally:
-        filters.remove(quiet)
