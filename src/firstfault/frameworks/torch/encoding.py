@@ -129,7 +129,13 @@ def refs_in(value: Any) -> list[Ref]:
     if kind is _Frozen:
         return refs_in([value.attributes, value.items])
     items = value.values() if kind is dict else value if kind in (tuple, list) else ()
-    return [ref for item in items for ref in refs_in(item)]
+    found = []
+    for item in items:
+        if type(item) is weakref.ref:
+            found.append(item)
+        elif type(item) not in ATOMS:
+            found += refs_in(item)
+    return found
 
 
 def modules_in(args: Any) -> list[torch.nn.Module]:

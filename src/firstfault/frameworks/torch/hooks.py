@@ -18,10 +18,11 @@ from torch.compiler import is_dynamo_compiling
 from firstfault.frameworks.torch import loaders, private, stepping
 from firstfault.frameworks.torch.audit import hooks as audit_hooks
 from firstfault.frameworks.torch.functions import Function, Kind
-from firstfault.frameworks.torch.outermost import tape_call, tape_gradient_edit
-from firstfault.frameworks.torch.patching import Callee, put, replacing
+from firstfault.frameworks.torch.outermost import tape_call, tape_gradient_edit, tape_module
+from firstfault.frameworks.torch.patching import Callee, patches, put, replacing
 from firstfault.frameworks.torch.private import frame_compiler, in_compiled_code, never_compiled
 from firstfault.frameworks.torch.ranks import peers
+from firstfault.frameworks.torch.recorder import short_cut
 from firstfault.frameworks.torch.watcher import Watcher
 
 __tracebackhide__ = True  # For pytest.
@@ -59,7 +60,7 @@ def _modules(watcher: Watcher) -> None:
             return call(*args, **kwargs)
         recorder = local.recorder
         if not recorder.depth:
-            return tape_call(recorder, call, _MODULE, args, kwargs)
+            return tape_module(recorder, call, args, kwargs)
         if recorder.tracer is not None:
             return recorder.tracer.call_module(call, args, kwargs)
         if recorder.observer is None:
@@ -96,6 +97,8 @@ def _without_modes(watcher: Watcher, original: Any) -> Any:
 
 
 def _functions(watcher: Watcher) -> None:
+    for module in private.PYTHON_FUNCTIONS:
+        patches.wrap(module, "handle_torch_function", functools.partial(short_cut, watcher.local))
     method = vars(torch.autograd.Function)["apply"]
     apply = getattr(method, "__func__", method)  # From PyTorch 2.14 on, it is written in C.
 
@@ -207,9 +210,9 @@ def _tape_zero_grad(watcher: Watcher, owner: Any) -> None:
     @replacing(owner, "zero_grad")
     @never_compiled
     def zero_grad(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if in_compiled_code() or watcher.local.recorder.depth:
+        if in_compiled_code() or (recorder := watcher.local.recorder).depth:
             return original(self, *args, **kwargs)
-        return tape_gradient_edit(watcher.local.recorder, original, function, (self, *args), kwargs)
+        return tape_gradient_edit(recorder, original, function, (self, *args), kwargs)
 
 
 def _tape_clipping(watcher: Watcher, name: str) -> None:

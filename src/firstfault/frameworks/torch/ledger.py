@@ -16,11 +16,12 @@ from firstfault.watched.history import History
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.investigation import Diagnosis
 
-_ALWAYS_CHECKED = 64
+_ALWAYS_CHECKED = 16
 _CHECKED_EVERY = 8
 _TAME = 1e8
 _LARGEST_CALM = 32 * 2**20
 _ORDINARY = 3
+_NUMBERS = (float, int)
 _BOUNDED = ("SGD", "Adam", "AdamW")
 
 
@@ -39,8 +40,12 @@ class Ledger(History):
     tolerated: dict[int, int | None] = field(default_factory=dict)
     baseline: tuple[int, int] | None = None  # When `tolerated` was last brought up to date.
     on_host: bool = False  # Every parameter is an ordinary tensor on the CPU.
-    is_small: bool = False  # And all in float32 or float64.
-    last_checked: dict[str, Any] | None = None  # The last update whose weights were found finite.
+    is_wide: bool = False  # All are in float32, or all in float64.
+    is_small: bool = False  # Both of those, and few enough to be measured as one.
+    # Until this step, an update within these bounds is like the last whose weights were checked.
+    tame_until: int = 0
+    tame_norm: float = 0.0
+    tame_rate: float = 0.0
     calm: Calm | None = None
     next_calm: float = 0  # The step at which to renew it.
     # The places of the parameters whose update is preceded by a backup.
@@ -102,23 +107,37 @@ class Update:
     def cannot_spoil_weights(self) -> bool:
         """A tame update in a wide type, like one that was checked a moment ago.
 
-        In a small model, checking its weights would be a large part of the whole cost.
+        On the CPU, checking the weights every time would be a large part of the whole cost.
         """
-        ledger, last = self.ledger, self.ledger.last_checked
-        if not (last and ledger.is_small and self.trusted and ledger.optimizer in _BOUNDED):
-            return False
-        if self.step < _ALWAYS_CHECKED or self.step - last["step"] >= _CHECKED_EVERY:
-            return False
-        norm, rate = self.record.get("gradient_norm") or _TAME, self.record.get("rate") or _TAME
+        ledger, record = self.ledger, self.record
         return (
-            norm <= 4 * (last["gradient_norm"] or 0) < _TAME
-            and rate <= (last.get("rate") or 0) < _TAME
-            and 0 not in [group.get("eps") for group in self.optimizer.param_groups]
+            self.step < ledger.tame_until
+            and self.trusted
+            and 0 < (record.get("gradient_norm") or 0) <= ledger.tame_norm
+            and 0 < (record.get("rate") or 0) <= ledger.tame_rate
         )
 
+    def found_finite(self, weight_norm: float) -> None:
+        ledger, record = self.ledger, self.record
+        record["weight_norm"], ledger.finite_at = weight_norm, self.step
+        ledger.tame_norm = 4 * (record.get("gradient_norm") or 0)
+        ledger.tame_rate = record.get("rate") or 0
+        is_tame = (
+            ledger.is_wide
+            and ledger.optimizer in _BOUNDED
+            and self.step >= _ALWAYS_CHECKED
+            and max(ledger.tame_norm, ledger.tame_rate) < _TAME
+            and all(group.get("eps") != 0 for group in self.optimizer.param_groups)
+        )
+        ledger.tame_until = self.step + _CHECKED_EVERY if is_tame else 0
+
     def note_rate(self) -> None:
-        rates = [group.get("lr") for group in self.optimizer.param_groups]
-        self.record["rate"] = max([r for r in rates if isinstance(r, (float, int))], default=None)
+        highest = None
+        for group in self.optimizer.param_groups:
+            rate = group.get("lr")
+            if isinstance(rate, _NUMBERS) and (highest is None or rate > highest):
+                highest = rate
+        self.record["rate"] = highest
 
 
 class Backup:

@@ -91,6 +91,7 @@ class ManualUpdates:
         parameters = self.parameters()
         update = self.in_progress = Update(self._ledger, call.site)
         self._recorder = recorder
+        recorder.routines.clear()
         self._ledger.baseline = None  # So that the weights are measured every time.
         watcher.updates.latest = self._ledger
         reading = measuring.measure(watcher, recorder, update, parameters, [], [])

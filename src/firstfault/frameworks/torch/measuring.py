@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
 
 # Below this, one copy and one product cost less than a norm per tensor.
-_MOST_JOINED_ELEMENTS = 2**17
+_MOST_JOINED_ELEMENTS = 2**16
 _LARGEST_ROUTINE_BACKUP = 256 * 2**20
 _SMALLEST_HALF = 2.0**-24
 
@@ -37,17 +37,13 @@ class Reading:
 
 def host_norm(ledger: Ledger, tensors: list[Tensor]) -> float:
     """The quick way, for ordinary tensors on the CPU. NaN means: look properly."""
-    was_enabled = torch.is_grad_enabled()
-    private.set_grad_enabled(False)
     try:
         if ledger.is_small:
             joined = private.flatten(tensors)
             return math.sqrt(joined.dot(joined).item())
-        return math.hypot(*[norm.item() for norm in private.norms(tensors)])
+        return math.hypot(*map(Tensor.item, private.norms(tensors)))
     except (RuntimeError, TypeError, ValueError):  # None at all, or sparse ones.
         return math.nan
-    finally:
-        private.set_grad_enabled(was_enabled)
 
 
 def is_plainly_healthy(
@@ -58,9 +54,17 @@ def is_plainly_healthy(
     is_unchanged = ledger.baseline == (len(parameters), watcher.parameters.writes)
     if not (ledger.on_host and is_unchanged) or recorder.trained or watcher.guard.pending:
         return False
-    with private.without_torch_function():
-        norm = host_norm(ledger, [gradient for p in parameters if (gradient := p.grad) is not None])
-        loss = sum([loss.item() for loss, _ in recorder.losses])
+    if private.function_modes():  # The program's own, which must not see our operations.
+        with private.without_torch_function():
+            return _is_finite(recorder, update, parameters)
+    return _is_finite(recorder, update, parameters)
+
+
+def _is_finite(recorder: Recorder, update: Update, parameters: list[Tensor]) -> bool:
+    norm = host_norm(update.ledger, [grad for p in parameters if (grad := p.grad) is not None])
+    loss = 0.0
+    for part, _ in recorder.losses:
+        loss += part.item()
     if not math.isfinite(norm + loss):
         return False
     _record(recorder, update, loss, norm)
@@ -129,9 +133,11 @@ def _survey(watcher: Watcher, update: Update, parameters: list[Tensor], norm: fl
     ledger.on_host = not (
         watcher.like_cuda or watcher.peers or watcher.process.settings.deep_from is not None
     ) and all(type(p) in values.PLAIN and p.is_cpu and values.floats(p) is p for p in parameters)
+    ledger.tame_until = 0
+    ledger.is_wide = {p.dtype for p in parameters} in ({torch.float32}, {torch.float64})
     ledger.is_small = (
         ledger.on_host
-        and {p.dtype for p in parameters} in ({torch.float32}, {torch.float64})
+        and ledger.is_wide
         and sum(p.numel() for p in parameters) <= _MOST_JOINED_ELEMENTS
     )
 

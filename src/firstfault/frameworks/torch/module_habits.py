@@ -32,6 +32,7 @@ class Audit:
     buffer_versions: dict[int, int]
     inputs: list[tuple[Tensor, int]]
     host_random: randomness.States
+    needs: tuple[bool, ...]  # As they were before.
 
 
 class Habits:
@@ -50,8 +51,13 @@ class Habits:
         is_leaf = next(module.children(), None) is None
         self._is_stock = is_leaf and type(module).__module__.startswith("torch.nn.")
 
+    @property
+    def needs(self) -> tuple[bool, ...]:
+        """What must be saved before each call."""
+        return self.may_draw, self.writes_inputs, bool(self.attributes), bool(self.buffers)
+
     def begin_audit(self, module: nn.Module, inputs: list[Tensor]) -> Audit:
-        self.next_audit *= 2
+        self.next_audit, needs = self.next_audit * 2, self.needs
         submodules = list(module.modules())
         self.may_draw = not all(map(_never_draws, submodules))
         versions = {}
@@ -73,6 +79,7 @@ class Habits:
             versions,
             [(tensor, private.version_of(tensor)) for tensor in inputs],
             [] if self._is_stock else randomness.save(randomness.host_generators()),
+            needs,
         )
 
     def end_audit(self, audit: Audit) -> list[tuple[nn.Module, str, Any]]:

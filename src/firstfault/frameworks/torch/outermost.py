@@ -9,20 +9,26 @@ import functools
 import inspect
 import sys
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
+from types import FrameType
 from typing import Any
+from weakref import ref as weak
 
 import torch
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import private, randomness, values
+from firstfault.frameworks.torch import private, randomness, routines, values
+from firstfault.frameworks.torch.encoding import Ref, Weak
 from firstfault.frameworks.torch.functions import Function, Kind
 from firstfault.frameworks.torch.module_habits import Audit, Habits
 from firstfault.frameworks.torch.private import (
+    function_modes,
     insert_function_mode,
     lift_function_mode,
     next_sequence_number,
+    pop_function_mode,
+    push_function_mode,
 )
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.frameworks.torch.tape import Call
@@ -31,10 +37,66 @@ from firstfault.watched import sites
 __tracebackhide__ = True  # For pytest.
 
 _MODULE = Kind.MODULE
+FORWARD = Function("forward", _MODULE)
+_getframe = sys._getframe
+
+
+def tape_module(recorder: Recorder, callee: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`tape_call` for `Module.__call__`, with a short way for a routine call."""
+    encoded = mode = None
+    try:
+        frame, module = _getframe(2), args[0]
+        routine = recorder.routines.get((id(frame.f_code), frame.f_lasti, id(module)))
+        if routine and routine.training is getattr(module, "training", None) and function_modes():
+            mode = pop_function_mode()
+            if mode is recorder and (
+                encoded := routine.sketch(recorder.tape.known, frame, args[1:], kwargs)
+            ):
+                random = routine.draws and routine.random_state()
+                if routine.is_model:
+                    recorder.model_calls += 1
+                    if recorder.batch_shape is None:
+                        _note_batch(recorder, routines.inputs_of(encoded))
+    except Exception as error:
+        routine = None
+        recorder.process.fail(error)
+    if not (routine and encoded):
+        if mode is not None:
+            push_function_mode(mode)
+        return tape_call(recorder, callee, FORWARD, args, kwargs, 3)
+    recorder.depth = 1
+    try:
+        recorder.uncounted += 1
+        first_node = next_sequence_number()
+        result = routine.relay(callee, args, kwargs)
+    except Exception as error:
+        with recorder.process.shield:
+            recorder.note_failure(routine.spell_out(encoded, random, (), first_node), error)
+        raise
+    finally:
+        recorder.depth = 0
+        if recorder.has_mode:
+            push_function_mode(recorder)
+    try:
+        tape = recorder.tape
+        if type(result) is Tensor:
+            made: Any = weak(result)
+            tape.known[id(made)] = made
+        else:
+            made = tape.know(values.tensors_in(result))
+        tape.entries.append((routine, encoded, random, made, first_node, next_sequence_number()))
+    except Exception as error:
+        recorder.process.fail(error)
+    return result
 
 
 def tape_call(
-    recorder: Recorder, callee: Callable[..., Any], function: Function, args: Any, kwargs: Any
+    recorder: Recorder,
+    callee: Callable[..., Any],
+    function: Function,
+    args: Any,
+    kwargs: Any,
+    frames_up: int = 2,
 ) -> Any:
     """For a module, `args[0]` is the module."""
     watcher, tape = recorder.watcher, recorder.tape
@@ -43,11 +105,11 @@ def tape_call(
     place = lift_function_mode(recorder)
     try:
         try:
-            site, relay = sites.caller(sys._getframe(2))
+            site, relay = sites.caller(_getframe(frames_up))
             if not watcher.active or private.backward_task() >= 0:
                 pass
             elif private.is_capturing(recorder.own_dispatch_modes):
-                tape.blind = True
+                recorder.go_blind()
             else:
                 module = args[0] if function.kind is _MODULE else None
                 watcher.before_model_call(recorder, site, module)
@@ -58,7 +120,12 @@ def tape_call(
                     if function.is_compiled:
                         _before_compiled(recorder, callee, args)
                 else:
-                    audit = _before_module(recorder, call, module)
+                    habits = watcher.habits.get(module) or watcher.habits.put(
+                        module, Habits(module)
+                    )
+                    audit = _before_module(recorder, call, module, habits)
+                    if call.grad and function is FORWARD and not audit:
+                        _learn(recorder, _getframe(frames_up), call, module, habits)
                 call.first_node = next_sequence_number()
         except Exception as error:
             recorder.process.fail(error)
@@ -74,7 +141,7 @@ def tape_call(
             if call:
                 with recorder.process.shield:
                     _end_audit(recorder, call, audit)
-                recorder.note_failure(call, error)
+                    recorder.note_failure(call, error)
             raise
         if call is None:
             return result
@@ -99,28 +166,59 @@ def tape_call(
     return result
 
 
-def _before_module(recorder: Recorder, call: Call, module: nn.Module) -> Audit | None:
-    known = recorder.watcher.habits
-    habits = known.get(module) or known.put(module, Habits(module))
+def _learn(
+    recorder: Recorder, frame: FrameType, call: Call, module: nn.Module, habits: Habits
+) -> None:
+    watcher, known = recorder.watcher, recorder.routines
+    if earlier := known.get(routines.key_of(frame, module)):
+        if earlier.left and earlier.training is call.training:
+            return
+        habits.calls += earlier.granted - earlier.left
+        earlier.granted = earlier.left = 0
+    if (
+        habits.attributes
+        or habits.writes_inputs
+        or (habits.buffers and call.training)
+        or watcher.audit.wants_calls
+        or recorder.observer
+        or watcher.deep
+        or watcher.peers
+    ):
+        return
+    # Few at first, so that a loop which soon runs out of memory leaves enough samples.
+    repeats = min(routines.LONGEST_RUN, habits.calls // 4, habits.next_audit - habits.calls - 1)
+    if routine := routines.learn(known, frame, module, call, watcher.process.pulse.cells, repeats):
+        routine.module = weak(module, lambda _: known.clear())  # Another may get its id.
+        routine.first.args = [Weak(weak(module))]
+        routine.is_model, routine.generators = habits.has_parameters, habits.generators
+
+
+def _note_batch(recorder: Recorder, inputs: Sequence[Ref]) -> None:
+    first = inputs[0]() if inputs else None
+    if type(first) is Tensor and not first.is_nested and not private.is_jit_tracing():
+        recorder.batch_shape = tuple(first.shape)
+
+
+def _before_module(
+    recorder: Recorder, call: Call, module: nn.Module, habits: Habits
+) -> Audit | None:
     habits.calls += 1
-    call.training = module.training
+    call.training = getattr(module, "training", None)
     if not habits.has_parameters:  # Often a loss that is built, called and dropped in one line.
         call.args[0] = module
     elif call.grad:
         recorder.model_calls += 1
         if recorder.watcher.peers:
             recorder.watcher.peers.replicas.on_model_call(call)
-        if recorder.batch_shape is None and call.inputs:
-            first = call.inputs[0]()
-            if type(first) is Tensor and not first.is_nested:
-                recorder.batch_shape = tuple(first.shape)
+        if recorder.batch_shape is None:
+            _note_batch(recorder, call.inputs)
     auditor = recorder.watcher.audit
     if habits.has_parameters and (
         auditor.wants_calls or (call.site, call.grad, call.training) not in habits.contexts
     ):
         auditor.on_model_call(recorder, call, module, habits)
     audit = None
-    if habits.calls == habits.next_audit or habits.writes_inputs:
+    if habits.calls >= habits.next_audit or habits.writes_inputs:
         with private.without_torch_function():
             audit = _guard_inputs_and_audit(recorder, call, module, habits)
     if habits.may_draw:
@@ -165,7 +263,7 @@ def _guard_inputs_and_audit(
         for tensor in inputs:
             if values.is_dense(tensor):
                 recorder.tape.before_write(recorder.tape.base_of(tensor), tensor.numel())
-    return habits.begin_audit(module, inputs) if habits.calls == habits.next_audit else None
+    return habits.begin_audit(module, inputs) if habits.calls >= habits.next_audit else None
 
 
 def _end_audit(recorder: Recorder, call: Call, audit: Audit | None) -> None:
@@ -175,6 +273,8 @@ def _end_audit(recorder: Recorder, call: Call, audit: Audit | None) -> None:
             call.state = recorder.tape.capture_state(habits.end_audit(audit))
         used = [pair for pair in audit.host_random if any(pair[0] is g for g in habits.generators)]
         call.random = [*call.random, *used]
+        if habits.needs != audit.needs:
+            recorder.watcher.break_routines()
 
 
 def tape_gradient_edit(
@@ -184,12 +284,13 @@ def tape_gradient_edit(
     site = relay = result = failure = None
     place = recorder.enter()
     try:
-        clips = function.name != "zero_grad"
-        if recorder.last_backward or clips:  # Otherwise there is no gradient of this step to clear.
+        # Otherwise there is no gradient of this step to clear.
+        if recorder.last_backward or function.name != "zero_grad":
             with recorder.process.shield:
                 site, relay = sites.caller(sys._getframe(2))
         elif recorder.watcher.audit.is_due:
-            recorder.watcher.audit.last_clearing = sites.user_site(sys._getframe(2))
+            with recorder.process.shield:
+                recorder.watcher.audit.last_clearing = sites.user_site(sys._getframe(2))
         result = relay(callee, args, kwargs) if relay else callee(*args, **kwargs)
         return result
     except Exception as error:

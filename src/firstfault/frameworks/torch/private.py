@@ -22,9 +22,12 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 _C: Any = torch._C
 
 function_modes = _C._len_torch_function_stack
+pop_function_mode = _C._pop_torch_function_stack
+push_function_mode = _C._push_on_torch_function_stack
 dispatch_modes = _C._len_torch_dispatch_stack
 
 is_functorch_tensor = _C._functorch.is_functorch_wrapped_tensor
+is_jit_tracing = _C._is_tracing
 any_autocast_enabled = _C._is_any_autocast_enabled
 backward_task = _C._current_graph_task_id  # -1 outside backward.
 running_node = _C._current_autograd_node
@@ -39,6 +42,7 @@ norms = torch._foreach_norm
 multiply = torch._foreach_mul
 flatten = _C._nn.flatten_dense_tensors
 
+PYTHON_FUNCTIONS = (torch.nn.functional, torch._tensor)  # Modules that hand calls to modes.
 ENGINE_CODE = torch.autograd.graph._engine_run_backward.__code__
 OperatorPacket = torch._ops.OpOverloadPacket
 BatchNorm = torch.nn.modules.batchnorm._BatchNorm
@@ -57,12 +61,9 @@ scale_of = operator.attrgetter("_scale")
 schema_of = operator.attrgetter("_schema")
 offered_to = operator.attrgetter("_module_parameters")  # Of a DistributedDataParallel.
 
-_is_jit_tracing = _C._is_tracing
 _in_functorch_transform = _C._are_functorch_transforms_active
 _compiler, _cuda = torch.compiler, torch.cuda
 _function_mode_at = _C._get_function_stack_at
-_pop_function_mode = _C._pop_torch_function_stack
-_push_function_mode = _C._push_on_torch_function_stack
 _pop_dispatch_mode = _C._pop_torch_dispatch_stack
 _push_dispatch_mode = _C._push_on_torch_dispatch_stack
 _set_versions = _C._autograd._unsafe_set_version_counter
@@ -110,7 +111,7 @@ def is_capturing(own_dispatch_modes: int) -> bool:
     """Whether the program is capturing or transforming its code, not just running it."""
     return bool(
         _compiler._is_compiling_flag
-        or _is_jit_tracing()
+        or is_jit_tracing()
         or _in_functorch_transform()
         or dispatch_modes() > own_dispatch_modes
         or (_cuda._initialized and _cuda.is_current_stream_capturing())
@@ -120,14 +121,14 @@ def is_capturing(own_dispatch_modes: int) -> bool:
 def lift_function_mode(mode: object) -> int:
     """Take `mode` off the stack, and leave the user's as they are. Returns its place, or -1."""
     place: int = function_modes() - 1
-    if place >= 0 and _function_mode_at(place) is mode:
-        _pop_function_mode()
+    if place < 0 or (top := pop_function_mode()) is mode:
         return place
+    push_function_mode(top)
     place = next((n for n in range(place) if _function_mode_at(n) is mode), -1)
     if place >= 0:
-        above = [_pop_function_mode() for _ in range(function_modes() - place)][:-1]
+        above = [pop_function_mode() for _ in range(function_modes() - place)][:-1]
         for other in reversed(above):
-            _push_function_mode(other)
+            push_function_mode(other)
     return place
 
 
@@ -135,11 +136,11 @@ def insert_function_mode(mode: object, place: int) -> None:
     if place < 0:
         return
     if function_modes() <= place:
-        _push_function_mode(mode)
+        push_function_mode(mode)
         return
-    above = [_pop_function_mode() for _ in range(function_modes() - place)]
+    above = [pop_function_mode() for _ in range(function_modes() - place)]
     for other in (mode, *reversed(above)):
-        _push_function_mode(other)
+        push_function_mode(other)
 
 
 def place_under_users_modes() -> int:

@@ -52,10 +52,11 @@ def save(generators: Iterable[Any]) -> States:
 
 def save_for(generator: torch.Generator | None) -> States:
     """Before a call that draws from this generator or, with None, from the default ones."""
-    if generator or not private.cuda_in_use():
-        generator = generator or torch.default_generator
-        return [(generator, generator.get_state())]
-    return [(g, g.get_state()) for g in framework_generators()]
+    if generator is None:
+        if private.cuda_in_use():
+            return [(g, g.get_state()) for g in framework_generators()]
+        generator = torch.default_generator
+    return [(generator, generator.get_state())]
 
 
 def restore(states: States) -> None:

@@ -7,24 +7,34 @@ inside any other taped call. This runs for every one of them, so the common case
 from __future__ import annotations
 
 import sys
-import weakref
 from collections import deque
+from collections.abc import Callable
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
+from weakref import ref as weak
 
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from firstfault.frameworks.torch import private, randomness, values
+from firstfault.frameworks.torch import private, randomness, routines, values
 from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.functions import KNOWN, Function, Kind, classify
 from firstfault.frameworks.torch.module_habits import BufferCopies, Habits
-from firstfault.frameworks.torch.private import insert_function_mode, lift_function_mode
+from firstfault.frameworks.torch.private import (
+    frame_compiler,
+    function_modes,
+    insert_function_mode,
+    lift_function_mode,
+    pop_function_mode,
+    push_function_mode,
+)
+from firstfault.frameworks.torch.routines import Routine
 from firstfault.frameworks.torch.tape import Call, Tape
 from firstfault.observations.common import Shape
 from firstfault.watched import sites
+from firstfault.watched.pulse import MODEL_CALLS
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.observer import Observer
@@ -34,17 +44,44 @@ if TYPE_CHECKING:
 __tracebackhide__ = True  # For pytest.
 
 _HANDLER_CODE = torch.overrides.handle_torch_function.__code__
+_getframe = sys._getframe
 _RECENT_LOSSES = 128
 _PLAIN = (Tensor,)
+_NO_OVERRIDE = frozenset({Tensor, torch.nn.Parameter, type(None), int, float})
 _IGNORED, _PURE, _READ, _BACKWARD = Kind.IGNORED, Kind.PURE, Kind.READ, Kind.BACKWARD
 _WRITES = (Kind.WRITE, Kind.DECORATE, Kind.SET_DATA)
 
 
 def caller_of_mode(frame: FrameType) -> FrameType:
     """From the frame that called a mode, the one that called the torch function."""
-    if frame.f_code is _HANDLER_CODE and frame.f_back:
-        return frame.f_back.f_back or frame
-    return frame
+    if frame.f_code is not _HANDLER_CODE or not (called := frame.f_back):
+        return frame
+    if called.f_code is _SHORT_CUT_CODE and called.f_back:
+        called = called.f_back
+    return called.f_back or frame
+
+
+def short_cut(local: Any, handle: Callable[..., Any]) -> Callable[..., Any]:
+    """PyTorch's Python functions take longer to find a mode than we take to tape them."""
+
+    @private.never_compiled
+    def handle_torch_function(api: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
+        if not is_dynamo_compiling() and frame_compiler() is None:
+            recorder = local.recorder
+            is_plain = type(relevant) is tuple and _NO_OVERRIDE.issuperset(map(type, relevant))
+            if is_plain and not recorder.depth and function_modes():
+                mode = pop_function_mode()
+                try:
+                    if mode is recorder:
+                        return mode.__torch_function__(api, (), args, kwargs, _getframe(2))
+                finally:
+                    push_function_mode(mode)
+        return handle(api, relevant, *args, **kwargs)
+
+    return handle_torch_function
+
+
+_SHORT_CUT_CODE = short_cut(None, print).__code__
 
 
 class Recorder(TorchFunctionMode):
@@ -52,6 +89,7 @@ class Recorder(TorchFunctionMode):
         self.watcher = watcher
         self.process = watcher.process
         self.tape = Tape()
+        self.routines: dict[routines.Key, Routine] = {}
         self.depth = 0
         self.has_mode = False
         self.tracer: Tracer | None = None
@@ -59,9 +97,11 @@ class Recorder(TorchFunctionMode):
         self.own_dispatch_modes = 0
         self.failed: Call | None = None
         self.update: Any = None  # The optimizer step that this thread is in.
+        self.stepped_from: FrameType | None = None  # The frame that called that step.
         self.mode_place = -1  # Where the mode was, while that step runs.
         self.lowest_place = 0  # Above a remedy's mode, which may arrive while ours is off.
         self.loss_was_scaled = False
+        self.uncounted = 0  # Routine module calls that the pulse has yet to be told of.
         # The rest describes the step since the last update.
         self.last_backward: Call | None = None
         self.losses: deque[tuple[Tensor, Ref]] = deque(maxlen=_RECENT_LOSSES)
@@ -87,12 +127,16 @@ class Recorder(TorchFunctionMode):
     def leave(self, place: int) -> None:
         self.depth -= 1
         if self.has_mode:
-            insert_function_mode(self, place if place < 0 else max(place, self.lowest_place))
+            insert_function_mode(
+                self, self.lowest_place if 0 <= place < self.lowest_place else place
+            )
 
     def end_step(self) -> None:
         self.tape.end_step()
         self.losses.clear()
-        self.trained, self.clean_buffers, self.scaled = {}, [], False
+        if self.trained:
+            self.trained, self.clean_buffers = {}, []
+        self.scaled = False
         self.last_backward = self.batch_shape = None
         self.model_calls = 0
 
@@ -100,9 +144,14 @@ class Recorder(TorchFunctionMode):
         """Drop every reference to the program's tensors."""
         self.end_step()
         self.tape, self.failed = Tape(), None
+        self.routines.clear()
 
     def stands_aside(self) -> bool:
         return private.is_capturing(self.own_dispatch_modes)
+
+    def go_blind(self) -> None:
+        self.tape.blind = True
+        self.routines.clear()
 
     def note_failure(self, call: Call, error: BaseException) -> None:
         call.error_id = id(error)
@@ -111,44 +160,88 @@ class Recorder(TorchFunctionMode):
             self.tape.calls.append(call)
 
     def note_losses(self, roots: Any) -> None:
+        if (
+            type(roots) is Tensor
+            and not function_modes()
+            and roots.is_cpu
+            and not roots.dim()
+            and roots.dtype is torch.float32
+        ):
+            self.losses.append((roots.detach(), weak(roots)))  # The usual case, in fewer calls.
+            return
         with private.without_torch_function():
-            for root in [roots] if type(roots) is Tensor else values.tensors_in(roots):
+            for root in values.tensors_in(roots):
                 if root.numel() == 1 and values.floats(root) is root:
                     scalar = root.detach().view(()) if root.dim() else root.detach()
-                    self.losses.append((scalar, weakref.ref(root)))
+                    self.losses.append((scalar, weak(root)))
 
     def __torch_function__(
-        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+        self,
+        func: Any,
+        types: Any,
+        args: Any = (),
+        kwargs: dict[str, Any] | None = None,
+        frame: Any = None,
     ) -> Any:
         if kwargs is None:
             kwargs = {}
         if is_dynamo_compiling():
             return func(*args, **kwargs)
+        try:
+            if frame is None:
+                frame = _getframe(1)
+            routine = self.routines.get((id(frame.f_code), frame.f_lasti, id(func)))
+            if routine is None or self.depth:
+                encoded = None
+            elif encoded := routine.sketch(self.tape.known, frame, args, kwargs):
+                random = routine.draws and routine.random_state()
+        except Exception as error:
+            routine = encoded = None
+            self.process.fail(error)
+        if not (routine and encoded):
+            return self._record(func, types, args, kwargs, frame, routine)
+        self.depth = 1
+        try:
+            result = routine.relay(func, args, kwargs)
+        except Exception as error:
+            with self.process.shield:
+                self.note_failure(routine.spell_out(encoded, random), error)
+            raise
+        finally:
+            self.depth = 0
+        try:
+            if type(result) is Tensor and (not routine.is_examined or result.requires_grad):
+                tape, ref = self.tape, weak(result)
+                tape.known[id(ref)] = ref
+                tape.entries.append((routine, encoded, random, ref))
+            else:
+                self._after(routine.spell_out(encoded, random), args, result, frame)
+        except Exception as error:
+            self.process.fail(error)
+        return result
+
+    @private.never_compiled
+    def _record(
+        self, func: Any, types: Any, args: Any, kwargs: Any, frame: Any, routine: Routine | None
+    ) -> Any:
         call = relay = None
         try:
             function = KNOWN.get(func) or classify(func)
             kind = function.kind
             if kind is not _IGNORED or type(func) is FunctionType:
-                frame = sys._getframe(1)
-                if frame.f_code is _HANDLER_CODE:
-                    frame = caller_of_mode(frame)
-                site, relay = sites.caller(frame)
-                if kind is _IGNORED or self.depth or not self.watcher.active:
-                    pass
-                elif private.is_capturing(self.own_dispatch_modes) or (
-                    types and types != _PLAIN and _has_proxy(types)
-                ):
-                    self.tape.blind = True
-                else:
-                    self.process.mark(site)
-                    may_write = "out" in kwargs or "inplace" in kwargs
-                    if kind is _PURE and not may_write and not self.watcher.manual.in_progress:
-                        call = self.tape.capture(func, function, site, args, kwargs)
-                    else:
-                        call = self._before_special(func, function, site, args, kwargs)
-                    if call and function.random:
-                        call.random = randomness.save_for(kwargs.get("generator"))
+                caller = caller_of_mode(frame) if frame.f_code is _HANDLER_CODE else frame
+                site, relay = sites.caller(caller)
+                if kind is not _IGNORED and not self.depth and self.watcher.active:
+                    call = self._before(func, function, site, types, args, kwargs)
+                    if (
+                        kind is _PURE
+                        and call
+                        and caller is frame
+                        and not (routine and routine.left)
+                    ):
+                        self._learn(frame, call)
         except Exception as error:
+            call = None
             self.process.fail(error)
         if relay is None:
             return func(*args, **kwargs)
@@ -160,22 +253,52 @@ class Recorder(TorchFunctionMode):
         try:
             result = relay(func, args, kwargs)
         except Exception as error:
-            self.note_failure(call, error)
+            with self.process.shield:
+                self.note_failure(call, error)
             raise
         finally:
             self.depth -= 1
         try:
-            if kind is _PURE and type(result) is Tensor:
-                self.tape.complete(call, (result,))
-                if function.examined and not (function.is_loss and result.requires_grad):
-                    self.watcher.suspicions.after_operation(self, call, args, result, frame)
-            else:
-                self._after_special(call, args, result, frame)
+            self._after(call, args, result, caller)
             if self.observer is not None:
                 self.observer.loose(call, args, kwargs, result)
         except Exception as error:
             self.process.fail(error)
         return result
+
+    def _before(
+        self,
+        func: Any,
+        function: Function,
+        site: sites.Site | None,
+        types: Any,
+        args: Any,
+        kwargs: Any,
+    ) -> Call | None:
+        if private.is_capturing(self.own_dispatch_modes) or (
+            types and types != _PLAIN and _has_proxy(types)
+        ):
+            self.go_blind()
+            return None
+        self.process.mark(site)
+        kind, may_write = function.kind, "out" in kwargs or kwargs.get("inplace")
+        call: Call | None
+        if (kind is _PURE or kind is _BACKWARD) and not (
+            may_write or self.watcher.manual.in_progress
+        ):
+            call = self.tape.capture(func, function, site, args, kwargs)
+        else:
+            call = self._before_special(func, function, site, args, kwargs)
+        if call and kind is _BACKWARD:
+            self._before_backward(call, args)
+        if call and function.random:
+            call.random = randomness.save_for(kwargs.get("generator"))
+        return call
+
+    def _learn(self, frame: FrameType, call: Call) -> None:
+        watcher, cells = self.watcher, self.process.pulse.cells
+        if cells[MODEL_CALLS] and not (watcher.manual.in_progress or self.observer):
+            routines.learn(self.routines, frame, call.callee, call, cells, routines.LONGEST_RUN)
 
     def _before_special(
         self, func: Any, function: Function, site: sites.Site | None, args: Any, kwargs: Any
@@ -197,10 +320,7 @@ class Recorder(TorchFunctionMode):
             targets = values.tensors_in(kwargs["out"]) if "out" in kwargs else []
         if targets:
             return self._before_write(Call(func, function, site), targets, args, kwargs)
-        call = self.tape.capture(func, function, site, args, kwargs)
-        if kind is _BACKWARD:
-            self._before_backward(call, args)
-        return call
+        return self.tape.capture(func, function, site, args, kwargs)
 
     def _before_write(
         self, call: Call, targets: list[Tensor], args: Any, kwargs: Any
@@ -216,7 +336,7 @@ class Recorder(TorchFunctionMode):
             if not changes_values and isinstance(targets[0], torch.nn.Parameter):
                 self.watcher.before_parameter_flag(call, targets[0], args, kwargs)
             call = tape.capture(call.callee, call.function, call.site, args, kwargs)
-            call.writes = [weakref.ref(tensor) for tensor in (*targets, *bases)]
+            call.writes = [weak(tensor) for tensor in (*targets, *bases)]
             for target, base in zip(targets, bases, strict=True):
                 if changes_values and values.is_dense(base):
                     tape.before_write(
@@ -227,15 +347,17 @@ class Recorder(TorchFunctionMode):
     def _before_backward(self, call: Call, args: Any) -> None:
         self.tape.append(call)  # Now, since an optimizer may step from a hook inside it.
         self.last_backward = call
-        if self.watcher.peers and call.function.name == "backward":
-            self.watcher.peers.collectives.before_backward(call.site)
-        self.watcher.verdicts.drop_tentative()
-        if call.function.name == "backward" and not self.loss_was_scaled:
-            self.note_losses(args[0])
+        watcher = self.watcher
+        if call.function.name == "backward":
+            if watcher.peers:
+                watcher.peers.collectives.before_backward(call.site)
+            if not self.loss_was_scaled:
+                self.note_losses(args[0])
         self.loss_was_scaled = False
-        self.watcher.audit.before_backward(self, call, args[0])
+        watcher.verdicts.drop_tentative()
+        watcher.audit.before_backward(self, call, args[0])
 
-    def _after_special(self, call: Call, args: Any, result: Any, frame: FrameType) -> None:
+    def _after(self, call: Call, args: Any, result: Any, frame: FrameType) -> None:
         function, tape, suspicions = call.function, self.tape, self.watcher.suspicions
         kind = function.kind
         if kind is _READ:
@@ -243,13 +365,14 @@ class Recorder(TorchFunctionMode):
             return
         outputs = [] if result is None else values.tensors_in(result)
         if kind is _BACKWARD:
-            tape.produced(call, outputs)
+            if outputs:
+                tape.produced(call, outputs)
             self.watcher.audit.after_backward(call)
         elif outputs or call.writes or kind is Kind.SET_GRAD:
             tape.complete(call, outputs)
         if outputs and kind is Kind.ALIAS:
             tape.aliases[id(call.outputs[0])] = (call.outputs[0], call.inputs[0])
-        elif outputs and function.examined:
+        elif outputs and function.examined and not (function.is_loss and outputs[0].requires_grad):
             suspicions.after_operation(self, call, args, outputs[0], frame)
 
 

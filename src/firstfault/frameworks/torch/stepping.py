@@ -15,6 +15,7 @@ from torch.compiler import is_dynamo_compiling
 
 from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.patching import Callee, put, replacing, undoing
+from firstfault.frameworks.torch.private import frame_compiler, set_frame_compiler
 from firstfault.frameworks.torch.watcher import Watcher
 from firstfault.watched.patches import with_subclasses
 
@@ -57,18 +58,35 @@ def _enter(watcher: Watcher, hooked: object) -> None:
 
 
 def _checked(watcher: Watcher, step: Callee) -> Callee:
+    is_stock = _is_stock(step)
+
     @functools.wraps(step)
     @private.never_compiled
     def checked_step(*args: Any, **kwargs: Any) -> Any:
         if is_dynamo_compiling():
             return step(*args, **kwargs)
-        compiler = private.set_frame_compiler(None)  # Or Dynamo would compile our checks.
+        if frame_compiler() is None:
+            return watcher.updates.step(step, is_stock, args, kwargs)
+        compiler = set_frame_compiler(None)  # Or Dynamo would compile our checks.
         try:
-            return watcher.updates.step(step, compiler, args, kwargs)
+            with watcher.process.shield:
+                watcher.before_compiled_update()
+            return watcher.updates.step(_under(compiler, step), is_stock, args, kwargs)
         finally:
-            private.set_frame_compiler(compiler)
+            set_frame_compiler(compiler)
 
     return checked_step
+
+
+def _under(compiler: Any, step: Callee) -> Callee:
+    def compiled_step(*args: Any, **kwargs: Any) -> Any:
+        set_frame_compiler(compiler)
+        try:
+            return step(*args, **kwargs)
+        finally:
+            set_frame_compiler(None)
+
+    return compiled_step
 
 
 def _untaped(watcher: Watcher, step: Callee) -> Callee:
@@ -78,14 +96,24 @@ def _untaped(watcher: Watcher, step: Callee) -> Callee:
         if is_dynamo_compiling():
             return step(*args, **kwargs)
         recorder = watcher.local.recorder
-        compiler = private.set_frame_compiler(None)
+        compiler, run = frame_compiler(), step
+        if compiler is not None:
+            set_frame_compiler(None)
+            run = _under(compiler, step)
         place = recorder.mode_place = recorder.enter()
+        recorder.stepped_from = sys._getframe(1)
         try:
-            private.set_frame_compiler(compiler)
-            return step(*args, **kwargs)
+            return run(*args, **kwargs)
         finally:
-            private.set_frame_compiler(None)
+            recorder.stepped_from = None
             recorder.leave(place)
-            private.set_frame_compiler(compiler)
+            if compiler is not None:
+                set_frame_compiler(compiler)
 
     return untaped_step
+
+
+def _is_stock(step: Callee) -> bool:
+    """Rprop uses only the gradient's sign; an optimizer from elsewhere may clean it."""
+    module = getattr(step, "__module__", None) or ""
+    return module.startswith("torch.optim.") and module != "torch.optim.rprop"

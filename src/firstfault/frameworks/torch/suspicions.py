@@ -41,14 +41,14 @@ class Suspicions:
         self._last: dict[object, Diagnosis] = {}
         self._tested: deque[tuple[Ref, int]] = deque(maxlen=8)
         self._accounted: deque[Ref] = deque(maxlen=256)  # Values whose cause has been looked for.
-        self._probes: list[tuple[Recorder, Call, Ref, Tensor]] = []
+        self.probes: list[tuple[Recorder, Call, Ref, Tensor]] = []
         self._whole_sample: str | None = None
         self._last_read: tuple[Ref, int] | None = None
 
     def forget_tensors(self) -> None:
         self._tested.clear()
         self._accounted.clear()
-        self._probes, self._last_read = [], None
+        self.probes, self._last_read = [], None
 
     def probe(self, recorder: Recorder, call: Call, outputs: Sequence[Tensor]) -> None:
         """No update will check what is computed without gradients, so look for a NaN in it now."""
@@ -58,19 +58,19 @@ class Suspicions:
             for tensor in candidates[:_PROBED_OUTPUTS]:
                 largest = tensor.amax() if tensor.dim() else tensor  # NaN wins a maximum.
                 if watcher.like_cuda or not tensor.is_cpu:
-                    self._probes.append((recorder, call, weak(tensor), largest))
+                    self.probes.append((recorder, call, weak(tensor), largest))
                 elif math.isnan(largest.item()):
-                    self._probes.append((recorder, call, weak(tensor), largest))
+                    self.probes.append((recorder, call, weak(tensor), largest))
                     break
             else:
-                if len(self._probes) < _MOST_UNREAD_PROBES:
+                if len(self.probes) < _MOST_UNREAD_PROBES:
                     return
         self.settle_probes(recorder)
 
     def settle_probes(self, recorder: Recorder) -> None:
-        if not self._probes:
+        if not self.probes:
             return
-        probes, self._probes = self._probes, []
+        probes, self.probes = self.probes, []
         with self._watcher.aside():
             numbers = values.read([probe[3] for probe in probes], together=self._watcher.like_cuda)
             for (owner, call, ref, _), number in zip(probes, numbers, strict=True):

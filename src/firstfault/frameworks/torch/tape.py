@@ -51,7 +51,7 @@ class Call:
         self.grad = torch.is_grad_enabled()
 
 
-def _autocast() -> tuple[tuple[str, torch.dtype], ...]:
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     devices = (device for device in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(device))
     return tuple((device, torch.get_autocast_dtype(device)) for device in devices)
 
@@ -70,17 +70,29 @@ class Pin:
 
 class Tape:
     def __init__(self) -> None:
-        self.calls: list[Call] = []
-        self.earlier: deque[list[Call]] = deque(maxlen=_EARLIER_STEPS)
+        # Calls, and sketches of calls: a `Routine` and the arguments of its `spell_out`.
+        self.entries: list[Any] = []
         self.pins: dict[int, Pin] = {}
         self.aliases: dict[int, tuple[Ref, Ref]] = {}
         self.lasting: list[Call] = []  # Set-up calls whose results outlived the first step.
         self.blind = False  # Something in this step ran where we stand aside.
         self.cut = False
-        self._known: dict[int, Ref] = {}
+        self.known: dict[int, Ref] = {}  # Made in this step, or admitted to it.
+        self._earlier: deque[list[Any]] = deque(maxlen=_EARLIER_STEPS)
+        self._spelt_out = 0  # So many of the entries are calls.
         self._step = 0
         self._charged = 0
         self._sweep_at = _FIRST_SWEEP
+
+    @property
+    def calls(self) -> list[Call]:
+        """Of this step."""
+        start, self._spelt_out = self._spelt_out, len(self.entries)
+        return _spell_out(self.entries, start)
+
+    @property
+    def earlier(self) -> list[list[Call]]:
+        return [_spell_out(entries, 0) for entries in self._earlier]
 
     def capture(
         self, callee: Any, function: Function, site: Site | None, args: Any, kwargs: Any
@@ -93,7 +105,7 @@ class Tape:
             kind = type(arg)
             if kind is Tensor:
                 ref = weak(arg)
-                if id(ref) not in self._known:
+                if id(ref) not in self.known:
                     self._admit(arg, ref, call)
                 inputs.append(ref)
                 encoded.append(ref)
@@ -107,32 +119,30 @@ class Tape:
             is_plain = ATOMS.issuperset(map(type, kwargs.values()))
             call.kwargs = kwargs if is_plain else encode(kwargs, partial(self._refer, call, inputs))
         if private.any_autocast_enabled():
-            call.autocast = _autocast()
+            call.autocast = autocast_state()
         return call
 
     def capture_state(self, value: Any) -> Any:
         return encode(value, partial(self._refer, None, []))
 
     def append(self, call: Call) -> None:
-        if len(self.calls) >= self._sweep_at:
+        if len(self.entries) >= self._sweep_at:
             self._sweep()
-        self.calls.append(call)
+        self.entries.append(call)
 
     def produced(self, call: Call, outputs: Iterable[Tensor]) -> None:
-        call.outputs = refs = [*map(weak, outputs)]
-        if not call.may_not_replay:  # Otherwise its results are pinned, like outside tensors.
-            for ref in refs:
-                self._known[id(ref)] = ref
+        # The results of a call that may not replay are pinned, like outside tensors.
+        call.outputs = [*map(weak, outputs)] if call.may_not_replay else self.know(outputs)
+
+    def know(self, results: Iterable[Tensor]) -> list[Ref]:
+        refs = [*map(weak, results)]
+        for ref in refs:
+            self.known[id(ref)] = ref
+        return refs
 
     def complete(self, call: Call, outputs: Iterable[Tensor]) -> None:
-        """`append` and `produced` in one, for the many loose operations."""
-        if len(self.calls) >= self._sweep_at:
-            self._sweep()
-        self.calls.append(call)
-        call.outputs = refs = [*map(weak, outputs)]
-        if not call.may_not_replay:
-            for ref in refs:
-                self._known[id(ref)] = ref
+        self.append(call)
+        self.produced(call, outputs)
 
     def before_write(self, base: Tensor, written: int) -> None:
         """Keep an outside tensor's old values, unless that costs much more than the write."""
@@ -156,9 +166,10 @@ class Tape:
     def end_step(self) -> None:
         if self._step == 0:
             self._keep_lasting(self.calls)
-        self._sweep_at = max(_FIRST_SWEEP, min(2 * len(self.calls), 2 * MOST_CALLS))
-        self.earlier.append(self.calls)
-        self.calls, self._known, self.aliases = [], {}, {}
+        if 2 * len(self.entries) > _FIRST_SWEEP:
+            self._sweep_at = 2 * min(len(self.entries), MOST_CALLS)
+        self._earlier.append(self.entries)
+        self.entries, self.known, self.aliases, self._spelt_out = [], {}, {}, 0
         self.blind = self.cut = False
         self._step += 1
         if self.pins:
@@ -178,12 +189,12 @@ class Tape:
     def _refer(self, call: Call | None, inputs: list[Ref], tensor: Tensor) -> Ref:
         ref = weak(tensor)
         inputs.append(ref)
-        if id(ref) not in self._known:
+        if id(ref) not in self.known:
             self._admit(tensor, ref, call)
         return ref
 
     def _admit(self, tensor: Tensor, ref: Ref, call: Call | None) -> None:
-        self._known[id(ref)] = ref
+        self.known[id(ref)] = ref
         if not isinstance(tensor, torch.nn.Parameter):
             is_new = id(ref) not in self.pins
             # Indexing may touch a sliver of a large array; a copy would cost far more.
@@ -235,11 +246,11 @@ class Tape:
         if len(kept) > MOST_CALLS:
             self.cut = True
             kept = kept[-(MOST_CALLS if kept[-1].grad else _RECENT_CALLS) :]
-        self.calls = kept
+        self.entries, self._spelt_out = kept, len(kept)
         self._sweep_at = max(_FIRST_SWEEP, 2 * len(kept))
         refs = [ref for call in kept for ref in (*call.inputs, *call.outputs)]
         used = {id(ref) for ref in refs}
-        self._known = {key: ref for key, ref in self._known.items() if key in used}
+        self.known = {key: ref for key, ref in self.known.items() if key in used}
         self.aliases = {key: pair for key, pair in self.aliases.items() if pair[0]() is not None}
 
     def _keep_lasting(self, calls: list[Call]) -> None:
@@ -250,6 +261,13 @@ class Tape:
                 brief = Call(None, call.function, call.site)
                 brief.inputs, brief.outputs, brief.writes = call.inputs, call.outputs, call.writes
                 self.lasting.append(brief)
+
+
+def _spell_out(entries: list[Any], start: int) -> list[Call]:
+    for place in range(start, len(entries)):
+        if type(entry := entries[place]) is tuple:
+            entries[place] = entry[0].spell_out(*entry[1:])
+    return entries
 
 
 def dependencies(

@@ -8,12 +8,13 @@ from collections.abc import Callable
 from types import FrameType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from firstfault.frameworks.torch import measuring, private, values
 from firstfault.frameworks.torch.ledger import Backup, Ledger, Update
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
-from firstfault.watched import sites
+from firstfault.watched import pulse, sites
 from firstfault.watched.identity import IdentityMap
 
 if TYPE_CHECKING:
@@ -53,7 +54,7 @@ class Updates:
             optimizer.state and not ledger.step for optimizer, ledger in self.ledgers.items()
         )
 
-    def step(self, step: Callable[..., Any], compiler: Any, args: Any, kwargs: Any) -> Any:
+    def step(self, step: Callable[..., Any], is_stock: bool, args: Any, kwargs: Any) -> Any:
         """Run an optimizer's own `step`. The recorder has been entered, and Dynamo is off."""
         watcher = self._watcher
         recorder = watcher.local.recorder
@@ -63,18 +64,14 @@ class Updates:
         update = None
         try:
             if outer is None and watcher.active and not recorder.stands_aside():
-                update = self._begin(recorder, args[0], _is_stock(step))
-                if compiler is not None:  # A scheduler's or a clipping's call may be compiled away.
-                    watcher.audit.retire()
-                    watcher.process.gap("silent faults, as updates are made inside compiled code")
+                update = self._begin(recorder, args[0], is_stock)
         except Exception as error:
             watcher.process.fail(error)
         if update is None:
-            if outer and outer.bad and _is_stock(step):
+            if outer and outer.bad and is_stock:
                 self._gate(recorder, outer, trusted=True)  # The subclass has had its chance.
                 if outer.dropped:
                     return None
-            private.set_frame_compiler(compiler)
             return step(*args, **kwargs)
         recorder.update, result = update, None
         try:
@@ -87,12 +84,10 @@ class Updates:
             else:
                 given = (args[0], self._checked(closure, recorder, update), *args[2:])
             if not update.dropped:
-                private.set_frame_compiler(compiler)
                 result = step(*given, **named)
         except _Dropped as dropped:
             result = dropped.args[0]
         finally:
-            private.set_frame_compiler(None)
             recorder.update = None
         self.applied += 1
         try:
@@ -102,9 +97,9 @@ class Updates:
             watcher.process.fail(error)
         if update.retried and update.line_search is not None:
             recorder.end_step()
-            return self.step(step, compiler, args, kwargs)
+            return self.step(step, is_stock, args, kwargs)
         if update.retried:  # The gradients are there; a closure would add them a second time.
-            self.step(step, compiler, args[:1], {})
+            self.step(step, is_stock, args[:1], {})
         return result
 
     def skipped(self, optimizer: Any, scale: Tensor) -> None:
@@ -125,11 +120,12 @@ class Updates:
     def _begin(self, recorder: Recorder, optimizer: Any, trusted: bool) -> Update:
         watcher = self._watcher
         ledger = self.latest = self.ledgers.get(optimizer) or self.register(optimizer, None)
-        update = Update(ledger, sites.user_site(sys._getframe(3)), optimizer, trusted)
+        site = sites.user_site(recorder.stepped_from or sys._getframe(3))
+        update = Update(ledger, site, optimizer, trusted)
         if watcher.manual.in_progress:
             watcher.manual.finish(recorder)
-        watcher.process.mark(update.site)
-        watcher.set_step(ledger.step)
+        watcher.process.mark(site)
+        watcher.process.pulse.cells[pulse.STEP] = ledger.step
         return update
 
     def _checked(
@@ -274,14 +270,13 @@ class Updates:
         if ledger.ruined:
             self._watcher.policy.notice_recovery(update)
         elif not (update.skipped or update.dropped or update.cannot_spoil_weights()):
-            with private.without_torch_function():
+            with private.without_torch_function(), torch.no_grad():
                 moved = [p for p in parameters_of(update.optimizer) if p.grad is not None]
                 if ledger.tolerated:
                     moved = [p for p in moved if id(p) not in ledger.tolerated]
                 norm = measuring.host_norm(ledger, moved) if ledger.on_host else math.nan
             if norm < math.inf:
-                update.record["weight_norm"], ledger.finite_at = norm, update.step
-                ledger.last_checked = update.record
+                update.found_finite(norm)
             else:
                 self._check_weights(update, moved)
         if not update.retried:
@@ -299,11 +294,14 @@ class Updates:
                 self._unread = check  # Read with the next gradients, so as not to wait twice.
 
     def _close(self, recorder: Recorder, update: Update) -> None:
+        watcher = self._watcher
         update.ledger.step += 1
-        self._watcher.count_update(update.ledger.step)
-        if private.backward_task() < 0:
-            self._watcher.end_step(recorder)
-        self._watcher.audit.after_update(recorder, update)
+        watcher.count_update(update.ledger.step)
+        if private.backward_task() >= 0:
+            watcher.process.gap("silent faults in updates made inside backward")
+            return
+        watcher.end_step(recorder)
+        watcher.audit.after_update(recorder, update)
 
     def settle(self, *, stopping: bool) -> None:
         """Read the last update's weights now, where that was put off."""
@@ -327,9 +325,3 @@ class Updates:
             watcher.policy.on_bad_gradients(watcher.local.recorder, update, has_moved=True)
         else:
             watcher.policy.on_spoiled_weights(watcher.local.recorder, update, spoiled, stopping)
-
-
-def _is_stock(step: Callable[..., Any]) -> bool:
-    """Rprop uses only the gradient's sign; an optimizer from elsewhere may clean it."""
-    module = step.__module__ or ""
-    return module.startswith("torch.optim.") and module != "torch.optim.rprop"

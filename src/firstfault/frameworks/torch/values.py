@@ -15,6 +15,7 @@ from firstfault.observations.nonfinite import BadValue
 
 NAN, INF, MINUS_INF = "nan", "inf", "-inf"
 PLAIN = (Tensor, torch.nn.Parameter)
+_ONLY_TENSORS = frozenset(PLAIN)
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _READABLE_DEVICES = ("cpu", "cuda", "xpu", "mps")  # Reading a lazy device's tensor compiles it.
 _TESTS = {NAN: torch.isnan, INF: torch.isposinf, MINUS_INF: torch.isneginf}
@@ -152,6 +153,12 @@ def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
         return [value]
     if depth >= _DEEPEST:
         return []
+    if (
+        kind is tuple
+        and len(value) <= _LONGEST_SEARCHED
+        and _ONLY_TENSORS.issuperset(map(type, value))
+    ):
+        return list(value)
     if issubclass(kind, tuple | list):
         if len(value) > _LONGEST_SEARCHED or (
             len(value) > 8 and type(value[0]) in (int, float, str)

@@ -93,7 +93,7 @@ class Watcher:
 
     @property
     def model_calls(self) -> int:
-        return self.process.pulse.cells[pulse.MODEL_CALLS]
+        return self.process.pulse.cells[pulse.MODEL_CALLS] + self.local.recorder.uncounted
 
     def start(self) -> None:
         process = self.process
@@ -123,8 +123,13 @@ class Watcher:
             self.deep.stop()
         self.forget_tensors()
 
+    def break_routines(self) -> None:
+        for recorder in list(self.recorders):
+            recorder.routines.clear()
+
     def forget_tensors(self) -> None:
         for recorder in list(self.recorders):
+            self._count_calls(recorder)
             recorder.forget()
         self.batches.clear()
         self.parameters.forget_tensors()
@@ -161,19 +166,26 @@ class Watcher:
         self.process.mark(site)
         if self.peers:
             self.peers.collectives.before_model_call(module, site)
-        cells = self.process.pulse.cells
-        calls = cells[pulse.MODEL_CALLS] = cells[pulse.MODEL_CALLS] + 1
+        calls = self._count_calls(recorder, 1)
         if calls >= self._sample_at_call:
             self._sample_at_call = calls + _CALLS_PER_MEMORY_SAMPLE
-            self.sample_memory()
+            if self.process.pulse.sample_is_due():
+                self._sample_memory()
             if calls == 1:
                 self.process.report_libraries()
         if self.deep:
             with self.aside():
                 self.deep.before_model_call(module)
 
+    def _count_calls(self, recorder: Recorder, more: int = 0) -> int:
+        cells, uncounted, recorder.uncounted = self.process.pulse.cells, recorder.uncounted, 0
+        calls = cells[pulse.MODEL_CALLS] = cells[pulse.MODEL_CALLS] + uncounted + more
+        return calls
+
     def end_step(self, recorder: Recorder) -> None:
-        self.suspicions.settle_probes(recorder)
+        self._count_calls(recorder)
+        if self.suspicions.probes:
+            self.suspicions.settle_probes(recorder)
         recorder.end_step()
         self.metrics.after_update()
         if self.saver.every:
@@ -217,15 +229,14 @@ class Watcher:
         self.process.pulse.cells[pulse.STEP] = step
 
     def count_update(self, next_step: int) -> None:
-        self.set_step(next_step)
-        self.process.pulse.cells[pulse.UPDATES] += 1
-        self.sample_memory()
+        counters = self.process.pulse
+        counters.cells[pulse.STEP] = next_step
+        counters.cells[pulse.UPDATES] += 1
+        if counters.sample_is_due():
+            self._sample_memory()
 
-    def sample_memory(self) -> None:
-        if self.process.pulse.sample_is_due():
-            self.process.pulse.sample_memory(
-                torch.cuda.memory_allocated() if self._cuda_seen else 0
-            )
+    def _sample_memory(self) -> None:
+        self.process.pulse.sample_memory(torch.cuda.memory_allocated() if self._cuda_seen else 0)
 
     def consider_deep(self) -> None:
         first = self.process.settings.deep_from
@@ -235,11 +246,23 @@ class Watcher:
             from firstfault.frameworks.torch.deep import Deep
 
             self.deep = Deep(self)
+            self.break_routines()
 
     def after_compile(self) -> None:
         self.compiled = True
         if self.deep:
             self.deep.keep_eager()
+
+    def before_compiled_update(self) -> None:
+        """A scheduler's or a clipping's call may have been compiled away."""
+        recorder = self.local.recorder
+        if self.active and not (
+            recorder.update
+            or recorder.stands_aside()
+            or (recorder.tracer and recorder.tracer.sandbox)
+        ):
+            self.audit.retire()
+            self.process.gap("silent faults, as updates are made inside compiled code")
 
     def _on_exception(self, error: BaseException) -> None:
         if self.active:
@@ -255,6 +278,8 @@ class Watcher:
         )
 
     def _after_fork(self) -> None:
+        for recorder in list(self.recorders):
+            recorder.uncounted = 0
         self.forget_tensors()
         self.verdicts, self.peers = Verdicts(self.process), None
         self.audit.after_fork()

@@ -132,7 +132,8 @@ class Auditor:
     def changed(self, *, is_new_run: bool = False) -> None:
         """There is a new optimizer, new weights or the like: audit the next updates."""
         if self._checks and self.schedule.changed(self._optimizers, is_new_run=is_new_run):
-            self.is_due = self.wants_calls = True
+            self.is_due = True
+            self.await_model_call()
             self._flows_left = _FLOWS_AFTER_A_CHANGE * self._optimizers
             if is_new_run:
                 self._met.clear()
@@ -144,11 +145,13 @@ class Auditor:
             self._asked_at, self._asks = self.schedule.updates, self._asks + 1
             if is_sampled(self._asks, _FREE_FLOWS):
                 self.schedule.stay()
-                self.is_due = self.wants_calls = True
+                self.is_due = True
+                self.await_model_call()
                 self._flows_left = max(self._flows_left, self._optimizers)
 
     def await_model_call(self) -> None:
         self.wants_calls = bool(self._checks)
+        self.recorder.routines.clear()
 
     def trained_parameters(self) -> list[Tensor]:
         """Of every optimizer, and of updates written by hand."""
@@ -179,7 +182,8 @@ class Auditor:
                 call.grad and self._wants_flow()
             ):
                 self._begin_flow()
-        self.wants_calls |= self.observer is None and self._wants_flow()
+        if self.observer is None and self._wants_flow():
+            self.await_model_call()
 
     def after_call(self, scores: list[Score]) -> None:
         """An outermost call has returned, and the flow has it."""
@@ -227,9 +231,8 @@ class Auditor:
             self._end_flow(step)
 
     def after_update(self, recorder: Recorder, update: Update) -> None:
-        if recorder is not self.recorder or private.backward_task() >= 0:
-            where = "inside backward" if recorder is self.recorder else "outside the main thread"
-            self.watcher.process.gap(f"silent faults in updates made {where}")
+        if recorder is not self.recorder:
+            self.watcher.process.gap("silent faults in updates made outside the main thread")
             return
         if not (self.is_due or self.observer or self.streams.is_armed) and self.schedule.pass_by():
             return
@@ -241,6 +244,7 @@ class Auditor:
             if update.step == 0:  # What ran before now ran on untrained weights.
                 for _, habits in self.watcher.habits.items():
                     habits.contexts = {context for context in habits.contexts if context[1]}
+                self.recorder.routines.clear()
         if self.observer:
             self._end_flow(None)
         was_due = self.is_due
@@ -294,13 +298,15 @@ class Auditor:
     def _begin_flow(self) -> None:
         if self.recorder.tracer is None and not self.watcher.deep:
             self.observer = self.recorder.observer = Observer(self, self.recorder)
+            self.recorder.routines.clear()
 
     def _end_flow(self, step: Step | None) -> None:
         if observer := self.observer:
             self._flows_left -= step is not None
             self._each(lambda check: check.on_flow(observer.flow, step))
             self._drop_flow()
-            self.wants_calls |= self._wants_flow()
+            if self._wants_flow():
+                self.await_model_call()
 
     def _drop_flow(self) -> None:
         if self.observer:
