@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from firstfault.frameworks.torch import private, randomness, values
 from firstfault.frameworks.torch.encoding import Missing, Ref, decode, modules_in
 from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Function, Kind
-from firstfault.frameworks.torch.graph import leaves_under
+from firstfault.frameworks.torch.graph import leaves_under_replayed
 from firstfault.frameworks.torch.module_habits import holder_of
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.recorder import Recorder
@@ -213,7 +213,7 @@ class Replay:
         for module in modules_in(args):
             self._sandbox.protect_module(module)
         roots = values.tensors_in(args[0]) if kind is Kind.BACKWARD else []
-        for leaf in leaves_under(roots):
+        for leaf in leaves_under_replayed(roots):
             self._sandbox.protect_gradient(leaf)
         self._sandbox.protect_generators(generator for generator, _ in call.random)
         randomness.restore(list(call.random))
