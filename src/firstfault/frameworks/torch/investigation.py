@@ -97,6 +97,11 @@ class Investigation:
 
     def gradients(self, parameters: Sequence[Tensor] | None) -> Diagnosis:
         """Of these parameters; with None, of whichever have bad ones."""
+        if self._update and self._update.evaluation:
+            from firstfault.frameworks.torch.optimizer_arithmetic import diagnose_inner_step
+
+            if found := diagnose_inner_step(self._watcher, self._update):
+                return found
         losses = [loss for loss, _ in self._recorder.losses if values.kinds_in(loss)]
         live = losses or [p.grad for p in parameters or () if p.grad is not None]
         return self._conclude(

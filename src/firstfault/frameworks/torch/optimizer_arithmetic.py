@@ -15,6 +15,7 @@ from firstfault.frameworks.torch.cure.rehearsal import of_option, rehearse, with
 from firstfault.frameworks.torch.cure.trials import Trials
 from firstfault.frameworks.torch.investigation import Diagnosis
 from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.recorder import parameters_of
 from firstfault.frameworks.torch.replay import tracing
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.taint import Origin
@@ -75,7 +76,7 @@ def diagnose_update(watcher: Watcher, update: Update, spoiled: list[Tensor]) -> 
         training=update.ledger.training(
             update_at=sites.location_of(update.site), line_search=update.line_search
         ),
-        gradient=at_element(parameter.grad) if is_current else None,
+        gradient=at_element(parameter.grad) if is_current and not update.bad else None,
         state={str(key): value for key, value in state.items() if value is not None},
         eps=eps,
         eps_as_stored=None
@@ -112,6 +113,13 @@ def diagnose_update(watcher: Watcher, update: Update, spoiled: list[Tensor]) -> 
     return Diagnosis(
         finding, True, None, cure=trials.cure if watcher.policy.choice == "repair" else None
     )
+
+
+def diagnose_inner_step(watcher: Watcher, update: Update) -> Diagnosis | None:
+    """The optimizer may have written a NaN between two evaluations of its closure."""
+    sound = (p for p in parameters_of(update.optimizer) if id(p) not in update.ledger.tolerated)
+    spoiled = [p for p in sound if values.NAN in values.kinds_in(p)]
+    return diagnose_update(watcher, update, spoiled) if spoiled else None
 
 
 def _group_of(optimizer: Any, parameter: Tensor) -> Any:
