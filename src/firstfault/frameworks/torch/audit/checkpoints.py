@@ -16,6 +16,7 @@ from firstfault.frameworks.torch.audit.check import Check
 from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.provenance import INITIALISER
 from firstfault.frameworks.torch.tape import Call
+from firstfault.observations.common import Shape
 from firstfault.observations.ineffective import CheckpointLoad
 from firstfault.rules.ineffective.checkpoints import judge_load
 from firstfault.watched import sites
@@ -37,6 +38,7 @@ class _Load:
     parameters: list[Ref]
     loaded: list[Ref]
     time: int
+    shapes: list[Shape] | None  # Only if it was filled in order to be run.
     calls: int = 0
 
 
@@ -47,13 +49,14 @@ class Checkpoints(Check):
         super().__init__(auditor)
         self._counts: Counter[sites.Site | None] = Counter()
         self._pending: list[_Load] = []
-        self._loads_itself = False
+        self._loads_itself = self._had_learnt = False
 
     def before_load(self, frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
         self.watcher.epochs.settle()  # The epoch's weights are about to be replaced.
         state = args[1] if len(args) > 1 else kwargs.get("state_dict")
         is_direct = sites.is_users(frame) and isinstance(state, Mapping)
         self._loads_itself = is_direct and self._is_own(dict(args[0].named_parameters()), state)
+        self._had_learnt = any(map(self.watcher.parameters.learnt.get, args[0].parameters()))
 
     def on_load(self, frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
         model, state = args[0], args[1] if len(args) > 1 else kwargs["state_dict"]
@@ -70,6 +73,7 @@ class Checkpoints(Check):
 
     def on_pretrained(self, frame: FrameType, model: nn.Module, info: Mapping[str, Any]) -> None:
         own = dict(model.named_parameters(remove_duplicate=False))
+        self._had_learnt = False
         resized = [
             entry[0] if isinstance(entry, tuple) else entry
             for entry in info.get("mismatched_keys", ())
@@ -88,7 +92,8 @@ class Checkpoints(Check):
         for load in list(self._pending):
             alive = [parameter for ref in load.parameters if (parameter := ref()) is not None]
             load.calls += 1
-            if not alive and type(module) is load.kind and self._is_fresh(module):
+            is_twin = not alive and type(module) is load.kind and _shapes(module) == load.shapes
+            if is_twin and self._is_fresh(module):
                 self._conclude(load, replaced_at=sites.location_of(call.site))
             elif load.calls > _CALLS_WAITED or any(id(parameter) in used for parameter in alive):
                 self._conclude(load)
@@ -141,9 +146,10 @@ class Checkpoints(Check):
         is_partial_by_design = not loaded and entries > len(unexpected)
         if own and not is_partial_by_design and len(self._pending) < _MOST_PENDING:
             refs = [[weakref.ref(p) for p in group.values()] for group in (own, loaded)]
-            self._pending.append(
-                _Load(seen, type(model), refs[0], refs[1], self.watcher.parameters.tick())
-            )
+            # A trial may end by restoring its best weights, only to save them.
+            shapes = _shapes(model) if loaded and not self._had_learnt else None
+            now = self.watcher.parameters.tick()
+            self._pending.append(_Load(seen, type(model), refs[0], refs[1], now, shapes))
             self.auditor.await_model_call()
         self.auditor.changed()
 
@@ -184,6 +190,10 @@ class Checkpoints(Check):
             if written and written.op != "data" and not INITIALISER.fullmatch(written.op):
                 return False
         return bool(own)
+
+
+def _shapes(model: nn.Module) -> list[Shape]:
+    return [() if nn.parameter.is_lazy(p) else tuple(p.shape) for p in model.parameters()]
 
 
 def _renamed(

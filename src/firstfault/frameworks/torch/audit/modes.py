@@ -54,7 +54,7 @@ class Switches(Check):
     def before_switch(self, frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
         root, habits = args[0], self.watcher.habits
         models = [m for m in root.modules() if m is root or habits.get(m) or self.histories.get(m)]
-        self._modes = [(model, model.training) for model in models]
+        self._modes = [(model, getattr(model, "training", True)) for model in models]
 
     def after_switch(self, frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
         modes, self._modes = self._modes, []
@@ -112,7 +112,7 @@ class TrainingMode(Check):
 
     def _report(self, step: Step, call: Call, model: nn.Module) -> None:
         history = self.auditor.switches.histories.get(model)
-        layers = [layer for layer in model.modules() if not layer.training]
+        layers = [layer for layer in model.modules() if not getattr(layer, "training", True)]
         dropouts = sum(map(drops, layers))
         norms = sum(map(keeps_statistics, layers))
         if history is None or history.flip is None or history.flip.training:

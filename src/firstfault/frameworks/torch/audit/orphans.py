@@ -168,7 +168,7 @@ class Orphans(Check):
         if (
             birth is None
             or provenance.learnt.get(parameter)
-            or not (named and named.module.training)
+            or not (named and getattr(named.module, "training", True))
         ):
             return False
         written = provenance.writing(parameter)
