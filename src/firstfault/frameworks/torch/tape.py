@@ -15,6 +15,7 @@ from torch import Tensor
 from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.encoding import ATOMS, Ref, Weak, encode
 from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Function, Kind
+from firstfault.frameworks.torch.graph import Makers
 from firstfault.watched.sites import Site
 
 BUDGET_BYTES = 128 * 2**20  # Accelerator memory counts double.
@@ -82,6 +83,7 @@ class Tape:
         self._spelt_out = 0  # So many of the entries are calls.
         self._step = 0
         self._charged = 0
+        self._makers = Makers()
         self._sweep_at = _FIRST_SWEEP
 
     @property
@@ -200,18 +202,21 @@ class Tape:
             # Indexing may touch a sliver of a large array; a copy would cost far more.
             may_copy = is_new and not (call and call.function.name == "index")
             with private.without_torch_function():
-                pin = self._pin(tensor, ref, may_copy)
+                pin = self._pin(tensor, ref, call, may_copy)
             if call and is_new and pin.held is None and call.function.kind is Kind.PURE:
                 call.may_not_replay = True
 
-    def _pin(self, tensor: Tensor, ref: Ref, may_copy: bool) -> Pin:
+    def _pin(self, tensor: Tensor, ref: Ref, call: Call | None, may_copy: bool) -> Pin:
         earlier = self.pins.pop(id(ref), None)
         self._charged -= earlier.charge if earlier else 0
         pin = Pin(ref, self._step, charge=_LEAST_CHARGE)
         if values.is_dense(tensor):
             size = tensor.numel() * tensor.element_size() * (1 if tensor.is_cpu else 2)
-            if tensor.requires_grad and (node := _node_of(tensor)) is not None:
-                pin.node = (private.sequence_number(node), tensor.output_nr)
+            if tensor.requires_grad:
+                # A module's own state, if it is from an earlier step, may grow for ever.
+                steps = (self.calls, *reversed(self.earlier)) if call else (self.calls,)
+                pin.node = self._makers.node_of(tensor, call, steps)
+            if pin.node:
                 tensor = tensor.detach()  # Or we would keep its whole graph.
             storage = tensor.untyped_storage()
             # Borrowed memory (NumPy's, a worker's, a mapped file's) must be free to go, and a
@@ -293,13 +298,6 @@ def dependencies(
                 expanded.add(id(call))
                 needed.update(id(ref) for ref in call.inputs if not is_given(ref))
     return [call for call in calls if id(call) in expanded]
-
-
-def _node_of(tensor: Tensor) -> Any:
-    try:
-        return tensor.grad_fn
-    except RuntimeError:  # A view that was made under no_grad and then changed.
-        return None
 
 
 def _needs_grad(ref: Ref) -> bool:

@@ -52,10 +52,10 @@ def floats(tensor: Tensor) -> Tensor | None:
 
 
 def is_trained_leaf(tensor: Tensor) -> bool:
-    """A parameter, or a tensor that serves as one. Only a view's `grad_fn` can raise."""
+    """A parameter, or a tensor that serves as one. Only a view's `is_leaf` can raise."""
     if isinstance(tensor, torch.nn.Parameter):
         return True
-    return tensor.requires_grad and private.base_of(tensor) is None and tensor.grad_fn is None
+    return tensor.requires_grad and private.base_of(tensor) is None and tensor.is_leaf
 
 
 def kinds_in(tensor: Tensor) -> tuple[str, ...]:

@@ -88,6 +88,7 @@ class Auditor:
         self._asks, self._asked_at = 0, -1
         self._passes: list[Call] = []
         self._reached: dict[int, Any] | None = None
+        self._is_too_deep = False  # A graph of this step was.
 
     @property
     def has_unseen_passes(self) -> bool:
@@ -208,7 +209,9 @@ class Auditor:
         if self.observer and call.function.name == "backward":
             with self.shield, private.without_torch_function():
                 leaves = leaves_under(values.tensors_in(roots))
-                self._reached = {**(self._reached or {}), **{id(t): weakref.ref(t) for t in leaves}}
+                self._is_too_deep |= leaves is None
+                found = {id(leaf): weakref.ref(leaf) for leaf in leaves or ()}
+                self._reached = None if self._is_too_deep else {**(self._reached or {}), **found}
         self._each(lambda check: check.before_backward(call))
 
     def after_backward(self, call: Call) -> None:
@@ -240,7 +243,7 @@ class Auditor:
             self.tell(self.streams, lambda: self.streams.on_update(update))
         if self.is_due:
             self._each(lambda check: check.after_update(update))
-            self._passes, self._reached = [], None
+            self._passes, self._reached, self._is_too_deep = [], None, False
             if update.step == 0:  # What ran before now ran on untrained weights.
                 for _, habits in self.watcher.habits.items():
                     habits.contexts = {context for context in habits.contexts if context[1]}
@@ -269,7 +272,7 @@ class Auditor:
 
     def forget_tensors(self) -> None:
         self._drop_flow()
-        self._passes, self._reached = [], None
+        self._passes, self._reached, self._is_too_deep = [], None, False
         for check in self._checks:
             check.forget_tensors()
 

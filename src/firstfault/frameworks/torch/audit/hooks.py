@@ -74,9 +74,12 @@ def _listen(
         @functools.wraps(original)
         @never_compiled
         def listened(*args: Any, **kwargs: Any) -> Any:
-            if in_compiled_code() or id(check) in audit.busy or not audit.is_here():
+            if in_compiled_code():
                 return original(*args, **kwargs)
             frame = sys._getframe(1)
+            if id(check) in audit.busy or not audit.is_here():
+                relay = sites.site_of(frame).relay or sites.caller(frame)[1]
+                return relay(original, args, kwargs)
             if before:
                 audit.tell(check, lambda: before(frame, args, kwargs, None))
             audit.busy.add(id(check))
