@@ -51,5 +51,7 @@ class Epochs(EpochCounter):
         watcher = self._watcher
         if watcher.manual.in_progress:
             watcher.manual.finish(watcher.local.recorder)
+        if watcher.process.settings.checkpoint_dir:
+            watcher.latch.settle()
         watcher.metrics.end_epoch()
         watcher.saver.after_epoch(epochs)

@@ -72,6 +72,14 @@ class Ledger(History):
         return self.tolerated.get(id(parameter), self.finite_at)
 
 
+@dataclass
+class Lateness:
+    """Of an update whose gradients are judged after the program has gone on."""
+
+    epoch: int | None
+    later: int = 0  # The updates that were asked for meanwhile.
+
+
 class Update:
     """One attempt at an update."""
 
@@ -84,6 +92,8 @@ class Update:
     backup: Backup | None = None
     diagnosis: Diagnosis | None = None
     trial_weight_norm: float | None = None
+    late: Lateness | None = None
+    release: Callable[[], object] | None = None  # To call once the optimizer has stepped.
 
     def __init__(
         self, ledger: Ledger, site: sites.Site | None, optimizer: Any = None, trusted: bool = True

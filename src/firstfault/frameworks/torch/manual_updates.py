@@ -94,7 +94,7 @@ class ManualUpdates:
         recorder.routines.clear()
         self._ledger.baseline = None  # So that the weights are measured every time.
         watcher.updates.latest = self._ledger
-        reading = measuring.measure(watcher, recorder, update, parameters, [], [])
+        reading = measuring.measure(watcher, recorder, update, parameters)
         if reading.bad:
             update.bad, update.backup = reading.bad, Backup(parameters)
         else:

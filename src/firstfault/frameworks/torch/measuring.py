@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from itertools import compress
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,9 +24,26 @@ _LARGEST_ROUTINE_BACKUP = 256 * 2**20
 _SMALLEST_HALF = 2.0**-24
 
 
+class Questions(NamedTuple):
+    scalars: dict[str, list[Tensor]]  # Still on the device.
+    parameters: list[Tensor]
+    graded: list[Tensor]  # Those with gradients.
+    buffers: list[tuple[nn.Module, str, Tensor]]
+    baseline: tuple[int, int]
+    extras: tuple[str, ...]
+
+    def flat(self) -> list[Tensor]:
+        return [scalar for group in self.scalars.values() for scalar in group]
+
+    def sorted(self, numbers: list[float]) -> dict[str, list[float]]:
+        """The values of `flat`, under the names of their groups."""
+        answers = iter(numbers)
+        return {name: [next(answers) for _ in group] for name, group in self.scalars.items()}
+
+
 @dataclass
 class Reading:
-    extras: list[float]
+    extras: dict[str, float]
     earlier: list[float]
     bad_index: bool
     gradients: list[float]  # The norm of each.
@@ -71,51 +89,78 @@ def _is_finite(recorder: Recorder, update: Update, parameters: list[Tensor]) -> 
     return True
 
 
-def measure(
+def ask(
     watcher: Watcher,
     recorder: Recorder,
     update: Update,
     parameters: list[Tensor],
-    extras: list[Tensor],
-    earlier: list[Tensor],
-) -> Reading:
-    """`extras` and `earlier` are single values to read along with the rest."""
-    ledger = update.ledger
+    extras: Mapping[str, Tensor],
+    earlier: Sequence[Tensor],
+) -> Questions:
+    """Queue the work on the device. `extras` and `earlier` are single values to read as well."""
     baseline = (len(parameters), watcher.parameters.writes)
     with private.without_torch_function():
-        gradients = [gradient for p in parameters if (gradient := p.grad) is not None]
+        graded = [p for p in parameters if p.grad is not None]
         buffers = [slot for habits in recorder.trained.values() for slot in habits.live_buffers()]
-        groups = [
-            values.start_norms(gradients),
-            [loss for loss, _ in recorder.losses],
-            values.start_norms(buffer for *_, buffer in buffers),
-            values.start_norms(parameters) if ledger.baseline != baseline else [],
-            watcher.guard.flags(),
-            [extra.reshape(()) for extra in extras],
-            earlier,
-        ]
-        numbers = iter(values.read([t for g in groups for t in g], together=watcher.like_cuda))
-    norms, losses, buffer_norms, weights, flags, rest, late = (
-        [next(numbers) for _ in g] for g in groups
-    )
-    reading = Reading(rest, late, any(flags), norms, weights)
+        scalars = {
+            "gradients": values.start_norms(gradients_of(graded)),
+            "losses": [loss for loss, _ in recorder.losses],
+            "buffers": values.start_norms(buffer for *_, buffer in buffers),
+            "weights": values.start_norms(parameters) if update.ledger.baseline != baseline else [],
+            "indices": watcher.guard.flags(),
+            "probes": [probe.largest for probe in watcher.suspicions.probes],
+            "extras": [extra.reshape(()) for extra in extras.values()],
+            "earlier": list(earlier),
+        }
+    return Questions(scalars, parameters, graded, buffers, baseline, tuple(extras))
+
+
+def read(watcher: Watcher, questions: Questions) -> list[float]:
+    with private.without_torch_function():
+        return values.read(questions.flat(), together=watcher.like_cuda)
+
+
+def conclude(
+    watcher: Watcher, recorder: Recorder, update: Update, questions: Questions, numbers: list[float]
+) -> Reading:
+    answers = questions.sorted(numbers)
+    norms, losses, weights = answers["gradients"], answers["losses"], answers["weights"]
+    extras = dict(zip(questions.extras, answers["extras"], strict=True))
+    reading = Reading(extras, answers["earlier"], any(answers["indices"]), norms, weights)
     if not reading.bad_index:
         watcher.guard.pending.clear()
-    if len(norms) < len(gradients):
+    if not any(map(math.isnan, answers["probes"])):
+        watcher.suspicions.probes.clear()
+    if len(norms) < len(questions.graded):
         watcher.process.gap("gradients on a device, or of a kind, that cannot be read")
     norm = math.hypot(*norms)
-    if not math.isfinite(norm):
-        reading.bad = [p for p in parameters if p.grad is not None and values.kinds_in(p.grad)]
-        norm = values.exact_norm(gradients)
-    if not math.isfinite(sum(buffer_norms)):
-        reading.buffers = [slot for slot in buffers if values.kinds_in(slot[2])]
+    if "spoilt" in answers:  # The gradients themselves are gone by now.
+        reading.bad = list(compress(questions.graded, answers["spoilt"]))
+    elif not math.isfinite(norm):
+        reading.bad = [
+            p for p in questions.graded if p.grad is not None and values.kinds_in(p.grad)
+        ]
+        norm = values.exact_norm(gradients_of(questions.graded))
+    if not math.isfinite(sum(answers["buffers"])):
+        reading.buffers = [slot for slot in questions.buffers if values.kinds_in(slot[2])]
     pairs = zip(recorder.losses, losses, strict=True)
     reading.bad_loss = next((ref for (_, ref), value in pairs if not math.isfinite(value)), None)
     _record(recorder, update, sum(losses), norm if norms else None)
     if weights:
-        ledger.baseline = baseline
-        _survey(watcher, update, parameters, math.hypot(*weights))
+        update.ledger.baseline = questions.baseline
+        _survey(watcher, update, questions.parameters, math.hypot(*weights))
     return reading
+
+
+def measure(
+    watcher: Watcher, recorder: Recorder, update: Update, parameters: list[Tensor]
+) -> Reading:
+    questions = ask(watcher, recorder, update, parameters, {}, ())
+    return conclude(watcher, recorder, update, questions, read(watcher, questions))
+
+
+def gradients_of(parameters: Iterable[Tensor]) -> list[Tensor]:
+    return [gradient for p in parameters if (gradient := p.grad) is not None]
 
 
 def _survey(watcher: Watcher, update: Update, parameters: list[Tensor], norm: float) -> None:
@@ -159,10 +204,11 @@ def _fragile(watcher: Watcher, update: Update, parameters: list[Tensor]) -> Sequ
 
 def _record(recorder: Recorder, update: Update, loss: float, norm: float | None) -> None:
     record = update.record
-    if not record:
+    if "step" not in record:
         update.ledger.history.append(record)
         watcher = recorder.watcher
-        watcher.metrics.rows.append((update.ledger.created_as, watcher.epochs.number, record))
+        epoch = update.late.epoch if update.late else watcher.epochs.number
+        watcher.metrics.rows.append((update.ledger.created_as, epoch, record))
     record["step"] = update.step
     record["loss"] = loss if recorder.losses else None
     record["gradient_norm"] = norm

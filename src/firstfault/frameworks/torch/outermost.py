@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 from firstfault.frameworks.torch import private, randomness, routines, values
-from firstfault.frameworks.torch.encoding import Ref, Weak
+from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.functions import Function, Kind
 from firstfault.frameworks.torch.module_habits import Audit, Habits
 from firstfault.frameworks.torch.private import (
@@ -57,6 +57,8 @@ def tape_module(recorder: Recorder, callee: Callable[..., Any], args: Any, kwarg
                     recorder.model_calls += 1
                     if recorder.batch_shape is None:
                         _note_batch(recorder, routines.inputs_of(encoded))
+                else:
+                    encoded.insert(1, module)  # It may be dropped before the step ends.
     except Exception as error:
         routine = None
         recorder.process.fail(error)
@@ -170,7 +172,8 @@ def _learn(
     recorder: Recorder, frame: FrameType, call: Call, module: nn.Module, habits: Habits
 ) -> None:
     watcher, known = recorder.watcher, recorder.routines
-    if earlier := known.get(routines.key_of(frame, module)):
+    key = routines.key_of(frame, module)
+    if earlier := known.get(key):
         if earlier.left and earlier.training is call.training:
             return
         habits.calls += earlier.granted - earlier.left
@@ -188,8 +191,8 @@ def _learn(
     # Few at first, so that a loop which soon runs out of memory leaves enough samples.
     repeats = min(routines.LONGEST_RUN, habits.calls // 4, habits.next_audit - habits.calls - 1)
     if routine := routines.learn(known, frame, module, call, watcher.process.pulse.cells, repeats):
-        routine.module = weak(module, lambda _: known.clear())  # Another may get its id.
-        routine.first.args = [Weak(weak(module))]
+        routine.module = weak(module, lambda _: known.pop(key, None))  # Another may get its id.
+        routine.first.args = call.args[:1] if habits.has_parameters else ()
         routine.is_model, routine.generators = habits.has_parameters, habits.generators
 
 

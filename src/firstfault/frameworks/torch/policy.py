@@ -208,11 +208,21 @@ class Policy(FaultPolicy):
             aftermath = f"Stopped inside the update{place}, with the weights at a trial point."
         elif not is_clean and update.optimizer is None:
             aftermath = f"Stopped inside the update{place}, before it wrote the bad value."
+        elif update.late and not has_moved:
+            aftermath = _held_back(place, update.late.later)
         try:
             self.stop(update.step, finding, aftermath, reason, save if is_clean else None)
         finally:
             if council:
                 council.adjourn()
+
+
+def _held_back(place: str, later: int) -> str:
+    others = f" and the {later} after it" if later else ""
+    return (
+        f"The device held back the update{place}{others}, so no weight changed. The program had "
+        "gone on meanwhile, and its random state and learning rate with it."
+    )
 
 
 def _may_repair(recorder: Recorder) -> bool:

@@ -263,6 +263,12 @@ def is_compiled(module: torch.nn.Module) -> bool:
     return "_orig_mod" in children_of(module) or vars(module).get("_compiled_call_impl") is not None
 
 
+def can_skip_on_device(optimizer: Any) -> bool:
+    """Whether it skips its update where its `found_inf` is 1."""
+    is_able = getattr(optimizer, "_step_supports_amp_scaling", False)
+    return is_able and all(group.get("fused") for group in optimizer.param_groups)
+
+
 def cell_of_step(step: Any) -> Any:
     """Where PyTorch's wrapper, which `step` is or wraps, keeps the optimizer's own `step`."""
     while step is not None and getattr(step, "__code__", None) is not _STEP_WRAPPER:

@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
 from weakref import ref as weak
@@ -46,6 +47,7 @@ __tracebackhide__ = True  # For pytest.
 _HANDLER_CODE = torch.overrides.handle_torch_function.__code__
 _getframe = sys._getframe
 _RECENT_LOSSES = 128
+_OF_A_STEP = ("last_backward", "scaled", "batch_shape", "model_calls")
 _PLAIN = (Tensor,)
 _NO_OVERRIDE = frozenset({Tensor, torch.nn.Parameter, type(None), int, float})
 _IGNORED, _PURE, _READ, _BACKWARD = Kind.IGNORED, Kind.PURE, Kind.READ, Kind.BACKWARD
@@ -139,6 +141,22 @@ class Recorder(TorchFunctionMode):
         self.scaled = False
         self.last_backward = self.batch_shape = None
         self.model_calls = 0
+
+    def step_so_far(self) -> dict[str, Any]:
+        step = {name: getattr(self, name) for name in _OF_A_STEP}
+        step |= {"trained": dict(self.trained), "clean_buffers": list(self.clean_buffers)}
+        return step | {"tape": self.tape.so_far(), "losses": self.losses.copy()}
+
+    @contextmanager
+    def back_at(self, step: dict[str, Any]) -> Iterator[None]:
+        now = {name: getattr(self, name) for name in step}
+        for name, value in step.items():
+            setattr(self, name, value)
+        try:
+            yield
+        finally:
+            for name, value in now.items():
+                setattr(self, name, value)
 
     def forget(self) -> None:
         """Drop every reference to the program's tensors."""
@@ -247,8 +265,8 @@ class Recorder(TorchFunctionMode):
             return func(*args, **kwargs)
         if call is None:
             return relay(func, args, kwargs)
-        if kind is _READ and self.watcher.guard.pending:
-            self.watcher.guard.settle()
+        if kind is _READ and (self.watcher.guard.pending or self.watcher.latch.unchecked):
+            self.watcher.before_read(args[0])
         self.depth += 1
         try:
             result = relay(func, args, kwargs)

@@ -7,7 +7,7 @@ import sys
 from collections import Counter, deque
 from collections.abc import Callable, Sequence
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 from weakref import ref as weak
 
 from torch import Tensor
@@ -34,6 +34,13 @@ _SKIPS_IN_A_ROW = 8
 _UNSEEN = "The program was not seen to print it, test it or train on it."
 
 
+class Probe(NamedTuple):
+    recorder: Recorder
+    call: Call
+    output: Ref
+    largest: Tensor
+
+
 class Suspicions:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
@@ -41,7 +48,7 @@ class Suspicions:
         self._last: dict[object, Diagnosis] = {}
         self._tested: deque[tuple[Ref, int]] = deque(maxlen=8)
         self._accounted: deque[Ref] = deque(maxlen=256)  # Values whose cause has been looked for.
-        self.probes: list[tuple[Recorder, Call, Ref, Tensor]] = []
+        self.probes: list[Probe] = []
         self._whole_sample: str | None = None
         self._last_read: tuple[Ref, int] | None = None
 
@@ -58,9 +65,9 @@ class Suspicions:
             for tensor in candidates[:_PROBED_OUTPUTS]:
                 largest = tensor.amax() if tensor.dim() else tensor  # NaN wins a maximum.
                 if watcher.like_cuda or not tensor.is_cpu:
-                    self.probes.append((recorder, call, weak(tensor), largest))
+                    self.probes.append(Probe(recorder, call, weak(tensor), largest))
                 elif math.isnan(largest.item()):
-                    self.probes.append((recorder, call, weak(tensor), largest))
+                    self.probes.append(Probe(recorder, call, weak(tensor), largest))
                     break
             else:
                 if len(self.probes) < _MOST_UNREAD_PROBES:
@@ -72,7 +79,9 @@ class Suspicions:
             return
         probes, self.probes = self.probes, []
         with self._watcher.aside():
-            numbers = values.read([probe[3] for probe in probes], together=self._watcher.like_cuda)
+            numbers = values.read(
+                [probe.largest for probe in probes], together=self._watcher.like_cuda
+            )
             for (owner, call, ref, _), number in zip(probes, numbers, strict=True):
                 if math.isnan(number) and owner is recorder:
                     self._on_bad_output(recorder, call, ref)

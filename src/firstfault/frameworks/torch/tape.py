@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -176,6 +177,12 @@ class Tape:
         self._step += 1
         if self.pins:
             self._release(lambda pin: pin.step < self._step - _EARLIER_STEPS)
+
+    def so_far(self) -> Tape:
+        """Just before `end_step`: a copy that later steps leave alone."""
+        kept = copy.copy(self)
+        kept.pins, kept._earlier = dict(self.pins), self._earlier.copy()
+        return kept
 
     def everything(self) -> list[Call]:
         return [call for calls in (*self.earlier, self.calls) for call in calls]

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-import math
 import sys
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
-import torch
 from torch import Tensor
 
 from firstfault.frameworks.torch import measuring, private, values
 from firstfault.frameworks.torch.ledger import Backup, Ledger, Update
+from firstfault.frameworks.torch.measuring import Reading
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
+from firstfault.frameworks.torch.weight_checks import WeightCheck, WeightChecks
 from firstfault.watched import pulse, sites
 from firstfault.watched.identity import IdentityMap
 
@@ -30,12 +30,6 @@ class _Dropped(BaseException):
     """Leaves an optimizer's `step` from inside its closure, with the closure's result."""
 
 
-class _WeightCheck(NamedTuple):
-    update: Update
-    parameters: list[Tensor]
-    norms: list[Tensor]
-
-
 class Updates:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
@@ -43,7 +37,7 @@ class Updates:
         self.ledgers: IdentityMap[Ledger] = IdentityMap()
         self.latest: Ledger | None = None
         self.applied = 0
-        self._unread: _WeightCheck | None = None
+        self.weights = WeightChecks(watcher)
 
     def register(self, optimizer: Any, frame: FrameType | None) -> Ledger:
         name, now = type(optimizer).__name__, self._watcher.parameters.tick()
@@ -89,6 +83,8 @@ class Updates:
             result = dropped.args[0]
         finally:
             recorder.update = None
+            if update.release:
+                update.release()
         self.applied += 1
         try:
             if watcher.active:
@@ -162,6 +158,8 @@ class Updates:
     ) -> None:
         watcher, optimizer, ledger = self._watcher, update.optimizer, update.ledger
         bad_index = False
+        latch = watcher.latch
+        holds = bool(latch.unchecked or not ledger.on_host) and latch.prepare(recorder, update)
         try:
             if not watcher.active:
                 return
@@ -170,11 +168,11 @@ class Updates:
             is_scaled = scale is not None or "found_inf" in vars(optimizer)
             if (
                 is_scaled
-                or self._unread
+                or self.weights.unread
                 or not measuring.is_plainly_healthy(watcher, recorder, update, parameters)
             ):
                 with watcher.aside():
-                    bad_index = self._examine(recorder, update, parameters, trusted, scale)
+                    bad_index = self._examine(recorder, update, parameters, trusted, scale, holds)
             else:
                 ledger.skipped_bad_losses = 0
                 update.note_rate()
@@ -207,6 +205,7 @@ class Updates:
         parameters: list[Tensor],
         trusted: bool,
         scale: Tensor | None,
+        holds: bool,
     ) -> bool:
         """Returns whether the index guard has tripped."""
         watcher, attributes = self._watcher, vars(update.optimizer)
@@ -215,24 +214,40 @@ class Updates:
             "scale": attributes.get("grad_scale") if scale is None else scale,
         }
         extras = {name: value for name, value in offered.items() if isinstance(value, Tensor)}
-        unread, self._unread = self._unread, None
-        earlier = unread.norms if unread else []
-        reading = measuring.measure(
-            watcher, recorder, update, parameters, [*extras.values()], earlier
-        )
-        if unread:
-            self._judge_weights(unread, reading.earlier, stopping=True)
-        if reading.bad_index:
-            return True
+        earlier = self.weights.take()
+        norms = earlier.norms if earlier else ()
+        questions = measuring.ask(watcher, recorder, update, parameters, extras, norms)
         update.note_rate()
-        scaler = dict(zip(extras, reading.extras, strict=True))
-        update.skipped = scale is not None or bool(scaler.get("overflow"))
+        if holds:
+            watcher.latch.hold(update, questions, earlier)
+            return False
+        numbers = measuring.read(watcher, questions)
+        reading = measuring.conclude(watcher, recorder, update, questions, numbers)
+        self.judge(recorder, update, reading, earlier, trusted, is_skipped=scale is not None)
+        return reading.bad_index
+
+    def judge(
+        self,
+        recorder: Recorder,
+        update: Update,
+        reading: Reading,
+        earlier: WeightCheck | None,
+        trusted: bool = True,
+        is_skipped: bool = False,
+    ) -> None:
+        watcher, scaler = self._watcher, reading.extras
+        if earlier:
+            self.weights.judge(earlier, reading.earlier, stopping=True)
+        if reading.bad_index:
+            return
+        update.skipped = is_skipped or bool(scaler.get("overflow"))
         if update.skipped or "scale" in scaler:
             update.record["gradient_norm"] = None  # Scaled, and so of no use in a history.
         if update.skipped:
             collapsed = scaler.get("scale", 1.0) < COLLAPSED_SCALE
             watcher.suspicions.after_skip(recorder, update, reading, collapsed)
-            return False
+            return
+        parameters = parameters_of(update.optimizer)
         if watcher.peers:
             watcher.peers.before_update(recorder, update, parameters, reading)
         if reading.bad:
@@ -240,7 +255,6 @@ class Updates:
         else:
             update.ledger.skipped_bad_losses = 0
             watcher.suspicions.after_clean_gradients(recorder, update, reading)
-        return False
 
     def _on_bad_gradients(
         self,
@@ -270,28 +284,9 @@ class Updates:
         if ledger.ruined:
             self._watcher.policy.notice_recovery(update)
         elif not (update.skipped or update.dropped or update.cannot_spoil_weights()):
-            with private.without_torch_function(), torch.no_grad():
-                moved = [p for p in parameters_of(update.optimizer) if p.grad is not None]
-                if ledger.tolerated:
-                    moved = [p for p in moved if id(p) not in ledger.tolerated]
-                norm = measuring.host_norm(ledger, moved) if ledger.on_host else math.nan
-            if norm < math.inf:
-                update.found_finite(norm)
-            else:
-                self._check_weights(update, moved)
+            self.weights.after(update)
         if not update.retried:
             self._close(recorder, update)
-
-    def _check_weights(self, update: Update, moved: list[Tensor]) -> None:
-        with self._watcher.aside():
-            with private.without_torch_function():
-                check = _WeightCheck(update, moved, values.start_norms(moved))
-            on_host = not self._watcher.like_cuda and all(norm.is_cpu for norm in check.norms)
-            if on_host or update.backup:
-                self._judge_weights(check, values.read(check.norms), stopping=True)
-            else:
-                self.settle(stopping=True)  # Only if an optimizer stepped inside another's closure.
-                self._unread = check  # Read with the next gradients, so as not to wait twice.
 
     def _close(self, recorder: Recorder, update: Update) -> None:
         watcher = self._watcher
@@ -305,23 +300,4 @@ class Updates:
 
     def settle(self, *, stopping: bool) -> None:
         """Read the last update's weights now, where that was put off."""
-        unread, self._unread = self._unread, None
-        if unread:
-            with self._watcher.aside():
-                self._judge_weights(unread, values.read(unread.norms), stopping)
-
-    def _judge_weights(self, check: _WeightCheck, norms: list[float], stopping: bool) -> None:
-        update, watcher = check.update, self._watcher
-        norm = update.record["weight_norm"] = math.hypot(*norms)
-        spoiled = [] if math.isfinite(norm) else list(filter(values.kinds_in, check.parameters))
-        if not spoiled:
-            update.ledger.finite_at = update.step
-            if watcher.peers:
-                watcher.peers.replicas.after_update(update, check.parameters, norms)
-            if not math.isfinite(norm):
-                update.record["weight_norm"] = values.exact_norm(check.parameters)
-            return
-        if update.bad:
-            watcher.policy.on_bad_gradients(watcher.local.recorder, update, has_moved=True)
-        else:
-            watcher.policy.on_spoiled_weights(watcher.local.recorder, update, spoiled, stopping)
+        self.weights.settle(stopping=stopping)

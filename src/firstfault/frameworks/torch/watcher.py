@@ -17,6 +17,7 @@ from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.audit.auditor import Auditor
 from firstfault.frameworks.torch.epochs import Epochs
 from firstfault.frameworks.torch.index_guard import IndexGuard
+from firstfault.frameworks.torch.latch import Latch
 from firstfault.frameworks.torch.loaders import RECENT_BATCHES, Batch
 from firstfault.frameworks.torch.manual_updates import ManualUpdates
 from firstfault.frameworks.torch.module_habits import Habits
@@ -80,6 +81,7 @@ class Watcher:
         self.recorders: weakref.WeakSet[Recorder] = weakref.WeakSet()
         self.local = _PerThread(self)
         self.audit = Auditor(self)
+        self.latch = Latch(self)
         self.epochs = Epochs(self)
         self.metrics = self._new_metrics()
         self.saver = Saver(self)
@@ -137,6 +139,7 @@ class Watcher:
         self.suspicions.forget_tensors()
         self.audit.forget_tensors()
         self.saver.forget_tensors()
+        self.latch.forget_tensors()
 
     @contextmanager
     def aside(self) -> Iterator[None]:
@@ -181,6 +184,14 @@ class Watcher:
         cells, uncounted, recorder.uncounted = self.process.pulse.cells, recorder.uncounted, 0
         calls = cells[pulse.MODEL_CALLS] = cells[pulse.MODEL_CALLS] + uncounted + more
         return calls
+
+    def before_read(self, tensor: Tensor) -> None:
+        """No value reaches the program while an index or an update behind it is unchecked."""
+        if self.latch.unchecked:
+            with private.without_torch_function():
+                waits = self.like_cuda or not tensor.is_cpu
+            (self.latch.settle if waits else self.latch.poll)()
+        self.guard.settle()
 
     def end_step(self, recorder: Recorder) -> None:
         self._count_calls(recorder)
@@ -268,6 +279,7 @@ class Watcher:
         if self.active:
             from firstfault.frameworks.torch.post_mortem import examine
 
+            self.latch.settle_at_end()
             with self.aside():
                 examine(self, error)
 
@@ -288,6 +300,8 @@ class Watcher:
     def _finish(self) -> None:
         if not self.active:
             return
+        if not self.verdicts.stopped:
+            self.latch.settle_at_end()
         if not self.verdicts.stopped:
             if self.manual.in_progress and self.manual.in_progress.dropped:
                 self.manual.finish(self.local.recorder)
