@@ -38,12 +38,14 @@ class Endings:
             with self._process.shield:
                 trace = hide_our_frames(error)
             show_exception(kind, error, trace)
-            self.examine(error)
+            with self._process.shield:
+                self.examine(error)
 
         @functools.wraps(leave)
         def exit(status: Any = None, /) -> NoReturn:
             if status not in (None, 0):
-                self._failing_exit(status, sys.exc_info()[1])
+                with self._process.shield:
+                    self._failing_exit(status, sys.exc_info()[1])
             leave(status)
 
         sys.excepthook, sys.exit = excepthook, exit
@@ -65,7 +67,8 @@ class Endings:
         def check_interactive_exception(call: Any, report: Any) -> Any:
             failed = is_failure(call, report)
             if failed and isinstance(call.excinfo.value, Exception):
-                self.examine(call.excinfo.value)
+                with self._process.shield:
+                    self.examine(call.excinfo.value)
             return failed
 
         runner.check_interactive_exception = check_interactive_exception
@@ -80,7 +83,8 @@ class Endings:
                 args = type(args)((args.exc_type, args.exc_value, trace, args.thread))
             show_exception(args)
             if isinstance(args.exc_value, Exception):
-                self.examine(args.exc_value)
+                with self._process.shield:
+                    self.examine(args.exc_value)
 
         threading.excepthook = excepthook
 
@@ -102,8 +106,8 @@ class Endings:
                 try:
                     run()
                 except Exception as error:
-                    self.examine(error)
                     with self._process.shield:
+                        self.examine(error)
                         hide_our_frames(error)
                     raise
 
@@ -194,7 +198,8 @@ class Endings:
         # Set when the program replaced our excepthook.
         last = getattr(sys, "last_value", None)
         if isinstance(last, BaseException):
-            self.examine(last)
+            with process.shield:
+                self.examine(last)
         for callback in process.on_end:
             with process.shield:
                 callback()

@@ -6,7 +6,7 @@ import os
 import sys
 import traceback
 from collections.abc import Callable
-from types import TracebackType
+from types import FrameType, TracebackType
 
 from firstfault.watched import channel, pulse, sites
 from firstfault.watched.crash_dump import CrashDump
@@ -94,6 +94,14 @@ class Process:
             file = site.code.co_filename
             self.channel.send("site", number=site.number, file=file, line=site.line)
         self.pulse.cells[pulse.SITE] = site.number
+
+    def relay_from(self, frame: FrameType) -> sites.Relay:
+        """What makes a call as if from this frame; if that fails, from ours."""
+        try:
+            return sites.site_of(frame).relay or sites.caller(frame)[1]
+        except Exception as error:
+            self.fail(error)
+            return sites.DIRECT
 
     def gap(self, text: str) -> None:
         """Say, once, that something could not be watched."""

@@ -30,7 +30,8 @@ _numbers = itertools.count(1)
 _root = ""
 
 Relay = Callable[[Callable[..., Any], Any, Any], Any]
-_RELAY = (lambda _relayed, args, kwargs: _relayed(*args, **kwargs)).__code__
+DIRECT: Relay = lambda _relayed, args, kwargs: _relayed(*args, **kwargs)  # noqa: E731
+_RELAY = DIRECT.__code__
 
 
 class Span(NamedTuple):

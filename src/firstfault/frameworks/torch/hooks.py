@@ -65,7 +65,7 @@ def _modules(watcher: Watcher) -> None:
             return recorder.tracer.call_module(call, args, kwargs)
         if recorder.observer is None:
             return call(*args, **kwargs)
-        return recorder.observer.module(lambda: call(*args, **kwargs), args, kwargs)
+        return recorder.observer.module(functools.partial(call, *args, **kwargs), args, kwargs)
 
 
 def _fused_inference(watcher: Watcher) -> None:
@@ -130,7 +130,8 @@ def _compile(watcher: Watcher) -> None:
         model = args[0] if args else kwargs.get("model")
         if in_compiled_code() or model is None or compiled is model:
             return compiled
-        watcher.after_compile()
+        with watcher.process.shield:
+            watcher.after_compile()
         if not isinstance(compiled, types.FunctionType):
             return compiled  # A module, which is taped when it is called.
         function = Function(compiled.__name__, Kind.OPAQUE, is_compiled=True)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -71,7 +71,7 @@ class Latch:
         self._watcher = watcher
         self._recorder = watcher.local.recorder
         self._closed: Tensor | None = None
-        self._wary_until = 0
+        self._wary_for = 0
         self.unchecked: deque[Unchecked] = deque()
         settings = watcher.process.settings
         # Any other policy must decide at once. So must a block, which may end at any step.
@@ -88,11 +88,13 @@ class Latch:
         may_hold = False
         with self._watcher.process.shield:
             may_hold = self._may_hold(recorder, update) and self._are_fit(update)
-        (self.poll if may_hold else self.settle)()
-        if may_hold and self._watcher.process.pulse.updates < self._wary_until:
-            self.settle()
-            return False
-        return may_hold
+        if may_hold:
+            self.poll()
+        if may_hold and not self._wary_for:
+            return True
+        self.settle()
+        self._wary_for = max(0, self._wary_for - 1)
+        return False
 
     def _may_hold(self, recorder: Recorder, update: Update) -> bool:
         watcher, ledger, every = self._watcher, update.ledger, self._watcher.saver.every
@@ -123,13 +125,14 @@ class Latch:
 
     def hold(self, update: Update, questions: Questions, weights: WeightCheck | None) -> None:
         """Leave this update for the device to allow."""
-        watcher, optimizer, scalars = self._watcher, update.optimizer, questions.scalars
+        watcher, attributes, scalars = self._watcher, vars(update.optimizer), questions.scalars
         with private.without_torch_function():
             # A norm can overflow by itself, and a healthy update must never be skipped.
             largest = torch.stack(private.norms(measuring.gradients_of(questions.graded), math.inf))
             spoilt = ~largest.isfinite() | torch.stack(scalars["gradients"]).isnan()
             closed, device = spoilt.any(), spoilt.device
-            if (overflow := vars(optimizer).get("found_inf")) is not None:  # A GradScaler's.
+            own = overflow = attributes.get("found_inf")  # A GradScaler's.
+            if overflow is not None:
                 overflow = overflow.to(device, non_blocking=True).reshape(())
                 closed &= overflow == 0
             for flag in (*scalars["indices"], self._closed):
@@ -144,7 +147,8 @@ class Latch:
             Unchecked(update, questions, arrival, weights, step, guard.pending, suspicions.probes)
         )
         guard.pending, suspicions.probes = [], []
-        update.release = _flag(optimizer, skip)
+        update.flagged = {} if own is None else {"found_inf": own}
+        attributes["found_inf"] = skip
 
     def poll(self) -> None:
         """Judge the updates whose figures have come."""
@@ -177,7 +181,7 @@ class Latch:
                 numbers = entry.arrival.numbers()
                 reading = measuring.conclude(watcher, self._recorder, update, questions, numbers)
                 if reading.bad_loss or reading.buffers or watcher.suspicions.probes:
-                    self._wary_until = watcher.process.pulse.updates + _WARY_UPDATES
+                    self._wary_for = _WARY_UPDATES
                 bad_index = reading.bad_index
                 if bad_index or (reading.bad and not reading.extras.get("overflow")):
                     self.forget_tensors()  # The later updates were held back with this one.
@@ -201,15 +205,6 @@ class Latch:
         finally:
             guard.pending, suspicions.probes = now[:2]
             watcher.set_step(now[2])
-
-
-def _flag(optimizer: Any, skip: Tensor) -> Callable[[], object]:
-    """Returns what takes the flag off again. A GradScaler may have set its own."""
-    attributes = vars(optimizer)
-    own, attributes["found_inf"] = attributes.get("found_inf"), skip
-    return lambda: (
-        attributes.pop("found_inf", None) if own is None else attributes.update(found_inf=own)
-    )
 
 
 @contextmanager

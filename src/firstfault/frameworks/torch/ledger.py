@@ -93,7 +93,8 @@ class Update:
     diagnosis: Diagnosis | None = None
     trial_weight_norm: float | None = None
     late: Lateness | None = None
-    release: Callable[[], object] | None = None  # To call once the optimizer has stepped.
+    # If we have set the optimizer's `found_inf`: the attributes to put back after its step.
+    flagged: dict[str, Tensor] | None = None
 
     def __init__(
         self, ledger: Ledger, site: sites.Site | None, optimizer: Any = None, trusted: bool = True

@@ -24,8 +24,6 @@ from firstfault.frameworks.torch.functions import Function, Kind
 from firstfault.frameworks.torch.module_habits import Audit, Habits
 from firstfault.frameworks.torch.private import (
     function_modes,
-    insert_function_mode,
-    lift_function_mode,
     next_sequence_number,
     pop_function_mode,
     push_function_mode,
@@ -103,8 +101,7 @@ def tape_call(
     """For a module, `args[0]` is the module."""
     watcher, tape = recorder.watcher, recorder.tape
     call = audit = relay = None
-    recorder.depth += 1
-    place = lift_function_mode(recorder)
+    place = recorder.enter()
     try:
         try:
             site, relay = sites.caller(_getframe(frames_up))
@@ -158,11 +155,11 @@ def tape_call(
         except Exception as error:
             recorder.process.fail(error)
     finally:
-        recorder.depth -= 1
-        if recorder.has_mode:
-            insert_function_mode(recorder, place)
-    if not recorder.has_mode and call.grad and not threading.current_thread().daemon:
-        watcher.adopt_thread(recorder)
+        recorder.leave(place)
+    if not recorder.has_mode and call.grad and watcher.active:
+        with recorder.process.shield:
+            if not threading.current_thread().daemon:
+                watcher.adopt_thread(recorder)
     if watcher.guard.pending:
         watcher.guard.settle_if_full()
     return result

@@ -124,14 +124,20 @@ class Recorder(TorchFunctionMode):
 
     def enter(self) -> int:
         self.depth += 1
-        return lift_function_mode(self)
+        try:
+            return lift_function_mode(self)
+        except Exception as error:
+            self.process.fail(error)
+            return -1
 
     def leave(self, place: int) -> None:
         self.depth -= 1
-        if self.has_mode:
-            insert_function_mode(
-                self, self.lowest_place if 0 <= place < self.lowest_place else place
-            )
+        try:
+            if self.has_mode:
+                lowest = self.lowest_place
+                insert_function_mode(self, lowest if 0 <= place < lowest else place)
+        except Exception as error:
+            self.process.fail(error)
 
     def end_step(self) -> None:
         self.tape.end_step()

@@ -83,8 +83,9 @@ class Updates:
             result = dropped.args[0]
         finally:
             recorder.update = None
-            if update.release:
-                update.release()
+            if update.flagged is not None:
+                vars(args[0]).pop("found_inf", None)
+                vars(args[0]).update(update.flagged)
         self.applied += 1
         try:
             if watcher.active:
@@ -92,7 +93,8 @@ class Updates:
         except Exception as error:
             watcher.process.fail(error)
         if update.retried and update.line_search is not None:
-            recorder.end_step()
+            with self._shield:
+                recorder.end_step()
             return self.step(step, is_stock, args, kwargs)
         if update.retried:  # The gradients are there; a closure would add them a second time.
             self.step(step, is_stock, args[:1], {})
@@ -146,7 +148,10 @@ class Updates:
                 recorder.enter()
                 recorder.update = update
             # A line search may try a point that overflows, and step back from it.
-            self._gate(recorder, update, update.trusted and not (update.line_search and calls > 1))
+            is_trial = False
+            with self._shield:
+                is_trial = calls > 1 and bool(update.line_search)
+            self._gate(recorder, update, update.trusted and not is_trial)
             if update.dropped:
                 raise _Dropped(loss)
             return loss

@@ -188,7 +188,8 @@ class Watcher:
     def before_read(self, tensor: Tensor) -> None:
         """No value reaches the program while an index or an update behind it is unchecked."""
         if self.latch.unchecked:
-            with private.without_torch_function():
+            waits = True
+            with self.process.shield, private.without_torch_function():
                 waits = self.like_cuda or not tensor.is_cpu
             (self.latch.settle if waits else self.latch.poll)()
         self.guard.settle()

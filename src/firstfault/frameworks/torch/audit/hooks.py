@@ -69,6 +69,7 @@ def _listen(
     before: Listener | None = None,
 ) -> None:
     """Tell a check of each outermost call of a function, which may call itself or its kin."""
+    process = audit.watcher.process
 
     def wrap(original: Callee) -> Callee:
         @functools.wraps(original)
@@ -77,14 +78,16 @@ def _listen(
             if in_compiled_code():
                 return original(*args, **kwargs)
             frame = sys._getframe(1)
-            if id(check) in audit.busy or not audit.is_here():
-                relay = sites.site_of(frame).relay or sites.caller(frame)[1]
+            relay, is_heard = process.relay_from(frame), False
+            with process.shield:
+                is_heard = id(check) not in audit.busy and audit.is_here()
+            if not is_heard:
                 return relay(original, args, kwargs)
             if before:
                 audit.tell(check, lambda: before(frame, args, kwargs, None))
             audit.busy.add(id(check))
             try:
-                result = sites.caller(frame)[1](original, args, kwargs)
+                result = relay(original, args, kwargs)
             finally:
                 audit.busy.discard(id(check))
             audit.tell(check, lambda: after(frame, args, kwargs, result))
@@ -115,7 +118,7 @@ def _from_pretrained(audit: Auditor) -> None:
     def from_pretrained(cls: type, /, *args: Any, **kwargs: Any) -> Any:
         frame, checkpoints = sys._getframe(1), audit.checkpoints
         reports.clear()
-        result = sites.caller(frame)[1](load, (cls, *args), kwargs)
+        result = audit.watcher.process.relay_from(frame)(load, (cls, *args), kwargs)
         model = result[0] if type(result) is tuple else result
         report = reports.pop() if reports else {}
         audit.tell(checkpoints, lambda: checkpoints.on_pretrained(frame, model, report))

@@ -52,7 +52,9 @@ class Observer(TorchFunctionMode):
         kwargs = kwargs or {}
         if is_dynamo_compiling():
             return func(*args, **kwargs)
-        site, relay = sites.caller(caller_of_mode(sys._getframe(1)))
+        site, relay = None, sites.DIRECT
+        with self._auditor.shield:
+            site, relay = sites.caller(caller_of_mode(sys._getframe(1)))
         result = relay(func, args, kwargs)
         with self._auditor.shield:
             function = classify(func)
@@ -64,7 +66,7 @@ class Observer(TorchFunctionMode):
         with self._auditor.shield:
             self.flow.call = call
             self._record(call.function, call.site, args, kwargs, result)
-        self._after_outermost()
+            self._after_outermost()
 
     def outermost(self, call: Call, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         is_module, is_visible = call.function.kind is Kind.MODULE, False
@@ -74,15 +76,18 @@ class Observer(TorchFunctionMode):
                 if next(args[0].parameters(), None) is not None:
                     self.flow.note_inputs(call)
                 is_visible = not any(map(private.is_compiled, args[0].modules()))
+            if is_visible:
+                private.insert_function_mode(self, private.place_under_users_modes())
         if is_visible:
-            private.insert_function_mode(self, private.place_under_users_modes())
             try:
                 result = self.module(run, args, kwargs)
             finally:
-                private.lift_function_mode(self)
+                with self._auditor.shield:
+                    private.lift_function_mode(self)
         else:
             result = self.unseen(run, call.function.name, args, kwargs)
-        self._after_outermost()
+        with self._auditor.shield:
+            self._after_outermost()
         return result
 
     def module(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
@@ -124,13 +129,16 @@ class Observer(TorchFunctionMode):
 
     def unseen(self, run: Callable[[], Any], name: str, args: Any, kwargs: Any) -> Any:
         """For code that a mode would change: compiled code, and the fused inference paths."""
-        recorder, place = self._recorder, private.lift_function_mode(self)
+        recorder, place = self._recorder, -1
+        with self._auditor.shield:
+            place = private.lift_function_mode(self)
         recorder.observer = None
         try:
             result = run()
         finally:
             recorder.observer = self if self._auditor.observer is self else None
-            private.insert_function_mode(self, place)
+            with self._auditor.shield:
+                private.insert_function_mode(self, place)
         with self._auditor.shield, private.without_torch_function():
             if self._is_watching():
                 self._record_whole(name, args, kwargs, result)
