@@ -24,14 +24,16 @@ PROGRAMS = {
     train(layer)
     print(layer.weight.tolist())
     """,
-    "warning from a scheduler inside another": """
+    "where warnings point": """
     import warnings
     from torch.optim.lr_scheduler import ChainedScheduler, StepLR
     optimizer = torch.optim.SGD(nn.Linear(2, 2).parameters(), lr=0.1)
     with warnings.catch_warnings(record=True) as caught:
         ChainedScheduler([StepLR(optimizer, 1)]).step()
+        torch.optim.SGD([torch.ones(1, requires_grad=True)] * 2)
+        iter(torch.utils.data.DataLoader([1], pin_memory=not torch.cuda.is_available()))
     print([(warning.filename, warning.lineno) for warning in caught])
-    assert caught
+    assert len(caught) >= 3
     """,
     "each fold ends by restoring its best weights": """
     def fold():
@@ -42,6 +44,18 @@ PROGRAMS = {
         model.load_state_dict(best)
         return model.weight.tolist()
     print([fold() for _ in range(2)])
+    """,
+    "a long sweep of trials with one seed": """
+    samples = torch.utils.data.TensorDataset(torch.randn(16, 2))
+    for trial in range(40):
+        torch.manual_seed(0)
+        model = nn.Linear(2, 2)
+        optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+        for (batch,) in torch.utils.data.DataLoader(samples, batch_size=8, shuffle=True):
+            optimizer.zero_grad()
+            model(batch).square().mean().backward()
+            optimizer.step()
+    print(model.weight.tolist())
     """,
     "a loaded model is read, and one of another size is trained": """
     def read(state):
@@ -64,3 +78,10 @@ def test_it_makes_no_difference(tmp_path, name):
     assert (run.status, run.stdout, run.alarms) == (0, expected.stdout, []), run.stderr
     assert run.report["environment"]["internal_error"] is None
     assert run.report["outcome"]["complete"]
+
+
+def test_a_program_that_empties_the_mode_stack_is_not_said_to_be_fully_watched(tmp_path):
+    run = warm_watch(tmp_path, PRELUDE + "    torch.overrides._pop_mode(); train(nn.Linear(2, 2))")
+
+    assert (run.status, run.alarms) == (0, []), run.stderr
+    assert any("between modules" in gap for gap in run.report["watched"]["gaps"])

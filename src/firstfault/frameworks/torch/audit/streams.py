@@ -40,6 +40,7 @@ class Streams(Check):
         super().__init__(auditor)
         self.is_armed = False  # Wants to hear of the next updates.
         self._said = False
+        self._run: int | None = None  # When the newest optimizer was made.
         self._pasts: dict[object, _Past] = {}
         self._seeded_at: sites.Site | None = None  # Since training began.
         self._armings = 0
@@ -85,6 +86,11 @@ class Streams(Check):
             self._starts.add(start)
 
     def on_training_batch(self, batch: Batch, epoch: Epoch) -> None:
+        ledgers = self.watcher.updates.ledgers.items()
+        run = max((ledger.created_as for _, ledger in ledgers), default=None)
+        if run != self._run:  # Far into a sweep, `on_new_run` comes only now and then.
+            self._run = run
+            self._pasts.clear()
         if self._said or len(self._pasts) > _MOST_DATA_SETS:
             return
         past = self._pasts.setdefault(epoch.data, _Past())
