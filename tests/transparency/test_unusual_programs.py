@@ -45,6 +45,14 @@ PROGRAMS = {
         return model.weight.tolist()
     print([fold() for _ in range(2)])
     """,
+    "a hook goes with its tensor": """
+    import weakref
+    nn.Linear(1, 1)(torch.ones(1))
+    def hook(tensor): pass
+    torch.ones(1, requires_grad=True).register_post_accumulate_grad_hook(hook)
+    hook = weakref.ref(hook)
+    print(hook())
+    """,
     "a long sweep of trials with one seed": """
     samples = torch.utils.data.TensorDataset(torch.randn(16, 2))
     for trial in range(40):
