@@ -50,7 +50,8 @@ _BY_NAME = {
             "get_device is_contiguous is_floating_point is_complex is_shared is_pinned "
             "untyped_storage share_memory_ __len__ __hash__ __dir__ __deepcopy__ "
             "__reduce_ex__ __setstate__ __delete__ _set_grad_enabled _parse_to device "
-            "_has_compatible_shallow_copy_type _record_function_enter_new _record_function_exit"
+            "_has_compatible_shallow_copy_type _record_function_enter_new _record_function_exit "
+            "register_post_accumulate_grad_hook"
         ),
         Kind.WRITE: (
             "__setitem__ __iadd__ __isub__ __imul__ __idiv__ __itruediv__ __ifloordiv__ __imod__ "

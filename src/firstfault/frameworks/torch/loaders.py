@@ -158,7 +158,7 @@ def install(watcher: Watcher) -> None:
     def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         with shield:
             setattr(self, _FEED, Feed(loader))
-        initialise(self, loader, *args, **kwargs)
+        watcher.process.relay_from(sys._getframe(1))(initialise, (self, loader, *args), kwargs)
 
     create_loader = DataLoader.__init__
 

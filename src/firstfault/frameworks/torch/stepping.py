@@ -41,8 +41,10 @@ def install(watcher: Watcher) -> None:
     @replacing(optimizer_class, "__init__")
     @private.never_compiled
     def create_optimizer(self: Any, /, *args: Any, **kwargs: Any) -> None:
-        initialise(self, *args, **kwargs)
-        if not private.in_compiled_code():
+        if private.in_compiled_code():
+            initialise(self, *args, **kwargs)
+        else:
+            watcher.process.relay_from(sys._getframe(1))(initialise, (self, *args), kwargs)
             with watcher.process.shield:
                 ledger = watcher.updates.register(self, sys._getframe(1))
                 given = args[0] if args else kwargs.get("params")

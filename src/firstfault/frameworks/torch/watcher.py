@@ -319,6 +319,9 @@ class Watcher:
         self.saver.finish()
         if self.compiled and self.updates.has_unseen_steps():
             self.process.gap("updates made inside compiled code")
+        recorder = self.local.recorder
+        if recorder.has_mode and not recorder.depth and not private.function_modes():
+            self.process.gap("operations between modules, once the program removed our mode")
         first = self.process.settings.deep_from
         if first and not self.deep and self.process.pulse.cells[pulse.UPDATES]:
             self.process.gap(f"every operation, as step {first} of --deep-from was not reached")
