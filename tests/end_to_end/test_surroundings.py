@@ -2,6 +2,8 @@
 
 import json
 import os
+import resource
+import signal
 import subprocess
 import time
 from contextlib import suppress
@@ -12,6 +14,25 @@ from harness import FIRSTFAULT, PROGRAMS, STOPPED, environment, place, warm_plai
 
 HEALTHY = (PROGRAMS / "forward/fixed.py").read_text()
 FAULTY = (PROGRAMS / "forward/faulty.py").read_text()
+
+SAVES_WHEN_ASKED_TO_END = """
+    import signal, sys, torch
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit(3))
+    model = torch.nn.Linear(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
+    batches = torch.utils.data.DataLoader(torch.randn(10**5, 2), num_workers=1)
+    try:
+        for step, x in enumerate(batches):
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+            if step == 20:
+                print("ready", flush=True)
+    except KeyboardInterrupt:
+        sys.exit(4)
+    finally:
+        print("saved", model.weight.isfinite().all().item())
+"""
 
 
 def launch(folder, program, *options, **streams):
@@ -29,6 +50,13 @@ def members_of(session):
     return found
 
 
+def left_behind(session):
+    deadline = time.monotonic() + 30
+    while members_of(session) and time.monotonic() < deadline:
+        time.sleep(0.1)
+    return members_of(session)
+
+
 def test_program_outlives_a_killed_launcher_and_leaves_no_process(tmp_path):
     waits = "print('ready', flush=True); input()\n"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
@@ -41,10 +69,7 @@ def test_program_outlives_a_killed_launcher_and_leaves_no_process(tmp_path):
 
     assert printed == warm_plain(tmp_path / "plain", HEALTHY).stdout
     assert not (tmp_path / "out/report.json").exists()
-    deadline = time.monotonic() + 30
-    while members_of(launcher.pid) and time.monotonic() < deadline:
-        time.sleep(0.1)
-    assert members_of(launcher.pid) == []
+    assert left_behind(launcher.pid) == []
 
 
 @pytest.mark.parametrize("how", ["closed", "broken pipe"])
@@ -82,3 +107,35 @@ def test_program_goes_on_when_nothing_more_can_be_written(tmp_path):
 
     assert (run.status, run.alarms) == (0, [])
     assert run.stdout == warm_plain(tmp_path, HEALTHY).stdout
+
+
+@pytest.mark.parametrize(
+    ("number", "send", "status"), [(signal.SIGINT, os.killpg, 4), (signal.SIGTERM, os.kill, 3)]
+)
+def test_interrupted_training_ends_in_its_own_way(tmp_path, number, send, status):
+    streams = {
+        "stdout": subprocess.PIPE,
+        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
+    }
+    with launch(tmp_path, SAVES_WHEN_ASKED_TO_END, "--out", "out", **streams) as launcher:
+        launcher.stdout.readline()
+        send(launcher.pid, number)
+        printed = launcher.stdout.read()
+
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert (printed, launcher.returncode) == ("saved True\n", status)
+    assert (report["outcome"]["status"], report["findings"]) == (status, [])
+    assert left_behind(launcher.pid) == []
+
+
+def test_full_disk_leaves_no_half_report_and_says_so(tmp_path):
+    def fill():
+        resource.setrlimit(resource.RLIMIT_FSIZE, (300, 300))
+
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE}
+    launcher = launch(tmp_path, "print('done')", "--out", "out", preexec_fn=fill, **pipes)
+    printed, said = launcher.communicate()
+
+    assert (printed, launcher.returncode) == ("done\n", 0), said
+    assert list((tmp_path / "out").glob("report*")) == []
+    assert "could not be written" in said and "Traceback" not in said

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import sys
 import threading
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -20,12 +21,14 @@ from firstfault.frameworks.torch.lookups import Lookup
 from firstfault.frameworks.torch.patching import undoing
 from firstfault.observations.index import BadIndex, Use
 from firstfault.watched import sites
+from firstfault.watched.audit_schedule import is_sampled
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
 
 __tracebackhide__ = True  # For pytest.
 
+_FREE_DIAGNOSES = 2  # Of one line. Then ever fewer.
 _SETTLE_AT = 512
 _PRUNE_AT = 4096  # Only reached by a loop that calls no model and reads no value.
 
@@ -47,6 +50,8 @@ class IndexGuard:
         self._devices: set[str] = set()
         self._libraries: list[torch.library.Library] = []
         self._inside = threading.local()
+        self._trips: Counter[object] = Counter()
+        self._finding_at: dict[object, str] = {}
         self.pending: list[Clamp] = []
 
     def settle_if_full(self) -> None:
@@ -159,6 +164,11 @@ class IndexGuard:
         from firstfault.frameworks.torch.index_diagnosis import diagnose_clamped
         from firstfault.rules.index import judge_index
 
+        place = (clamp.site, clamp.kernel)
+        self._trips[place] += 1
+        if place in self._finding_at and not is_sampled(self._trips[place], _FREE_DIAGNOSES):
+            self._watcher.verdicts.recurred(self._finding_at[place])  # The program catches it.
+            return
         found = diagnose_clamped(self._watcher, clamp.step)
         unreplayed = BadIndex(
             step=clamp.step,
@@ -170,7 +180,7 @@ class IndexGuard:
             reproduced=False,
         )
         finding = found.finding(self._watcher) if found else judge_index(unreplayed)
-        self.pending = []
+        self.pending, self._finding_at[place] = [], finding.id
         then = "IndexError was raised before any update" if raising else "the program then ended"
         self._watcher.verdicts.publish(finding, f"The index never reached the kernel; {then}.")
 
