@@ -131,7 +131,7 @@ def test_missing_package_comes_with_its_install_command(tmp_path, package):
 
 
 def test_other_commands_do_not_load_it(tmp_path):
-    probe = "import sys, firstfault.cli; print(*sys.modules)"
+    probe = "import sys, firstfault.cli.compare; print(*sys.modules)"
 
     loaded = execute([sys.executable, "-c", probe], tmp_path).stdout.split()
 

@@ -7,6 +7,7 @@ import os
 from collections.abc import Sequence
 from pathlib import Path
 
+from firstfault.cli.arguments import count
 from firstfault.errors import UsageError
 from firstfault.findings.report import read_report
 from firstfault.launch import command as commands
@@ -21,7 +22,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", metavar="DIR", type=Path, help="folder for report.json (.firstfault/run-N)")
     add("--ignore", metavar="RULE", action="append", default=[], help="silence a rule or a family")
-    add("--time-limit", metavar="SECONDS", type=_seconds, help=f"for each probe ({TIME_LIMIT_S})")
+    add("--time-limit", metavar="SECONDS", type=count, help=f"for each probe ({TIME_LIMIT_S})")
     add("--diff", nargs=2, metavar=("A", "B"), type=Path, help="compare two machines' reports")
     add("--dockerfile", action="store_true", help="print a Dockerfile that pins this environment")
     add("target", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
@@ -113,9 +114,3 @@ def _diff(first: Path, second: Path) -> int:
     found = differences(read_report(first), read_report(second))
     Terminal(stderr=False).write(comparison(found, str(first), str(second)))
     return int(bool(found))
-
-
-def _seconds(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number of seconds above 0")
-    return int(text)

@@ -58,7 +58,7 @@ def execute(options: argparse.Namespace) -> int:
 def _explain_error(text: str) -> bool:
     # Only now, so that the other commands start no slower.
     from firstfault.doctor import causes, symptoms
-    from firstfault.launch import checkup
+    from firstfault.launch import checkup, output_folder
     from firstfault.render.doctor import decoded
 
     known = symptoms.recognise(text)
@@ -66,7 +66,7 @@ def _explain_error(text: str) -> bool:
         return False
     terminal, examiner = Terminal(stderr=False), checkup.examiner_here(TIME_LIMIT_S)
     shown: set[str] = set()
-    with checkup.scratch_folder() as scratch:
+    with output_folder.scratch() as scratch:
         for number, symptom in enumerate(known):
             diagnosis = causes.diagnose(symptom, causes.Scene(), examiner, scratch)
             fresh = [finding for finding in diagnosis.findings if finding.id not in shown]

@@ -3,19 +3,17 @@
 from __future__ import annotations
 
 import argparse
-from dataclasses import replace
+import os
+from collections.abc import Iterable
 from pathlib import Path
 
+# The program waits for these imports. All others come once it has started.
+from firstfault.cli.arguments import count
 from firstfault.errors import UsageError
-from firstfault.findings import Severity
 from firstfault.launch import command as commands
 from firstfault.launch import output_folder, silencing
-from firstfault.launch.capsules import Capsules
-from firstfault.launch.child import die_of
-from firstfault.launch.run import Options, run
-from firstfault.render.summary import summary
-from firstfault.render.terminal import Terminal
-from firstfault.watched.settings import FAULT_POLICIES
+from firstfault.launch.child import Child, die_of
+from firstfault.watched.settings import FAULT_POLICIES, Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -29,7 +27,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--progress", action="store_true", help="print the average loss as the run goes")
     add("--checkpoint-dir", metavar="DIR", type=Path, help="save the program's state here")
     add("--checkpoint-every", metavar="epoch|N", type=_interval, help="or every N updates (epoch)")
-    add("--keep", metavar="K", type=_count, help="keep only the last K checkpoints (all)")
+    add("--keep", metavar="K", type=count, help="keep only the last K checkpoints (all)")
     add("--deep", dest="deep_from", action="store_const", const=0, help="check every operation")
     add("--deep-from", metavar="STEP", type=_step, help="check every operation from STEP on")
     add("--like-cuda", action="store_true", help="use the CUDA index guard and checks on the CPU")
@@ -48,34 +46,63 @@ def execute(options: argparse.Namespace) -> int:
     elif options.checkpoint_every or options.keep:
         raise UsageError("--checkpoint-every and --keep need --checkpoint-dir")
     folder = output_folder.prepare(options.out)
+    with output_folder.scratch() as events:
+        settings = _settings(options, events, folder, silencer.ignored)
+        child = Child(command, commands.environment(settings))
+        status = _follow(child, settings, folder, silencer, options.fail_on or project.fail_on)
+    if status < 0:
+        die_of(-status)
+    return status if status >= 0 else 128 - status
+
+
+def _settings(
+    options: argparse.Namespace, events: str, folder: Path, ignored: Iterable[str]
+) -> Settings:
+    return Settings(
+        events=events,
+        root=os.getcwd(),
+        deep_from=options.deep_from,
+        like_cuda=options.like_cuda,
+        ignored=sorted(ignored),
+        out=os.path.abspath(folder),
+        progress=options.progress,
+        checkpoint_dir=options.checkpoint_dir and os.path.abspath(options.checkpoint_dir),
+        checkpoint_every=None if options.checkpoint_every == "epoch" else options.checkpoint_every,
+        keep=options.keep,
+        on_fault=options.on_fault,
+    )
+
+
+def _follow(
+    child: Child,
+    settings: Settings,
+    folder: Path,
+    silencer: silencing.Silencer,
+    fail_on: str | None,
+) -> int:
+    """Our exit status, or minus the signal to die of."""
+    from dataclasses import replace
+
+    from firstfault.launch.capsules import Capsules
+    from firstfault.launch.run import follow
+    from firstfault.render.summary import summary
+    from firstfault.render.terminal import Terminal
+
     terminal, capsules = Terminal(stderr=True), Capsules(folder)
-    result = run(
-        command,
-        Options(
-            deep_from=options.deep_from,
-            like_cuda=options.like_cuda,
-            fail_on=Severity(options.fail_on) if options.fail_on else project.fail_on,
-            silencer=silencer,
-            out=folder,
-            progress=options.progress,
-            checkpoint_dir=options.checkpoint_dir,
-            checkpoint_every=None
-            if options.checkpoint_every == "epoch"
-            else options.checkpoint_every,
-            keep=options.keep,
-            on_fault=options.on_fault,
-        ),
+    report = follow(
+        child,
+        settings,
+        silencer,
+        fail_on,
         on_finding=lambda finding: terminal.show_finding(capsules.kept(finding), folder),
         on_message=terminal.say,
     )
-    report = replace(result.report, findings=tuple(map(capsules.kept, result.report.findings)))
+    report = replace(report, findings=tuple(map(capsules.kept, report.findings)))
     capsules.drop_drafts()
     for mistake in silencer.mistakes:
         terminal.say(f"error: {mistake}")
     terminal.say(f"{summary(report)} {output_folder.store(report, folder)}")
-    if result.fatal_signal:
-        die_of(result.fatal_signal)
-    return result.report.outcome.status
+    return child.wait().returncode if report.outcome.signal else report.outcome.status
 
 
 def _command(options: argparse.Namespace) -> list[str]:
@@ -97,11 +124,5 @@ def _step(text: str) -> int:
     return int(text)
 
 
-def _count(text: str) -> int:
-    if not text.isdecimal() or not int(text):
-        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number above 0")
-    return int(text)
-
-
 def _interval(text: str) -> int | str:
-    return text if text == "epoch" else _count(text)
+    return text if text == "epoch" else count(text)

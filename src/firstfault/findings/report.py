@@ -12,10 +12,10 @@ from typing import Any
 
 from firstfault import __version__
 from firstfault.errors import UsageError
+from firstfault.files import REPORT
 from firstfault.findings.finding import Finding, optional, strict_json, typed
 
 SCHEMA = 1
-FILE_NAME = "report.json"
 LARGEST_BYTES = 64 * 2**20
 
 
@@ -135,7 +135,7 @@ def write_report(report: Report, folder: Path) -> Path:
             file.write("\n")
             file.flush()
             os.fsync(file.fileno())
-        names = itertools.chain([FILE_NAME], (f"report-{n}.json" for n in itertools.count(2)))
+        names = itertools.chain([REPORT], (f"report-{n}.json" for n in itertools.count(2)))
         return next(folder / name for name in names if _claim(draft, folder / name))
     finally:
         draft.unlink(missing_ok=True)
@@ -155,7 +155,7 @@ def _claim(draft: Path, target: Path) -> bool:
 
 def read_report(path: Path) -> Report:
     """Read a report, given its file or its folder."""
-    file = path / FILE_NAME if path.is_dir() else path
+    file = path / REPORT if path.is_dir() else path
     data = read_versioned(file, "a firstfault report", "schema", SCHEMA, LARGEST_BYTES)
     try:
         return Report.from_json(data)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import os
 import platform
 import sys
-import tempfile
 import traceback
 from collections.abc import Sequence
 from contextlib import suppress
@@ -22,7 +21,7 @@ from firstfault.findings import Finding, Severity
 from firstfault.findings.catalogue import RULES, Needs
 from firstfault.findings.report import Check, Outcome, Report, Watched
 from firstfault.launch import command as commands
-from firstfault.launch import machine
+from firstfault.launch import machine, output_folder
 from firstfault.launch.environment import ALLOWED_VARIABLES, NATIVE_VARIABLES
 from firstfault.launch.redaction import redact, redact_command
 from firstfault.launch.silencing import Silencer
@@ -45,19 +44,12 @@ def examiner_here(limit_s: float, *, may_run: bool = True) -> Examiner:
     return Examiner(cpu=this_cpu(), variables=dict(os.environ), python=python, limit_s=limit_s)
 
 
-def scratch_folder() -> tempfile.TemporaryDirectory[str]:
-    try:
-        return tempfile.TemporaryDirectory(prefix="firstfault-", ignore_cleanup_errors=True)
-    except OSError as error:
-        raise UsageError(f"no temporary folder can be made ({error}); set TMPDIR") from None
-
-
 def check(
     paths: Sequence[str], command: Sequence[str], silencer: Silencer, limit_s: float
 ) -> Checkup:
     examiner = examiner_here(limit_s, may_run=not paths)
     program = internal_error = None
-    with scratch_folder() as scratch:
+    with output_folder.scratch() as scratch:
         try:
             if command:
                 examination, program = _of_command(command, examiner, scratch)

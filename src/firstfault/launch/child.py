@@ -7,12 +7,20 @@ import signal
 import subprocess
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from firstfault.errors import UsageError
+from firstfault.launch import machine
 
 _RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
 _WITNESS_WAIT_S = 0.1
+
+
+class Ending(NamedTuple):
+    pid: int
+    returncode: int  # The exit status, or minus the signal.
+    signals_received: tuple[str, ...]
+    kernel_killed: bool | None  # Whether any process was killed for memory meanwhile.
 
 
 class Child:
@@ -24,7 +32,9 @@ class Child:
     """
 
     def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
-        self.signals: list[str] = []
+        self.command = command
+        self._kills_before = machine.out_of_memory_kills()
+        self._signals: list[str] = []
         self._early: list[int] = []
         self._process: subprocess.Popen[bytes] | None = None
         self._witness = _start_witness()
@@ -41,12 +51,13 @@ class Child:
         for number in self._early:
             self.send(number)
 
-    def wait(self) -> int:
-        """The exit status, or minus the signal."""
+    def wait(self) -> Ending:
         assert self._process
         status = self._process.wait()
         self._dismiss_witness()
-        return status
+        before = self._kills_before
+        killed = None if before is None else machine.out_of_memory_kills() != before
+        return Ending(self.pid, status, tuple(self._signals), killed)
 
     def send(self, number: int) -> None:
         if self._process:
@@ -54,7 +65,7 @@ class Child:
                 self._process.send_signal(number)
 
     def _relay(self, number: int, frame: Any) -> None:
-        self.signals.append(signal.Signals(number).name)
+        self._signals.append(signal.Signals(number).name)
         if self._process is None:
             self._early.append(number)
         elif self._process.returncode is None and not self._program_got(number):

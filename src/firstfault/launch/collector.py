@@ -11,17 +11,20 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from firstfault.findings import Finding
 from firstfault.findings.finding import joined
 from firstfault.findings.report import Intervention
-from firstfault.launch import ranks
 from firstfault.native.signal_recorder import FRAMES_SUFFIX
-from firstfault.observations.distributed import End, Fate, Job
 from firstfault.watched import channel, collective_log
 from firstfault.watched.pulse import Reading, read_pulse, resident_bytes
 
+if TYPE_CHECKING:  # A run without ranks never pays for these.
+    from firstfault.launch.ranks import Lookout, RankRecord
+    from firstfault.observations.distributed import Job
+
+_RANK_EVENTS = ("collective", "replica", "snapshot", "synced-at-end", "left-waiting")
 _DEPARTED_KEPT = 256
 _MOST_RANKS = 16_384
 _MOST_INTERVENTIONS = 10_000  # Keeps a long run's report readable. Each is still printed.
@@ -36,7 +39,7 @@ class ProcessRecord:
     python: dict[str, str] = field(default_factory=dict)
     worker: bool = False
     parent: int | None = None
-    rank: ranks.RankRecord | None = None
+    rank: RankRecord | None = None
     ended: bool = False
     gone_at: float = 0.0
     exit: dict[str, Any] | None = None  # A failing `sys.exit`.
@@ -68,9 +71,9 @@ class Collector:
         self._departed: deque[ProcessRecord] = deque(maxlen=_DEPARTED_KEPT)
         self._failed: deque[ProcessRecord] = deque(maxlen=_DEPARTED_KEPT)
         self.rank_processes: deque[ProcessRecord] = deque(maxlen=_MOST_RANKS)
-        self.ranks: deque[ranks.RankRecord] = deque(maxlen=_MOST_RANKS)
+        self.ranks: deque[RankRecord] = deque(maxlen=_MOST_RANKS)
         self._speakers: dict[str, int] = {}
-        self._lookout = ranks.Lookout()
+        self._lookout: Lookout | None = None
         self._unshown: dict[str, Finding] = {}
         self._counts: dict[str, dict[str, int]] = {}
         self._findings: dict[str, Finding] = {}
@@ -103,7 +106,11 @@ class Collector:
     @cached_property
     def jobs(self) -> list[Job]:
         """Oldest first. Ask only once the ranks' fates are settled."""
-        return ranks.jobs_of(self.ranks)
+        if not self.ranks:
+            return []
+        from firstfault.launch.ranks import jobs_of
+
+        return jobs_of(self.ranks)
 
     @property
     def findings(self) -> list[Finding]:
@@ -123,7 +130,7 @@ class Collector:
             elif record.pid:
                 record.resident_bytes = resident_bytes(record.pid) or record.resident_bytes
         running = {stem: record.rank for stem, record in self._live.items() if record.rank}
-        for finding in self._lookout.findings(running):
+        for finding in self._lookout.findings(running) if self._lookout else ():
             self._unshown[finding.id] = finding
         unshown, self._unshown = self._unshown, {}
         for finding in unshown.values():
@@ -155,11 +162,8 @@ class Collector:
             case "worker":
                 record.worker, record.parent = True, event["parent"]
             case "rank":
-                if record.rank:  # It has joined another job.
-                    record.rank.fate = Fate(end=End.FINISHED)
-                record.rank = ranks.RankRecord(**event)
-                self.ranks.append(record.rank)
-            case name if name in ranks.EVENTS and record.rank:
+                self._join(record, event)
+            case name if name in _RANK_EVENTS and record.rank:
                 record.rank.handle(name, event)
             case "site":
                 record.sites[event["number"]] = (event["file"], event["line"])
@@ -214,6 +218,15 @@ class Collector:
                 self.stopped_in_thread = True
             case "end":
                 record.ended = True
+
+    def _join(self, record: ProcessRecord, event: dict[str, Any]) -> None:
+        from firstfault.launch.ranks import Lookout, RankRecord
+
+        if record.rank:  # It has joined another job.
+            record.rank.finish()
+        record.rank = RankRecord(**event)
+        self.ranks.append(record.rank)
+        self._lookout = self._lookout or Lookout()
 
     def _add(self, record: ProcessRecord, finding: Finding) -> None:
         self._count(record, finding.id, finding.count)

@@ -10,10 +10,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from firstfault.errors import UsageError
-from firstfault.watched.bootstrap import ADAPTERS
 from firstfault.watched.settings import VARIABLE, Settings
 
 INJECTED = str(Path(__file__).parent / "inject")
+_FRAMEWORKS = ("torch", "paddle")
 
 
 def for_script(script: str, arguments: Sequence[str], python: str | None) -> list[str]:
@@ -49,7 +49,7 @@ def interpreter(chosen: str | None) -> str:
         return found
     active = os.environ.get("VIRTUAL_ENV") or os.environ.get("CONDA_PREFIX")
     named = os.path.basename(sys.argv[0]) == "__main__.py"  # `python -m firstfault`
-    if active and not named and not any(map(importlib.util.find_spec, ADAPTERS)):
+    if active and not named and not any(map(importlib.util.find_spec, _FRAMEWORKS)):
         folders = os.pathsep.join(os.path.join(active, name) for name in ("bin", "Scripts", ""))
         return shutil.which("python", path=folders) or sys.executable
     return sys.executable

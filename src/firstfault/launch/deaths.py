@@ -4,21 +4,19 @@ from __future__ import annotations
 
 import re
 import signal
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 from firstfault.findings import Location
 from firstfault.launch import machine
+from firstfault.launch.child import Ending
 from firstfault.launch.collector import Collector, ProcessRecord
 from firstfault.native import crash_files
 from firstfault.observations.crash import Death, FailedAllocation, MemorySample
-from firstfault.observations.distributed import End, Fate
 from firstfault.watched import sites
 
 FATAL = ("SIGFPE", "SIGSEGV", "SIGBUS", "SIGILL", "SIGABRT", "SIGKILL")
 _SIGKILL = 9
 _GRACE_S = 20
-_INTERRUPTIONS = ("KeyboardInterrupt", "SignalException", "SIGTERMException")
 _HEADLINES = {
     "Floating": "SIGFPE",
     "Segmentation": "SIGSEGV",
@@ -31,14 +29,6 @@ _FRAME = re.compile(r'^ *File "(.*)", line (\d+)', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _REQUEST = re.compile(r"allocate ([\d.]+) ?(bytes|[KMGTPE]iB)")
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Ending:
-    pid: int
-    returncode: int
-    signals_received: tuple[str, ...]
-    kernel_killed: bool | None
 
 
 def signal_name(number: int) -> str:
@@ -79,37 +69,6 @@ def _killed_ranks(collector: Collector) -> set[int]:
         if collector.child_statuses.get(record.pid) == -_SIGKILL
         and record.gone_at - first[rank.job] < _GRACE_S
     }
-
-
-def settle_fates(collector: Collector, dead: Sequence[Death], ending: Ending) -> None:
-    """Say how each rank ended."""
-    by_pid = {death.pid: death for death in dead}
-    raised = {record.exception["type"] for record in collector.records if record.exception}
-    for rank in collector.ranks:
-        rank.interrupted = bool(ending.signals_received) or not raised.isdisjoint(_INTERRUPTIONS)
-    for record in collector.rank_processes:
-        assert record.rank
-        last_seen = record.sites.get(record.pulse.site)
-        end, detail = End.FINISHED if record.ended else End.UNKNOWN, None
-        location = sites.locate(*last_seen) if last_seen else None
-        status = collector.child_statuses.get(record.pid, 0)
-        if death := by_pid.get(record.pid):
-            end, detail, location = End.DIED, death.signal, death.location
-        elif record.exception:
-            end, detail = End.RAISED, record.exception["type"]
-            location = next(map(Location.from_json, record.exception["locations"]), location)
-            if record.rank.timed_out is not None:
-                end = End.TIMED_OUT if record.rank.timed_out else End.CUT_OFF
-            elif detail in _INTERRUPTIONS:
-                end = End.UNKNOWN
-        elif record.exit:
-            end, detail = End.EXITED, str(record.exit["status"])
-            location = record.exit["location"] and Location.from_json(record.exit["location"])
-        elif status > 0:
-            end, detail = End.EXITED, str(status)
-        record.rank.fate = Fate(
-            end=end, detail=detail, step=record.pulse.step, location=location, time_s=record.gone_at
-        )
 
 
 def failed_allocations(collector: Collector) -> Iterator[FailedAllocation]:

@@ -6,17 +6,21 @@ import itertools
 import tempfile
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from firstfault.errors import UsageError
-from firstfault.findings.report import FILE_NAME, Report, write_report
+from firstfault.files import REPORT
 from firstfault.storage.checkpoint_folder import ENTRY
+
+if TYPE_CHECKING:
+    from firstfault.findings.report import Report
 
 DEFAULT_PARENT = Path(".firstfault")
 
 
 def prepare(chosen: Path | None, option: str = "--out") -> Path:
     folder = _writable(chosen, option)
-    if (folder / FILE_NAME).exists():
+    if (folder / REPORT).exists():
         raise UsageError(f"{folder} already holds a report; move it or choose another {option}")
     return folder
 
@@ -27,8 +31,17 @@ def prepare_for_checkpoints(folder: Path) -> None:
         raise UsageError(f"{folder} already holds checkpoints; choose another --checkpoint-dir")
 
 
+def scratch() -> tempfile.TemporaryDirectory[str]:
+    try:
+        return tempfile.TemporaryDirectory(prefix="firstfault-", ignore_cleanup_errors=True)
+    except OSError as error:
+        raise UsageError(f"no temporary folder can be made ({error}); set TMPDIR") from None
+
+
 def store(report: Report, folder: Path) -> str:
     """Write the report, there or elsewhere, and say where it is."""
+    from firstfault.findings.report import write_report  # Not before the program starts.
+
     try:
         return f"Report: {write_report(report, folder)}"
     except OSError as error:

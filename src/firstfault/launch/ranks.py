@@ -10,6 +10,7 @@ from typing import Any
 from firstfault.findings import Finding, Location
 from firstfault.observations.distributed import (
     Collective,
+    End,
     Fate,
     Job,
     Places,
@@ -17,9 +18,11 @@ from firstfault.observations.distributed import (
     Replica,
     Snapshot,
 )
+from firstfault.rules.distributed.replicas import judge_replicas
+from firstfault.rules.distributed.waiting import judge_mismatch
+from firstfault.storage.job_file import reader
 from firstfault.watched.collective_log import Entry, read_log
 
-EVENTS = ("collective", "replica", "snapshot", "synced-at-end", "left-waiting")
 _MOST_SNAPSHOTS = 32
 _LOOK_EVERY_S = 2.0
 _STALLED_S = 10.0
@@ -37,9 +40,14 @@ class RankRecord:
     interrupted: bool = False
     fate: Fate = field(default_factory=Fate)
 
-    def handle(self, name: str, event: dict[str, Any]) -> None:
-        from firstfault.storage.job_file import reader  # A run without ranks never pays for it.
+    @property
+    def has_died(self) -> bool:
+        return self.fate.end is End.DIED
 
+    def finish(self) -> None:
+        self.fate = Fate(end=End.FINISHED)
+
+    def handle(self, name: str, event: dict[str, Any]) -> None:
         number = event.pop("number", None)
         if name == "collective":
             self.calls[number] = {**event, "location": reader(Location | None)(event["location"])}
@@ -116,9 +124,6 @@ class Lookout:
         now = time.monotonic()
         if len(running) < 2 or now < self._look_at:
             return
-        from firstfault.rules.distributed.replicas import judge_replicas
-        from firstfault.rules.distributed.waiting import judge_mismatch
-
         self._look_at = now + _LOOK_EVERY_S
         for stem, record in running.items():
             record.entries = read_log(stem)

@@ -6,7 +6,6 @@ import json
 import os
 import platform
 import subprocess
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,7 +13,7 @@ from typing import Any
 from firstfault.errors import UsageError
 from firstfault.findings import Finding, Severity
 from firstfault.findings.report import Check, Outcome, Report, Watched
-from firstfault.launch import machine
+from firstfault.launch import machine, output_folder
 from firstfault.rules import words
 from firstfault.rules.divergence_replay import replayed
 from firstfault.storage.capsule_folder import RAISES, Capsule, ComparedCapsule, Program
@@ -29,7 +28,7 @@ _ENTRY = Path(__file__).with_name("entry.py")
 def replay(capsule: Capsule | ComparedCapsule, path: Path, python: str) -> Report:
     if isinstance(capsule, ComparedCapsule):
         # ggml and PyTorch's compiler load code from the working folder, which may be the capsule.
-        with tempfile.TemporaryDirectory(prefix="firstfault-") as empty:
+        with output_folder.scratch() as empty:
             answer = _ask(_COMPARED_RUNNER, path, os.path.abspath(python), empty)
         finding = replayed(capsule.finding, answer)
         source: Capsule | Program | None = capsule.program

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from firstfault.findings import Finding, Severity
 from firstfault.findings.catalogue import RULES, Needs, Rule
@@ -14,7 +14,9 @@ from firstfault.launch import environment
 from firstfault.launch.collector import Collector
 from firstfault.launch.redaction import redact
 from firstfault.launch.silencing import Silencer
-from firstfault.observations.distributed import End, Job
+
+if TYPE_CHECKING:
+    from firstfault.observations.distributed import Job
 
 _UNWATCHED_FRAMEWORKS = ("tensorflow", "jax")
 _NOT_ATTACHED = "no Python 3.10 or later was started without -I, -E or -S"
@@ -86,7 +88,7 @@ def last_exception(collector: Collector) -> dict[str, Any] | None:
     failed = [record for record in collector.records if record.exception]
     on_ranks = [record for record in failed if record.rank]  # Their launcher's only follows.
     own = [record for record in on_ranks if record.rank and record.rank.timed_out is None]
-    has_died = any(rank.fate.end is End.DIED for rank in collector.ranks)
+    has_died = any(rank.has_died for rank in collector.ranks)
     record = next(reversed(own or ([] if has_died else on_ranks or failed)), None)
     if record is None or record.exception is None:
         return None

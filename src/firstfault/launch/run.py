@@ -1,23 +1,18 @@
-"""One run, from starting the program to the finished report."""
+"""One run, from the program's start to the finished report."""
 
 from __future__ import annotations
 
-import os
 import signal
-import tempfile
 import threading
 import traceback
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
 from pathlib import Path
 
-from firstfault.errors import UsageError
 from firstfault.findings import Finding, Severity
 from firstfault.findings.finding import once_each
 from firstfault.findings.report import Outcome, Report
-from firstfault.launch import command as commands
-from firstfault.launch import deaths, machine, reporting
-from firstfault.launch.child import Child
+from firstfault.launch import deaths, reporting
+from firstfault.launch.child import Child, Ending
 from firstfault.launch.collector import Collector
 from firstfault.launch.redaction import redact
 from firstfault.launch.silencing import Silencer
@@ -29,33 +24,16 @@ _POLL_S = 0.25
 _THREAD_GRACE_POLLS = 20
 
 
-@dataclass(frozen=True, kw_only=True)
-class Options:
-    deep_from: int | None = None
-    like_cuda: bool = False
-    fail_on: Severity | None = None
-    out: Path | None = None
-    progress: bool = False
-    checkpoint_dir: Path | None = None
-    checkpoint_every: int | None = None
-    keep: int | None = None
-    on_fault: str = "stop"
-    silencer: Silencer = field(default_factory=lambda: Silencer(frozenset()))
-
-
-@dataclass(frozen=True)
-class Result:
-    report: Report
-    fatal_signal: int | None
-
-
-def run(
-    command: Sequence[str],
-    options: Options,
+def follow(
+    child: Child,
+    settings: Settings,
+    silencer: Silencer,
+    fail_on: str | None,
+    *,
     on_finding: Callable[[Finding], None],
     on_message: Callable[[str], None],
-) -> Result:
-    silencer, shown = options.silencer, set()
+) -> Report:
+    command, events, shown = child.command, Path(settings.events), set()
 
     def is_heard(finding: Finding) -> bool:
         """No program is stopped without being told why."""
@@ -66,32 +44,15 @@ def run(
         if is_heard(finding):
             on_finding(Finding.from_json(redact(finding.to_json(), command)))
 
-    sites.configure(os.getcwd())
-    try:
-        scratch = tempfile.TemporaryDirectory(prefix="firstfault-", ignore_cleanup_errors=True)
-    except OSError as error:
-        raise UsageError(f"no temporary folder can be made ({error}); set TMPDIR") from None
-    with scratch as folder:
-        settings = Settings(
-            events=folder,
-            root=os.getcwd(),
-            deep_from=options.deep_from,
-            like_cuda=options.like_cuda,
-            ignored=sorted(silencer.ignored),
-            out=os.path.abspath(options.out) if options.out else None,
-            progress=options.progress,
-            checkpoint_dir=os.path.abspath(options.checkpoint_dir)
-            if options.checkpoint_dir
-            else None,
-            checkpoint_every=options.checkpoint_every,
-            keep=options.keep,
-            on_fault=options.on_fault,
-        )
-        collector = Collector(Path(folder), show, on_message)
-        ending = _supervise(command, settings, collector)
-        scenes = [path.read_bytes() for path in sorted(Path(folder).glob(f"*{scene.SUFFIX}"))]
+    sites.configure(settings.root)
+    collector = Collector(events, show, on_message)
+    ending = _supervise(child, collector)
+    scenes = [path.read_bytes() for path in sorted(events.glob(f"*{scene.SUFFIX}"))]
     dead, failed = list(deaths.deaths(collector, ending)), ending.returncode != 0
-    deaths.settle_fates(collector, dead, ending)
+    if collector.ranks:
+        from firstfault.launch.fates import settle_fates
+
+        settle_fates(collector, dead, ending)
     crashes = [
         *map(judge_death, dead),
         *map(judge_allocation, deaths.failed_allocations(collector)),
@@ -107,22 +68,20 @@ def run(
     findings = list(filter(is_heard, found))
     fatal_signal = -ending.returncode if ending.returncode < 0 and not collector.stopped else None
     outcome = Outcome(
-        status=_status(ending.returncode, collector.stopped, findings, options.fail_on),
+        status=_status(ending.returncode, collector.stopped, findings, fail_on),
         signal=deaths.signal_name(fatal_signal) if fatal_signal else None,
         stopped=collector.stopped,
         complete=reporting.is_complete(collector),
         exception=reporting.last_exception(collector) if failed else None,
     )
-    report = reporting.assemble(command, collector, outcome, findings, silencer, options.out)
-    return Result(report, fatal_signal)
+    out = Path(settings.out) if settings.out else None
+    return reporting.assemble(command, collector, outcome, findings, silencer, out)
 
 
-def _supervise(command: Sequence[str], settings: Settings, collector: Collector) -> deaths.Ending:
-    kills_before = machine.out_of_memory_kills()
-    child = Child(command, commands.environment(settings))
+def _supervise(child: Child, collector: Collector) -> Ending:
     finished = threading.Event()
 
-    def follow() -> None:
+    def poll() -> None:
         polls_since_stop = 0
         while not finished.wait(_POLL_S):
             collector.poll()
@@ -131,20 +90,13 @@ def _supervise(command: Sequence[str], settings: Settings, collector: Collector)
             if polls_since_stop == _THREAD_GRACE_POLLS:
                 child.send(signal.SIGINT)
 
-    follower = threading.Thread(target=follow, daemon=True)
+    follower = threading.Thread(target=poll, daemon=True)
     follower.start()
-    returncode = child.wait()
+    ending = child.wait()
     finished.set()
     follower.join()
     collector.poll(final=True)
-    return deaths.Ending(
-        pid=child.pid,
-        returncode=returncode,
-        signals_received=tuple(child.signals),
-        kernel_killed=None
-        if kills_before is None
-        else machine.out_of_memory_kills() != kills_before,
-    )
+    return ending
 
 
 def _native_causes(
@@ -162,11 +114,11 @@ def _native_causes(
 
 
 def _status(
-    returncode: int, stopped: bool, findings: Sequence[Finding], fail_on: Severity | None
+    returncode: int, stopped: bool, findings: Sequence[Finding], fail_on: str | None
 ) -> int:
     if stopped:
         return STOPPED_STATUS
     if returncode:
         return returncode if returncode > 0 else 128 - returncode
-    failing = {Severity.ERROR, fail_on} if fail_on else set()
+    failing = {Severity.ERROR, Severity(fail_on)} if fail_on else set()
     return int(any(finding.severity in failing for finding in findings))

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import json
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -12,6 +11,7 @@ from typing import Any
 
 from firstfault.doctor import symptoms
 from firstfault.findings import Finding, Location, Severity
+from firstfault.launch import output_folder
 from firstfault.observations.symptom import Symptom
 from firstfault.rules import words
 
@@ -78,7 +78,7 @@ def _look_into(
         suspects=[path for path in scene["files"] if os.path.isfile(path)],
         may_probe=False,
     )
-    with tempfile.TemporaryDirectory(prefix="firstfault-", ignore_cleanup_errors=True) as scratch:
+    with output_folder.scratch() as scratch:
         diagnosis = causes.diagnose(known[0], setting, examiner, scratch)
     places = [Location.from_json(place) for place in scene["places"]]
     place = places[0] if places else None

@@ -2,24 +2,19 @@
 
 from __future__ import annotations
 
-import difflib
 import io
 import re
 import sys
-import tokenize
 from collections.abc import Iterable
 from contextlib import suppress
-from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from firstfault.errors import UsageError
-from firstfault.findings import Finding, Severity, catalogue
-from firstfault.watched import sites
 
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
+# This runs before the program starts, and most runs silence nothing. So imports come late.
+if TYPE_CHECKING:
+    from firstfault.findings import Finding
 
 _KEYS = ("ignore", "fail-on")
 _COMMENT = re.compile(r"#\s*firstfault:\s*(.*)")
@@ -27,17 +22,20 @@ _IGNORE = re.compile(r"ignore\[([^\]]*)\]")
 _LARGEST_SCANNED = 4 * 2**20
 
 
-@dataclass(frozen=True)
-class Project:
+class Project(NamedTuple):
     """`[tool.firstfault]` of the nearest pyproject.toml."""
 
     ignored: frozenset[str] = frozenset()
-    fail_on: Severity | None = None
+    fail_on: str | None = None
 
 
 def rule_ids(names: Iterable[str], source: str) -> frozenset[str]:
     """Each name is a rule or a family, or several with commas between."""
-    parts = (part for name in names for part in name.split(","))
+    parts = [part for name in names for part in name.split(",")]
+    if not parts:
+        return frozenset()
+    from firstfault.findings import catalogue
+
     named = {rule.id for part in parts for rule in catalogue.named(part.strip(), source)}
     return frozenset(named | {r.id for r in catalogue.RULES.values() if r.form_of in named})
 
@@ -48,7 +46,7 @@ def read_project(folder: Path) -> Project:
     try:
         text = path.read_text(encoding="utf-8-sig") if path else ""
         # Another tool's broken file is no reason to refuse a run.
-        tools = tomllib.loads(text).get("tool") if "firstfault" in text else None
+        tools = _toml(text).get("tool") if "firstfault" in text else None
     except (OSError, ValueError) as error:
         raise UsageError(f"cannot read {path}: {error}") from None
     table = tools.get("firstfault", {}) if isinstance(tools, dict) else {}
@@ -56,6 +54,8 @@ def read_project(folder: Path) -> Project:
     if not isinstance(table, dict):
         raise UsageError(f"{source} must be a table")
     for key in table.keys() - set(_KEYS):
+        import difflib
+
         close = difflib.get_close_matches(key, _KEYS, n=1, cutoff=0.5)
         hint = f"did you mean {close[0]}?" if close else f"the keys are {' and '.join(_KEYS)}"
         raise UsageError(f"{source}: there is no key {key}; {hint}")
@@ -64,30 +64,48 @@ def read_project(folder: Path) -> Project:
         raise UsageError(f'{source}: ignore must be a list of rules, such as ["misuse/broadcast"]')
     if level not in (None, "error", "warning"):
         raise UsageError(f'{source}: fail-on must be "error" or "warning"')
-    return Project(rule_ids(names, source), Severity(level) if level else None)
+    return Project(rule_ids(names, source), level)
+
+
+def _toml(text: str) -> dict[str, Any]:
+    if sys.version_info >= (3, 11):
+        import tomllib
+    else:
+        import tomli as tomllib
+
+    return tomllib.loads(text)
 
 
 def comments_in(path: str) -> dict[int, frozenset[str]]:
     """The rules that each line ignores. A comment covers the whole statement that it is in."""
     ignored: dict[int, frozenset[str]] = {}
-    with suppress(OSError, SyntaxError, ValueError, tokenize.TokenError):
-        is_file = Path(path).is_file()
-        if is_file and Path(path).stat().st_size > _LARGEST_SCANNED:
-            return ignored
+    source = _source(path)
+    if b"firstfault:" not in source:
+        return ignored
+    import tokenize
+
+    with suppress(SyntaxError, ValueError, tokenize.TokenError):
         first, rules = None, frozenset[str]()
-        cell = sites.cell_source(path).encode()
-        with open(path, "rb") if is_file else io.BytesIO(cell) as file:
-            for token in tokenize.tokenize(file.readline):
-                if token.type == tokenize.COMMENT:
-                    rules |= _rules_of(token.string, f"{path}:{token.start[0]}")
-                elif token.type == tokenize.NEWLINE:
-                    ignored.update(
-                        dict.fromkeys(range(first or 0, token.end[0] + 1), rules) if rules else {}
-                    )
-                    first, rules = None, frozenset()
-                elif first is None and token.string.strip() and token.type != tokenize.ENCODING:
-                    first = token.start[0]
+        for token in tokenize.tokenize(io.BytesIO(source).readline):
+            if token.type == tokenize.COMMENT:
+                rules |= _rules_of(token.string, f"{path}:{token.start[0]}")
+            elif token.type == tokenize.NEWLINE:
+                ignored.update(
+                    dict.fromkeys(range(first or 0, token.end[0] + 1), rules) if rules else {}
+                )
+                first, rules = None, frozenset()
+            elif first is None and token.string.strip() and token.type != tokenize.ENCODING:
+                first = token.start[0]
     return ignored
+
+
+def _source(path: str) -> bytes:
+    with suppress(OSError):
+        if (file := Path(path)).is_file():
+            return file.read_bytes() if file.stat().st_size <= _LARGEST_SCANNED else b""
+    from firstfault.watched import sites
+
+    return sites.cell_source(path).encode()
 
 
 def _rules_of(comment: str, source: str) -> frozenset[str]:

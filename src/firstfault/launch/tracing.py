@@ -44,7 +44,7 @@ def run_traced(command: Sequence[str], scratch: str) -> Traced:
     threads.append(threading.Thread(target=watch_jars))
     for thread in threads:
         thread.start()
-    returncode = child.wait()
+    returncode = child.wait().returncode
     finished.set()
     for thread in threads:
         thread.join()

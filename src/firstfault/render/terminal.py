@@ -8,9 +8,13 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import TYPE_CHECKING, TextIO
 
 from firstfault.findings import Finding
 from firstfault.render.finding import Line, finding_lines
+
+if TYPE_CHECKING:
+    from rich.console import Console
 
 _WIDEST, _NARROWEST = 100, 60
 _CONTROL = re.compile("[\x00-\x08\x0a-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -29,6 +33,7 @@ def plain_text(finding: Finding, folder: Path | None = None) -> str:
 class Terminal:
     def __init__(self, *, stderr: bool) -> None:
         self._stream = sys.stderr if stderr else sys.stdout
+        self._console = _console(self._stream)  # Now, while the program runs, and not at its end.
 
     def say(self, text: str) -> None:
         """One line."""
@@ -49,9 +54,12 @@ class Terminal:
             return
         safe = [[(self._printable(text), style) for text, style in line] for line in lines]
         try:
-            if self._stream.isatty() or os.environ.get("FORCE_COLOR"):
-                self._print_in_colour(safe)
-            else:  # Spares a logged run the time that importing rich takes.
+            if self._console:
+                from rich.text import Text
+
+                text = Text("\n").join(Text.assemble(*line) for line in safe)
+                self._console.print(text, soft_wrap=True)
+            else:
                 self._stream.write("".join("".join(t for t, _ in line) + "\n" for line in safe))
                 self._stream.flush()
         except (OSError, ValueError):
@@ -59,14 +67,17 @@ class Terminal:
             with suppress(OSError, ValueError):
                 os.dup2(os.open(os.devnull, os.O_WRONLY), self._stream.fileno())
 
-    def _print_in_colour(self, lines: list[Line]) -> None:
-        from rich.console import Console
-        from rich.text import Text
-
-        text = Text("\n").join(Text.assemble(*line) for line in lines)
-        Console(file=self._stream).print(text, soft_wrap=True)
-
     def _printable(self, text: str) -> str:
         text = printable(text)
         encoding = self._stream.encoding or "utf-8"
         return text.encode(encoding, "backslashreplace").decode(encoding)
+
+
+def _console(stream: TextIO) -> Console | None:
+    """None without colour, which spares a logged run the time that importing rich takes."""
+    with suppress(OSError, ValueError, AttributeError):  # It is closed.
+        if stream.isatty() or os.environ.get("FORCE_COLOR"):
+            from rich.console import Console
+
+            return Console(file=stream)
+    return None

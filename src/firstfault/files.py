@@ -1,0 +1,3 @@
+"""The files that people hand us."""
+
+REPORT = "report.json"
