@@ -3,22 +3,22 @@
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import re
 import select
+import shlex
 import sys
 from contextlib import suppress
 
 from firstfault.cli.doctor import TIME_LIMIT_S
 from firstfault.errors import UsageError
+from firstfault.files import MIB, decoded
 from firstfault.findings.catalogue import RULES, named
 from firstfault.render import rules
 from firstfault.render.terminal import Terminal
 
 _WAIT_FOR_LOG_S = 2
-_KEPT_BYTES = 16 * 2**20  # Of a log's start, and of its end.
-_CHUNK = 2**20
+_KEPT_BYTES = 16 * MIB  # Of a log's start, and of its end. Cuts fall between UTF-16's units.
 _UNKNOWN = (
     "no MKL, oneDNN, CUDA, cuBLAS, cuDNN or NCCL error and no message of the loader was found in "
     "that text; `firstfault doctor` examines this machine without one"
@@ -44,7 +44,7 @@ def execute(options: argparse.Namespace) -> int:
         if log and _explain_error(log):
             return 0
         if text == "-" or (log.strip() and not re.fullmatch(r"[A-Za-z][\w/-]*", text)):
-            hint = f"; to read the file, use `firstfault explain - < {text}`"
+            hint = f"; to read the file, use `firstfault explain - < {shlex.quote(text)}`"
             raise UsageError(_UNKNOWN + (hint if os.path.isfile(text) else ""))
     chosen = named(text) if asked else list(RULES.values())
     if options.markdown:
@@ -56,10 +56,10 @@ def execute(options: argparse.Namespace) -> int:
 
 
 def _explain_error(text: str) -> bool:
-    # Only now, so that the other commands start no slower.
+    # Only now, so that a rule is explained without them.
     from firstfault.doctor import causes, symptoms
     from firstfault.launch import checkup, output_folder
-    from firstfault.render.doctor import decoded
+    from firstfault.render.doctor import meaning_of
 
     known = symptoms.recognise(text)
     if not known:
@@ -73,7 +73,7 @@ def _explain_error(text: str) -> bool:
             here = diagnosis.checked
             if diagnosis.findings:
                 here = f"This machine has a cause for it, shown {'below' if fresh else 'above'}."
-            terminal.write(("\n" if number else "") + decoded(symptom, here))
+            terminal.write(("\n" if number else "") + meaning_of(symptom, here))
             for finding in fresh:
                 shown.add(finding.id)
                 terminal.show_finding(finding)
@@ -90,10 +90,15 @@ def _has_input() -> bool:
 
 def _read_log() -> str:
     try:
-        head, tail = sys.stdin.buffer.read(_KEPT_BYTES), bytearray()
-        while len(head) == _KEPT_BYTES and (chunk := sys.stdin.buffer.read(_CHUNK)):
-            tail += chunk
-            del tail[: max(0, len(tail) - _KEPT_BYTES) // 4 * 4]
+        log = sys.stdin.buffer
+        head, tail = log.read(_KEPT_BYTES), bytearray()
+        if len(head) == _KEPT_BYTES and log.seekable():  # A file; or a device, which has no end.
+            log.seek(max(_KEPT_BYTES, log.seek(0, os.SEEK_END) // 4 * 4 - _KEPT_BYTES))
+            tail += log.read(_KEPT_BYTES + 4)
+        elif len(head) == _KEPT_BYTES:  # A pipe is read to its end, or its writer would die.
+            while chunk := log.read(MIB):
+                tail += chunk
+                del tail[: max(0, len(tail) - _KEPT_BYTES) // 4 * 4]
     except (OSError, AttributeError):  # It is closed, or not for reading.
         return ""
-    return (head + tail).decode(json.detect_encoding(head), "replace")
+    return decoded(head + tail)

@@ -5,17 +5,20 @@ from __future__ import annotations
 import re
 import wave
 import zipfile
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 
+from firstfault import files
 from firstfault.compare.job import one_line, require
 from firstfault.compare.metrics import Array
 from firstfault.errors import UsageError
 from firstfault.storage.tensor_file import Stored, read_tensors
 
 SOUNDS = (".wav", ".flac", ".ogg", ".mp3")
-_BYTE_ORDER_MARKS = (b"\xff\xfe", b"\xfe\xff")
+_LARGEST_BYTES = 4 * files.GIB  # Once unpacked.
+_LARGEST_TEXT_BYTES = 16 * files.MIB
 
 
 def is_unnamed(name: str) -> bool:
@@ -23,10 +26,20 @@ def is_unnamed(name: str) -> bool:
     return re.fullmatch(r"arr_\d+", name) is not None
 
 
+def check_size(file: Path) -> None:
+    """Before it is read. `.npz` and `.pt` are ZIP archives."""
+    with suppress(OSError, zipfile.BadZipFile):  # Its reader names such a fault.
+        files.check_size(file, file.stat().st_size, "an input", _LARGEST_BYTES)
+        with zipfile.ZipFile(file) as archive:
+            unpacked = sum(member.file_size for member in archive.infolist())
+        files.check_size(file, unpacked, "an input", _LARGEST_BYTES)
+
+
 def read_arrays(file: Path) -> dict[str, Array]:
     suffix = file.suffix.lower()
     if suffix not in (".npy", ".npz", ".safetensors"):
         raise UsageError(f"{file} is no input for this model; give .npy, .npz or .safetensors")
+    check_size(file)
     try:
         if suffix == ".safetensors":
             arrays = {name: array_of(t) for name, t in read_tensors(file.read_bytes()).items()}
@@ -35,7 +48,7 @@ def read_arrays(file: Path) -> dict[str, Array]:
         else:
             with loaded:
                 arrays = dict(loaded)
-    except (OSError, ValueError, TypeError, EOFError, zipfile.BadZipFile) as error:
+    except Exception as error:  # NumPy, zipfile and zlib each have their own.
         raise UsageError(f"cannot read arrays from {file}: {one_line(error)}") from None
     if not arrays or any(array.dtype.kind not in "biufc" for array in arrays.values()):
         raise UsageError(f"{file} must hold arrays of numbers, and at least one")
@@ -51,9 +64,8 @@ def array_of(stored: Stored) -> Array:
 
 def read_text(file: Path) -> str:
     try:
-        raw = file.read_bytes()
-        text = raw.decode("utf-16" if raw.startswith(_BYTE_ORDER_MARKS) else "utf-8-sig")
-    except (OSError, UnicodeDecodeError) as error:
+        text = files.decoded(files.read_bytes(file, "a text", _LARGEST_TEXT_BYTES), "strict")
+    except UnicodeDecodeError as error:
         raise UsageError(f"cannot read {file} as UTF-8 text: {one_line(error)}") from None
     if "\0" in text:
         raise UsageError(f"{file} holds NUL characters; save it as UTF-8")
@@ -69,9 +81,10 @@ def read_sound(file: Path, rate: int) -> Array:
     import soxr
 
     try:
-        with file.open("rb") as stream:
-            samples, own_rate = soundfile.read(stream, dtype="float32", always_2d=True)
-    except (OSError, RuntimeError) as error:
+        with files.opened(file) as stream, soundfile.SoundFile(stream) as sound:
+            files.check_size(file, 4 * sound.frames * sound.channels, "an input", _LARGEST_BYTES)
+            samples, own_rate = sound.read(dtype="float32", always_2d=True), sound.samplerate
+    except RuntimeError as error:
         reason = getattr(error, "error_string", None) or one_line(error)
         raise UsageError(f"cannot read sound from {file}: {reason}") from None
     if not samples.size or not np.isfinite(samples).all():

@@ -52,7 +52,9 @@ class Request:
                 f"the number of graphs must be a whole one from 1 up, not {self.graphs}"
             )
         for given in self.inputs:
-            if isinstance(given, Path) and not given.is_file():
+            if isinstance(given, Path) and not os.path.isfile(given):
+                if os.path.exists(given):  # It is read more than once, which a pipe cannot be.
+                    raise UsageError(f"the input {given} is not a regular file")
                 raise UsageError(f"there is no input file {given}")
 
 

@@ -9,9 +9,11 @@ import sys
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from firstfault.files import MIB, decoded
+
 _METADATA_FOLDER = re.compile(r"([^-]+)-([^-]+?)(?:-py[\d.]+)?\.(?:dist|egg)-info")
 _REQUIREMENT = re.compile(r"^Requires-Dist: *([\w.-]+)(?!.*\bextra\b)", re.MULTILINE)
-_LARGEST_TEXT = 4 * 2**20
+_LARGEST_TEXT = 4 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,8 +123,8 @@ def read_text(path: str) -> str:
     if not os.path.isfile(path):
         return ""
     try:
-        with open(path, encoding="utf-8-sig", errors="replace") as file:
-            return file.read(_LARGEST_TEXT)
+        with open(path, "rb") as file:
+            return decoded(file.read(_LARGEST_TEXT))
     except OSError:
         return ""
 

@@ -12,11 +12,11 @@ from typing import Any
 
 from firstfault import __version__
 from firstfault.errors import UsageError
-from firstfault.files import REPORT
+from firstfault.files import MIB, REPORT, read_versioned
 from firstfault.findings.finding import Finding, optional, strict_json, typed
 
 SCHEMA = 1
-LARGEST_BYTES = 64 * 2**20
+LARGEST_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -161,27 +161,3 @@ def read_report(path: Path) -> Report:
         return Report.from_json(data)
     except ValueError as error:
         raise UsageError(f"{file} is not a firstfault report: {error}") from None
-
-
-def read_versioned(file: Path, kind: str, key: str, newest: int, largest_bytes: int) -> Any:
-    """A JSON object that states its format under `key`."""
-    try:
-        with file.open("rb") as stream:
-            raw = stream.read(largest_bytes + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from None
-    if len(raw) > largest_bytes:
-        raise UsageError(f"{file} is over {largest_bytes // 2**20} MiB, too large for {kind}")
-    try:
-        data = json.loads(raw)  # From bytes, json detects a BOM and UTF-16.
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{file} is cut short or is not JSON: {error}") from None
-    try:
-        version = typed(data, key, int)
-    except ValueError as error:
-        raise UsageError(f"{file} is not {kind}: {error}") from None
-    if version > newest:
-        raise UsageError(
-            f"{file} has format {version}, and this firstfault reads up to {newest}; upgrade it"
-        )
-    return data

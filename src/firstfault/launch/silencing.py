@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import os
 import re
 import sys
 from collections.abc import Iterable
@@ -10,6 +11,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from firstfault import files
 from firstfault.errors import UsageError
 
 # This runs before the program starts, and most runs silence nothing. So imports come late.
@@ -19,7 +21,7 @@ if TYPE_CHECKING:
 _KEYS = ("ignore", "fail-on")
 _COMMENT = re.compile(r"#\s*firstfault:\s*(.*)")
 _IGNORE = re.compile(r"ignore\[([^\]]*)\]")
-_LARGEST_SCANNED = 4 * 2**20
+_LARGEST_SCANNED = 4 * files.MIB
 
 
 class Project(NamedTuple):
@@ -41,14 +43,9 @@ def rule_ids(names: Iterable[str], source: str) -> frozenset[str]:
 
 
 def read_project(folder: Path) -> Project:
-    files = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
-    path = next((file for file in files if file.is_file()), None)
-    try:
-        text = path.read_text(encoding="utf-8-sig") if path else ""
-        # Another tool's broken file is no reason to refuse a run.
-        tools = _toml(text).get("tool") if "firstfault" in text else None
-    except (OSError, ValueError) as error:
-        raise UsageError(f"cannot read {path}: {error}") from None
+    candidates = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
+    path = next(filter(os.path.isfile, candidates), None)
+    tools = _toml(path).get("tool") if path else None
     table = tools.get("firstfault", {}) if isinstance(tools, dict) else {}
     source = f"{path}, [tool.firstfault]"
     if not isinstance(table, dict):
@@ -67,13 +64,21 @@ def read_project(folder: Path) -> Project:
     return Project(rule_ids(names, source), level)
 
 
-def _toml(text: str) -> dict[str, Any]:
+def _toml(path: Path) -> dict[str, Any]:
+    text = files.decoded(files.read_bytes(path, "a project's settings", _LARGEST_SCANNED))
+    if "firstfault" not in text:  # Another tool's broken file is no reason to refuse a run.
+        return {}
     if sys.version_info >= (3, 11):
         import tomllib
     else:
         import tomli as tomllib
 
-    return tomllib.loads(text)
+    try:
+        return tomllib.loads(text)
+    except ValueError as error:
+        raise UsageError(f"cannot read {path}: {error}") from None
+    except RecursionError:
+        raise files.too_deep(path) from None
 
 
 def comments_in(path: str) -> dict[int, frozenset[str]]:
@@ -100,9 +105,9 @@ def comments_in(path: str) -> dict[int, frozenset[str]]:
 
 
 def _source(path: str) -> bytes:
-    with suppress(OSError):
-        if (file := Path(path)).is_file():
-            return file.read_bytes() if file.stat().st_size <= _LARGEST_SCANNED else b""
+    if os.path.isfile(path):  # A script in a pipe is the program's to read.
+        with suppress(UsageError):
+            return files.read_bytes(Path(path), "a script", _LARGEST_SCANNED)
     from firstfault.watched import sites
 
     return sites.cell_source(path).encode()

@@ -62,7 +62,7 @@ def loaded(report: Report) -> str:
     return "\n".join(["", _section("loaded", *lines)]) if lines else ""
 
 
-def decoded(symptom: Symptom, here: str | None) -> str:
+def meaning_of(symptom: Symptom, here: str | None) -> str:
     parts = [printable(symptom.title), "", _section("means", symptom.meaning)]
     return "\n".join(
         [*parts, _section("usually", symptom.advice), *([_section("here", here)] if here else [])]

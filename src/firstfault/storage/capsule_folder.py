@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import json
-import math
 import os
 import resource
 import shutil
@@ -14,19 +13,21 @@ from pathlib import Path
 from typing import Any
 
 from firstfault.errors import UsageError
+from firstfault.files import GIB, MIB, read_bytes, read_versioned
 from firstfault.findings.finding import Finding, Location, Severity, optional, typed
 from firstfault.storage.tensor_file import Stored, read_tensors
 
 FORMAT = 2  # Format 1 holds the fault of a run, and format 2 that of a comparison.
 MANIFEST, TENSORS, SCRIPT = "capsule.json", "tensors.safetensors", "repro.py"
 DRAFT_PREFIX = ".capsule-"
-LARGEST_TENSOR_BYTES = 32 * 2**20
-LARGEST_COMPARED_BYTES = 256 * 2**20
+LARGEST_TENSOR_BYTES = 32 * MIB
+LARGEST_COMPARED_BYTES = 256 * MIB
 MOST_OPERATIONS = 200
 REFERENCE, CANDIDATE = "reference", "candidate"
 _OPERATION_MANIFEST = "operation.json"  # What `compare` wrote before format 2.
-_MOST_MEMORY_BYTES = 16 * 2**30
-_LARGEST_MANIFEST_BYTES = 2**20
+_MOST_MEMORY_BYTES = 16 * GIB
+_LARGEST_MANIFEST_BYTES = 16 * MIB
+_KIND = "a firstfault capsule"
 RAISES = "raises"
 _FAULTS = ("nan", "inf", "-inf", RAISES)
 
@@ -155,22 +156,14 @@ def read_capsule(path: Path) -> Capsule | ComparedCapsule:
         f"operation/{_OPERATION_MANIFEST}",
     )
     file = folder / next((name for name in names if os.path.exists(folder / name)), MANIFEST)
+    data = read_versioned(file, _KIND, "format", FORMAT, _LARGEST_MANIFEST_BYTES)
     try:
-        data = json.loads(_contents(file, _LARGEST_MANIFEST_BYTES))
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{file} is cut short or is not JSON: {error}") from None
-    try:
-        version = typed(data, "format", int)
-        if version > FORMAT:
-            raise UsageError(
-                f"{file} has format {version}, and this firstfault reads up to {FORMAT}; upgrade it"
-            )
         if file.name == _OPERATION_MANIFEST:
             tensors = _tensors(file, None, LARGEST_COMPARED_BYTES)
             return ComparedCapsule(None, tensors, _finding_of(typed(data, "operation", dict)))
-        return _compared(file, data) if version == 2 else _of_run(file, data)
+        return _compared(file, data) if data["format"] == 2 else _of_run(file, data)
     except ValueError as error:
-        raise UsageError(f"{file} is not a firstfault capsule: {error}") from None
+        raise UsageError(f"{file} is not {_KIND}: {error}") from None
 
 
 def _of_run(file: Path, data: Mapping[str, Any]) -> Capsule:
@@ -219,7 +212,7 @@ def steps_of(items: list[Any]) -> list[Step]:
 
 def _tensors(manifest: Path, checksum: str | None, limit: int) -> dict[str, Stored]:
     file = manifest.with_name(TENSORS)
-    raw = _contents(file, limit + _LARGEST_MANIFEST_BYTES)
+    raw = read_bytes(file, _KIND, limit + MIB)  # With room for its header.
     try:
         tensors = read_tensors(raw)
     except ValueError as error:
@@ -227,16 +220,3 @@ def _tensors(manifest: Path, checksum: str | None, limit: int) -> dict[str, Stor
     if checksum not in (None, _checksum(raw)):
         raise UsageError(f"{file} is damaged, or belongs to another capsule: its checksum differs")
     return tensors
-
-
-def _contents(file: Path, limit: int) -> bytes:
-    if file.exists() and not file.is_file():
-        raise UsageError(f"{file} is not a regular file")
-    try:
-        with file.open("rb") as stream:
-            raw = stream.read(limit + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from None
-    if len(raw) > limit:
-        raise UsageError(f"{file} is over {math.ceil(limit / 2**20)} MiB, too large for a capsule")
-    return raw

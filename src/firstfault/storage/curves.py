@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from firstfault.errors import UsageError
+from firstfault.files import read_lines
 
 COLUMNS = ("loss", "running_average", "gradient_norm")
 _MOST_BUCKETS = 512
@@ -59,19 +60,16 @@ def read_curves(folder: Path) -> list[Curve]:
     if not file.is_file():
         return []
     curves: dict[str, Curve] = {}
+    rows = csv.DictReader(read_lines(file))
     try:
-        with file.open(encoding="utf-8-sig", errors="replace", newline="") as stream:
-            rows = csv.DictReader(stream)
-            if rows.fieldnames and not {"step", *COLUMNS} <= set(rows.fieldnames):
-                raise UsageError(f"{file} lacks the columns that firstfault writes; move it away")
-            for row in rows:
-                name, is_whole = row.get("optimizer") or "0", None not in (*row, *row.values())
-                if is_whole and row["step"] and (name in curves or len(curves) < _MOST_CURVES):
-                    curves.setdefault(name, Curve(name)).add(_bucket(row))
-    except (ValueError, OverflowError) as error:
+        if rows.fieldnames and not {"step", *COLUMNS} <= set(rows.fieldnames):
+            raise UsageError(f"{file} lacks the columns that firstfault writes; move it away")
+        for row in rows:
+            name, is_whole = row.get("optimizer") or "0", None not in (*row, *row.values())
+            if is_whole and row["step"] and (name in curves or len(curves) < _MOST_CURVES):
+                curves.setdefault(name, Curve(name)).add(_bucket(row))
+    except (ValueError, OverflowError, csv.Error) as error:
         raise UsageError(f"{file}, line {rows.line_num}: {error}") from None
-    except (OSError, csv.Error) as error:
-        raise UsageError(f"cannot read {file}: {getattr(error, 'strerror', error)}") from None
     return list(curves.values())
 
 

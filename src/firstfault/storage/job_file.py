@@ -15,12 +15,13 @@ from pathlib import Path
 from typing import Any
 
 from firstfault.errors import UsageError
+from firstfault.files import MIB, read_versioned
 from firstfault.findings.finding import Location, strict_json
-from firstfault.findings.report import read_versioned
 from firstfault.observations.distributed import Job, unpack_norms, unpack_rows
 
 FORMAT = 1
-_LARGEST_BYTES = 512 * 2**20
+_LARGEST_BYTES = 512 * MIB
+_MOST_RANKS = 2**20
 
 
 def write_job(job: Job, folder: Path, redact: Callable[[Any], Any]) -> str:
@@ -50,13 +51,15 @@ def read_job(file: Path) -> Job:
     data = read_versioned(file, "a file of ranks", "format", FORMAT, _LARGEST_BYTES)
     try:
         job: Job = reader(Job)(data)
+        if not 0 < job.world_size <= _MOST_RANKS:
+            raise ValueError(f"`world_size` is not from 1 to {_MOST_RANKS:,}")
         for replica in (replica for rank in job.ranks for replica in rank.replicas):
             unpack_norms(replica.first_weights)
             for snapshot in replica.snapshots:
                 unpack_rows(snapshot.rows)
                 if len(snapshot.weights) != len(replica.first_weights):
                     raise ValueError("a snapshot has too few norms")
-    except (ValueError, TypeError, struct.error) as error:
+    except (ValueError, TypeError, OverflowError, struct.error) as error:
         raise UsageError(f"{file} is not a file of ranks: {error}") from None
     return job
 

@@ -9,6 +9,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import NamedTuple
 
+from firstfault.errors import UsageError
+from firstfault.files import read_lines
 from firstfault.observations.divergence import Comparison
 
 FILE_NAME = "operations.csv"
@@ -88,18 +90,17 @@ def _cell(value: object) -> object:
 def read_points(folder: Path) -> list[Point]:
     """Nothing if the file is missing or is not as we wrote it: a report reads without it."""
     try:
-        with (folder / FILE_NAME).open(newline="", encoding="utf-8-sig") as file:
-            return [
-                Point(
-                    row["op"],
-                    _error(row["floor"]) or 0.0,
-                    _error(row["own_error"]),
-                    _error(row["inherited_error"]),
-                    int(row["blamed"]),
-                )
-                for row in itertools.islice(csv.DictReader(file), _MOST_ROWS)
-            ]
-    except (OSError, ValueError, TypeError, KeyError, csv.Error):
+        return [
+            Point(
+                row["op"],
+                _error(row["floor"]) or 0.0,
+                _error(row["own_error"]),
+                _error(row["inherited_error"]),
+                int(row["blamed"]),
+            )
+            for row in itertools.islice(csv.DictReader(read_lines(folder / FILE_NAME)), _MOST_ROWS)
+        ]
+    except (UsageError, ValueError, TypeError, KeyError, csv.Error):
         return []
 
 

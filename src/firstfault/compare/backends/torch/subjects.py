@@ -35,6 +35,7 @@ class Subject:
         if call := self.read(given):
             return call
         if given.suffix.lower() in (".pt", ".pth"):
+            input_files.check_size(given)
             try:
                 return Call.of(torch.load(given, map_location="cpu", weights_only=True))
             except Exception as error:
