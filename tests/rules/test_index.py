@@ -2,7 +2,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firstfault.observations.index import BadIndex, Tokenizer, Use
+from firstfault.observations.remedy import GrowTable
 from firstfault.rules.index import judge_index
+from firstfault.rules.remedies import for_index
 
 
 def judge(use, value, size, **rest):
@@ -47,3 +49,11 @@ def test_cause_always_gives_the_value_and_the_size(use, size, offset):
 
     assert f"gets {value}" in cause
     assert str(size) in cause.replace(",", "")
+
+
+def test_table_of_token_types_grows_for_the_types_and_not_for_what_they_were_made_from():
+    types = {"use": Use.EMBEDDING, "value": 1, "size": 1, "high": 1, "argument": "token_type_ids"}
+
+    plan = for_index(BadIndex(step=0, op="embedding", population=(0, 501, 502), **types))
+
+    assert plan.ladders[0] == (GrowTable(2),)

@@ -130,7 +130,7 @@ def for_index(bad: BadIndex) -> Plan:
         is_sentinel = reason.rule == "length-sentinel"
         return Plan(((Truncate(reason.length, reason.longest_input),),), is_sentinel)
     if reason.rule == "token-type":
-        return Plan(((GrowTable(rows),), (ZeroIndices(),)))
+        return Plan(((GrowTable(max(bad.value, bad.high or 0) + 1),), (ZeroIndices(),)))
     if index.starts_at_one(bad):
         return Plan(((IndexChange.SUBTRACT_ONE,),))
     if index.is_marker(bad):
