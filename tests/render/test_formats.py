@@ -13,7 +13,7 @@ from markdown_it import MarkdownIt
 from workshop import require
 
 from firstfault.findings import Location
-from firstfault.findings.report import read_report
+from firstfault.findings.report import Outcome, read_report
 from firstfault.render.markdown import markdown
 from firstfault.render.sarif import sarif
 
@@ -93,3 +93,9 @@ def test_json_is_the_report(tmp_path):
     printed = firstfault(tmp_path, "report", STORED, "--format", "json").stdout
 
     assert json.loads(printed) == REPORT.to_json()
+
+
+def test_replay_that_ran_nothing_is_not_said_to_have_reproduced():
+    report = replace(REPORT, command="replay", outcome=Outcome(status=1), findings=())
+
+    assert "nothing was run again" in markdown(report) and "reproduced" not in markdown(report)

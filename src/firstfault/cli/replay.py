@@ -27,6 +27,5 @@ def execute(options: argparse.Namespace) -> int:
     report = replay(capsule, options.capsule, python)
     terminal = Terminal(stderr=True)
     terminal.show_finding(report.findings[0])
-    verdict = summary(report) if report.outcome.complete else "nothing was run again."
-    terminal.say(f"{verdict} {output_folder.store(report, folder)}")
+    terminal.say(f"{summary(report)} {output_folder.store(report, folder)}")
     return report.outcome.status

@@ -19,6 +19,8 @@ def summary(report: Report) -> str:
 
         return doctor.summary(report)
     if report.command == "replay":
+        if not report.outcome.complete:
+            return "nothing was run again."
         verdict = "reproduced" if report.outcome.status else "did not reproduce"
         return f"the fault {verdict} with {report.watched.framework}."
     parts = [_found(report), _interventions(report), _ending(report), _watched(report)]
