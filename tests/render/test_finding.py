@@ -37,6 +37,16 @@ def test_marker_stays_under_its_expression_in_a_long_line(length, start):
     assert code[marker.index("^")] == "X"
 
 
+@pytest.mark.parametrize(("name", "cells"), [("损失", 4), ("e\u0301", 1), ("é", 1)])
+def test_marker_counts_the_cells_of_a_terminal(name, cells):
+    source = f"{name} = X"
+    place = Location("f.py", 7, source, len(source) - 1, len(source))
+
+    marker = shown(replace(FINDING, location=place, related=()), 80)[3]
+
+    assert marker.index("^") == len("7 | ") + cells + len(" = ")
+
+
 @pytest.mark.parametrize("colour", ["", "1"])
 def test_users_text_is_neither_markup_nor_escape_codes(capsys, monkeypatch, colour):
     monkeypatch.setenv("FORCE_COLOR", colour)

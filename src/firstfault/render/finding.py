@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 import shlex
 import textwrap
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -99,6 +100,7 @@ def _excerpt(finding: Finding, colour: str, width: int) -> Iterator[Line]:
         text, start, end = _window(location, width - gutter - 3)
         yield [number, (text, "")]
         blank = (" " * gutter + " | ", "blue")
+        start, end = _cells(text[:start]), _cells(text[:start]) + max(1, _cells(text[start:end]))
         marker = " " * start + underline * (end - start)
         if len(marker) + len(label) + gutter + 4 <= width:
             yield [blank, (f"{marker} {label}".rstrip(), style)]
@@ -122,6 +124,12 @@ def _window(location: Location, room: int) -> tuple[str, int, int]:
     if len(text) > room:
         text = text[: room - 3] + "..."
     return text, start, max(start + 1, min(end, len(text)))
+
+
+def _cells(text: str) -> int:
+    """In a terminal, a Chinese character takes two, and an accent that follows its letter none."""
+    wide = sum(unicodedata.east_asian_width(character) in "WF" for character in text)
+    return len(text) + wide - sum(unicodedata.category(character) == "Mn" for character in text)
 
 
 def fix_text(fix: Fix) -> str:
