@@ -58,16 +58,15 @@ def deaths(collector: Collector, ending: Ending) -> Iterator[Death]:
 
 
 def _killed_ranks(collector: Collector) -> set[int]:
-    """torchrun kills those that outlast its SIGTERM, long after the first has gone."""
-    first: dict[str, float] = {}
-    ranks = [(record, record.rank) for record in collector.rank_processes if record.rank]
-    for record, rank in ranks:
-        first[rank.job] = min(record.gone_at, first.get(rank.job, record.gone_at))
+    """Those that torchrun lists as killed, but for those it killed itself, long after a failure."""
+    failed = [r for r in collector.rank_processes if collector.child_statuses.get(r.pid)]
+    jobs = {record.pid: record.rank.job for record in failed if record.rank}
+    first = {jobs[r.pid]: r.gone_at for r in sorted(failed, key=lambda r: -r.gone_at)}
     return {
         record.pid
-        for record, rank in ranks
-        if collector.child_statuses.get(record.pid) == -_SIGKILL
-        and record.gone_at - first[rank.job] < _GRACE_S
+        for record in failed
+        if collector.child_statuses[record.pid] == -_SIGKILL
+        and record.gone_at - first[jobs[record.pid]] < _GRACE_S
     }
 
 
