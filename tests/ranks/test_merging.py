@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from firstfault.findings.ranks import named
 from firstfault.observations.distributed import Collective, End, Fate, Job, Rank
-from firstfault.rules.distributed.waiting import judge_failure, judge_mismatch
+from firstfault.rules.distributed.waiting import blame_in, judge_failure, judge_mismatch
 
 NODES = ROOT / "tests/formats/nodes-1"
 
@@ -72,7 +72,7 @@ def test_ranks_that_only_lag_are_no_mismatch_and_one_that_strays_is(kinds, lags)
 def test_order_of_endings_is_blamed_only_where_it_is_no_chance():
     def blamed(*fates, **job):
         ranks = [Rank(number=n, fate=fate) for n, fate in enumerate(fates)]
-        found = judge_failure(Job(id="", world_size=len(ranks), ranks=ranks, **job), [])
+        found = judge_failure(blame_in(Job(id="", world_size=len(ranks), ranks=ranks, **job)), [])
         return found and found.ranks
 
     killed_later = Fate(end=End.DIED, detail="SIGKILL", time_s=6.0)

@@ -19,8 +19,12 @@ def checked(job: Job) -> set[str]:
 
 def judge_job(job: Job, others: Sequence[Finding], *, failed: bool) -> list[Finding]:
     """`others` are the findings of single ranks. Returns those that stand, and the job's own."""
-    bystanders = {rank.number for rank in waiting.victims(job)} if failed else set()
-    gone = {rank.number for rank in waiting.culprits(job)} if failed else set()
+    of_replicas = replicas.judge_replicas(job, ended=True)
+    if not failed:
+        return [*others, *of_replicas]
+    blame = waiting.blame_in(job)
+    bystanders = {rank.number for rank in blame.victims}
+    gone = {rank.number for rank in blame.culprits}
     kept = []
     for finding in others:
         ranks = set(finding.ranks or ())
@@ -29,7 +33,7 @@ def judge_job(job: Job, others: Sequence[Finding], *, failed: bool) -> list[Find
                 continue
             finding = replace(finding, ranks=tuple(sorted(ranks - bystanders)))
             if ranks & gone:
-                finding = replace(finding, aftermath=waiting.aftermath(job) or finding.aftermath)
+                finding = replace(finding, aftermath=blame.aftermath or finding.aftermath)
         kept.append(finding)
     errors = (
         finding
@@ -37,5 +41,4 @@ def judge_job(job: Job, others: Sequence[Finding], *, failed: bool) -> list[Find
         if finding.severity is Severity.ERROR and finding.rule not in RULES
     )
     explained = [rank for finding in errors for rank in finding.ranks or gone]
-    failure = waiting.judge_failure(job, explained) if failed else None
-    return [*kept, *filter(None, [failure]), *replicas.judge_replicas(job, ended=True)]
+    return [*kept, *filter(None, [waiting.judge_failure(blame, explained)]), *of_replicas]

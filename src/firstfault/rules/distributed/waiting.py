@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from firstfault.findings import Finding, Fix, Location, Related, Severity
 from firstfault.findings.ranks import named
@@ -26,9 +27,35 @@ _SAME_LENGTH = (
 Camps = list[tuple[list[int], Collective]]
 
 
+@dataclass(frozen=True)
+class Blame:
+    """Who is at fault in a job that failed."""
+
+    job: Job
+    mismatch: Camps
+    victims: list[Rank]  # Their failure only followed from another rank's.
+    culprits: list[Rank]  # They failed of their own accord, while others did not.
+
+    @property
+    def aftermath(self) -> str | None:
+        who = named(rank.number for rank in self.victims)
+        return f"The errors on {who} only followed from that." if self.victims else None
+
+
+def blame_in(job: Job) -> Blame:
+    mismatch = _first_mismatch(job)
+    victims = _victims(job, bool(mismatch))
+    followers = {rank.number for rank in victims}
+    own = [r for r in job.ranks if r.fate.end in _FAILED and r.number not in followers]
+    return Blame(job, mismatch, victims, own if len(own) < job.world_size else [])
+
+
 def judge_mismatch(job: Job) -> Finding | None:
     """For a job that has stalled or failed. Collectives that differ at one position prove why."""
-    camps = _first_mismatch(job)
+    return _of_mismatch(_first_mismatch(job))
+
+
+def _of_mismatch(camps: Camps) -> Finding | None:
     if not camps:
         return None
     sizes_only = len({collective.kind for _, collective in camps}) == 1
@@ -55,16 +82,7 @@ def judge_mismatch(job: Job) -> Finding | None:
     )
 
 
-def culprits(job: Job) -> list[Rank]:
-    """Ranks that failed of their own accord, while others did not."""
-    followers = {rank.number for rank in victims(job)}
-    own = [r for r in job.ranks if r.fate.end in _FAILED and r.number not in followers]
-    return own if len(own) < job.world_size else []
-
-
-def victims(job: Job) -> list[Rank]:
-    """Those whose failure only followed from another rank's."""
-    has_mismatch = bool(_first_mismatch(job))
+def _victims(job: Job, has_mismatch: bool) -> list[Rank]:
     failures = [rank.fate for rank in job.ranks if rank.fate.end in _FAILED]
     has_cause = has_mismatch or any(fate.detail != "SIGABRT" for fate in failures)
     first = min((fate.time_s for fate in failures), default=0.0)
@@ -75,22 +93,20 @@ def victims(job: Job) -> list[Rank]:
             return any(fate.location == last.location for last in rank.collectives[-1:])
         if fate.detail == "SIGABRT":  # gloo's, on a message of the wrong size, or NCCL's watchdog.
             return has_cause
-        if fate.detail == "SIGKILL":  # A launcher kills those that are left.
+        if fate.detail == "SIGKILL":  # Any launcher may kill those that are left.
             return fate.time_s > first + _CLOCK_SLACK_S
         return fate.end in _WAITED
 
     return [rank for rank in job.ranks if follows(rank)]
 
 
-def judge_failure(job: Job, explained: Sequence[int]) -> Finding | None:
-    """For a job that failed. The ranks in `explained` have an error finding of their own."""
-    if job.interrupted:
-        return judge_mismatch(job)
-    if gone := culprits(job):
-        return None if any(rank.number in explained for rank in gone) else _lost(job, gone)
-    if mismatch := judge_mismatch(job):
-        return mismatch
-    waiting = victims(job)
+def judge_failure(blame: Blame, explained: Sequence[int]) -> Finding | None:
+    """The ranks in `explained` have an error finding of their own."""
+    job, waiting = blame.job, blame.victims
+    if (gone := blame.culprits) and not job.interrupted:
+        return None if any(rank.number in explained for rank in gone) else _lost(blame, gone)
+    if blame.mismatch or job.interrupted:
+        return _of_mismatch(blame.mismatch)
     if not waiting:
         return None
     numbers = {rank.number for rank in waiting}
@@ -102,7 +118,7 @@ def judge_failure(job: Job, explained: Sequence[int]) -> Finding | None:
     if len(job.ranks) < job.world_size:
         return _elsewhere(job, waiting)
     if not timed_out:
-        return _lost(job, absent) if absent else None
+        return _lost(blame, absent) if absent else None
     fix = "Raise `timeout` in `init_process_group` if that rank is only slow. Otherwise: "
     fix += f"m{_SAME_PATH[1:]}"
     if late := [] if absent else _latecomers(waiting):
@@ -222,8 +238,8 @@ def _stuck(
     )
 
 
-def _lost(job: Job, gone: list[Rank]) -> Finding | None:
-    numbers, fate = [rank.number for rank in gone], gone[0].fate
+def _lost(blame: Blame, gone: list[Rank]) -> Finding | None:
+    job, numbers, fate = blame.job, [rank.number for rank in gone], gone[0].fate
     finished = sum(rank.fate.end is End.FINISHED for rank in job.ranks)
     if len(gone) + finished == len(job.ranks):
         return None  # As far as this node knows, no other rank was harmed.
@@ -242,7 +258,7 @@ def _lost(job: Job, gone: list[Rank]) -> Finding | None:
         severity=Severity.ERROR,
         title=f"{named(numbers)} {deed}, and took the job down",
         cause=words.sentences(
-            f"Rank {numbers[0]} {deed}{words.line(fate.location)}.", aftermath(job)
+            f"Rank {numbers[0]} {deed}{words.line(fate.location)}.", blame.aftermath
         ),
         step=fate.step,
         ranks=tuple(numbers),
@@ -250,12 +266,6 @@ def _lost(job: Job, gone: list[Rank]) -> Finding | None:
         label="last seen here" if fate.end in (End.UNKNOWN, End.DIED) else "the rank ends here",
         fix=Fix(f"Start from the output of rank {numbers[0]}, and pass over the others' errors."),
     )
-
-
-def aftermath(job: Job) -> str | None:
-    if waiting := victims(job):
-        return f"The errors on {named(rank.number for rank in waiting)} only followed from that."
-    return None
 
 
 def _elsewhere(job: Job, waiting: list[Rank]) -> Finding:
