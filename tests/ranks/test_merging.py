@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from dataclasses import replace
 
 import pytest
 from harness import ROOT, firstfault
@@ -9,8 +10,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firstfault.findings.ranks import named
+from firstfault.launch.ranks import RankRecord, jobs_of
 from firstfault.observations.distributed import Collective, End, Fate, Job, Rank
+from firstfault.rules.distributed.replicas import judge_replicas
 from firstfault.rules.distributed.waiting import blame_in, judge_failure, judge_mismatch
+from firstfault.storage.job_file import read_job
 
 NODES = ROOT / "tests/formats/nodes-1"
 
@@ -79,6 +83,19 @@ def test_order_of_endings_is_blamed_only_where_it_is_no_chance():
     assert blamed(killed_later, Fate(end=End.RAISED, detail="KeyError", time_s=1.0)) == (1,)
     assert blamed(Fate(), Fate(end=End.CUT_OFF)) == (0,)
     assert blamed(Fate(), Fate(end=End.CUT_OFF), interrupted=True) is None
+
+
+def test_same_data_names_lightnings_option_only_under_lightning():
+    nodes = [read_job(file) for file in sorted(NODES.glob("*/ranks-*.json"))]
+    job = replace(nodes[0], ranks=[rank for node in nodes for rank in node.ranks])
+    (lightning,) = jobs_of([RankRecord(job.id, 0, job.world_size, {"lightning": "2.5"})])
+
+    fixes = [
+        judge_replicas(each, ended=True)[0].fix.text
+        for each in (job, replace(lightning, ranks=job.ranks))
+    ]
+
+    assert ["use_distributed_sampler" in fix for fix in fixes] == [False, True]
 
 
 def test_many_ranks_read_as_spans():

@@ -224,7 +224,7 @@ class Collector:
 
         if record.rank:  # It has joined another job.
             record.rank.finish()
-        record.rank = RankRecord(**event)
+        record.rank = RankRecord(**event, libraries=self.libraries)
         self.ranks.append(record.rank)
         self._lookout = self._lookout or Lookout()
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -23,6 +23,7 @@ from firstfault.rules.distributed.waiting import judge_mismatch
 from firstfault.storage.job_file import reader
 from firstfault.watched.collective_log import Entry, read_log
 
+_LIGHTNING = ("lightning", "pytorch_lightning")
 _MOST_SNAPSHOTS = 32
 _LOOK_EVERY_S = 2.0
 _STALLED_S = 10.0
@@ -33,6 +34,7 @@ class RankRecord:
     job: str
     rank: int
     world_size: int
+    libraries: Mapping[str, str] = field(default_factory=dict)  # Of the whole run, as they come.
     calls: dict[int, dict[str, Any]] = field(default_factory=dict)
     entries: list[Entry] = field(default_factory=list)
     replicas: dict[int, Replica] = field(default_factory=dict)
@@ -95,7 +97,12 @@ def jobs_of(records: Iterable[RankRecord]) -> list[Job]:
     """Oldest first. torchrun may restart its workers, and a script may run several jobs."""
     jobs: dict[str, Job] = {}
     for record in records:
-        blank = Job(id=record.job, world_size=record.world_size, interrupted=record.interrupted)
+        blank = Job(
+            id=record.job,
+            world_size=record.world_size,
+            interrupted=record.interrupted,
+            under_lightning=not record.libraries.keys().isdisjoint(_LIGHTNING),
+        )
         job = jobs.setdefault(record.job, blank)
         job.ranks.append(record.observed())
     for job in jobs.values():

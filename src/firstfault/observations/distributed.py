@@ -149,6 +149,7 @@ class Job:
     id: str
     world_size: int
     interrupted: bool = False  # From outside, so the order in which ranks ended is chance.
+    under_lightning: bool = False
     ranks: list[Rank] = field(default_factory=list)  # Those on the nodes at hand.
 
 

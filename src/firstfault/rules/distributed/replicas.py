@@ -49,7 +49,7 @@ def checked(job: Job) -> set[str]:
 def judge_replicas(job: Job, *, ended: bool) -> list[Finding]:
     every = _copies(job)
     drifts = (_drift(copies, every, ended) for copies in every)
-    found = [_same_data(every), next(filter(None, drifts), None)]
+    found = [_same_data(every, job.under_lightning), next(filter(None, drifts), None)]
     return [finding for finding in found if finding]
 
 
@@ -325,7 +325,7 @@ def _is_data_parallel(copies: Copies) -> bool:
     )
 
 
-def _same_data(every: list[Copies]) -> Finding | None:
+def _same_data(every: list[Copies], under_lightning: bool) -> Finding | None:
     """All models must agree: a generator's noise is often seeded alike on every rank."""
     parallel = [c for c in every if _with_inputs(c) and _is_data_parallel(c)]
     verdicts = [(c, _twins(c, "inputs") or _twins(c, "batch")) for c in parallel]
@@ -339,6 +339,11 @@ def _same_data(every: list[Copies]) -> Finding | None:
         fix = (
             "Give each rank its own samples: pass a `DistributedSampler` to the loader, or slice "
             "your own sampler or iterable data set with `[rank::world_size]`."
+        )
+    if under_lightning:
+        fix += (
+            " Lightning adds a `DistributedSampler` itself, unless it is given "
+            "`use_distributed_sampler=False` or the data set is iterable."
         )
     return words.warning(
         SAME_DATA,
