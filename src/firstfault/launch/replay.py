@@ -14,6 +14,7 @@ from firstfault.errors import UsageError
 from firstfault.findings import Finding, Severity
 from firstfault.findings.report import Check, Outcome, Report, Watched
 from firstfault.launch import machine, output_folder
+from firstfault.launch.command import INJECTED
 from firstfault.rules import words
 from firstfault.rules.divergence_replay import replayed
 from firstfault.storage.capsule_folder import RAISES, Capsule, ComparedCapsule, Program
@@ -22,7 +23,7 @@ TIME_LIMIT_S = 120
 _RUNNERS = {"torch": "firstfault.frameworks.torch.capsule.rerun"}
 _COMPARED_RUNNER = "firstfault.compare.rerun"
 _PACKAGES = {"torch": "PyTorch", "numpy": "NumPy"}
-_ENTRY = Path(__file__).with_name("entry.py")
+_ENTRY = Path(INJECTED, "sitecustomize.py")
 
 
 def replay(capsule: Capsule | ComparedCapsule, path: Path, python: str) -> Report:

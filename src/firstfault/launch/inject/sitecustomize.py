@@ -1,6 +1,7 @@
 """Starts firstfault in each interpreter that the command starts, then runs the user's own hook.
 
 This folder is put on PYTHONPATH. The interpreter may be of another environment and of any age.
+Run as `python sitecustomize.py MODULE [ARGS...]`, it calls `main` of one of our modules instead.
 """
 
 import os
@@ -9,7 +10,7 @@ import sys
 _HERE = os.path.dirname(os.path.abspath(__file__))
 
 
-def _start():  # type: ignore[no-untyped-def]
+def _imported(name):  # type: ignore[no-untyped-def]
     import importlib.util
 
     # By location: putting our site-packages on the path would shadow the program's packages.
@@ -20,13 +21,15 @@ def _start():  # type: ignore[no-untyped-def]
     assert spec and spec.loader
     sys.modules["firstfault"] = module = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    importlib.import_module("firstfault.watched.bootstrap").start()
+    return importlib.import_module(name)
 
 
 sys.path[:] = [entry for entry in sys.path if os.path.abspath(entry) != _HERE]
+if __name__ == "__main__":
+    sys.exit(_imported(sys.argv.pop(1)).main())  # type: ignore[no-untyped-call]
 if "FIRSTFAULT_RUN" in os.environ and sys.version_info >= (3, 10):
     try:  # noqa: SIM105
-        _start()  # type: ignore[no-untyped-call]
+        _imported("firstfault.watched.bootstrap").start()  # type: ignore[no-untyped-call]
     except Exception:
         pass  # The launcher hears nothing from this process, and says so.
 
