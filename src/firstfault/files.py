@@ -59,6 +59,16 @@ def read_bytes(file: Path, kind: str, largest: int) -> bytes:
     return raw
 
 
+def left_behind(file: str | Path, offset: int = 0) -> bytes:
+    """What a child of ours wrote there, if it came that far."""
+    try:
+        with open(file, "rb") as stream:
+            stream.seek(offset)
+            return stream.read()
+    except OSError:
+        return b""
+
+
 def encoding_of(raw: bytes) -> str:
     """UTF-8 with or without a BOM, or UTF-16 as PowerShell's `>` writes it."""
     # A log that was rotated while it was open starts with NULs.

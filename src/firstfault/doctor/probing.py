@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+from firstfault.files import left_behind
 from firstfault.native import crash_files, probe_work
 from firstfault.native.signal_recorder import SignalRecorder
 from firstfault.observations.cpu import Probe
@@ -78,14 +79,10 @@ def as_probe(name: str, library: str | None, ending: Ending) -> Probe:
         state="died",
         detail=ending.output.strip(),
         status=ending.status if ending.status >= 0 else None,
-        signal=_signal_name(-ending.status) if ending.status < 0 else None,
+        signal=crash_files.signal_name(-ending.status) if ending.status < 0 else None,
         library=(native and native.library) or probe.library,
         instruction=native.instruction if native else None,
     )
-
-
-def _signal_name(number: int) -> str:
-    return next((each.name for each in signal.Signals if each == number), f"signal {number}")
 
 
 def _supervise(start: Callable[[str], None], limit_s: float) -> Ending:
@@ -103,13 +100,13 @@ def _supervise(start: Callable[[str], None], limit_s: float) -> Ending:
                 os.waitpid(pid, 0)
         outcome = {}
         with suppress(ValueError):
-            outcome = json.loads(_contents(folder / "answer"))
+            outcome = json.loads(left_behind(folder / "answer"))
         return Ending(
             answer=outcome.get("answer"),
             error=outcome.get("error"),
             status=status,
-            output=_contents(folder / "output")[-_OUTPUT_KEPT:].decode(errors="replace"),
-            native=crash_files.decode(_contents(folder / "signal"), b""),
+            output=left_behind(folder / "output")[-_OUTPUT_KEPT:].decode(errors="replace"),
+            native=crash_files.decode(left_behind(folder / "signal"), b""),
         )
 
 
@@ -142,10 +139,3 @@ def _wait(pid: int, limit_s: float) -> int | None:
         time.sleep(pause)
         pause = min(2 * pause, 0.02)
     return None
-
-
-def _contents(path: Path) -> bytes:
-    try:
-        return path.read_bytes()
-    except OSError:
-        return b""

@@ -13,6 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from firstfault.files import left_behind
 from firstfault.findings import Finding
 from firstfault.findings.finding import joined
 from firstfault.findings.report import Intervention
@@ -137,7 +138,7 @@ class Collector:
             self._on_finding(self._findings.get(finding.id, finding))
 
     def _read(self, record: ProcessRecord) -> None:
-        raw = _contents(record.stem + channel.EVENTS, record.offset)
+        raw = left_behind(record.stem + channel.EVENTS, record.offset)
         whole = raw[: raw.rfind(b"\n") + 1]
         record.offset += len(whole)
         for line in whole.splitlines():
@@ -260,9 +261,9 @@ class Collector:
         if record.rank:
             record.rank.entries = collective_log.read_log(stem)
             self.rank_processes.append(record)
-        record.python_stack = _contents(stem + channel.PYTHON_STACK).decode(errors="replace")
-        record.native_details = _contents(native)
-        record.native_frames = _contents(native + FRAMES_SUFFIX)
+        record.python_stack = left_behind(stem + channel.PYTHON_STACK).decode(errors="replace")
+        record.native_details = left_behind(native)
+        record.native_frames = left_behind(native + FRAMES_SUFFIX)
         self.updates += record.pulse.updates
         self.model_calls += record.pulse.model_calls
         (self._failed if record.crashed or record.exception else self._departed).append(record)
@@ -284,15 +285,6 @@ def _progress(
     place = ", ".join(f"{name} {count}" for name, count in counts.items() if count is not None)
     in_epoch = "" if epoch_average is None else f", {epoch_average:.4g} in this epoch"
     return f"{place}: average loss {running_average:.4g} in the last {window} steps{in_epoch}"
-
-
-def _contents(path: str, offset: int = 0) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            file.seek(offset)
-            return file.read()
-    except OSError:
-        return b""
 
 
 def _is_running(pid: int) -> bool:

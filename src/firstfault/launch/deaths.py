@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import re
-import signal
 from collections.abc import Iterator
 
 from firstfault.findings import Location
@@ -11,6 +10,7 @@ from firstfault.launch import machine
 from firstfault.launch.child import Ending
 from firstfault.launch.collector import Collector, ProcessRecord
 from firstfault.native import crash_files
+from firstfault.native.crash_files import signal_name
 from firstfault.observations.crash import Death, FailedAllocation, MemorySample
 from firstfault.watched import sites
 
@@ -29,13 +29,6 @@ _FRAME = re.compile(r'^ *File "(.*)", line (\d+)', re.MULTILINE)
 _ESCAPE = re.compile(r"\\(?:x([0-9a-f]{2})|u([0-9a-f]{4})|U([0-9a-f]{8}))")
 _REQUEST = re.compile(r"allocate ([\d.]+) ?(bytes|[KMGTPE]iB)")
 _UNITS = ("bytes", "KiB", "MiB", "GiB", "TiB", "PiB", "EiB")
-
-
-def signal_name(number: int) -> str:
-    try:
-        return signal.Signals(number).name
-    except ValueError:
-        return f"signal {number}"
 
 
 def deaths(collector: Collector, ending: Ending) -> Iterator[Death]:

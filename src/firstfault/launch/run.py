@@ -8,6 +8,7 @@ import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
+from firstfault.files import left_behind
 from firstfault.findings import Finding, Severity
 from firstfault.findings.finding import once_each
 from firstfault.findings.report import Outcome, Report
@@ -16,6 +17,7 @@ from firstfault.launch.child import Child, Ending
 from firstfault.launch.collector import Collector
 from firstfault.launch.redaction import redact
 from firstfault.launch.silencing import Silencer
+from firstfault.native.crash_files import signal_name
 from firstfault.rules.crash import judge_allocation, judge_death
 from firstfault.watched import scene, sites
 from firstfault.watched.settings import STOPPED_STATUS, Settings
@@ -47,7 +49,7 @@ def follow(
     sites.configure(settings.root)
     collector = Collector(events, show, on_message)
     ending = _supervise(child, collector)
-    scenes = [path.read_bytes() for path in sorted(events.glob(f"*{scene.SUFFIX}"))]
+    scenes = [left_behind(path) for path in sorted(events.glob(f"*{scene.SUFFIX}"))]
     dead, failed = list(deaths.deaths(collector, ending)), ending.returncode != 0
     if collector.ranks:
         from firstfault.launch.fates import settle_fates
@@ -69,7 +71,7 @@ def follow(
     fatal_signal = -ending.returncode if ending.returncode < 0 and not collector.stopped else None
     outcome = Outcome(
         status=_status(ending.returncode, collector.stopped, findings, fail_on),
-        signal=deaths.signal_name(fatal_signal) if fatal_signal else None,
+        signal=signal_name(fatal_signal) if fatal_signal else None,
         stopped=collector.stopped,
         complete=reporting.is_complete(collector),
         exception=reporting.last_exception(collector) if failed else None,

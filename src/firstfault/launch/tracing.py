@@ -16,7 +16,7 @@ from firstfault.doctor import symptoms, trace
 from firstfault.doctor.hindsight import Traced
 from firstfault.doctor.packages import listing
 from firstfault.launch.child import Child
-from firstfault.launch.deaths import signal_name
+from firstfault.native.crash_files import signal_name
 
 MOST_LOGS = 2000
 _MOST_LOG_BYTES = 256 * 2**20

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 import re
+import signal
 import struct
 from typing import TYPE_CHECKING
 
@@ -21,6 +22,13 @@ _SI_KERNEL = 0x80
 _STACK_REACH = 64 * 1024
 _MAPPING = re.compile(r"^([0-9a-f]+)-([0-9a-f]+) (\S+) \S+ \S+ \S+ *(.*)$", re.MULTILINE)
 _C_RUNTIME = re.compile(r"(libc|libm|libpthread|libgcc_s|libstdc\+\+|libffi|ld)[-.]")
+
+
+def signal_name(number: int) -> str:
+    try:
+        return signal.Signals(number).name
+    except ValueError:
+        return f"signal {number}"
 
 
 def signal_number(details: bytes) -> int | None:
