@@ -11,8 +11,8 @@ from firstfault.observations.divergence import (
     OutputChange,
     Proof,
 )
-from firstfault.rules.divergence import findings_of
-from firstfault.rules.divergence_checks import checks_of
+from firstfault.rules.divergence.checks import checks_of
+from firstfault.rules.divergence.faults import findings_of
 
 OFF = Difference(nmse=0.04, size=4)
 PRODUCT = Operation(name="MUL_MAT", dtype="float32", ran_on="BLAS")

@@ -28,8 +28,8 @@ from firstfault.launch import machine
 from firstfault.launch.capsules import Capsules
 from firstfault.launch.redaction import redact
 from firstfault.observations.divergence import Comparison
-from firstfault.rules.divergence import findings_of
-from firstfault.rules.divergence_checks import checks_of, verdict
+from firstfault.rules.divergence.checks import checks_of, verdict
+from firstfault.rules.divergence.faults import findings_of
 from firstfault.storage.operation_table import Row, rows_of, write_rows
 
 UNABLE = 2

@@ -16,7 +16,7 @@ from firstfault.findings.report import Check, Outcome, Report, Watched
 from firstfault.launch import machine, output_folder
 from firstfault.launch.command import INJECTED
 from firstfault.rules import words
-from firstfault.rules.divergence_replay import replayed
+from firstfault.rules.divergence.replay import replayed
 from firstfault.storage.capsule_folder import RAISES, Capsule, ComparedCapsule, Program
 
 TIME_LIMIT_S = 120

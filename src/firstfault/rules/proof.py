@@ -9,8 +9,7 @@ from dataclasses import replace
 from firstfault.findings import Attempt, Edit, Finding, Fix
 from firstfault.observations.remedy import Plan, Result, Trial
 from firstfault.rules import words
-from firstfault.rules.divergence_words import percent
-from firstfault.rules.words import number
+from firstfault.rules.words import number, percent
 
 # A finite gradient can ruin the weights too. These are ratios to the usual norm.
 _TAME, _RUINOUS = 100.0, 1e4

@@ -28,6 +28,12 @@ def precise(value: float) -> str:
     return f"{value:.9g}"
 
 
+def percent(share: float) -> str:
+    if share >= 10 or 0 < share < 1e-4:
+        return f"{share:.2g}" + (" times its size" if share >= 10 else "")
+    return f"{100 * share:.2g}%" if share < 0.995 else f"{100 * share:.0f}%"
+
+
 def tensor(dtype: str | None, shape: Shape) -> str:
     return f"{dtype or ''}{list(shape)}"
 

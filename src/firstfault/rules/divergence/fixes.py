@@ -8,7 +8,8 @@ from collections.abc import Sequence
 from firstfault.findings import Attempt, Fix
 from firstfault.observations.divergence import Difference, Fault, Kind, Operation, Proof
 from firstfault.rules import words
-from firstfault.rules.divergence_words import MOST_LISTED, amount, listed, percent
+from firstfault.rules.divergence.phrases import MOST_LISTED, amount, listed
+from firstfault.rules.words import percent
 
 
 def _suspects(suspects: Sequence[Operation]) -> str:

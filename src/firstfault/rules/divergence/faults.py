@@ -17,15 +17,15 @@ from firstfault.observations.divergence import (
     Variation,
 )
 from firstfault.rules import words
-from firstfault.rules.divergence_fixes import fix_of
-from firstfault.rules.divergence_words import (
+from firstfault.rules.divergence.fixes import fix_of
+from firstfault.rules.divergence.phrases import (
     amount,
     at_output,
     listed,
     named,
-    percent,
     worst_element,
 )
+from firstfault.rules.words import percent
 
 _SAVED = "The capsule beside the report holds the tensors that show it."
 _SMALLEST_NORMAL = {"float16": 6.1e-5}

@@ -6,15 +6,10 @@ from collections.abc import Sequence
 
 from firstfault.observations.divergence import Difference, Operation, OutputChange
 from firstfault.rules import words
+from firstfault.rules.words import percent
 
 MOST_LISTED = 6
 _LONGEST_TRANSCRIPT = 120
-
-
-def percent(share: float) -> str:
-    if share >= 10 or 0 < share < 1e-4:
-        return f"{share:.2g}" + (" times its size" if share >= 10 else "")
-    return f"{100 * share:.2g}%" if share < 0.995 else f"{100 * share:.0f}%"
 
 
 def amount(difference: Difference, *, short: bool = False) -> str:

@@ -10,7 +10,7 @@ from firstfault.findings.catalogue.divergence import RULES
 from firstfault.findings.report import Check
 from firstfault.observations.divergence import Comparison
 from firstfault.rules import words
-from firstfault.rules.divergence_words import at_output
+from firstfault.rules.divergence.phrases import at_output
 
 
 def checks_of(comparison: Comparison, findings: Sequence[Finding]) -> tuple[Check, ...]:

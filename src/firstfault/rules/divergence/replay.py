@@ -8,7 +8,7 @@ from typing import Any
 
 from firstfault.findings import Finding
 from firstfault.observations.divergence import Difference
-from firstfault.rules.divergence_words import amount
+from firstfault.rules.divergence.phrases import amount
 
 
 def replayed(finding: Finding, answer: Mapping[str, Any]) -> Finding:

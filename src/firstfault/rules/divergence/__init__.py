@@ -1,0 +1,1 @@
+"""Where a candidate parts from its reference."""
