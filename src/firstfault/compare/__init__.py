@@ -11,11 +11,9 @@ from firstfault.compare import session, targets
 from firstfault.errors import UsageError
 from firstfault.findings.report import Report, write_report
 from firstfault.launch import output_folder
-from firstfault.render.finding import finding_lines
+from firstfault.render.terminal import plain_text
 
 __all__ = ["assert_models_agree", "compare_models"]
-
-_WIDTH = 100
 
 
 def compare_models(
@@ -75,6 +73,5 @@ def assert_models_agree(
         out=out,
     )
     if report.outcome.status:
-        lines = (line for f in report.findings for line in [*finding_lines(f, _WIDTH), []])
-        raise AssertionError("\n".join("".join(text for text, _ in line) for line in lines).strip())
+        raise AssertionError("\n\n".join(map(plain_text, report.findings)))
     return report

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import textwrap
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -12,7 +12,7 @@ from firstfault.findings.report import Report
 from firstfault.observations.reproduction import Difference
 from firstfault.observations.symptom import Symptom
 from firstfault.render.terminal import printable
-from firstfault.rules.words import count
+from firstfault.rules.words import count, tally
 
 _WIDTH, _MARGIN = 100, 9
 _MOST_FOLDERS, _MOST_GAPS, _LONGEST_LIST = 12, 5, 160
@@ -22,11 +22,6 @@ def summary(report: Report) -> str:
     """The line that ends an examination."""
     facts, gaps = report.environment, report.watched.gaps
     examined, program = _table(facts, "examined"), _table(facts, "program")
-    tally = Counter(finding.severity.value for finding in report.findings)
-    found = [count(n, name) for name, n in tally.items()]
-    found += [f"{count(report.watched.silenced, 'finding')} ignored"] * bool(
-        report.watched.silenced
-    )
     nothing = "unable to check" if report.outcome.status else "no fault found"
     seen = [count(_number(examined.get("files")), "native file")]
     seen += [count(n, "archive") for n in [_number(examined.get("archives"))] if n]
@@ -35,7 +30,7 @@ def summary(report: Report) -> str:
     more = f"; and {len(gaps) - _MOST_GAPS:,} more" if gaps[_MOST_GAPS:] else ""
     ending = program.get("signal") or f"status {program.get('status')}"
     parts = [
-        f"{', '.join(found) or nothing}.",
+        f"{tally(report.findings, report.watched.silenced) or nothing}.",
         program and f"The program ended with {ending}.",
         f"Examined {' and '.join(seen)}" + (f", and ran {', '.join(probed)}." if probed else "."),
         idle and f"{count(idle, 'optional file')} could not load; the report lists why.",

@@ -12,6 +12,7 @@ from typing import Any
 
 from firstfault.findings import Finding, Fix, Location, Severity
 from firstfault.findings.ranks import named
+from firstfault.rules.words import continued
 
 Line = list[tuple[str, str]]  # Pieces of text, each with a style.
 
@@ -133,10 +134,7 @@ def _cells(text: str) -> int:
 
 
 def fix_text(fix: Fix) -> str:
-    if fix.tried:
-        return fix.text
-    ends_in_code = fix.text.rpartition("\n")[2].startswith(" ")
-    return fix.text + ("\n" if ends_in_code else " ") + _VERDICTS[fix.verified]
+    return fix.text if fix.tried else continued(fix.text, _VERDICTS[fix.verified])
 
 
 def _section(label: str, text: str, width: int) -> Iterator[Line]:

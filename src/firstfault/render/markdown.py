@@ -7,18 +7,13 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from firstfault.findings.report import Report
-from firstfault.render.finding import finding_lines
 from firstfault.render.summary import summary
-from firstfault.render.terminal import printable
-
-_WIDTH = 100
+from firstfault.render.terminal import plain_text, printable
 
 
 def markdown(report: Report) -> str:
     parts = ["### firstfault report", _block([summary(report)])]
-    for finding in report.findings:
-        lines = ("".join(text for text, _ in line) for line in finding_lines(finding, _WIDTH))
-        parts.append(_block(lines))
+    parts += [_block(plain_text(finding).split("\n")) for finding in report.findings]
     facts = {"firstfault": report.version, **report.environment}
     parts += ["<details><summary>Environment</summary>", _block(_facts(facts)), "</details>"]
     return "\n\n".join(parts)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 
 from firstfault.findings.report import Report
+from firstfault.rules.words import count, tally
 
 _SILENT = ("ineffective/", "misuse/", "leak/")
 
@@ -29,19 +30,14 @@ def summary(report: Report) -> str:
 
 def _interventions(report: Report) -> str:
     counts = Counter(intervention.action for intervention in report.interventions)
-    deeds = " and ".join(_count(number, action) for action, number in counts.items())
+    deeds = " and ".join(count(number, action) for action, number in counts.items())
     return f"Made {deeds}." if deeds else ""
 
 
 def _found(report: Report) -> str:
     if not report.watched.processes and not report.findings:
         return ""
-    counts = Counter(finding.severity.value for finding in report.findings)
-    found = [_count(n, name) for name, n in counts.items()]
-    found += (
-        [f"{_count(report.watched.silenced, 'finding')} ignored"] if report.watched.silenced else []
-    )
-    return (", ".join(found) or "no fault found") + "."
+    return (tally(report.findings, report.watched.silenced) or "no fault found") + "."
 
 
 def _ending(report: Report) -> str:
@@ -64,14 +60,10 @@ def _watched(report: Report) -> str:
         return f"Nothing was watched: {gaps}."
     if not watched.framework:
         return f"Watched for crashes only: {gaps}."
-    seen = f"{_count(watched.updates, 'update')} and {_count(watched.model_calls, 'model call')}"
-    seen += f" on {_count(watched.ranks, 'rank')}" if watched.ranks else ""
+    seen = f"{count(watched.updates, 'update')} and {count(watched.model_calls, 'model call')}"
+    seen += f" on {count(watched.ranks, 'rank')}" if watched.ranks else ""
     audits = [c for c in report.checks if c.rule.startswith(_SILENT)]
     made = sum(check.state != "skipped" for check in audits)
     silent = f"; {made} of {len(audits)} checks for silent faults applied" if audits else ""
     text = f"Watched {seen} ({watched.framework}) for NaNs, bad indices and crashes{silent}."
     return f"{text} Not watched: {gaps}." if gaps else text
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"

@@ -16,6 +16,7 @@ from firstfault.observations.cpu import (
     Probe,
 )
 from firstfault.rules import cpu_models, words
+from firstfault.rules.words import with_and
 
 _CONSTANTS = {"MKL Philox": "VSL_BRNG_PHILOX4X32X10", "MKL MT19937": "VSL_BRNG_MT19937"}
 _PASS_THROUGH = "pass the host's CPU through (`-cpu host` in QEMU)"
@@ -36,7 +37,7 @@ def judge_model(cpu: Cpu, explained: Sequence[str] = ()) -> Finding | None:
     return Finding(
         rule="cpu/hidden-feature",
         severity=Severity.NOTE,
-        title=f"this CPU does not report {_and(absent)}",
+        title=f"this CPU does not report {with_and(absent)}",
         cause=f"{whereabouts(absent, cpu)} Nothing that was examined failed for want of it.",
         fix=Fix(_remedy(absent, cpu) or ""),
         evidence={"absent": absent},
@@ -102,7 +103,7 @@ def judge_probe(probe: Probe, cpu: Cpu | None) -> Finding | None:
         title = "dies of SIGILL"
         if instruction.absent:
             rule = "cpu/missing-feature"
-            title = f"needs {_and(instruction.absent)}, which this CPU does not report"
+            title = f"needs {with_and(instruction.absent)}, which this CPU does not report"
         cause = f"A test of {probe.name} died of SIGILL. {cause}"
     else:
         title = f"dies of {probe.signal}" if probe.signal else "ends the process"
@@ -143,11 +144,11 @@ def illegal_instruction(
             "Start from the last message on stderr, and from the arguments of the call.",
         )
     if instruction.absent and cpu:
-        needs = f"{ran} needs {_and(instruction.absent)}, which CPUID does not list."
+        needs = f"{ran} needs {with_and(instruction.absent)}, which CPUID does not list."
         remedy = _remedy(instruction.absent, cpu)
         return words.sentences(needs, whereabouts(instruction.absent, cpu)), remedy or rebuild
     if instruction.absent is None:
-        needs = f"{ran} needs {_and(instruction.extensions) or 'no extension'}"
+        needs = f"{ran} needs {with_and(instruction.extensions) or 'no extension'}"
         return f"{needs}. Most likely this CPU does not have it.", rebuild
     return (
         f"{ran} needs nothing that this CPU lacks, and was still refused.",
@@ -167,7 +168,8 @@ def whereabouts(absent: Sequence[str], cpu: Cpu) -> str:
         is_named = generation and generation in cpu.brand
         return (
             f"This CPU model, {cpu.brand}{'' if is_named else f' ({generation})'}, has "
-            f"{_and(absent)}, so most likely the firmware or a hypervisor has switched {it} off."
+            f"{with_and(absent)}, so most likely the firmware or a hypervisor has switched "
+            f"{it} off."
         )
     virtual = " This is a virtual machine, whose hypervisor may hide features."
     return f"The CPU is {cpu.brand or 'of an unknown model'}.{virtual if cpu.is_virtual else ''}"
@@ -180,11 +182,7 @@ def _remedy(absent: Sequence[str], cpu: Cpu) -> str | None:
         return "Look for `noxsave` or `clearcpuid` in the kernel's options, or for a CPU mask."
     if cpu_models.design(cpu)[1].issuperset(absent):
         return (
-            f"Look for {_and(absent)} in the firmware's settings (BIOS or UEFI); in a virtual "
+            f"Look for {with_and(absent)} in the firmware's settings (BIOS or UEFI); in a virtual "
             f"machine, have the hypervisor {_PASS_THROUGH}."
         )
     return None
-
-
-def _and(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))

@@ -51,13 +51,13 @@ def with_trials(finding: Finding, plan: Plan, trials: Sequence[Trial]) -> Findin
     advice, chosen = finding.fix.text, best(trials)
     tried = tuple(Attempt(t.summary, cures(t), _shortfall(t) or _success(t)) for t in trials)
     if chosen is None:
-        text = _joined(advice, "Not tested. The remedies that were tried did not cure it.")
+        text = words.continued(advice, "Not tested. The remedies that were tried did not cure it.")
         return replace(finding, fix=Fix(text, False, tried=tried))
     near = finding.location.file if finding.location else None
     text = f"{chosen.summary[0].upper()}{chosen.summary[1:]}."
     for edit in chosen.edits:
-        text = _joined(text, _instruction(edit, near))
-    text = _joined(text, _proof(chosen, finding.step))
+        text = words.continued(text, _instruction(edit, near))
+    text = words.continued(text, _proof(chosen, finding.step))
     if plan.keeps_advice or not chosen.edits:
         text += f"\nNot tested: {advice}"
     return replace(finding, fix=Fix(text, True, chosen.edits, tried))
@@ -138,8 +138,3 @@ def _instruction(edit: Edit, near: str | None) -> str:
     }[edit.action]
     code = textwrap.dedent("\n".join(edit.lines))
     return f"{order}\n{textwrap.indent(code, '    ')}"
-
-
-def _joined(text: str, more: str) -> str:
-    ends_in_code = text.rpartition("\n")[2].startswith(" ")
-    return text + ("\n" if ends_in_code else " ") + more

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -110,7 +111,23 @@ def listed(names: Sequence[str], most: int = 3) -> str:
     shown = [f"`{name}`" for name in names[:most]]
     if len(names) > most:
         return f"{', '.join(shown)} and {len(names) - most} more"
-    return " and ".join(filter(None, [", ".join(shown[:-1]), *shown[-1:]]))
+    return with_and(shown)
+
+
+def with_and(names: Sequence[str]) -> str:
+    return " and ".join(filter(None, [", ".join(names[:-1]), *names[-1:]]))
+
+
+def tally(findings: Iterable[Finding], silenced: int = 0) -> str:
+    """ "1 error, 2 notes"; empty if there is nothing."""
+    counts = Counter(finding.severity.value for finding in findings)
+    ignored = [f"{count(silenced, 'finding')} ignored"] if silenced else []
+    return ", ".join([*(count(n, name) for name, n in counts.items()), *ignored])
+
+
+def continued(text: str, more: str) -> str:
+    """On a new line, if the text ends in code."""
+    return text + ("\n" if text.rpartition("\n")[2].startswith(" ") else " ") + more
 
 
 def warning(

@@ -28,12 +28,10 @@ def checks_of(comparison: Comparison, findings: Sequence[Finding]) -> tuple[Chec
 
 def verdict(results: Mapping[str, Comparison], worst: str, findings: Sequence[Finding]) -> str:
     comparison = results[worst]
-    counts = Counter(finding.severity.value for finding in findings)
-    found = ", ".join(words.count(number, name) for name, number in counts.items())
     is_clean = all(finding.severity is Severity.NOTE for finding in findings)
     has_grown = comparison.output.difference.error > comparison.limit
     return words.sentences(
-        f"{found or 'no fault found'}.",
+        f"{words.tally(findings) or 'no fault found'}.",
         _coverage(comparison),
         f"The worst of {len(results)} inputs is {worst}." if len(results) > 1 else None,
         at_output(comparison.output) if is_clean else None,
