@@ -45,7 +45,7 @@ def judge_death(death: Death) -> Finding:
         title += f" in {library}" if library else ""
         cause, fix = _signal(death, native)
     if death.location and not death.exact:
-        cause += " The line shown is the last one that was seen to call PyTorch."
+        cause += " The line shown is the last one that was seen to call the framework."
     return Finding(
         rule=rule,
         severity=Severity.NOTE if death.survived else Severity.ERROR,
