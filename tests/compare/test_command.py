@@ -50,6 +50,16 @@ def test_docs_show_what_the_example_prints(tmp_path):
     assert words(run.stderr.rpartition("firstfault: ")[0]) == words(shown)
 
 
+def test_closed_stderr_changes_no_verdict(tmp_path, monkeypatch):
+    monkeypatch.setattr(sys, "stderr", None)
+    (tmp_path / "net.py").write_text(
+        "import torch\nbuild = lambda: (torch.nn.Linear(2, 2), torch.ones(1, 2))"
+    )
+
+    out = ["--out", str(tmp_path / "out")]
+    assert main(["compare", *out, f"{tmp_path}/net.py:build", "--candidate", "bfloat16"]) == 0
+
+
 def test_every_option_is_documented(capsys):
     with pytest.raises(SystemExit):
         main(["compare", "--help"])

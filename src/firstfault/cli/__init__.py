@@ -13,7 +13,7 @@ from typing import NoReturn
 from firstfault import __version__
 from firstfault.errors import UsageError
 
-USAGE_STATUS = 2
+USAGE_STATUS, INTERRUPTED_STATUS = 2, 130
 _COMMANDS = ("run", "compare", "doctor", "report", "replay", "explain")
 
 
@@ -48,3 +48,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
 
         Terminal(stderr=True).say(f"error: {error}")
         return USAGE_STATUS
+    except KeyboardInterrupt:
+        return INTERRUPTED_STATUS

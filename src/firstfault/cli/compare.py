@@ -6,11 +6,10 @@ import argparse
 import sys
 from pathlib import Path
 
+from firstfault.cli import INTERRUPTED_STATUS
 from firstfault.errors import UsageError
 from firstfault.launch import output_folder
 from firstfault.render.terminal import Terminal
-
-_INTERRUPTED = 130
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -70,8 +69,8 @@ def execute(options: argparse.Namespace) -> int:
         report = session.unable(words, options.candidate, reason or "interrupted", details)
         terminal.say(f"error: {report.watched.gaps[0]}")
         terminal.say(f"nothing was compared. {output_folder.store(report, folder)}")
-        return _INTERRUPTED if isinstance(error, KeyboardInterrupt) else report.outcome.status
-    if lines := chart_lines(rows, sys.stderr.encoding):
+        return INTERRUPTED_STATUS if isinstance(error, KeyboardInterrupt) else report.outcome.status
+    if lines := chart_lines(rows, getattr(sys.stderr, "encoding", None)):
         terminal.write("\n".join(["", *lines, *([] if report.findings else [""])]))
     for finding in report.findings:
         terminal.show_finding(finding, folder)

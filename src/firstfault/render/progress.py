@@ -15,8 +15,8 @@ _TERMINAL_S, _LOG_S = 0.25, 15.0
 class Progress:
     """A thread does the printing, so that one slow operation still shows that it is at work."""
 
-    def __init__(self, stream: TextIO, interval: float | None = None) -> None:
-        self._stream, self._is_terminal = stream, stream.isatty()
+    def __init__(self, stream: TextIO | None, interval: float | None = None) -> None:
+        self._stream, self._is_terminal = stream, bool(stream and stream.isatty())
         self._interval = interval or (_TERMINAL_S if self._is_terminal else _LOG_S)
         self._text, self._done = "starting", threading.Event()
         self._thread = threading.Thread(target=self._follow, daemon=True)
@@ -41,6 +41,8 @@ class Progress:
             self._write(f"\r\x1b[K{line[:width]}\r" if self._is_terminal else f"{line}\n")
 
     def _write(self, text: str) -> None:
+        if self._stream is None:  # It was closed before the start.
+            return
         with suppress(OSError, ValueError):
             self._stream.write(text)
             self._stream.flush()

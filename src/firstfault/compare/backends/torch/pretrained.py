@@ -94,7 +94,7 @@ class _Inputs:
         if suffix in _PICTURES and self._main == "pixel_values":
             try:
                 picture = _library.image_utils.load_image(str(file.resolve()))
-            except (ImportError, OSError, ValueError) as error:
+            except Exception as error:  # Pillow has its own, as for too many pixels.
                 raise UsageError(f"cannot read {file}: {one_line(error)}") from None
             return self._call(
                 helper("AutoImageProcessor", self._name)(picture, return_tensors="pt")
