@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import argparse
 import os
+import sys
 from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 # The program waits for these imports. All others come once it has started.
@@ -49,7 +51,10 @@ def execute(options: argparse.Namespace) -> int:
     with output_folder.scratch() as events:
         settings = _settings(options, events, folder, silencer.ignored)
         child = Child(command, commands.environment(settings))
-        status = _follow(child, settings, folder, silencer, options.fail_on or project.fail_on)
+        try:
+            status = _follow(child, settings, folder, silencer, options.fail_on or project.fail_on)
+        except Exception:
+            status = _sit_out(child)
     if status < 0:
         die_of(-status)
     return status if status >= 0 else 128 - status
@@ -103,6 +108,15 @@ def _follow(
         terminal.say(f"error: {mistake}")
     terminal.say(f"{summary(report)} {output_folder.store(report, folder)}")
     return child.wait().returncode if report.outcome.signal else report.outcome.status
+
+
+def _sit_out(child: Child) -> int:
+    """After a fault of our own, the program still gets its signals, and its status is kept."""
+    import traceback
+
+    with suppress(Exception):
+        sys.stderr.write(f"{traceback.format_exc()}firstfault: failed; there is no report.\n")
+    return child.wait().returncode
 
 
 def _command(options: argparse.Namespace) -> list[str]:

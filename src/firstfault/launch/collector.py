@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import os
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
@@ -136,6 +137,12 @@ class Collector:
         unshown, self._unshown = self._unshown, {}
         for finding in unshown.values():
             self._on_finding(self._findings.get(finding.id, finding))
+
+    def note_failure(self, unseen: str, part: str, error: Exception) -> None:
+        """Of the launcher's own code."""
+        if part not in self.failed_checks:
+            self.gaps.append(f"{unseen}, as firstfault failed with {type(error).__name__}")
+            self.failed_checks[part] = {"details": "".join(traceback.format_exception(error))}
 
     def _read(self, record: ProcessRecord) -> None:
         raw = left_behind(record.stem + channel.EVENTS, record.offset)

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import signal
 import threading
-import traceback
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
@@ -86,7 +85,10 @@ def _supervise(child: Child, collector: Collector) -> Ending:
     def poll() -> None:
         polls_since_stop = 0
         while not finished.wait(_POLL_S):
-            collector.poll()
+            try:
+                collector.poll()
+            except Exception as error:  # Later events must still be read.
+                collector.note_failure("some of what the program did", "launcher", error)
             # A stop ends only its own thread, and the others may wait for that one for ever.
             polls_since_stop += collector.stopped_in_thread
             if polls_since_stop == _THREAD_GRACE_POLLS:
@@ -110,8 +112,7 @@ def _native_causes(
 
         return diagnose(scenes, failed=failed, is_explained=is_explained)
     except Exception as error:  # The report must still be written.
-        collector.gaps.append(f"native causes, as firstfault failed with {type(error).__name__}")
-        collector.failed_checks["library"] = {"details": traceback.format_exc()}
+        collector.note_failure("native causes", "library", error)
         return []
 
 
