@@ -3,7 +3,7 @@
 from harness import plain
 
 PROGRAM = """
-    import math
+    import collections, math
     import paddle
     import pytest
     from paddle import nn
@@ -35,6 +35,7 @@ PROGRAM = """
     batch = {"x": x, "pair": (paddle.arange(3), "a")}
     assert firstfault.drop_bad_samples(batch)["pair"][0].tolist() == [1, 2]
     assert firstfault.drop_bad_samples(batch, limit=100)["x"].tolist() == [[2.0, 3.0]]
+    assert len(firstfault.drop_bad_samples(collections.namedtuple("Batch", "x")(x)).x) == 2
 
     with pytest.raises(TypeError, match="expected a paddle.nn.Layer"):
         firstfault.clip_error(x, 1)

@@ -14,6 +14,7 @@ from firstfault.frameworks.paddle import private, values
 from firstfault.frameworks.paddle.kernels import Kind
 from firstfault.frameworks.paddle.replay import Replay
 from firstfault.frameworks.paddle.tape import Call, LayerCall
+from firstfault.watched.nesting import mapped
 from firstfault.watched.process import raised_by_signal_handler
 
 
@@ -89,7 +90,7 @@ class Graph:
         return self._numbers[layer_call] if layer_call else 1
 
     def follow(self, call: Call, args: Any, kwargs: Any, run: Callable[[], Any]) -> Any:
-        known_args, known_kwargs = values.mapped((args, kwargs), Tensor, self.value_of)
+        known_args, known_kwargs = mapped((args, kwargs), self.value_of, Tensor)
         step = Step(call, known_args, known_kwargs, len(self.steps))
         tensors, kind = values.leaves([args, kwargs]), call.kernel.kind
         for one in call.layer.outwards() if call.layer else ():
@@ -150,7 +151,7 @@ class Graph:
         if kernel.kind is Kind.PARTIAL_BACKWARD:
             return None
         try:
-            args, kwargs = values.mapped((step.args, step.kwargs), Value, operand)
+            args, kwargs = mapped((step.args, step.kwargs), operand, Value)
             with self.replay.repeating(step.call):
                 results = values.leaves(kernel.function(*args, **kwargs))
                 results = values.leaves(args)[:1] if kernel.kind is Kind.WRITE else results

@@ -11,6 +11,7 @@ import paddle
 from paddle import Tensor, nn
 
 from firstfault.frameworks.paddle import values
+from firstfault.watched.nesting import mapped
 
 _CHUNK_STEPS = 8
 
@@ -86,4 +87,4 @@ def drop_bad_samples(batch: Any, limit: float) -> Any:
     if not dropped:
         return batch
     kept = paddle.to_tensor([row for row in range(size) if row not in dropped], "int64")
-    return values.mapped(batch, Tensor, lambda t: t[kept] if t.ndim else t)
+    return mapped(batch, lambda t: t[kept] if t.ndim else t, Tensor)

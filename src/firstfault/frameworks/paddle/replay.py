@@ -16,6 +16,7 @@ from firstfault.frameworks.paddle.kernels import RUNS_USER_CODE, Kernel, Kind
 from firstfault.frameworks.paddle.recorder import Recorder, apply
 from firstfault.frameworks.paddle.remedies import clip_gradient
 from firstfault.frameworks.paddle.tape import Call, Slot
+from firstfault.watched.nesting import mapped
 from firstfault.watched.process import raised_by_signal_handler
 
 _RUNS_GRAPH = (Kind.BACKWARD, Kind.PARTIAL_BACKWARD)
@@ -64,7 +65,7 @@ class Replay:
         try:
             with self._protected():
                 for call in self.calls:
-                    args, kwargs = values.mapped((call.args, call.kwargs or {}), Slot, self._tensor)
+                    args, kwargs = mapped((call.args, call.kwargs or {}), self._tensor, Slot)
                     result = self._execute(call, args, kwargs, self._tracer)
                     for slot, tensor in zip(call.outputs, values.leaves(result), strict=False):
                         self.made[slot] = tensor
@@ -162,7 +163,7 @@ class Replay:
         call = self._recorder.describe(kernel, sys._getframe())
         if kernel.kind in RUNS_USER_CODE:
             call.args = args[:1]
-        args, kwargs = values.mapped((args, kwargs), Tensor, self._stand_in)
+        args, kwargs = mapped((args, kwargs), self._stand_in, Tensor)
         return self._execute(call, args, kwargs, tracer)
 
     def _traced(self, kernel: Kernel, args: Any, kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import paddle
@@ -146,13 +146,3 @@ def leaves(value: Any, kind: Any = Tensor) -> list[Any]:
     if isinstance(value, _SEQUENCES):
         return [leaf for item in value for leaf in leaves(item, kind)]
     return []
-
-
-def mapped(value: Any, kind: Any, change: Callable[[Any], Any]) -> Any:
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) in _SEQUENCES:
-        return type(value)([mapped(item, kind, change) for item in value])
-    if type(value) is dict:
-        return {key: mapped(item, kind, change) for key, item in value.items()}
-    return value
