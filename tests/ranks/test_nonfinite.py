@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import STOPPED, text_of
+from harness import ROOT, STOPPED, text_of
 from jobs import SHARD, alarms_of, forked, script, watch_torchrun, weights_of
 
 # The second sample that rank `size - 2` or, of two, rank 1 draws at step 3.
@@ -124,9 +124,11 @@ def test_sharded_state_loads_with_the_lines_that_are_printed(tmp_path):
     lines = stopped.finding["saved"].partition("\n")[2]
     never = "for epoch in range(0):"
     kept = lines.replace("out/last-clean", "saved/step-000003")
+    stored = lines.replace("out/last-clean", str(ROOT / "tests/formats/checkpoint-2"))
     jobs = {
         "resumed": script(wrap=SHARD, epochs=f"{lines}\n    {never}"),
         "kept": script(wrap=SHARD, epochs=f"{kept}\n    {never}"),
+        "stored": script(wrap=SHARD, epochs=f"{stored}\n    {never}"),
         "three_steps": script(wrap=SHARD, after="if step == 3: break", between="break"),
     }
 
@@ -134,5 +136,7 @@ def test_sharded_state_loads_with_the_lines_that_are_printed(tmp_path):
 
     assert run.status == 0, run.stderr
     assert weights_of(run, "resumed") == weights_of(run, "kept") == weights_of(run, "three_steps")
+    then, now = (json.loads(weights_of(run, name)[0]) for name in ("stored", "three_steps"))
+    assert then == pytest.approx(now, abs=1e-4)  # It was written on another CPU.
     assert sorted(p.name for p in (tmp_path / "saved").iterdir()) == ["step-000002", "step-000003"]
     assert json.loads((tmp_path / "saved/step-000003/checkpoint.json").read_text())["format"] == 2
