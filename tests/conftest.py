@@ -3,7 +3,7 @@ import functools
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("harness", "cures", "comparing")
+pytest.register_assert_rewrite("harness", "cures", "comparing", "pages")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -4,7 +4,8 @@ import re
 import shutil
 
 import pytest
-from harness import ROOT, STOPPED, firstfault
+from harness import ROOT, STOPPED, firstfault, warm_python
+from pages import assert_shows, examples
 
 from firstfault.findings.catalogue import RULES
 
@@ -25,6 +26,17 @@ def test_readme_shows_the_finding_of_its_example(tmp_path):
 
     assert run.status == STOPPED
     assert without_numbers(run.stderr.rpartition("firstfault: ")[0]) == without_numbers(shown)
+
+
+@pytest.mark.parametrize(("thread", "block"), [("translator", 0), ("RoBERTa", 0), ("RoBERTa", 1)])
+def test_threads_page_shows_what_its_commands_print(tmp_path, thread, block):
+    commands, shown = examples(thread)[block]
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+    python = ["--python", warm_python(1)] if thread == "RoBERTa" else []
+
+    runs = [firstfault(tmp_path, "run", *python, *words[2:]) for words in commands]
+
+    assert_shows(shown, "".join(run.stderr for run in runs))
 
 
 def test_rules_page_is_the_catalogue(tmp_path):
@@ -50,6 +62,6 @@ def test_every_option_of_run_is_documented(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\(([^)#:]+)[^)]*\)", page.read_text())
+    targets = re.findall(r"\]\((?!https:)([^)#:]+)[^)]*\)", page.read_text())
 
     assert [target for target in targets if not (page.parent / target).exists()] == []

@@ -8,11 +8,13 @@ import pytest
 import torch
 import transformers
 from comparing import assert_silent, replayed, the_fault
+from pages import assert_shows, examples
 from workshop import require, tool
 
 import firstfault
 from firstfault.compare import input_files
 from firstfault.errors import UsageError
+from firstfault.render.terminal import plain_text
 
 TINY = "openai/whisper-tiny"
 
@@ -112,4 +114,4 @@ def test_float16_sums_on_vulkan_are_blamed_and_float32_cures(small, monkeypatch)
     finding = the_fault(small / "out/ggml-model.bin", "Vulkan")
 
     assert finding.op == "MUL_MAT" and finding.fix.verified
-    assert "GGML_PREC_F32" in finding.fix.text
+    assert_shows(examples("Whisper")[0][1].partition("then ")[0], plain_text(finding))

@@ -9,11 +9,13 @@ import gguf
 import numpy as np
 import pytest
 from comparing import SUBJECTS, assert_silent, facts, replayed, the_fault
+from pages import assert_shows, examples
 from workshop import require
 
 import firstfault
 from firstfault.compare.backends.ggml import curing
 from firstfault.errors import UsageError
+from firstfault.render.terminal import plain_text
 
 
 @pytest.fixture(scope="module")
@@ -43,6 +45,10 @@ def test_wrong_kernel_is_cured_by_the_fewest_nodes_and_replays(built, plant, tmp
 
     assert (finding.op, finding.count, finding.fix.verified) == ("NORM", 3, True)
     assert [suspect["node"] for suspect in finding.evidence["suspects"]] == ["graph 0: node_3"]
+    # The page's run needs Vulkan. Its title, cause and table read as this one's do.
+    shown = examples("Whisper")[0][1].partition("fix ")[0]
+    shown = shown.replace("MUL_MAT", "NORM").replace("Vulkan0", "CPU")
+    assert_shows(shown, plain_text(finding))
     assert replayed(tmp_path).reproduced
     monkeypatch.setenv("LD_PRELOAD", os.environ["FIRSTFAULT_TEST_GGML"])
     assert replayed(tmp_path).reproduced is False

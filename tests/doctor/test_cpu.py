@@ -6,6 +6,7 @@ from pathlib import Path
 
 import pytest
 from harness import text_of
+from pages import assert_shows, examples
 from workshop import ALONE, MKL, alarm, assert_clean, emulated, require
 
 from firstfault.native.cpuid import this_cpu
@@ -64,12 +65,13 @@ def test_cpuid_agrees_with_the_kernel():
 def test_doctor_traces_mkls_error_to_the_hidden_feature(shop):
     shop.venv(with_mkl=True)
 
-    finding = alarm(shop.inside("doctor", under=emulated(NO_AES)))
+    finding = alarm(run := shop.inside("doctor", under=emulated(NO_AES)))
     healthy = shop.inside("doctor")
 
     assert_blames_aes(finding["text"])
     assert "-1140" in finding["cause"] and "Philox" in finding["fix"]["text"]
     assert (finding["reproduced"], finding["fix"]["verified"]) == (True, True)
+    assert_shows(examples("MKL")[0][1], run.stdout.replace("env/lib", "mkl/lib"))
     assert_clean(healthy)
     assert healthy.report["environment"]["probes"]["MKL ARS5"] == "passed"
 
