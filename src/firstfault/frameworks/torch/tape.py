@@ -15,6 +15,7 @@ from torch import Tensor
 from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.encoding import ATOMS, Ref, Weak, encode
 from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Function, Kind
+from firstfault.frameworks.torch.graph import Makers
 from firstfault.watched.sites import Site
 
 BUDGET_BYTES = 128 * 2**20  # Accelerator memory counts double.
@@ -51,7 +52,7 @@ class Call:
         self.grad = torch.is_grad_enabled()
 
 
-def _autocast() -> tuple[tuple[str, torch.dtype], ...]:
+def autocast_state() -> tuple[tuple[str, torch.dtype], ...]:
     devices = (device for device in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(device))
     return tuple((device, torch.get_autocast_dtype(device)) for device in devices)
 
@@ -70,17 +71,30 @@ class Pin:
 
 class Tape:
     def __init__(self) -> None:
-        self.calls: list[Call] = []
-        self.earlier: deque[list[Call]] = deque(maxlen=_EARLIER_STEPS)
+        # Calls, and sketches of calls: a `Routine` and the arguments of its `spell_out`.
+        self.entries: list[Any] = []
         self.pins: dict[int, Pin] = {}
         self.aliases: dict[int, tuple[Ref, Ref]] = {}
         self.lasting: list[Call] = []  # Set-up calls whose results outlived the first step.
         self.blind = False  # Something in this step ran where we stand aside.
         self.cut = False
-        self._known: dict[int, Ref] = {}
+        self.known: dict[int, Ref] = {}  # Made in this step, or admitted to it.
+        self._earlier: deque[list[Any]] = deque(maxlen=_EARLIER_STEPS)
+        self._spelt_out = 0  # So many of the entries are calls.
         self._step = 0
         self._charged = 0
+        self._makers = Makers()
         self._sweep_at = _FIRST_SWEEP
+
+    @property
+    def calls(self) -> list[Call]:
+        """Of this step."""
+        start, self._spelt_out = self._spelt_out, len(self.entries)
+        return _spell_out(self.entries, start)
+
+    @property
+    def earlier(self) -> list[list[Call]]:
+        return [_spell_out(entries, 0) for entries in self._earlier]
 
     def capture(
         self, callee: Any, function: Function, site: Site | None, args: Any, kwargs: Any
@@ -93,7 +107,7 @@ class Tape:
             kind = type(arg)
             if kind is Tensor:
                 ref = weak(arg)
-                if id(ref) not in self._known:
+                if id(ref) not in self.known:
                     self._admit(arg, ref, call)
                 inputs.append(ref)
                 encoded.append(ref)
@@ -107,32 +121,30 @@ class Tape:
             is_plain = ATOMS.issuperset(map(type, kwargs.values()))
             call.kwargs = kwargs if is_plain else encode(kwargs, partial(self._refer, call, inputs))
         if private.any_autocast_enabled():
-            call.autocast = _autocast()
+            call.autocast = autocast_state()
         return call
 
     def capture_state(self, value: Any) -> Any:
         return encode(value, partial(self._refer, None, []))
 
     def append(self, call: Call) -> None:
-        if len(self.calls) >= self._sweep_at:
+        if len(self.entries) >= self._sweep_at:
             self._sweep()
-        self.calls.append(call)
+        self.entries.append(call)
 
     def produced(self, call: Call, outputs: Iterable[Tensor]) -> None:
-        call.outputs = refs = [*map(weak, outputs)]
-        if not call.may_not_replay:  # Otherwise its results are pinned, like outside tensors.
-            for ref in refs:
-                self._known[id(ref)] = ref
+        # The results of a call that may not replay are pinned, like outside tensors.
+        call.outputs = [*map(weak, outputs)] if call.may_not_replay else self.know(outputs)
+
+    def know(self, results: Iterable[Tensor]) -> list[Ref]:
+        refs = [*map(weak, results)]
+        for ref in refs:
+            self.known[id(ref)] = ref
+        return refs
 
     def complete(self, call: Call, outputs: Iterable[Tensor]) -> None:
-        """`append` and `produced` in one, for the many loose operations."""
-        if len(self.calls) >= self._sweep_at:
-            self._sweep()
-        self.calls.append(call)
-        call.outputs = refs = [*map(weak, outputs)]
-        if not call.may_not_replay:
-            for ref in refs:
-                self._known[id(ref)] = ref
+        self.append(call)
+        self.produced(call, outputs)
 
     def before_write(self, base: Tensor, written: int) -> None:
         """Keep an outside tensor's old values, unless that costs much more than the write."""
@@ -156,9 +168,10 @@ class Tape:
     def end_step(self) -> None:
         if self._step == 0:
             self._keep_lasting(self.calls)
-        self._sweep_at = max(_FIRST_SWEEP, min(2 * len(self.calls), 2 * MOST_CALLS))
-        self.earlier.append(self.calls)
-        self.calls, self._known, self.aliases = [], {}, {}
+        if 2 * len(self.entries) > _FIRST_SWEEP:
+            self._sweep_at = 2 * min(len(self.entries), MOST_CALLS)
+        self._earlier.append(self.entries)
+        self.entries, self.known, self.aliases, self._spelt_out = [], {}, {}, 0
         self.blind = self.cut = False
         self._step += 1
         if self.pins:
@@ -178,29 +191,32 @@ class Tape:
     def _refer(self, call: Call | None, inputs: list[Ref], tensor: Tensor) -> Ref:
         ref = weak(tensor)
         inputs.append(ref)
-        if id(ref) not in self._known:
+        if id(ref) not in self.known:
             self._admit(tensor, ref, call)
         return ref
 
     def _admit(self, tensor: Tensor, ref: Ref, call: Call | None) -> None:
-        self._known[id(ref)] = ref
+        self.known[id(ref)] = ref
         if not isinstance(tensor, torch.nn.Parameter):
             is_new = id(ref) not in self.pins
             # Indexing may touch a sliver of a large array; a copy would cost far more.
             may_copy = is_new and not (call and call.function.name == "index")
             with private.without_torch_function():
-                pin = self._pin(tensor, ref, may_copy)
+                pin = self._pin(tensor, ref, call, may_copy)
             if call and is_new and pin.held is None and call.function.kind is Kind.PURE:
                 call.may_not_replay = True
 
-    def _pin(self, tensor: Tensor, ref: Ref, may_copy: bool) -> Pin:
+    def _pin(self, tensor: Tensor, ref: Ref, call: Call | None, may_copy: bool) -> Pin:
         earlier = self.pins.pop(id(ref), None)
         self._charged -= earlier.charge if earlier else 0
         pin = Pin(ref, self._step, charge=_LEAST_CHARGE)
         if values.is_dense(tensor):
             size = tensor.numel() * tensor.element_size() * (1 if tensor.is_cpu else 2)
-            if tensor.requires_grad and (node := _node_of(tensor)) is not None:
-                pin.node = (private.sequence_number(node), tensor.output_nr)
+            if tensor.requires_grad:
+                # A module's own state, if it is from an earlier step, may grow for ever.
+                steps = (self.calls, *reversed(self.earlier)) if call else (self.calls,)
+                pin.node = self._makers.node_of(tensor, call, steps)
+            if pin.node:
                 tensor = tensor.detach()  # Or we would keep its whole graph.
             storage = tensor.untyped_storage()
             # Borrowed memory (NumPy's, a worker's, a mapped file's) must be free to go, and a
@@ -235,11 +251,11 @@ class Tape:
         if len(kept) > MOST_CALLS:
             self.cut = True
             kept = kept[-(MOST_CALLS if kept[-1].grad else _RECENT_CALLS) :]
-        self.calls = kept
+        self.entries, self._spelt_out = kept, len(kept)
         self._sweep_at = max(_FIRST_SWEEP, 2 * len(kept))
         refs = [ref for call in kept for ref in (*call.inputs, *call.outputs)]
         used = {id(ref) for ref in refs}
-        self._known = {key: ref for key, ref in self._known.items() if key in used}
+        self.known = {key: ref for key, ref in self.known.items() if key in used}
         self.aliases = {key: pair for key, pair in self.aliases.items() if pair[0]() is not None}
 
     def _keep_lasting(self, calls: list[Call]) -> None:
@@ -250,6 +266,13 @@ class Tape:
                 brief = Call(None, call.function, call.site)
                 brief.inputs, brief.outputs, brief.writes = call.inputs, call.outputs, call.writes
                 self.lasting.append(brief)
+
+
+def _spell_out(entries: list[Any], start: int) -> list[Call]:
+    for place in range(start, len(entries)):
+        if type(entry := entries[place]) is tuple:
+            entries[place] = entry[0].spell_out(*entry[1:])
+    return entries
 
 
 def dependencies(
@@ -275,13 +298,6 @@ def dependencies(
                 expanded.add(id(call))
                 needed.update(id(ref) for ref in call.inputs if not is_given(ref))
     return [call for call in calls if id(call) in expanded]
-
-
-def _node_of(tensor: Tensor) -> Any:
-    try:
-        return tensor.grad_fn
-    except RuntimeError:  # A view that was made under no_grad and then changed.
-        return None
 
 
 def _needs_grad(ref: Ref) -> bool:
