@@ -30,7 +30,7 @@ from firstfault.render.doctor import summary
         ([".", "--", "true"], "not both"),
         ([".", "--bogus"], "unrecognized arguments"),
         (["--", "no-such-command"], "was not found"),
-        (["--time-limit", "0"], "seconds above 0"),
+        (["--time-limit", "0"], "whole number above 0"),
         (["--ignore", "library/sonam"], "did you mean library/soname?"),
         (["--diff", ".", "."], "cannot read report.json"),
         (["--dockerfile", "."], "one venv or conda prefix"),
