@@ -19,13 +19,11 @@ import torch
 from torch import Tensor, nn
 
 from firstfault.frameworks.torch import private, randomness, routines, values
-from firstfault.frameworks.torch.encoding import Ref, Weak
+from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.functions import Function, Kind
 from firstfault.frameworks.torch.module_habits import Audit, Habits
 from firstfault.frameworks.torch.private import (
     function_modes,
-    insert_function_mode,
-    lift_function_mode,
     next_sequence_number,
     pop_function_mode,
     push_function_mode,
@@ -57,6 +55,8 @@ def tape_module(recorder: Recorder, callee: Callable[..., Any], args: Any, kwarg
                     recorder.model_calls += 1
                     if recorder.batch_shape is None:
                         _note_batch(recorder, routines.inputs_of(encoded))
+                else:
+                    encoded.insert(1, module)  # It may be dropped before the step ends.
     except Exception as error:
         routine = None
         recorder.process.fail(error)
@@ -101,8 +101,7 @@ def tape_call(
     """For a module, `args[0]` is the module."""
     watcher, tape = recorder.watcher, recorder.tape
     call = audit = relay = None
-    recorder.depth += 1
-    place = lift_function_mode(recorder)
+    place = recorder.enter()
     try:
         try:
             site, relay = sites.caller(_getframe(frames_up))
@@ -156,11 +155,11 @@ def tape_call(
         except Exception as error:
             recorder.process.fail(error)
     finally:
-        recorder.depth -= 1
-        if recorder.has_mode:
-            insert_function_mode(recorder, place)
-    if not recorder.has_mode and call.grad and not threading.current_thread().daemon:
-        watcher.adopt_thread(recorder)
+        recorder.leave(place)
+    if not recorder.has_mode and call.grad and watcher.active:
+        with recorder.process.shield:
+            if not threading.current_thread().daemon:
+                watcher.adopt_thread(recorder)
     if watcher.guard.pending:
         watcher.guard.settle_if_full()
     return result
@@ -170,7 +169,8 @@ def _learn(
     recorder: Recorder, frame: FrameType, call: Call, module: nn.Module, habits: Habits
 ) -> None:
     watcher, known = recorder.watcher, recorder.routines
-    if earlier := known.get(routines.key_of(frame, module)):
+    key = routines.key_of(frame, module)
+    if earlier := known.get(key):
         if earlier.left and earlier.training is call.training:
             return
         habits.calls += earlier.granted - earlier.left
@@ -188,8 +188,8 @@ def _learn(
     # Few at first, so that a loop which soon runs out of memory leaves enough samples.
     repeats = min(routines.LONGEST_RUN, habits.calls // 4, habits.next_audit - habits.calls - 1)
     if routine := routines.learn(known, frame, module, call, watcher.process.pulse.cells, repeats):
-        routine.module = weak(module, lambda _: known.clear())  # Another may get its id.
-        routine.first.args = [Weak(weak(module))]
+        routine.module = weak(module, lambda _: known.pop(key, None))  # Another may get its id.
+        routine.first.args = call.args[:1] if habits.has_parameters else ()
         routine.is_model, routine.generators = habits.has_parameters, habits.generators
 
 
