@@ -78,6 +78,13 @@ def test_sarif_makes_no_link_or_placeholder_of_users_text():
     assert uri == "file:///a%20b/f%5B0%5D%281%29%7B0%7D%23.py"
 
 
+@pytest.mark.parametrize("name", ["é.py", "é.py".encode().decode("ascii", "surrogateescape")])
+def test_sarif_names_a_file_alike_in_any_locale(name):
+    (place,) = sarif([with_text(name)])["runs"][0]["results"][0]["locations"]
+
+    assert place["physicalLocation"]["artifactLocation"]["uri"] == "%C3%A9.py"
+
+
 def test_sarif_validates_against_the_schema():
     require(path := os.environ.get("FIRSTFAULT_TEST_SARIF_SCHEMA"), "the SARIF schema")
     with open(path, "rb") as file:

@@ -56,7 +56,10 @@ def _message(text: str) -> dict[str, str]:
 
 
 def _location(location: Location) -> dict[str, Any]:
-    uri = quote(location.file, errors="backslashreplace")
+    try:  # A name that the locale could not decode keeps its bytes.
+        uri = quote(location.file, errors="surrogateescape")
+    except UnicodeEncodeError:
+        uri = quote(location.file, errors="backslashreplace")
     region: dict[str, Any] = {"startLine": max(1, location.line)}
     if location.column is not None and location.end_column is not None:
         region |= {"startColumn": location.column + 1, "endColumn": location.end_column + 1}
