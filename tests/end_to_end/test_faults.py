@@ -196,3 +196,17 @@ def test_every_faulty_program_has_its_expectation():
 @pytest.mark.parametrize("folder", RULE_OF_FOLDER)
 def test_every_rule_has_its_three_programs(folder):
     assert {"faulty", "fixed", "lookalike"} <= {p.stem for p in (PROGRAMS / folder).iterdir()}
+
+
+def test_range_of_labels_is_not_taken_from_a_tensor_that_they_are_computed_from(tmp_path):
+    program = """
+        import torch
+        ages = torch.arange(90)
+        labels = ages // 30 + 1
+        torch.nn.functional.cross_entropy(torch.nn.Linear(2, 3)(torch.ones(90, 2)), labels)
+    """
+
+    finding = warm_watch(tmp_path, program).finding
+
+    assert (finding["rule"], "89" in text_of(finding)) == ("index/label", False)
+    assert "from 1 to 3" in text_of(finding)

@@ -15,6 +15,7 @@ HERE = Path(__file__).parent
     [
         (["torch_program.py"], 70),
         (["--like-cuda", "torch_program.py", "--fused"], 15),
+        (["paddle_program.py"], 20),
     ],
 )
 def test_no_planted_exception_reaches_the_program(tmp_path, command, least):

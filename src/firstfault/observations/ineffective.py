@@ -135,7 +135,6 @@ class DeadTerm:
     of_weights: bool = False
     iterator: UsedUp | None = None
     iterated_at: Location | None = None
-    left_out: bool = False  # It has a gradient, but backward was called on the loss without it.
     number: float | None = None  # Where the term is a Python number.
 
 

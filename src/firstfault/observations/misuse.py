@@ -84,7 +84,6 @@ class RepeatedStream:
     step: int
     generator: str
     across_workers: int = 0  # How many workers started from one state.
-    across_epochs: bool = False
     in_workers: bool = False
     copied: bool = False  # The data set's own generator, which workers inherit.
     order: tuple[int, ...] = ()  # The first indices of a shuffle that came again.

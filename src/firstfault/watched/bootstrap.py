@@ -9,7 +9,6 @@ from functools import cache, partial
 
 from firstfault.watched import sites
 from firstfault.watched.endings import Endings
-from firstfault.watched.imports import when_imported
 from firstfault.watched.process import Process
 from firstfault.watched.settings import VARIABLE, Settings
 
@@ -33,7 +32,7 @@ def begin(settings: Settings, undo: ExitStack) -> Process:
     undo.callback(_forget)
     _follow_forks()
     for framework, adapter in ADAPTERS.items():
-        undo.callback(when_imported(framework, partial(_attach, process, adapter, undo)))
+        undo.callback(process.when_imported(framework, partial(_attach, process, adapter, undo)))
     return process
 
 
@@ -49,6 +48,5 @@ def _follow_forks() -> None:
 
 
 def _attach(process: Process, adapter: str, undo: ExitStack) -> None:
-    with process.shield:
-        if detach := importlib.import_module(adapter).attach(process):
-            undo.callback(detach)
+    if detach := importlib.import_module(adapter).attach(process):
+        undo.callback(detach)

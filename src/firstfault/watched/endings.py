@@ -11,7 +11,6 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from firstfault.watched import pulse, sites
-from firstfault.watched.imports import when_imported
 from firstfault.watched.process import Process
 from firstfault.watched.scene import Scenes
 
@@ -50,9 +49,9 @@ class Endings:
 
         sys.excepthook, sys.exit = excepthook, exit
         atexit.register(self._end)
-        when_imported("threading", self._watch_threads)
-        when_imported("multiprocessing.process", self._watch_children)
-        when_imported("_pytest.runner", self._watch_pytest)
+        self._process.when_imported("threading", self._watch_threads)
+        self._process.when_imported("multiprocessing.process", self._watch_children)
+        self._process.when_imported("_pytest.runner", self._watch_pytest)
 
     def _reset(self) -> None:
         self._ended, self._children = False, []

@@ -8,7 +8,7 @@ import traceback
 from collections.abc import Callable
 from types import FrameType, TracebackType
 
-from firstfault.watched import channel, pulse, sites
+from firstfault.watched import channel, imports, pulse, sites
 from firstfault.watched.crash_dump import CrashDump
 from firstfault.watched.settings import Settings
 
@@ -94,6 +94,15 @@ class Process:
             file = site.code.co_filename
             self.channel.send("site", number=site.number, file=file, line=site.line)
         self.pulse.cells[pulse.SITE] = site.number
+
+    def when_imported(self, module: str, act: Callable[[], None]) -> Callable[[], None]:
+        """A fault in `act` does not fail the program's import. Returns what ends the wait."""
+
+        def shielded() -> None:
+            with self.shield:
+                act()
+
+        return imports.when_imported(module, shielded)
 
     def relay_from(self, frame: FrameType) -> sites.Relay:
         """What makes a call as if from this frame; if that fails, from ours."""

@@ -17,10 +17,12 @@ import torch
 from torch import Tensor, nn
 
 from firstfault.findings import Finding
-from firstfault.frameworks.torch import private, text_models, values
+from firstfault.frameworks.torch import lookups, private, text_models, values
 from firstfault.frameworks.torch.capsule.making import with_index_capsule
 from firstfault.frameworks.torch.cure.proving import prove_index
+from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.forks import isolated
+from firstfault.frameworks.torch.functions import Kind
 from firstfault.frameworks.torch.loaders import Batch
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.replay import Replay, tracing
@@ -41,6 +43,11 @@ if TYPE_CHECKING:
 
 _OF_LENGTH = re.compile(r"overflow|too (big|large)|num_samples=0", re.IGNORECASE)
 _SHORTEST_COUNT = 4
+_MOVES = re.compile(
+    r"index(_select|_put)?|gather|narrow|split|chunk|unbind|cat|stack|pad|roll|repeat|expand|copy_"
+    r"|view|reshape|flatten|(un)?squeeze|t|T|transpose|permute|contiguous|clone|detach"
+    r"|to|long|int|cpu|cuda|pin_memory"
+)
 _LABELS_SAMPLED = 2048
 
 
@@ -319,7 +326,9 @@ def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay) -> BadIndex:
                 maker=None if fault.maker and fault.maker.op == "to" else fault.maker,
             )
     containing = [
-        (ref, t) for ref, t in holders if t.dtype is not torch.bool and (t == fault.value).any()
+        (ref, t)
+        for ref, t in holders
+        if t.dtype is not torch.bool and (t == fault.value).any() and _is_carried(ref, replay.calls)
     ]
     if not containing or fault.counts_from is not None:
         return fault
@@ -330,6 +339,21 @@ def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay) -> BadIndex:
     if fault.maker is None and (call := recorder.tape.maker_of(ref)):
         fault = replace(fault, maker=Maker(call.function.name, sites.location_of(call.site)))
     return replace(fault, population=_extent([largest], fault))
+
+
+def _is_carried(ref: Ref, calls: list[Call]) -> bool:
+    """Whether its values reach a model or a lookup unchanged. Others hold the bad one by chance."""
+    carriers = {id(ref)}
+    for call in calls:
+        if any(id(given) in carriers for given in call.inputs):
+            function = call.function
+            if call.error_id or function.is_loss or function.kind in (Kind.MODULE, Kind.OPAQUE):
+                return True
+            if _MOVES.fullmatch(function.name):
+                carriers.update(map(id, (*call.outputs, *call.writes)))
+            elif call is calls[-1] or function.name in lookups.KERNELS:
+                return True
+    return False
 
 
 def _labels_of_loader(

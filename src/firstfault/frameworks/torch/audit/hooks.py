@@ -17,7 +17,6 @@ from firstfault.frameworks.torch.audit.check import Check
 from firstfault.frameworks.torch.patching import Callee, put, undoing
 from firstfault.frameworks.torch.private import in_compiled_code, never_compiled
 from firstfault.watched import sites
-from firstfault.watched.imports import when_imported
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor
@@ -57,7 +56,11 @@ def install(watcher: Watcher) -> None:
 
     _listen(audit, audit.schedules, schedulers, "__init__", audit.schedules.on_created)
     _listen(audit, audit.schedules, schedulers, "step", on_schedule_step)
-    undoing.callback(when_imported("transformers.modeling_utils", lambda: _from_pretrained(audit)))
+    undoing.callback(
+        watcher.process.when_imported(
+            "transformers.modeling_utils", lambda: _from_pretrained(audit)
+        )
+    )
 
 
 def _listen(

@@ -272,7 +272,6 @@ def _left_out(flow: Flow, backward: Node, step: Step) -> dict[object, DeadTerm]:
                     added_at=node.location,
                     backward_at=backward.location,
                     of_weights=True,
-                    left_out=True,
                 )
                 return {node.site: term}
     return {}

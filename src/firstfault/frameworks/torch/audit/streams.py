@@ -78,7 +78,6 @@ class Streams(Check):
                     RepeatedStream(
                         step=update.step,
                         generator=name,
-                        across_epochs=True,
                         seeded_at=seeded_at,
                         loaded_at=sites.location_of(update.site),
                     )
@@ -123,9 +122,7 @@ class Streams(Check):
             and any(e.order == order for e in past.epochs[:-1])
         ):
             has_set_epoch = any(hasattr(s, "set_epoch") for s in samplers_of(batch.feed.loader()))
-            self._say(
-                replace(blank, across_epochs=True, order=tuple(order[:4]), set_epoch=has_set_epoch)
-            )
+            self._say(replace(blank, order=tuple(order[:4]), set_epoch=has_set_epoch))
         elif batch.feed.workers and (seen := self._in_workers(past, blank)):
             self._say(seen)
 
@@ -165,7 +162,6 @@ class Streams(Check):
                     blank,
                     generator=name,
                     across_workers=workers if workers > 1 else 0,
-                    across_epochs=again,
                     copied=name not in globals_,
                 )
         batches = Counter(
