@@ -1,7 +1,7 @@
 """Drift, shared data and a repeated shuffle: faulty jobs, their fixed twin, and look-alikes."""
 
 from harness import text_of
-from jobs import SHARD, alarms_of, forked, script
+from jobs import SHARD, alarms_of, forked, script, weights_of
 
 HEAD = "head = nn.Linear(3, 3)\noptimizer = torch.optim.Adam([*model.parameters(), *head.parameters()], lr=0.01)"
 AVERAGE_GRADIENTS = """
@@ -98,6 +98,7 @@ def test_healthy_jobs_keep_their_bits_and_raise_no_alarm(tmp_path):
 
     assert run.report["environment"]["internal_error"] is None
     assert (run.status, run.report["findings"]) == (0, []), run.stderr
-    assert sorted(run.stdout.splitlines()) == sorted(expected.stdout.splitlines())
+    for name in HEALTHY:  # In PyTorch 2.9 gloo prints too, and the ranks' words mingle.
+        assert weights_of(run, name) == weights_of(expected, name) != {}
     states = {check["rule"]: check["state"] for check in run.report["checks"]}
     assert {state for rule, state in states.items() if "distributed/" in rule} == {"passed"}
