@@ -54,6 +54,7 @@ NEXT_INDEX = "_next_index"
 BASE_SEED = "_base_seed"
 UNSCALE = "_unscale_grads_"
 SET_DEFAULT_GROUP = "_update_default_pg"
+DEVICE_THREAD = b"pt_autograd"  # How autograd's threads for devices are named.
 
 base_of = operator.attrgetter("_base")
 buffers_of = operator.attrgetter("_buffers")
