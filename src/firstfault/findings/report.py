@@ -12,11 +12,11 @@ from typing import Any
 
 from firstfault import __version__
 from firstfault.errors import UsageError
+from firstfault.files import MIB, REPORT, read_versioned
 from firstfault.findings.finding import Finding, optional, strict_json, typed
 
 SCHEMA = 1
-FILE_NAME = "report.json"
-LARGEST_BYTES = 64 * 2**20
+LARGEST_BYTES = 64 * MIB
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -135,7 +135,7 @@ def write_report(report: Report, folder: Path) -> Path:
             file.write("\n")
             file.flush()
             os.fsync(file.fileno())
-        names = itertools.chain([FILE_NAME], (f"report-{n}.json" for n in itertools.count(2)))
+        names = itertools.chain([REPORT], (f"report-{n}.json" for n in itertools.count(2)))
         return next(folder / name for name in names if _claim(draft, folder / name))
     finally:
         draft.unlink(missing_ok=True)
@@ -155,33 +155,9 @@ def _claim(draft: Path, target: Path) -> bool:
 
 def read_report(path: Path) -> Report:
     """Read a report, given its file or its folder."""
-    file = path / FILE_NAME if path.is_dir() else path
+    file = path / REPORT if path.is_dir() else path
     data = read_versioned(file, "a firstfault report", "schema", SCHEMA, LARGEST_BYTES)
     try:
         return Report.from_json(data)
     except ValueError as error:
         raise UsageError(f"{file} is not a firstfault report: {error}") from None
-
-
-def read_versioned(file: Path, kind: str, key: str, newest: int, largest_bytes: int) -> Any:
-    """A JSON object that states its format under `key`."""
-    try:
-        with file.open("rb") as stream:
-            raw = stream.read(largest_bytes + 1)
-    except OSError as error:
-        raise UsageError(f"cannot read {file}: {error.strerror}") from None
-    if len(raw) > largest_bytes:
-        raise UsageError(f"{file} is over {largest_bytes // 2**20} MiB, too large for {kind}")
-    try:
-        data = json.loads(raw)  # From bytes, json detects a BOM and UTF-16.
-    except (ValueError, RecursionError) as error:
-        raise UsageError(f"{file} is cut short or is not JSON: {error}") from None
-    try:
-        version = typed(data, key, int)
-    except ValueError as error:
-        raise UsageError(f"{file} is not {kind}: {error}") from None
-    if version > newest:
-        raise UsageError(
-            f"{file} has format {version}, and this firstfault reads up to {newest}; upgrade it"
-        )
-    return data

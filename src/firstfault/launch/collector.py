@@ -5,23 +5,28 @@ from __future__ import annotations
 import json
 import os
 import time
+import traceback
 from collections import deque
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
+from firstfault.files import left_behind
 from firstfault.findings import Finding
 from firstfault.findings.finding import joined
 from firstfault.findings.report import Intervention
-from firstfault.launch import ranks
 from firstfault.native.signal_recorder import FRAMES_SUFFIX
-from firstfault.observations.distributed import End, Fate, Job
 from firstfault.watched import channel, collective_log
 from firstfault.watched.pulse import Reading, read_pulse, resident_bytes
 
+if TYPE_CHECKING:  # A run without ranks never pays for these.
+    from firstfault.launch.ranks import Lookout, RankRecord
+    from firstfault.observations.distributed import Job
+
+_RANK_EVENTS = ("collective", "replica", "snapshot", "synced-at-end", "left-waiting")
 _DEPARTED_KEPT = 256
 _MOST_RANKS = 16_384
 _MOST_INTERVENTIONS = 10_000  # Keeps a long run's report readable. Each is still printed.
@@ -36,7 +41,7 @@ class ProcessRecord:
     python: dict[str, str] = field(default_factory=dict)
     worker: bool = False
     parent: int | None = None
-    rank: ranks.RankRecord | None = None
+    rank: RankRecord | None = None
     ended: bool = False
     gone_at: float = 0.0
     exit: dict[str, Any] | None = None  # A failing `sys.exit`.
@@ -68,9 +73,9 @@ class Collector:
         self._departed: deque[ProcessRecord] = deque(maxlen=_DEPARTED_KEPT)
         self._failed: deque[ProcessRecord] = deque(maxlen=_DEPARTED_KEPT)
         self.rank_processes: deque[ProcessRecord] = deque(maxlen=_MOST_RANKS)
-        self.ranks: deque[ranks.RankRecord] = deque(maxlen=_MOST_RANKS)
+        self.ranks: deque[RankRecord] = deque(maxlen=_MOST_RANKS)
         self._speakers: dict[str, int] = {}
-        self._lookout = ranks.Lookout()
+        self._lookout: Lookout | None = None
         self._unshown: dict[str, Finding] = {}
         self._counts: dict[str, dict[str, int]] = {}
         self._findings: dict[str, Finding] = {}
@@ -103,7 +108,11 @@ class Collector:
     @cached_property
     def jobs(self) -> list[Job]:
         """Oldest first. Ask only once the ranks' fates are settled."""
-        return ranks.jobs_of(self.ranks)
+        if not self.ranks:
+            return []
+        from firstfault.launch.ranks import jobs_of
+
+        return jobs_of(self.ranks)
 
     @property
     def findings(self) -> list[Finding]:
@@ -123,14 +132,20 @@ class Collector:
             elif record.pid:
                 record.resident_bytes = resident_bytes(record.pid) or record.resident_bytes
         running = {stem: record.rank for stem, record in self._live.items() if record.rank}
-        for finding in self._lookout.findings(running):
+        for finding in self._lookout.findings(running) if self._lookout else ():
             self._unshown[finding.id] = finding
         unshown, self._unshown = self._unshown, {}
         for finding in unshown.values():
             self._on_finding(self._findings.get(finding.id, finding))
 
+    def note_failure(self, unseen: str, part: str, error: Exception) -> None:
+        """Of the launcher's own code."""
+        if part not in self.failed_checks:
+            self.gaps.append(f"{unseen}, as firstfault failed with {type(error).__name__}")
+            self.failed_checks[part] = {"details": "".join(traceback.format_exception(error))}
+
     def _read(self, record: ProcessRecord) -> None:
-        raw = _contents(record.stem + channel.EVENTS, record.offset)
+        raw = left_behind(record.stem + channel.EVENTS, record.offset)
         whole = raw[: raw.rfind(b"\n") + 1]
         record.offset += len(whole)
         for line in whole.splitlines():
@@ -155,11 +170,8 @@ class Collector:
             case "worker":
                 record.worker, record.parent = True, event["parent"]
             case "rank":
-                if record.rank:  # It has joined another job.
-                    record.rank.fate = Fate(end=End.FINISHED)
-                record.rank = ranks.RankRecord(**event)
-                self.ranks.append(record.rank)
-            case name if name in ranks.EVENTS and record.rank:
+                self._join(record, event)
+            case name if name in _RANK_EVENTS and record.rank:
                 record.rank.handle(name, event)
             case "site":
                 record.sites[event["number"]] = (event["file"], event["line"])
@@ -215,6 +227,15 @@ class Collector:
             case "end":
                 record.ended = True
 
+    def _join(self, record: ProcessRecord, event: dict[str, Any]) -> None:
+        from firstfault.launch.ranks import Lookout, RankRecord
+
+        if record.rank:  # It has joined another job.
+            record.rank.finish()
+        record.rank = RankRecord(**event, libraries=self.libraries)
+        self.ranks.append(record.rank)
+        self._lookout = self._lookout or Lookout()
+
     def _add(self, record: ProcessRecord, finding: Finding) -> None:
         self._count(record, finding.id, finding.count)
         if record.rank and finding.ranks is None:
@@ -247,9 +268,9 @@ class Collector:
         if record.rank:
             record.rank.entries = collective_log.read_log(stem)
             self.rank_processes.append(record)
-        record.python_stack = _contents(stem + channel.PYTHON_STACK).decode(errors="replace")
-        record.native_details = _contents(native)
-        record.native_frames = _contents(native + FRAMES_SUFFIX)
+        record.python_stack = left_behind(stem + channel.PYTHON_STACK).decode(errors="replace")
+        record.native_details = left_behind(native)
+        record.native_frames = left_behind(native + FRAMES_SUFFIX)
         self.updates += record.pulse.updates
         self.model_calls += record.pulse.model_calls
         (self._failed if record.crashed or record.exception else self._departed).append(record)
@@ -271,15 +292,6 @@ def _progress(
     place = ", ".join(f"{name} {count}" for name, count in counts.items() if count is not None)
     in_epoch = "" if epoch_average is None else f", {epoch_average:.4g} in this epoch"
     return f"{place}: average loss {running_average:.4g} in the last {window} steps{in_epoch}"
-
-
-def _contents(path: str, offset: int = 0) -> bytes:
-    try:
-        with open(path, "rb") as file:
-            file.seek(offset)
-            return file.read()
-    except OSError:
-        return b""
 
 
 def _is_running(pid: int) -> bool:

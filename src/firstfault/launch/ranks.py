@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 from firstfault.findings import Finding, Location
 from firstfault.observations.distributed import (
     Collective,
+    End,
     Fate,
     Job,
     Places,
@@ -17,9 +18,12 @@ from firstfault.observations.distributed import (
     Replica,
     Snapshot,
 )
+from firstfault.rules.distributed.replicas import judge_replicas
+from firstfault.rules.distributed.waiting import judge_mismatch
+from firstfault.storage.job_file import reader
 from firstfault.watched.collective_log import Entry, read_log
 
-EVENTS = ("collective", "replica", "snapshot", "synced-at-end", "left-waiting")
+_LIGHTNING = ("lightning", "pytorch_lightning")
 _MOST_SNAPSHOTS = 32
 _LOOK_EVERY_S = 2.0
 _STALLED_S = 10.0
@@ -30,6 +34,7 @@ class RankRecord:
     job: str
     rank: int
     world_size: int
+    libraries: Mapping[str, str] = field(default_factory=dict)  # Of the whole run, as they come.
     calls: dict[int, dict[str, Any]] = field(default_factory=dict)
     entries: list[Entry] = field(default_factory=list)
     replicas: dict[int, Replica] = field(default_factory=dict)
@@ -37,9 +42,14 @@ class RankRecord:
     interrupted: bool = False
     fate: Fate = field(default_factory=Fate)
 
-    def handle(self, name: str, event: dict[str, Any]) -> None:
-        from firstfault.storage.job_file import reader  # A run without ranks never pays for it.
+    @property
+    def has_died(self) -> bool:
+        return self.fate.end is End.DIED
 
+    def finish(self) -> None:
+        self.fate = Fate(end=End.FINISHED)
+
+    def handle(self, name: str, event: dict[str, Any]) -> None:
         number = event.pop("number", None)
         if name == "collective":
             self.calls[number] = {**event, "location": reader(Location | None)(event["location"])}
@@ -87,7 +97,12 @@ def jobs_of(records: Iterable[RankRecord]) -> list[Job]:
     """Oldest first. torchrun may restart its workers, and a script may run several jobs."""
     jobs: dict[str, Job] = {}
     for record in records:
-        blank = Job(id=record.job, world_size=record.world_size, interrupted=record.interrupted)
+        blank = Job(
+            id=record.job,
+            world_size=record.world_size,
+            interrupted=record.interrupted,
+            under_lightning=not record.libraries.keys().isdisjoint(_LIGHTNING),
+        )
         job = jobs.setdefault(record.job, blank)
         job.ranks.append(record.observed())
     for job in jobs.values():
@@ -116,9 +131,6 @@ class Lookout:
         now = time.monotonic()
         if len(running) < 2 or now < self._look_at:
             return
-        from firstfault.rules.distributed.replicas import judge_replicas
-        from firstfault.rules.distributed.waiting import judge_mismatch
-
         self._look_at = now + _LOOK_EVERY_S
         for stem, record in running.items():
             record.entries = read_log(stem)

@@ -6,7 +6,6 @@ import json
 import os
 import platform
 import subprocess
-import tempfile
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -14,22 +13,23 @@ from typing import Any
 from firstfault.errors import UsageError
 from firstfault.findings import Finding, Severity
 from firstfault.findings.report import Check, Outcome, Report, Watched
-from firstfault.launch import machine
+from firstfault.launch import machine, output_folder
+from firstfault.launch.command import INJECTED
 from firstfault.rules import words
-from firstfault.rules.divergence_replay import replayed
+from firstfault.rules.divergence.replay import replayed
 from firstfault.storage.capsule_folder import RAISES, Capsule, ComparedCapsule, Program
 
 TIME_LIMIT_S = 120
 _RUNNERS = {"torch": "firstfault.frameworks.torch.capsule.rerun"}
 _COMPARED_RUNNER = "firstfault.compare.rerun"
 _PACKAGES = {"torch": "PyTorch", "numpy": "NumPy"}
-_ENTRY = Path(__file__).with_name("entry.py")
+_ENTRY = Path(INJECTED, "sitecustomize.py")
 
 
 def replay(capsule: Capsule | ComparedCapsule, path: Path, python: str) -> Report:
     if isinstance(capsule, ComparedCapsule):
         # ggml and PyTorch's compiler load code from the working folder, which may be the capsule.
-        with tempfile.TemporaryDirectory(prefix="firstfault-") as empty:
+        with output_folder.scratch() as empty:
             answer = _ask(_COMPARED_RUNNER, path, os.path.abspath(python), empty)
         finding = replayed(capsule.finding, answer)
         source: Capsule | Program | None = capsule.program

@@ -16,7 +16,7 @@ from firstfault.doctor import symptoms, trace
 from firstfault.doctor.hindsight import Traced
 from firstfault.doctor.packages import listing
 from firstfault.launch.child import Child
-from firstfault.launch.deaths import signal_name
+from firstfault.native.crash_files import signal_name
 
 MOST_LOGS = 2000
 _MOST_LOG_BYTES = 256 * 2**20
@@ -44,7 +44,7 @@ def run_traced(command: Sequence[str], scratch: str) -> Traced:
     threads.append(threading.Thread(target=watch_jars))
     for thread in threads:
         thread.start()
-    returncode = child.wait()
+    returncode = child.wait().returncode
     finished.set()
     for thread in threads:
         thread.join()

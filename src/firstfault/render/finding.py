@@ -5,12 +5,14 @@ from __future__ import annotations
 import re
 import shlex
 import textwrap
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from firstfault.findings import Finding, Fix, Location, Severity
 from firstfault.findings.ranks import named
+from firstfault.rules.words import continued
 
 Line = list[tuple[str, str]]  # Pieces of text, each with a style.
 
@@ -99,6 +101,7 @@ def _excerpt(finding: Finding, colour: str, width: int) -> Iterator[Line]:
         text, start, end = _window(location, width - gutter - 3)
         yield [number, (text, "")]
         blank = (" " * gutter + " | ", "blue")
+        start, end = _cells(text[:start]), _cells(text[:start]) + max(1, _cells(text[start:end]))
         marker = " " * start + underline * (end - start)
         if len(marker) + len(label) + gutter + 4 <= width:
             yield [blank, (f"{marker} {label}".rstrip(), style)]
@@ -124,11 +127,14 @@ def _window(location: Location, room: int) -> tuple[str, int, int]:
     return text, start, max(start + 1, min(end, len(text)))
 
 
+def _cells(text: str) -> int:
+    """In a terminal, a Chinese character takes two, and an accent that follows its letter none."""
+    wide = sum(unicodedata.east_asian_width(character) in "WF" for character in text)
+    return len(text) + wide - sum(unicodedata.category(character) == "Mn" for character in text)
+
+
 def fix_text(fix: Fix) -> str:
-    if fix.tried:
-        return fix.text
-    ends_in_code = fix.text.rpartition("\n")[2].startswith(" ")
-    return fix.text + ("\n" if ends_in_code else " ") + _VERDICTS[fix.verified]
+    return fix.text if fix.tried else continued(fix.text, _VERDICTS[fix.verified])
 
 
 def _section(label: str, text: str, width: int) -> Iterator[Line]:
