@@ -127,7 +127,8 @@ def test_bad_index_is_found_in_a_failing_pytest(tmp_path):
 
     assert "1 failed, 1 passed" in run.stdout
     assert (run.finding["rule"], run.finding["location"]["line"]) == ("index/vocabulary", 5)
-    assert run.status == 1
+    assert (run.status, run.report["outcome"]["exception"]) == (1, None)
+    assert run.finding["aftermath"] == "The test failed with IndexError."
 
 
 def test_interpreter_of_another_environment_is_watched(tmp_path):

@@ -2,7 +2,7 @@
 
 import json
 
-from harness import warm_watch
+from harness import warm_watch, watch
 
 # Each step, the lines of the loop are called in ways that change by a seeded schedule.
 PROGRAM = """
@@ -65,3 +65,18 @@ def test_short_way_tapes_what_the_long_way_does(tmp_path):
     assert none == 0 and sketches > len(tapes) / 3
     assert tapes == expected
     assert runs[0].report["watched"] == runs[1].report["watched"]
+
+
+def test_call_with_no_python_caller_goes_through(tmp_path):
+    program = """
+        import atexit, torch
+        weight = torch.ones(1, requires_grad=True)
+        weight.sum().backward()
+        atexit.register(print, weight)
+        atexit.register(torch.optim.SGD([weight], lr=0.5).step)
+    """
+
+    run = watch(tmp_path, program)
+
+    assert run.stdout == "tensor([0.5000], requires_grad=True)\n"
+    assert run.report["outcome"]["complete"]

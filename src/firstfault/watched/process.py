@@ -25,6 +25,7 @@ class Process:
         self.settings = settings
         self.attached = True
         self.failed = False  # The program met an uncaught exception, or exits with an error.
+        self.goes_on = False  # That exception only failed one of its tests.
         self.shield = Shield(self.detach)
         self.scratch = False  # True in a fork of ours that lives for one replay.
         self.on_exception: list[Callable[[BaseException], None]] = []
@@ -111,6 +112,10 @@ class Process:
         except Exception as error:
             self.fail(error)
             return sites.DIRECT
+
+    def ending(self, error: BaseException) -> str:
+        subject = "The test failed" if self.goes_on else "The program ended"
+        return f"{subject} with {type(error).__name__}."
 
     def gap(self, text: str) -> None:
         """Say, once, that something could not be watched."""

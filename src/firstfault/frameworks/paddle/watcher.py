@@ -165,7 +165,7 @@ class Watcher:
             return
         failure, aftermath = (
             self.recorder.failure,
-            f"The program ended with {type(error).__name__}.",
+            self.process.ending(error),
         )
         if failure and not any(id(cause) == failure.error_id for cause in causes(error)):
             failure = None

@@ -21,8 +21,8 @@ from firstfault.frameworks.torch.functions import Function, Kind
 from firstfault.frameworks.torch.outermost import tape_call, tape_gradient_edit, tape_module
 from firstfault.frameworks.torch.patching import Callee, patches, put, replacing
 from firstfault.frameworks.torch.private import frame_compiler, in_compiled_code, never_compiled
+from firstfault.frameworks.torch.python_functions import short_cut
 from firstfault.frameworks.torch.ranks import peers
-from firstfault.frameworks.torch.recorder import short_cut
 from firstfault.frameworks.torch.watcher import Watcher
 
 __tracebackhide__ = True  # For pytest.

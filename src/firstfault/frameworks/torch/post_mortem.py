@@ -36,7 +36,7 @@ def examine(watcher: Watcher, error: BaseException) -> None:
     watcher.guard.settle(raising=False)
     watcher.updates.settle(stopping=False)
     recorder = watcher.local.recorder
-    aftermath = f"The program ended with {type(error).__name__}."
+    aftermath = watcher.process.ending(error)
     for cause in causes(error):
         call = _failed_call(recorder, cause)
         message = message_of(cause)
@@ -114,6 +114,6 @@ def _diagnose_value(
         ref = weakref.ref(tensors[0]) if tensors else None
     if ref is None:
         if is_about_values:
-            watcher.verdicts.publish_held(f"The program ended with {type(error).__name__}.")
+            watcher.verdicts.publish_held(watcher.process.ending(error))
         return None
     return _investigation(watcher, error).value(ref)

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import sys
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType, FunctionType
 from typing import TYPE_CHECKING, Any
@@ -24,13 +24,11 @@ from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.functions import KNOWN, Function, Kind, classify
 from firstfault.frameworks.torch.module_habits import BufferCopies, Habits
 from firstfault.frameworks.torch.private import (
-    frame_compiler,
     function_modes,
     insert_function_mode,
     lift_function_mode,
-    pop_function_mode,
-    push_function_mode,
 )
+from firstfault.frameworks.torch.python_functions import HANDLER_CODE, caller_of_mode
 from firstfault.frameworks.torch.routines import Routine
 from firstfault.frameworks.torch.tape import Call, Tape
 from firstfault.observations.common import Shape
@@ -44,46 +42,12 @@ if TYPE_CHECKING:
 
 __tracebackhide__ = True  # For pytest.
 
-_HANDLER_CODE = torch.overrides.handle_torch_function.__code__
 _getframe = sys._getframe
 _RECENT_LOSSES = 128
 _OF_A_STEP = ("last_backward", "scaled", "batch_shape", "model_calls")
 _PLAIN = (Tensor,)
-_NO_OVERRIDE = frozenset({Tensor, torch.nn.Parameter, type(None), int, float})
 _IGNORED, _PURE, _READ, _BACKWARD = Kind.IGNORED, Kind.PURE, Kind.READ, Kind.BACKWARD
 _WRITES = (Kind.WRITE, Kind.DECORATE, Kind.SET_DATA)
-
-
-def caller_of_mode(frame: FrameType) -> FrameType:
-    """From the frame that called a mode, the one that called the torch function."""
-    if frame.f_code is not _HANDLER_CODE or not (called := frame.f_back):
-        return frame
-    if called.f_code is _SHORT_CUT_CODE and called.f_back:
-        called = called.f_back
-    return called.f_back or frame
-
-
-def short_cut(local: Any, handle: Callable[..., Any]) -> Callable[..., Any]:
-    """PyTorch's Python functions take longer to find a mode than we take to tape them."""
-
-    @private.never_compiled
-    def handle_torch_function(api: Any, relevant: Any, /, *args: Any, **kwargs: Any) -> Any:
-        if not is_dynamo_compiling() and frame_compiler() is None:
-            recorder = local.recorder
-            is_plain = type(relevant) is tuple and _NO_OVERRIDE.issuperset(map(type, relevant))
-            if is_plain and not recorder.depth and function_modes():
-                mode = pop_function_mode()
-                try:
-                    if mode is recorder:
-                        return mode.__torch_function__(api, (), args, kwargs, _getframe(2))
-                finally:
-                    push_function_mode(mode)
-        return handle(api, relevant, *args, **kwargs)
-
-    return handle_torch_function
-
-
-_SHORT_CUT_CODE = short_cut(None, print).__code__
 
 
 class Recorder(TorchFunctionMode):
@@ -149,6 +113,7 @@ class Recorder(TorchFunctionMode):
         self.model_calls = 0
 
     def step_so_far(self) -> dict[str, Any]:
+        """Just before `end_step`: what `back_at` needs to return to this step."""
         step = {name: getattr(self, name) for name in _OF_A_STEP}
         step |= {"trained": dict(self.trained), "clean_buffers": list(self.clean_buffers)}
         return step | {"tape": self.tape.so_far(), "losses": self.losses.copy()}
@@ -205,7 +170,7 @@ class Recorder(TorchFunctionMode):
         types: Any,
         args: Any = (),
         kwargs: dict[str, Any] | None = None,
-        frame: Any = None,
+        frame: Any = None,  # Of the caller, if the short cut knows it.
     ) -> Any:
         if kwargs is None:
             kwargs = {}
@@ -253,7 +218,7 @@ class Recorder(TorchFunctionMode):
             function = KNOWN.get(func) or classify(func)
             kind = function.kind
             if kind is not _IGNORED or type(func) is FunctionType:
-                caller = caller_of_mode(frame) if frame.f_code is _HANDLER_CODE else frame
+                caller = caller_of_mode(frame) if frame.f_code is HANDLER_CODE else frame
                 site, relay = sites.caller(caller)
                 if kind is not _IGNORED and not self.depth and self.watcher.active:
                     call = self._before(func, function, site, types, args, kwargs)

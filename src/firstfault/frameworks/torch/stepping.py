@@ -103,7 +103,7 @@ def _untaped(watcher: Watcher, step: Callee) -> Callee:
             set_frame_compiler(None)
             run = _under(compiler, step)
         place = recorder.mode_place = recorder.enter()
-        recorder.stepped_from = sys._getframe(1)
+        recorder.stepped_from = sys._getframe().f_back  # None in a hook on a device's thread.
         try:
             return run(*args, **kwargs)
         finally:

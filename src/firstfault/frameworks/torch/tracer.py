@@ -20,7 +20,7 @@ from firstfault.frameworks.torch.functions import Function, Kind, classify
 from firstfault.frameworks.torch.lookups import Lookup
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.places import Place
-from firstfault.frameworks.torch.recorder import caller_of_mode
+from firstfault.frameworks.torch.python_functions import caller_of_mode
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.taint import Mark, Taint
 from firstfault.watched import sites

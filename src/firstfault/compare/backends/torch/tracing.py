@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, replace
-from types import FrameType
+from types import BuiltinMethodType, FrameType
 from typing import Any, NamedTuple
 
 import torch
@@ -24,6 +24,7 @@ from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.values import dtype_name
 from firstfault.observations.divergence import Operation
 from firstfault.watched import sites
+from firstfault.watched.patches import Patches, with_subclasses
 
 Function = Callable[..., Any]
 
@@ -148,7 +149,7 @@ class Side:
         device = next((p.device.type for p in model.parameters()), "cpu")
         mixed = torch.autocast(device, self.autocast) if self.autocast else nullcontext()
         with running.seeded(seed), torch.set_grad_enabled(self.backward):
-            whole = _functions_seen_whole() if tracer and self.backward else nullcontext()
+            whole = _functions_seen_whole(model) if tracer and self.backward else nullcontext()
             with mixed, whole, tracer or nullcontext():
                 result = model(*call.args, **call.kwargs)
             if tracer:
@@ -157,26 +158,50 @@ class Side:
 
 
 @contextmanager
-def _functions_seen_whole() -> Iterator[None]:
+def _functions_seen_whole(model: nn.Module) -> Iterator[None]:
     """Show each `autograd.Function` to the tracer as one call, which then has its own backward."""
-    base: Any = torch.autograd.Function.__mro__[
-        1
-    ]  # Even an `apply` that was bound earlier asks it.
+    base: Any = torch.autograd.Function
+    method = vars(base)["apply"]
+    is_native = not isinstance(method, classmethod)  # From PyTorch 2.14 on.
+    # Even an `apply` that was bound earlier asks the next class, if it is written in Python.
+    owner = base if is_native else base.__mro__[1]
 
     def apply(kind: Any, *args: Any, **kwargs: Any) -> Any:
         def whole(*args: Any, **kwargs: Any) -> Any:
-            return super(base, kind).apply(*args, **kwargs)
+            original = method.__get__(None, kind) if is_native else super(owner, kind).apply
+            return original(*args, **kwargs)
 
         whole.__name__, tensors = kind.__name__, tuple(running.tensors_in(args))
         if has_torch_function(tensors):
             return handle_torch_function(whole, tensors, *args, **kwargs)
         return whole(*args, **kwargs)
 
-    base.apply = classmethod(apply)
+    patches, aliases = Patches(), _aliases_of_apply(model) if is_native else []
+    patches.put(owner, "apply", classmethod(apply))
+    for namespace, name, bound in aliases:
+        namespace[name] = bound.__self__.apply
     try:
         yield
     finally:
-        del base.apply
+        patches.undo()
+        for namespace, name, bound in aliases:
+            namespace[name] = bound
+
+
+def _aliases_of_apply(model: nn.Module) -> list[tuple[dict[str, Any], str, Any]]:
+    """As in `triple = Triple.apply`: beside the function, beside a layer's code, or in a layer."""
+    layers, kinds = list(model.modules()), set(with_subclasses(torch.autograd.Function))
+    forwards = (getattr(owner, "forward", None) for owner in (*kinds, *layers))
+    spaces = [*map(vars, layers), *(getattr(forward, "__globals__", {}) for forward in forwards)]
+    return [
+        (namespace, name, value)
+        for namespace in {id(space): space for space in spaces}.values()
+        for name, value in namespace.items()
+        if type(value) is BuiltinMethodType
+        and value.__name__ == "apply"
+        and isinstance(value.__self__, type)
+        and value.__self__ in kinds
+    ]
 
 
 def name_of(function: Function) -> str:

@@ -16,7 +16,8 @@ from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.audit.flow import Flow, LayerCall, depends_on_mode
 from firstfault.frameworks.torch.audit.scores import Score, score_of
 from firstfault.frameworks.torch.functions import Function, Kind, classify
-from firstfault.frameworks.torch.recorder import Recorder, caller_of_mode
+from firstfault.frameworks.torch.python_functions import caller_of_mode
+from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.tape import Call
 from firstfault.observations.common import Maker
 from firstfault.watched import sites

@@ -119,7 +119,7 @@ def install(watcher: Watcher) -> None:
     @replacing(DistributedDataParallel, "__init__")
     def note_wrapper(self: Any, /, *args: Any, **kwargs: Any) -> None:
         frame = sys._getframe(1)
-        sites.caller(frame)[1](wrap, (self, *args), kwargs)
+        watcher.process.relay_from(frame)(wrap, (self, *args), kwargs)
         if watcher.peers and not is_dynamo_compiling():
             with watcher.process.shield:
                 _note_wrapper(watcher, self, sites.user_site(frame))
