@@ -82,9 +82,7 @@ def test_interpreter_that_ignores_our_hook_is_not_called_clean(tmp_path):
     assert {check["state"] for check in run.report["checks"]} == {"skipped"}
 
 
-@pytest.mark.parametrize(
-    "victim", ["tape.Tape.capture", "updates.Updates._after", "measuring.measure"]
-)
+@pytest.mark.parametrize("victim", ["tape.Tape.capture", "updates.Updates._after", "measuring.ask"])
 def test_program_goes_on_when_our_code_fails(tmp_path, victim):
     healthy = (PROGRAMS / "forward/fixed.py").read_text()
     sabotage = (

@@ -244,12 +244,18 @@ def hide_our_frames(error: BaseException) -> TracebackType | None:
     """Give the exception the traceback that it would have had without us."""
     for cause in causes(error):
         kept: list[TracebackType] = []
+        handed_over = 0  # The last frames: a function that sought a mode, and its handler.
         for entry in reversed(sites.traceback_entries(cause.__traceback__)):
             code = entry.tb_frame.f_code
-            if not code.co_filename.startswith(sites.OURS) and not sites.is_relay(code):
+            is_ours = code.co_filename.startswith(sites.OURS) or sites.is_relay(code)
+            if not is_ours:
                 kept.append(entry)
-            elif kept and kept[-1].tb_frame.f_code.co_name == "handle_torch_function":
-                del kept[-2:]  # The function handed itself to us, and we called it again.
+            if code.co_name == "handle_torch_function":
+                handed_over = 1 if is_ours else 2
+                continue
+            if is_ours and handed_over:
+                del kept[-handed_over:]  # It found us, and we called it again.
+            handed_over = 0
         trace = None
         for entry in reversed(kept):
             trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)

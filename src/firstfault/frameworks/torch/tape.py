@@ -97,6 +97,10 @@ class Tape:
     def earlier(self) -> list[list[Call]]:
         return [_spell_out(entries, 0) for entries in self._earlier]
 
+    def of_kind(self, kind: Kind) -> list[Call]:
+        """This step's calls of a kind that is never sketched, as modules and pure ones are."""
+        return [e for e in self.entries if type(e) is Call and e.function.kind is kind]
+
     def capture(
         self, callee: Any, function: Function, site: Site | None, args: Any, kwargs: Any
     ) -> Call:

@@ -104,7 +104,6 @@ class Accumulation(Check):
 
     def _check_stale(self, step: Step, left: _Leftovers) -> tuple[float, ...]:
         self.auditor.checked("misuse/stale-gradients")
-        calls = self.auditor.recorder.tape.calls
         stale = [
             p
             for p in step.parameters
@@ -115,7 +114,8 @@ class Accumulation(Check):
             not stale
             or was_cleared_unseen
             or any(
-                call.function.kind is Kind.SET_GRAD and self._sets(call, stale) for call in calls
+                self._sets(call, stale)
+                for call in self.auditor.recorder.tape.of_kind(Kind.SET_GRAD)
             )
         ):
             return ()
@@ -157,12 +157,14 @@ class Accumulation(Check):
 
     def _wasted(self, step: Step, number: int) -> list[Call] | None:
         """If all that this pass computed was cleared unused, the calls from it to the next."""
-        calls, own = self.auditor.recorder.tape.calls, set(map(id, step.parameters))
+        own = set(map(id, step.parameters))
         earlier, later = self._passes[number], next(iter(self._passes[number + 1 :]), None)
         reached, left = earlier.reached(), later.before if later else step.norms
         if later is None and (self.auditor.has_unseen_passes or not own.issuperset(reached)):
             return None
-        if own.isdisjoint(reached) or any(map(left.get, reached)) or earlier.call not in calls:
+        if own.isdisjoint(reached) or any(map(left.get, reached)):
+            return None
+        if earlier.call not in (calls := self.auditor.recorder.tape.calls):
             return None
         end = calls.index(later.call) if later and later.call in calls else None
         between = calls[calls.index(earlier.call) : end]

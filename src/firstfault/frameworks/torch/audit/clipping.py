@@ -200,6 +200,8 @@ class Clipping(Check):
 
     def _check_clamps(self, step: Step) -> None:
         """`p.grad.clamp(-1, 1)` makes a new tensor, and leaves the gradient as it was."""
+        if not self.auditor.recorder.tape.of_kind(Kind.GET_GRAD):
+            return
         calls = self.auditor.recorder.tape.calls
         gradients: set[int] = set()
         used = {id(ref) for call in calls for ref in call.inputs}
