@@ -4,6 +4,7 @@ Each run makes 24 updates, half of them audited, and then meets a NaN. Times are
 CPU time, the least of three runs; the diagnosis leaves out the experiments.
 """
 
+import gc
 import json
 import subprocess
 import sys
@@ -31,6 +32,7 @@ def serve(layers, width, operations):
     torch.set_num_threads(1)
     model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
+    gc.freeze()  # Or a collection of PyTorch's own objects would land in one run and not another.
     marks = [time.process_time()]
     try:
         for step in range(STEPS + 1):
