@@ -110,6 +110,31 @@ def test_program_goes_on_when_nothing_more_can_be_written(tmp_path):
 
 
 @pytest.mark.parametrize(
+    ("mishap", "gap"),
+    [
+        ("resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))", "could not be written to"),
+        ("shutil.rmtree(settings['events'])", "were deleted"),
+        ("os.kill(settings['launcher'], signal.SIGKILL); input()", None),
+    ],
+)
+def test_stop_is_explained_where_the_launcher_cannot_hear_of_it(tmp_path, mishap, gap):
+    imports = "import json, os, resource, shutil, signal, torch._dynamo\n"
+    settings = "settings = json.loads(os.environ['FIRSTFAULT_RUN'])\n"
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+    with launch(tmp_path, f"{imports}{settings}{mishap}\n{FAULTY}", "--out", "out", **pipes) as run:
+        run.wait()
+        said = run.communicate("\n")[1]
+
+    assert "firstfault: error[nonfinite/forward] at train.py:" in said
+    assert "Stopped before the update" in said and "no fault found" not in said
+    if gap:
+        report = json.loads((tmp_path / "out/report.json").read_text())
+        assert (run.returncode, report["outcome"]["complete"]) == (STOPPED, False)
+        assert gap in report["watched"]["gaps"][0]
+        assert "passed" not in {c["state"] for c in report["checks"] if "nonfinite" in c["rule"]}
+
+
+@pytest.mark.parametrize(
     ("number", "send", "status"), [(signal.SIGINT, os.killpg, 4), (signal.SIGTERM, os.kill, 3)]
 )
 def test_interrupted_training_ends_in_its_own_way(tmp_path, number, send, status):

@@ -75,6 +75,7 @@ def _settings(
         checkpoint_every=None if options.checkpoint_every == "epoch" else options.checkpoint_every,
         keep=options.keep,
         on_fault=options.on_fault,
+        launcher=os.getpid(),
     )
 
 

@@ -88,6 +88,7 @@ class Collector:
         self.libraries: dict[str, str] = {}
         self.runtime: dict[str, Any] = {}
         self.gaps: list[str] = []
+        self.lost: str | None = None  # What the processes could not tell us, and why.
         self.detached: dict[str, str] | None = None
         self.checked: set[str] = set()
         self.unchecked: dict[str, tuple[str, str]] = {}  # By rule: a framework, and the reason.
@@ -122,10 +123,15 @@ class Collector:
         ]
 
     def poll(self, final: bool = False) -> None:
-        for path in sorted(self._folder.glob("*" + channel.EVENTS)):
-            stem = str(path).removesuffix(channel.EVENTS)
+        paths = sorted(self._folder.glob("*" + channel.EVENTS))
+        stems = {str(path).removesuffix(channel.EVENTS) for path in paths}
+        if not self._folder.is_dir() or not stems.issuperset(self._live):
+            self.lost = f"some of the run, as its files in {self._folder.parent} were deleted"
+        for stem in sorted({*stems, *self._live}):
             record = self._live.setdefault(stem, ProcessRecord(stem))
-            gone = final or not _is_running(record.pid)  # Asked first, so that no line is missed.
+            gone = final or not channel.is_running(
+                record.pid
+            )  # Asked first, so that no line is missed.
             self._read(record)
             if gone:
                 self._retire(record)
@@ -271,6 +277,8 @@ class Collector:
         record.python_stack = left_behind(stem + channel.PYTHON_STACK).decode(errors="replace")
         record.native_details = left_behind(native)
         record.native_frames = left_behind(native + FRAMES_SUFFIX)
+        if record.pulse.lost_events:
+            self.lost = f"some of the run, as {self._folder.parent} could not be written to"
         self.updates += record.pulse.updates
         self.model_calls += record.pulse.model_calls
         (self._failed if record.crashed or record.exception else self._departed).append(record)
@@ -292,14 +300,3 @@ def _progress(
     place = ", ".join(f"{name} {count}" for name, count in counts.items() if count is not None)
     in_epoch = "" if epoch_average is None else f", {epoch_average:.4g} in this epoch"
     return f"{place}: average loss {running_average:.4g} in the last {window} steps{in_epoch}"
-
-
-def _is_running(pid: int) -> bool:
-    if pid and os.name == "posix":  # On Windows, this would end the process.
-        try:
-            os.kill(pid, 0)
-        except ProcessLookupError:
-            return False
-        except OSError:
-            pass
-    return True

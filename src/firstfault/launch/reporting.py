@@ -68,7 +68,9 @@ def assemble(
 
 
 def is_complete(collector: Collector) -> bool:
-    return bool(collector.processes) and not (collector.detached or collector.unsupported)
+    return bool(collector.processes) and not (
+        collector.detached or collector.unsupported or collector.lost
+    )
 
 
 def _stored(job: Job, out: Path | None, command: Sequence[str]) -> dict[str, Any]:
@@ -104,6 +106,8 @@ def last_exception(collector: Collector) -> dict[str, Any] | None:
 
 
 def _framework_problem(collector: Collector) -> str | None:
+    if collector.lost:
+        return collector.lost
     if not collector.processes:
         return _NOT_ATTACHED
     if collector.detached:

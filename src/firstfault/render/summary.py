@@ -6,6 +6,7 @@ from collections import Counter
 
 from firstfault.findings.report import Report
 from firstfault.rules.words import count, tally
+from firstfault.watched.settings import STOPPED_STATUS
 
 _SILENT = ("ineffective/", "misuse/", "leak/")
 
@@ -35,7 +36,9 @@ def _interventions(report: Report) -> str:
 
 
 def _found(report: Report) -> str:
-    if not report.watched.processes and not report.findings:
+    outcome = report.outcome
+    is_unheard = outcome.status == STOPPED_STATUS and not outcome.complete  # The process said why.
+    if (is_unheard or not report.watched.processes) and not report.findings:
         return ""
     return (tally(report.findings, report.watched.silenced) or "no fault found") + "."
 

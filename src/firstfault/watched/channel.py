@@ -6,24 +6,48 @@ import json
 import os
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 EVENTS, PULSE, PYTHON_STACK, NATIVE = ".events", ".pulse", ".stack", ".native"
 
 
 class Channel:
-    def __init__(self, folder: str) -> None:
+    def __init__(self, folder: str, reader: int = 0) -> None:
+        """`reader` is the launcher's pid, if there is one."""
         # The time tells apart two programs that had one pid, by exec or by reuse.
         self.stem = os.path.join(folder, f"{time.time_ns()}-{os.getpid()}")
         self.listeners: list[Callable[[str, dict[str, Any]], None]] = []  # In this process.
+        self.on_loss: Callable[[], None] = lambda: None
+        self._reader = reader
+        self._has_lost = False
 
     def send(self, event: str, **fields: object) -> None:
         """Append one line. No descriptor is kept, for the program to close or run out of."""
         line = json.dumps({"event": event, **fields}, default=str) + "\n"
-        try:
-            with open(self.stem + EVENTS, "ab", buffering=0) as file:
-                file.write(line.encode())
-        except OSError:
-            pass  # The launcher is gone or the disk is full; neither is the program's concern.
+        raw = b"\n" * self._has_lost + line.encode()  # The last line may have been cut short.
+        self._has_lost = True
+        with suppress(OSError), open(self.stem + EVENTS, "ab", buffering=0) as file:
+            self._has_lost = file.write(raw) != len(raw)
+        if self._has_lost:
+            self.on_loss()
         for listener in self.listeners:
             listener(event, fields)
+
+    def say_if_unheard(self, *lines: str) -> None:
+        """After an event that must not be missed: the disk may be full, or the launcher gone."""
+        if self._has_lost or not is_running(self._reader):
+            shown = ("".join(c if c.isprintable() else " " for c in line) for line in lines)
+            with suppress(OSError):
+                os.write(2, "".join(f"firstfault: {line}\n" for line in shown).encode())
+
+
+def is_running(pid: int) -> bool:
+    if pid and os.name == "posix":  # On Windows, this would end the process.
+        try:
+            os.kill(pid, 0)
+        except ProcessLookupError:
+            return False
+        except OSError:
+            pass
+    return True

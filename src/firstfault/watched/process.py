@@ -39,8 +39,9 @@ class Process:
         self._crash_dump.install(self.channel.stem)
 
     def _open(self) -> None:
-        self.channel = channel.Channel(self.settings.events)
+        self.channel = channel.Channel(self.settings.events, self.settings.launcher)
         self.pulse = pulse.Pulse(self.channel.stem + channel.PULSE)
+        self.channel.on_loss = self.pulse.note_lost_event
         self._announced: set[int] = set()
         self._gaps: set[str] = set()
         self._libraries: dict[str, str] = {}

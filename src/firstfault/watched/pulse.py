@@ -7,7 +7,7 @@ import os
 import sys
 from typing import NamedTuple
 
-STEP, UPDATES, MODEL_CALLS, SITE, SAMPLE_COUNT = range(5)
+STEP, UPDATES, MODEL_CALLS, SITE, SAMPLE_COUNT, LOST_EVENTS = range(6)
 _SAMPLES_AT = 8
 _SAMPLE_FIELDS = 4
 _MOST_SAMPLES = 64
@@ -23,6 +23,9 @@ class Pulse:
     @property
     def updates(self) -> int:
         return self.cells[UPDATES]
+
+    def note_lost_event(self) -> None:
+        self.cells[LOST_EVENTS] += 1
 
     def sample_is_due(self) -> bool:
         self._ticks += 1
@@ -48,6 +51,7 @@ class Reading(NamedTuple):
     model_calls: int = 0
     site: int = 0
     samples: tuple[tuple[int, ...], ...] = ()
+    lost_events: int = 0
 
 
 def read_pulse(path: str) -> Reading:
@@ -55,7 +59,9 @@ def read_pulse(path: str) -> Reading:
     if cells is None:
         return Reading()
     samples = tuple(tuple(cells[_sample_slice(n)]) for n in range(cells[SAMPLE_COUNT]))
-    return Reading(cells[STEP], cells[UPDATES], cells[MODEL_CALLS], cells[SITE], samples)
+    return Reading(
+        cells[STEP], cells[UPDATES], cells[MODEL_CALLS], cells[SITE], samples, cells[LOST_EVENTS]
+    )
 
 
 def resident_bytes(pid: int | None = None) -> int:

@@ -24,6 +24,7 @@ class Settings(NamedTuple):
     keep: int | None = None
     on_fault: str = "stop"
     in_process: bool = False  # `firstfault.watch()`: there is no launcher, and watching will end.
+    launcher: int = 0  # Its pid.
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

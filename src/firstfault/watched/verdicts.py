@@ -98,6 +98,8 @@ class Verdicts:
             finding = replace(finding, aftermath=aftermath, count=self._counts[finding.id])
             self._process.report_libraries()
             self._process.channel.send("finding", finding=finding.to_json())
+            if finding.severity is Severity.ERROR:
+                self._process.channel.say_if_unheard(*_in_brief(finding))
 
     def note(self, finding: Finding) -> None:
         """Something that may be intended. It waits for the end, in case a warning overtakes it."""
@@ -217,6 +219,14 @@ class Verdicts:
         for finding_id in self._published:
             if self._counts[finding_id] > 1:
                 self._process.channel.send("count", id=finding_id, count=self._counts[finding_id])
+
+
+def _in_brief(finding: Finding) -> list[str]:
+    place = f" at {finding.location.file}:{finding.location.line}" if finding.location else ""
+    step = "" if finding.step is None else f", step {finding.step}"
+    lines = [f"error[{finding.rule}]{place}{step}: {finding.title}", finding.cause]
+    lines += finding.fix.text.splitlines() if finding.fix else []
+    return [*lines, finding.aftermath] if finding.aftermath else lines
 
 
 def tested_nearby(frame: FrameType | None, line: int | None = None) -> bool:
