@@ -1,7 +1,8 @@
 """The time that firstfault adds to a whole run of ten tiny steps, the first audits included.
 
 Importing PyTorch takes seconds and varies by more than we add, so that part is timed inside each
-run and left out, apart from the time that we take to attach at its end.
+run and left out, apart from the time that we take to attach at its end. The garbage collector
+is off: both programs make as many full collections, but chance puts one of them in the timed part.
 """
 
 import os
@@ -14,7 +15,8 @@ from pathlib import Path
 
 ROUNDS = 9
 PROGRAM = """
-import sys, time
+import gc, sys, time
+gc.disable()
 class AtEndOfTorch:
     def find_spec(name, *_):
         if name == "firstfault.frameworks.torch":

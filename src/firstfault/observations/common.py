@@ -1,13 +1,12 @@
 """What observations of every family share."""
 
-from dataclasses import dataclass
-
 from firstfault.findings import Location
+from firstfault.observations.declaring import plain_data
 
 Shape = tuple[int, ...]
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class Maker:
     """The operation that made or last wrote a tensor."""
 
@@ -15,7 +14,7 @@ class Maker:
     location: Location | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Sample:
     """The part of a batch that came from a loader."""
 

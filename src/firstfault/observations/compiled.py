@@ -1,11 +1,10 @@
 """A step that is finite when run eagerly, and not when compiled."""
 
-from dataclasses import dataclass
-
 from firstfault.findings import Location
+from firstfault.observations.declaring import plain_data
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Miscompiled:
     step: int
     name: str  # Of the compiled module or function.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from firstfault.observations.declaring import plain_data
 
 AES = "AES-NI"
 ARS5_NOT_SUPPORTED = -1140  # MKL's status on a CPU without it.
@@ -14,7 +14,7 @@ LEVELS = (
 )
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Cpu:
     is_x86: bool = True
     vendor: str = ""
@@ -32,7 +32,7 @@ class Cpu:
         return [*met, False].index(False) + 1 if self.is_x86 else 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Instruction:
     text: str
     extensions: tuple[str, ...] = ()
@@ -40,7 +40,7 @@ class Instruction:
     is_trap: bool = False  # It is defined to be illegal.
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Probe:
     """One library's attempt at a sum whose answer is known."""
 
@@ -53,7 +53,7 @@ class Probe:
     instruction: Instruction | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Ars5Failure:
     """MKL's ARS5 generator on a CPU without AES-NI."""
 

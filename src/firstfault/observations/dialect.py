@@ -1,9 +1,9 @@
 """How a framework spells what a finding mentions, so that each rule is written once."""
 
-from dataclasses import dataclass
+from firstfault.observations.declaring import plain_data
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Dialect:
     name: str
     package: str

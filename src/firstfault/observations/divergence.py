@@ -4,14 +4,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 
 from firstfault.findings import Location
 from firstfault.observations.common import Shape
+from firstfault.observations.declaring import plain_data
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Difference:
     """How a candidate's tensor differs from the reference's."""
 
@@ -35,7 +36,7 @@ class Difference:
         return math.sqrt(self.nmse) if self.is_finite else math.inf
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Operation:
     name: str
     module: str | None = None
@@ -49,7 +50,7 @@ class Operation:
     constants: str = ""  # Its scalar arguments and attributes.
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class Measured:
     """One operation. A difference is None where the reference has no such tensor."""
 
@@ -59,7 +60,7 @@ class Measured:
     floor: float  # The relative error that one rounding can make.
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class OutputChange:
     name: str  # Of the output that differs most.
     difference: Difference
@@ -67,7 +68,7 @@ class OutputChange:
     transcripts: tuple[str, str] | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Proof:
     """A rerun with only the suspects changed."""
 
@@ -92,7 +93,7 @@ class Kind(str, Enum):
     OUTPUT = "output"
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Fault:
     kind: Kind
     blamed: Measured | None = None
@@ -117,7 +118,7 @@ class Fault:
     capsule: str | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Variation:
     """Two runs of one side on one input gave different outputs."""
 
@@ -128,7 +129,7 @@ class Variation:
     is_program: bool = False  # A command, and no model.
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Comparison:
     """Of one input."""
 

@@ -1,11 +1,12 @@
 """An index that lies outside its table."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 
 from firstfault.findings import Location
 from firstfault.observations.common import Maker, Sample, Shape
+from firstfault.observations.declaring import plain_data
 from firstfault.observations.dialect import TORCH, Dialect
 
 NO_LIMIT = 10**11  # A `model_max_length` above this is a sentinel, not a length.
@@ -17,7 +18,7 @@ class Use(Enum):
     OTHER = "other"
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Tokenizer:
     """A tokenizer that was alive in the program."""
 
@@ -27,7 +28,7 @@ class Tokenizer:
     special_tokens: int | None  # Added to a single sequence.
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Sentinel:
     """A variable of the user's that holds a "no limit" length."""
 
@@ -36,7 +37,7 @@ class Sentinel:
     location: Location | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class BadIndex:
     step: int
     op: str
@@ -74,7 +75,7 @@ class BadIndex:
     dialect: Dialect = TORCH
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class SentinelUse:
     """An exception that a "no limit" length caused before any lookup was made."""
 

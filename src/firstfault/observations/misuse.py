@@ -1,13 +1,12 @@
 """Uses of a framework that run without error and do not do what they seem to."""
 
-from dataclasses import dataclass
-
 from firstfault.findings import Location
 from firstfault.observations.common import Maker, Shape
+from firstfault.observations.declaring import plain_data
 from firstfault.observations.dialect import TORCH, Dialect
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class StaleGradients:
     step: int
     names: tuple[str, ...]
@@ -19,7 +18,7 @@ class StaleGradients:
     dialect: Dialect = TORCH
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class TrainedInEvalMode:
     step: int
     model: str
@@ -32,7 +31,7 @@ class TrainedInEvalMode:
     deliberate: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class ValidatedInTrainMode:
     step: int
     model: str
@@ -46,7 +45,7 @@ class ValidatedInTrainMode:
     in_eval_mode: float | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class ScoredProbabilities:
     step: int
     loss: Maker
@@ -55,7 +54,7 @@ class ScoredProbabilities:
     classes: int | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class OuterBroadcast:
     step: int
     operation: Maker
@@ -65,7 +64,7 @@ class OuterBroadcast:
     predicted_at: Location | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class MixedBatch:
     step: int
     samples: int
@@ -79,7 +78,7 @@ class MixedBatch:
     created_at: Location | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class RepeatedStream:
     step: int
     generator: str

@@ -1,15 +1,16 @@
 """The life of a NaN or an infinity: where it was born, and where it was noticed."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
 from enum import Enum
 
 from firstfault.findings import Location
 from firstfault.observations.common import Maker, Sample, Shape
+from firstfault.observations.declaring import plain_data
 from firstfault.observations.dialect import TORCH, Dialect
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class BadValue:
     """The first non-finite element of a tensor."""
 
@@ -20,7 +21,7 @@ class BadValue:
     count: int
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Operand:
     value: float | None  # At the bad element, where the operation works element by element.
     dtype: str | None = None  # None for a Python number.
@@ -42,7 +43,7 @@ class Circumstance(Enum):
     CONSTANT = "written on purpose"
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Operation:
     op: str  # As the user wrote it.
     kernel: str  # The framework's operation that wrote the value.
@@ -70,7 +71,7 @@ class SourceKind(Enum):
     BUFFER = "buffer"
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Source:
     """A tensor that was already bad when the step began."""
 
@@ -94,7 +95,7 @@ class Source:
     early_birth: Maker | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Growth:
     """Magnitudes along one pass, up to an overflow."""
 
@@ -109,7 +110,7 @@ class Growth:
     weight_set_at: Location | None = None
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Waypoint:
     """Where a bad value was computed with."""
 
@@ -119,7 +120,7 @@ class Waypoint:
     backward: bool
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Trail:
     """A bad value, followed back. It has a birth or a source."""
 
@@ -132,7 +133,7 @@ class Trail:
     path: tuple[Waypoint, ...] = ()
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class StepRecord:
     step: int
     loss: float | None = None
@@ -143,7 +144,7 @@ class StepRecord:
     model_calls: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Outlier:
     """How far the largest input of the step stands above the rest."""
 
@@ -153,7 +154,7 @@ class Outlier:
     location: Location | None
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Training:
     """The optimizer concerned, and its past."""
 
@@ -170,7 +171,7 @@ class Training:
     parameters: int = 0
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class NonfiniteFault:
     step: int
     trail: Trail | None  # None where the value could not be followed.
@@ -184,7 +185,7 @@ class NonfiniteFault:
     dialect: Dialect = TORCH
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class SpoiledUpdate:
     """An update that turned finite weights and gradients into non-finite weights."""
 

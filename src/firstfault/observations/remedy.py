@@ -1,72 +1,72 @@
 """Experiments that the rules ask an adapter for, and what came of them."""
 
-from dataclasses import dataclass
 from enum import Enum
 
 from firstfault.findings import Edit
+from firstfault.observations.declaring import plain_data
 
 Operand = int | str  # A place among the arguments as they are written, or a keyword.
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class Clamp:
     operand: Operand
     low: float | None = None
     high: float | None = None
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class AddEpsilon:
     operand: Operand
     epsilon: float
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class PassArgument:
     name: str
     value: bool | int
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class AverageSafely:
     """A sum over a count of at least 1, in place of a mean."""
 
     ignore_index: int | None = None
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class UnmaskEmptyRows:
     """Let attention see a sequence that is all padding."""
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class SpreadDiagonal:
     """Add `gap`, twice that, and so on along the diagonal, to part equal eigenvalues."""
 
     gap: float
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class WidenOperation:
     dtype: str
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class WidenModule:
     levels_up: int  # From the module in which the fault was born.
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class ClipError:
     threshold: float
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class ClipNorm:
     limit: float
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class SetOption:
     """Of the optimizer."""
 
@@ -74,35 +74,35 @@ class SetOption:
     value: float | str
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class LowerRate:
     divisor: int
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class Initialise:
     bound: float
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class DropSamples:
     """Those that hold a non-finite value or, with `limit`, one that is larger than that."""
 
     limit: float | None = None
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class Truncate:
     length: int
     to: int
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class ZeroIndices:
     """Pass zeros for the model's argument that holds the bad index."""
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class GrowTable:
     rows: int
 
@@ -135,7 +135,7 @@ Remedy = (
 )
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class Plan:
     # Each ladder is one idea at growing strengths; it is climbed until a rung cures.
     ladders: tuple[tuple[Remedy, ...], ...] = ()
@@ -143,7 +143,7 @@ class Plan:
     keeps_advice: bool = False
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Result:
     """Of one replay."""
 
@@ -159,7 +159,7 @@ class Result:
         return self.error is None and self.spoiled is None
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Trial:
     remedy: Remedy
     summary: str  # An order in lower case, with the user's names.

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import field
+
+from firstfault.observations.declaring import plain_data
 
 
-@dataclass(frozen=True)
+@plain_data(frozen=True)
 class Difference:
     what: str
     first: str | None  # None where it is absent.
@@ -14,7 +16,7 @@ class Difference:
     why: str | None = None  # What ties it to a finding.
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Recipe:
     system: str | None  # `ID` of /etc/os-release.
     release: str | None

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
 from enum import Enum, auto
+
+from firstfault.observations.declaring import plain_data
 
 
 class Topic(Enum):
@@ -15,7 +16,7 @@ class Topic(Enum):
     LIBRARY = auto()
 
 
-@dataclass(frozen=True, kw_only=True)
+@plain_data(frozen=True, kw_only=True)
 class Symptom:
     source: str  # Such as `MKL` or `the loader`.
     title: str
