@@ -113,13 +113,14 @@ def test_bad_index_is_found_in_a_failing_pytest(tmp_path):
     place(
         tmp_path,
         """
-        import torch
+        import subprocess, sys, torch
 
         def test_lookup():
             torch.nn.Embedding(3, 2)(torch.tensor([1, 5]))
 
         def test_another():
             assert torch.nn.Linear(2, 2)(torch.ones(2)).shape == (2,)
+            assert subprocess.run([sys.executable, "-c", "1 / 0"]).returncode == 1
         """,
     )
 
