@@ -132,6 +132,20 @@ def test_bad_index_is_found_in_a_failing_pytest(tmp_path):
     assert run.finding["aftermath"] == "The test failed with IndexError."
 
 
+@pytest.mark.parametrize(("ending", "named"), [("sys.exit(3)", None), ("{}[0]", "KeyError")])
+def test_exception_in_a_thread_is_not_what_ended_the_program(tmp_path, ending, named):
+    program = f"""
+        import sys, threading
+        threading.Thread(target=lambda: (threading.main_thread().join(), 1 / 0)).start()
+        {ending}
+    """
+
+    run = watch(tmp_path, program)
+
+    assert "ZeroDivisionError: division" in run.stderr
+    assert (run.report["outcome"]["exception"] or {}).get("type") == named
+
+
 def test_interpreter_of_another_environment_is_watched(tmp_path):
     venv.create(tmp_path / "other", symlinks=True)
     program = """

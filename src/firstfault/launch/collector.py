@@ -57,6 +57,11 @@ class ProcessRecord:
     def crashed(self) -> bool:
         return bool(self.python_stack or self.native_details)
 
+    @property
+    def casualty(self) -> str | None:
+        """What its exception ended: the program, a test or a thread."""
+        return self.exception["casualty"] if self.exception else None
+
 
 class Collector:
     def __init__(
@@ -218,7 +223,10 @@ class Collector:
                 self._on_message(f"step {event['step']}: {event['text']}")
             case "progress" if self._speaks(record):
                 self._on_message(_progress(**event))
-            case "exception":
+            case "exception" if event["casualty"] != "thread" or record.casualty in (
+                None,
+                "thread",
+            ):
                 record.exception = event
             case "child-killed":
                 self.killed_children.add(event["pid"])

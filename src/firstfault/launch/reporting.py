@@ -87,9 +87,9 @@ def _stored(job: Job, out: Path | None, command: Sequence[str]) -> dict[str, Any
 
 def last_exception(collector: Collector) -> dict[str, Any] | None:
     """Without its message, which can hold anything."""
-    failed = [record for record in collector.records if record.exception]
-    if any(record.exception and record.exception.get("goes_on") for record in failed):
+    if any(record.casualty == "test" for record in collector.records):
         return None  # Failed tests explain the status; a test's child may be meant to raise.
+    failed = [record for record in collector.records if record.casualty == "program"]
     on_ranks = [record for record in failed if record.rank]  # Their launcher's only follows.
     own = [record for record in on_ranks if record.rank and record.rank.timed_out is None]
     has_died = any(rank.has_died for rank in collector.ranks)

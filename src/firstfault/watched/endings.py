@@ -67,7 +67,7 @@ class Endings:
             failed = is_failure(call, report)
             if failed and isinstance(call.excinfo.value, Exception):
                 with self._process.shield:
-                    self.examine(call.excinfo.value, is_a_tests=True)
+                    self.examine(call.excinfo.value, casualty="test")
             return failed
 
         runner.check_interactive_exception = check_interactive_exception
@@ -83,7 +83,7 @@ class Endings:
             show_exception(args)
             if isinstance(args.exc_value, Exception):
                 with self._process.shield:
-                    self.examine(args.exc_value)
+                    self.examine(args.exc_value, casualty="thread")
 
         threading.excepthook = excepthook
 
@@ -134,13 +134,13 @@ class Endings:
                 with self._process.shield:
                     callback()
 
-    def examine(self, error: BaseException, *, is_a_tests: bool = False) -> None:
+    def examine(self, error: BaseException, *, casualty: str = "program") -> None:
         process = self._process
         key = (id(error), message_of(error))  # An address alone may have been used again.
         if key in self._examined or process.scratch:
             return
         self._examined.add(key)
-        process.failed, process.goes_on = True, is_a_tests
+        process.failed, process.casualty = True, casualty
         with process.shield:
             self._describe(error)
         # Without memory, even importing the code that would look further can fail.
@@ -186,7 +186,7 @@ class Endings:
             step=self._process.pulse.cells[pulse.STEP],
             locations=[vars(place) for place in sites.user_locations(subject.__traceback__)[:3]],
             out_of_memory=exhausted is not None,
-            goes_on=self._process.goes_on,
+            casualty=self._process.casualty,
             address_space_limit=pulse.address_space_limit(),
         )
 

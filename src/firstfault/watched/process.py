@@ -25,7 +25,7 @@ class Process:
         self.settings = settings
         self.attached = True
         self.failed = False  # The program met an uncaught exception, or exits with an error.
-        self.goes_on = False  # That exception only failed one of its tests.
+        self.casualty = "program"  # Or "test" or "thread", if that exception ended no more.
         self.shield = Shield(self.detach)
         self.scratch = False  # True in a fork of ours that lives for one replay.
         self.on_exception: list[Callable[[BaseException], None]] = []
@@ -115,7 +115,7 @@ class Process:
             return sites.DIRECT
 
     def ending(self, error: BaseException) -> str:
-        subject = "The test failed" if self.goes_on else "The program ended"
+        subject = "The test failed" if self.casualty == "test" else f"The {self.casualty} ended"
         return f"{subject} with {type(error).__name__}."
 
     def gap(self, text: str) -> None:
