@@ -50,9 +50,14 @@ def test_each_failure_gets_one_error_with_each_ranks_line(tmp_path):
 
 
 def test_killed_rank_is_named_and_not_those_that_waited(tmp_path):
-    run = watch_torchrun(
-        tmp_path, script(after="if rank == 1 and step == 4: os.kill(os.getpid(), 9)"), 3
+    kills = "if rank == 1 and step == 4: os.kill(os.getpid(), 9)"
+    # torchrun's SIGTERM may come while a rank that was cut off still examines its exception.
+    hurries = (
+        "if rank == 2: sys.modules['firstfault.watched.endings'].Endings._take_down_scene"
+        " = lambda *_: os.kill(os.getpid(), 15)"
     )
+
+    run = watch_torchrun(tmp_path, script(after=f"{hurries}\n{kills}"), 3)
 
     assert (run.finding["rule"], run.finding["ranks"], run.finding["step"]) == (
         "crash/killed",

@@ -223,10 +223,7 @@ class Collector:
                 self._on_message(f"step {event['step']}: {event['text']}")
             case "progress" if self._speaks(record):
                 self._on_message(_progress(**event))
-            case "exception" if event["casualty"] != "thread" or record.casualty in (
-                None,
-                "thread",
-            ):
+            case "exception" if event["casualty"] != "thread" or record.casualty != "program":
                 record.exception = event
             case "child-killed":
                 self.killed_children.add(event["pid"])

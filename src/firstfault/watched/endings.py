@@ -141,6 +141,9 @@ class Endings:
             return
         self._examined.add(key)
         process.failed, process.casualty = True, casualty
+        for callback in process.before_exception if process.attached else ():
+            with process.shield:
+                callback(error)
         with process.shield:
             self._describe(error)
         # Without memory, even importing the code that would look further can fail.

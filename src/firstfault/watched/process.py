@@ -28,6 +28,8 @@ class Process:
         self.casualty = "program"  # Or "test" or "thread", if that exception ended no more.
         self.shield = Shield(self.detach)
         self.scratch = False  # True in a fork of ours that lives for one replay.
+        # Quick ones, that must be heard even if a launcher ends us a moment later.
+        self.before_exception: list[Callable[[BaseException], None]] = []
         self.on_exception: list[Callable[[BaseException], None]] = []
         self.on_failure: list[Callable[[], None]] = []
         self.on_end: list[Callable[[], None]] = []

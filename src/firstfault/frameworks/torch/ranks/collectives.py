@@ -60,7 +60,7 @@ class Collectives:
         self.sent: set[tuple[str, int]] = set()  # Kind and size of each floating-point tensor.
         if not patches.has(dist.ProcessGroup, "barrier"):
             _patch(watcher)
-            watcher.process.on_exception.insert(0, partial(on_exception, watcher.process))
+            watcher.process.before_exception.append(partial(on_exception, watcher.process))
 
     def before_model_call(self, module: nn.Module | None, site: sites.Site | None) -> None:
         """DistributedDataParallel starts its own collectives from C++."""
