@@ -41,6 +41,7 @@ if __name__ == "__main__":
             _weights = list(_model.parameters())
             _tensors = [*_weights, *_model.buffers(), *(p.grad for p in _weights)]
             print(_name, _model.training, [_digest(tensor) for tensor in _tensors])
+    gc.freeze()  # Spares a second at exit.
 """
 
 

@@ -1,5 +1,6 @@
 """Run each script as a job of forked ranks. torchrun would import PyTorch anew for every one."""
 
+import gc
 import multiprocessing
 import multiprocessing.connection
 import os
@@ -18,6 +19,7 @@ def rank(script, number, size, port):
 
 
 if __name__ == "__main__":
+    gc.freeze()  # Or each rank's collections would copy all of PyTorch's objects.
     size, failed = int(sys.argv[1]), False
     for script in sys.argv[2:]:
         with socket.create_server(("127.0.0.1", 0)) as free:

@@ -14,7 +14,7 @@ CARRIERS = """
     hooks.step_or_skip hooks.zero_grad hooks.clip hooks._noting hooks.register_parameter
     hooks.swap_tensors hooks.listened private.in_compiled_code process.relay_from
     outermost.tape_module outermost.tape_call outermost.tape_gradient_edit
-    recorder.__torch_function__ recorder._record recorder.handle_torch_function
+    recorder.__torch_function__ recorder._record python_functions.handle_torch_function
     recorder.enter recorder.leave watcher.before_read
     stepping.profile_hook_step stepping.create_optimizer stepping.untaped_step stepping.checked_step
     updates.step updates._checked updates.checked_closure updates.skipped updates._gate

@@ -3,6 +3,7 @@
 The imports take longer than most test programs do.
 """
 
+import gc
 import json
 import os
 import signal
@@ -18,6 +19,7 @@ def serve(listener):
     import torch
     import torch._dynamo  # The first optimizer would import it.
 
+    gc.freeze()  # Or each child would spend a second on these objects as it exits.
     while True:
         with listener.accept()[0] as client:
             _, streams, *_ = socket.recv_fds(client, 1, 3)
