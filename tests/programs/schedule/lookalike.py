@@ -85,6 +85,15 @@ def with_accumulation():
     )
 
 
+def with_stages_that_start_late_or_never():
+    model, optimizer, loader = set_up()
+    late, unused = set_up()[:2], set_up()[1]
+    warm_ups = [lr_scheduler.LinearLR(one, 0.01, total_iters=3) for one in (late[1], unused)]
+    fit(model, optimizer, loader)
+    fit(*late, loader, each_epoch=warm_ups[0].step)
+
+
+with_stages_that_start_late_or_never()
 with_a_long_schedule_in_epochs_cut_short()
 with_a_warm_up_and_then_a_decay()
 with_a_warm_up_per_update_and_a_decay_per_epoch()

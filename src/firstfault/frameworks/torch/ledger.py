@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -38,6 +39,7 @@ class Ledger(History):
     used_up: object = None  # The one-shot iterator that it took its parameters from.
     # Parameters that no update made non-finite, each with `finite_at` as it was then.
     tolerated: dict[int, int | None] = field(default_factory=dict)
+    epochs_before: Counter[Any] = field(default_factory=Counter)  # Over at its first update.
     baseline: tuple[int, int] | None = None  # When `tolerated` was last brought up to date.
     on_host: bool = False  # Every parameter is an ordinary tensor on the CPU.
     is_wide: bool = False  # All are in float32, or all in float64.

@@ -170,6 +170,7 @@ def _survey(watcher: Watcher, update: Update, parameters: list[Tensor], norm: fl
     norm = norm if norm < math.inf else values.exact_norm(parameters)
     if ledger.first_weight_norm is None:
         ledger.first_weight_norm = norm
+        ledger.epochs_before.update({data: n - 1 for data, n in watcher.epochs.counts.items()})
     if update.optimizer is None:
         update.record["weight_norm"] = norm
     if update.optimizer is not None:

@@ -133,7 +133,7 @@ def _never_stepped(run: ScheduleRun) -> Reason | None:
     # A decay may be meant to start late; a warm-up cannot be.
     is_overdue = is_held_back and (epochs >= 3 if run.epochs else run.updates >= _STUCK_IN_WARM_UP)
     is_due = is_long or ((is_held_back or run.per_batch) and run.updates >= _LONG_RUN)
-    if run.rate_changed or not (is_overdue or (run.finished and is_due)):
+    if run.rate_changed or not run.updates or not (is_overdue or (run.finished and is_due)):
         return None
     target = (
         f", where its warm-up starts; the target is {number(run.target)}" if is_held_back else ""

@@ -174,6 +174,7 @@ class Schedules(Check):
         rates = {
             entry.get("rate") for entry in ledger.history if entry["step"] >= record.first_update
         }
+        record.first_epochs |= ledger.epochs_before  # Those were another optimizer's.
         run = replace(
             record.so_far(ledger.step, batches, counts),
             batches_per_epoch=epochs.length,

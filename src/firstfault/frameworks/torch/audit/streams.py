@@ -88,7 +88,7 @@ class Streams(Check):
         ledgers = self.watcher.updates.ledgers.items()
         run = max((ledger.created_as for _, ledger in ledgers), default=None)
         if run != self._run:  # Far into a sweep, `on_new_run` comes only now and then.
-            self._run = run
+            self._run, self._seeded_at = run, None
             self._pasts.clear()
         if self._said or len(self._pasts) > _MOST_DATA_SETS:
             return
