@@ -1,4 +1,5 @@
 import functools
+import signal
 
 import pytest
 from hypothesis import settings
@@ -7,6 +8,9 @@ pytest.register_assert_rewrite("harness", "cures", "comparing", "pages")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+# A shell starts a background job with this ignored, and the programs under test would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @functools.cache

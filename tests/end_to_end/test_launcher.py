@@ -201,7 +201,11 @@ def test_finding_is_shown_while_the_program_still_runs(tmp_path):
         process.communicate("\n")
 
 
-def test_stop_in_a_thread_ends_a_program_that_waits_for_it(tmp_path):
+@pytest.mark.parametrize("on_ctrl_c", [signal.SIG_DFL, signal.SIG_IGN], ids=["shell", "background"])
+def test_stop_in_a_thread_ends_a_program_that_waits_for_it(tmp_path, request, on_ctrl_c):
+    before = signal.signal(signal.SIGINT, on_ctrl_c)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     run = watch(
         tmp_path,
         """

@@ -138,10 +138,7 @@ def test_stop_is_explained_where_the_launcher_cannot_hear_of_it(tmp_path, mishap
     ("number", "send", "status"), [(signal.SIGINT, os.killpg, 4), (signal.SIGTERM, os.kill, 3)]
 )
 def test_interrupted_training_ends_in_its_own_way(tmp_path, number, send, status):
-    streams = {
-        "stdout": subprocess.PIPE,
-        "preexec_fn": lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),
-    }
+    streams = {"stdout": subprocess.PIPE}
     with launch(tmp_path, SAVES_WHEN_ASKED_TO_END, "--out", "out", **streams) as launcher:
         launcher.stdout.readline()
         send(launcher.pid, number)

@@ -92,7 +92,8 @@ def _supervise(child: Child, collector: Collector) -> Ending:
             # A stop ends only its own thread, and the others may wait for that one for ever.
             polls_since_stop += collector.stopped_in_thread
             if polls_since_stop == _THREAD_GRACE_POLLS:
-                child.send(signal.SIGINT)
+                is_ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN  # As in `job &`.
+                child.send(signal.SIGTERM if is_ignored else signal.SIGINT)
 
     follower = threading.Thread(target=poll, daemon=True)
     follower.start()
