@@ -1,5 +1,6 @@
 """What a run leaves behind, and showing it again."""
 
+import importlib.metadata
 import platform
 
 from harness import PROGRAMS, firstfault, place, watch
@@ -14,7 +15,8 @@ def test_clean_run_ends_with_one_line_and_describes_its_environment(tmp_path):
     run = watch(tmp_path, PROGRAMS / "forward/fixed.py")
 
     assert run.stderr.count("\n") == 1
-    assert "no fault found. Watched 12 updates and 12 model calls (torch 2.13" in run.stderr
+    release = importlib.metadata.version("torch")
+    assert f"no fault found. Watched 12 updates and 12 model calls (torch {release}" in run.stderr
     environment = run.report["environment"]
     assert environment["python"] == platform.python_version()
     assert environment["command"][-1] == "train.py"

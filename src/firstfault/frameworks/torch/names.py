@@ -23,6 +23,14 @@ class Named(NamedTuple):
     tensor: Tensor
 
 
+def instances(kind: type) -> list[Any]:
+    """By `type`: `isinstance` would ask each proxy and lazy module for its class.
+
+    The rest must not be kept: PyTorch 2.9 warns when it frees a storage that was found this way.
+    """
+    return [item for item in gc.get_objects() if type.__subclasscheck__(kind, type(item))]
+
+
 class Names:
     def __init__(self, frames: Iterable[FrameType]) -> None:
         self.frames = list(frames)
@@ -33,16 +41,11 @@ class Names:
         self.variables = [
             (n, v) for n, v in self.variables if n != "self" and n.isidentifier() and n[0] != "_"
         ]
-        self._objects = gc.get_objects()
-        self.modules: list[nn.Module] = self.instances(nn.Module)
+        self.modules: list[nn.Module] = instances(nn.Module)
         self._paths: dict[int, str] = {}
         self._tensors: dict[int, list[Named]] = {}
         for root in self.roots():
             self._index(root)
-
-    def instances(self, kind: type) -> list[Any]:
-        """By `type`: `isinstance` would ask each proxy and lazy module for its class."""
-        return [item for item in self._objects if type.__subclasscheck__(kind, type(item))]
 
     def module(self, module: nn.Module) -> str:
         if id(module) not in self._paths:

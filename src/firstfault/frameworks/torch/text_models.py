@@ -11,7 +11,7 @@ from typing import Any
 from torch import nn
 
 from firstfault.findings import Location
-from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.names import Names, instances
 from firstfault.observations.index import NO_LIMIT, Sentinel, Tokenizer
 from firstfault.watched import bytecode, sites
 
@@ -40,7 +40,7 @@ def config(modules: Iterable[nn.Module]) -> dict[str, int]:
 def tokenizer(names: Names, token_id: int | None) -> Tokenizer | None:
     """Of several, the largest that has this token."""
     described = []
-    for candidate in _tokenizers(names):
+    for candidate in _tokenizers():
         with suppress(Exception):
             has_token = token_id is not None and 0 <= token_id < len(candidate)
             described.append(
@@ -95,13 +95,13 @@ def _is_sentinel(value: Any) -> bool:
     return type(value) is int and any(0 <= sentinel - value <= _SLACK for sentinel in _SENTINELS)
 
 
-def mask_token(names: Names) -> int | None:
+def mask_token() -> int | None:
     """Of the tokenizers that are alive, if they agree."""
-    found = {getattr(candidate, "mask_token_id", None) for candidate in _tokenizers(names)} - {None}
+    found = {getattr(candidate, "mask_token_id", None) for candidate in _tokenizers()} - {None}
     return found.pop() if len(found) == 1 else None
 
 
-def _tokenizers(names: Names) -> list[Any]:
+def _tokenizers() -> list[Any]:
     module = sys.modules.get("transformers.tokenization_utils_base")
     base = getattr(module, "PreTrainedTokenizerBase", None)
-    return names.instances(base) if base else []
+    return instances(base) if base else []

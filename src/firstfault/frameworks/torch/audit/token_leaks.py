@@ -279,9 +279,7 @@ def _probe(bench: Bench, score: Score, alignment: Alignment, mask_token: int | N
     probe = replace(
         probe, bottleneck=has_bottleneck(replayed, tokens.shape[0], tokens.shape[1]), loss=loss
     )
-    mask_token = (
-        text_models.mask_token(find_names()) if mask_token is None and not offset else mask_token
-    )
+    mask_token = text_models.mask_token() if mask_token is None and not offset else mask_token
     if mask_token is None or offset:
         return probe
     order = alignment.scored.flatten().cumsum(0).view_as(alignment.scored)

@@ -125,10 +125,10 @@ def install(watcher: Watcher) -> None:
                 _note_wrapper(watcher, self, sites.user_site(frame))
 
     if dist.is_initialized():  # Watching began in the middle of the program.
-        from firstfault.frameworks.torch.names import Names
+        from firstfault.frameworks.torch.names import instances
 
         _join(watcher, dist.group.WORLD)
-        for wrapper in Names(()).instances(DistributedDataParallel) if watcher.peers else ():
+        for wrapper in instances(DistributedDataParallel) if watcher.peers else ():
             _note_wrapper(watcher, wrapper, None)
 
 
