@@ -1,4 +1,4 @@
-"""A fault that recurs at every step, fills neither files nor memory."""
+"""A fault that recurs at every step fills neither files nor memory."""
 
 import json
 
@@ -7,7 +7,9 @@ from harness import warm_watch
 
 RECURRING = """
     import gc, json, os, sys, torch
+    from firstfault.storage import metrics
     from firstfault.watched import bootstrap
+    metrics._FLUSH_SECONDS = 0  # Or the count of objects would depend on the machine's speed.
     model = torch.nn.Sequential(torch.nn.Embedding(4, 4), torch.nn.Linear(4, 1))
     optimizer = torch.optim.SGD(model.parameters(), lr=1e-3)
     scaler, ids, sizes = torch.amp.GradScaler("cpu"), torch.tensor([0, 2]), []
