@@ -174,3 +174,53 @@ def test_program_reads_no_value_after_an_unjudged_fault(tmp_path, device, option
     run = warm_watch(tmp_path, program(loop, device), *options)
 
     assert (run.status, run.stdout.splitlines()[-1].split()[0]) == (STOPPED, "41")
+
+
+@on_each_device
+@pytest.mark.parametrize(
+    ("optimizer", "then"),
+    [
+        ("AdamW(model.parameters())", ""),
+        (FUSED_ADAMW, "torch.cuda.empty_cache()"),
+        (FUSED_ADAMW, "torch.accelerator.empty_cache()"),
+        (FUSED_ADAMW, "nn.Linear(2, 2)"),
+    ],
+)
+def test_unread_figures_keep_no_optimizer_alive(tmp_path, device, options, optimizer, then):
+    if "accelerator" in then and device == "cpu":
+        then = f"with contextlib.suppress(RuntimeError): {then}"  # There is none.
+    loop = f"""
+        import contextlib, weakref
+        for step in range(43): train(step)
+        dropped = weakref.ref(optimizer), weakref.ref(optimizer.state[model[1].weight]["exp_avg"])
+        del optimizer
+        {then}
+        print([ref() is None for ref in dropped])
+    """
+
+    run = warm_watch(tmp_path, program(loop, device, optimizer), *options)
+
+    assert run.stdout == "[True, True]\n"
+    assert (run.report["findings"], run.report["watched"]["gaps"]) == ([], [])
+
+
+@on_each_device
+@pytest.mark.parametrize("dropped", ["optimizer", "optimizer, model"])
+def test_last_update_spoils_weights_and_its_optimizer_is_dropped(
+    tmp_path, device, options, dropped
+):
+    loop = f"""
+        for step in range(43):
+            optimizer.param_groups[0]["lr"] = float("nan") if step == 42 else 1e-3
+            train(step)
+        del {dropped}
+    """
+
+    run = warm_watch(tmp_path, program(loop, device, "SGD(model.parameters())"), *options)
+
+    if "model" in dropped:
+        assert "the last update of a model" in run.report["watched"]["gaps"][0]
+    else:
+        assert (run.finding["rule"], run.finding["step"]) == ("nonfinite/optimizer", 42)
+        assert "The learning rate is" in run.finding["cause"]
+        assert "Repeating" not in run.finding["cause"]

@@ -12,13 +12,13 @@ FUSED = "--fused" in sys.argv
 CARRIERS = """
     hooks.call_module hooks.forward hooks.apply_function hooks.scale_loss hooks.unscale_untaped
     hooks.step_or_skip hooks.zero_grad hooks.clip hooks._noting hooks.register_parameter
-    hooks.swap_tensors hooks.listened private.in_compiled_code process.relay_from
+    hooks.swap_tensors hooks.empty_cache hooks.listened private.in_compiled_code process.relay_from
     outermost.tape_module outermost.tape_call outermost.tape_gradient_edit
     recorder.__torch_function__ recorder._record python_functions.handle_torch_function
     recorder.enter recorder.leave watcher.before_read
     stepping.profile_hook_step stepping.create_optimizer stepping.untaped_step stepping.checked_step
     updates.step updates._checked updates.checked_closure updates.skipped updates._gate
-    latch.prepare latch.poll latch.settle latch._judge_oldest
+    latch.prepare latch.poll latch.make_room latch.settle latch._judge_oldest
     observer.__torch_function__ observer.outermost observer.module observer.custom_function
     observer.unseen auditor.tell auditor._each
     loaders.__init__ loaders.note_loader loaders._reset loaders._next_index loaders.__next__
@@ -70,6 +70,8 @@ def train():
                 scaler.step(optimizer)
                 scaler.update()
             schedule.step()
+        if epoch:
+            torch.cuda.empty_cache()
         model.eval()
         with torch.no_grad():
             score = head(model(ids)).argmax(1).sum().item() + loss.item()

@@ -6,7 +6,7 @@ import itertools
 import linecache
 import os
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from types import CodeType, FrameType, FunctionType, TracebackType
 from typing import Any, NamedTuple
@@ -143,6 +143,14 @@ def frames_from(frame: FrameType | None) -> Iterator[FrameType]:
     while frame is not None:
         yield frame
         frame = frame.f_back
+
+
+def frames_to_keep(frames: Iterable[FrameType]) -> list[FrameType]:
+    """Without the innermost, which are ours and hold whatever keeps this list.
+
+    That cycle would keep the program's models and optimizers until the next full collection.
+    """
+    return list(itertools.dropwhile(lambda f: owner(f.f_code.co_filename) == PLUMBING, frames))
 
 
 def variables_of(frame: FrameType) -> dict[str, Any]:

@@ -46,7 +46,8 @@ RULES = (
         fixed="model.eval()\nwith torch.no_grad():\n    loss = criterion(model(x), y)",
         limits=(
             "The comparison with labels must be made in PyTorch. Monte Carlo dropout, teachers, "
-            "and a score on the batch that was just trained on are healthy."
+            "and a score on the batch that was just trained on are healthy. Where several "
+            "optimizers are alive, only an evaluation without gradients is judged."
         ),
         unseen="no evaluation against labels was seen",
     ),

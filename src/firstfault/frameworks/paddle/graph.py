@@ -70,6 +70,13 @@ class Graph:
         self._values: dict[int, tuple[Tensor, Value]] = {}
         self._last_write: Step | None = None
 
+    def __del__(self) -> None:
+        """Steps and values refer to each other, and would hold their tensors until a collection."""
+        for step in self.steps:
+            step.outputs = []
+            for value in step.inputs:
+                value.users, value.hook = [], None
+
     def admit(self, copy: Tensor, original: Tensor) -> None:
         self._values[id(copy)] = (copy, Value(copy, None, original))
 

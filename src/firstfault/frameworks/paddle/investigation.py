@@ -57,7 +57,7 @@ class Investigation:
         self._watcher, self._update = watcher, update
         self._tape = watcher.recorder.tape
         self._names = Names(frames)
-        self._noticed_at = sites.location_of(sites.user_site(self._names.frames[0]))
+        self._noticed_at = sites.location_of(sites.user_site(next(iter(self._names.frames), None)))
 
     def gradients(self) -> Diagnosis:
         update = self._update

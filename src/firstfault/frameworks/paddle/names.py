@@ -28,7 +28,7 @@ class Named(NamedTuple):
 
 class Names:
     def __init__(self, frames: Iterable[FrameType] | None = None) -> None:
-        self.frames = list(frames or sites.frames_from(sys._getframe(1)))
+        self.frames = sites.frames_to_keep(frames or sites.frames_from(sys._getframe(1)))
         self._variables: dict[int, tuple[str, Any]] = {}
         for frame in filter(sites.is_users, self.frames):
             for name, value in {**frame.f_globals, **sites.variables_of(frame)}.items():

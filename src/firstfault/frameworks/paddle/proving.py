@@ -39,6 +39,7 @@ class Bench:
         self._amplifier, self._ledger, self._names = amplifier, ledger, names
         self._clock = Clock()
         self._steps = [origin.step] if origin.step else []
+        self._other_graphs: list[Graph] = []  # A step has its outputs only while its graph lives.
         self._treatments: dict[Remedy, Treatment] = {}
         self._baseline: list[list[Tensor]] | None = None
         earlier = scene.watcher.recorder.tape.passes(ledger.earlier_passes) if ledger else []
@@ -108,7 +109,8 @@ class Bench:
         if last is None or birth is None or self._amplifier or len(self._steps) >= _MOST_PLACES:
             return False
         self._clock.before_replay()
-        _, other = self._scene.trace(self._names, last.change)
+        graph, other = self._scene.trace(self._names, last.change)
+        self._other_graphs.append(graph)
         if not (other and other.birth and other.step):
             return False
         is_new = all(step.call.site is not other.step.call.site for step in self._steps)

@@ -77,6 +77,7 @@ class Replay:
             if raised_by_signal_handler(error.__traceback__):
                 raise
             self.error = type(error).__name__
+        self._tracer = None  # It holds this replay.
         return self
 
     def copy_of(self, tensor: Tensor) -> Tensor | None:

@@ -161,18 +161,20 @@ class Tape:
         """The roots, and the calls that they and the wanted tensors depend on."""
         needed: set[Slot] = set()
 
-        def need(slot: Slot | None) -> None:
-            if slot is not None and slot not in needed:
+        def need(slots: Iterable[Slot]) -> None:
+            pending: list[Slot | None] = list(slots)
+            while pending:
+                if (slot := pending.pop()) is None or slot in needed:
+                    continue
                 needed.add(slot)
-                need(slot.base)
+                pending.append(slot.base)
                 # A graph can span two updates. Other old values were made by other weights.
                 if slot.earlier and (
                     not slot.first_stopped or (follow_bad and values.kinds_in(slot.pinned))
                 ):
-                    need(slot.earlier)
+                    pending.append(slot.earlier)
 
-        for slot in wanted:
-            need(slot)
+        need(wanted)
         roots, chosen = set(roots), []
         for call in reversed(self.calls):
             changed = call.inputs[:1] if call.kernel.kind in CHANGES_OPERAND else []
@@ -180,6 +182,5 @@ class Tape:
                 changed += [slot.base for slot in changed if slot.base]
             if call in roots or not needed.isdisjoint([*call.outputs, *changed]):
                 chosen.append(call)
-                for slot in call.inputs:
-                    need(slot)
+                need(call.inputs)
         return chosen[::-1]

@@ -220,6 +220,15 @@ def _makes_nan(step: Step) -> bool:
     return bool(step.operation(*copies, **step.kwargs).isnan().any())
 
 
+def _widened(value: Any, step: Step) -> Any:
+    if isinstance(value, Tensor):
+        earlier = step.before.get(id(value), value).detach()
+        return earlier.to(torch.float64 if value.is_floating_point() else value.dtype, copy=True)
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
+    return [_widened(item, step) for item in value] if isinstance(value, list) else value
+
+
 def _in_float64(step: Step, shape: Shape, element: Shape) -> float | None:
     """Finite here and not there means that the type ran out of range or of precision."""
     tensors = values.tensors_in([*step.args, step.kwargs])
@@ -228,18 +237,10 @@ def _in_float64(step: Step, shape: Shape, element: Shape) -> float | None:
     if sum(tensor.numel() for tensor in tensors) > _LARGEST_RECOMPUTED:
         return None
 
-    def widen(value: Any) -> Any:
-        if isinstance(value, Tensor):
-            earlier = step.before.get(id(value), value).detach()
-            return earlier.to(
-                torch.float64 if value.is_floating_point() else value.dtype, copy=True
-            )
-        if isinstance(value, torch.dtype) and value.is_floating_point:
-            return torch.float64
-        return [widen(item) for item in value] if isinstance(value, list) else value
-
-    args = [widen(argument) for argument in step.args]
-    results = step.operation(*args, **{key: widen(value) for key, value in step.kwargs.items()})
+    args = _widened(list(step.args), step)
+    results = step.operation(
+        *args, **{k: _widened(value, step) for k, value in step.kwargs.items()}
+    )
     same_shape = (
         t for t in values.tensors_in([results, args]) if t.shape == shape and t.is_floating_point()
     )

@@ -25,7 +25,7 @@ class Deep:
         self._names: Names | None = None
         self._calls = 0
         self.recorder = recorder = watcher.local.recorder
-        self.tracer = recorder.tracer = Tracer(self._names_with, None)
+        self.tracer = recorder.tracer = Tracer(self._names_with, None, lasts=True)
         recorder.own_dispatch_modes = 1
         private.insert_function_mode(self.tracer.naming, private.place_under_users_modes())
         private.insert_lowest_dispatch_mode(self.tracer.dispatch)

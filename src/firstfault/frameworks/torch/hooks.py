@@ -41,6 +41,7 @@ def install(watcher: Watcher) -> None:
         stepping.install,
         _scaler,
         _gradient_edits,
+        _cached_memory,
     ):
         patch(watcher)
     _parameters(watcher)
@@ -246,6 +247,20 @@ def _noting(parameters: Iterable[Tensor], seen: list[Tensor]) -> Iterator[Tensor
         yield parameter
 
 
+def _cached_memory(watcher: Watcher) -> None:
+    def settling(empty: Callee) -> Callee:
+        @never_compiled
+        def empty_cache() -> Any:
+            if not in_compiled_code():
+                watcher.latch.make_room()
+            return empty()
+
+        return empty_cache
+
+    for owner in (torch.cuda, torch.accelerator):
+        patches.wrap(owner, "empty_cache", settling)
+
+
 def _parameters(watcher: Watcher) -> None:
     swap: Callee = torch.utils.swap_tensors
     register = nn.Module.register_parameter
@@ -261,5 +276,6 @@ def _parameters(watcher: Watcher) -> None:
     def register_parameter(self: nn.Module, name: str, param: Any) -> None:
         register(self, name, param)
         if not in_compiled_code() and watcher.active and param is not None:
+            watcher.latch.make_room()
             with watcher.process.shield:
                 watcher.parameters.created(self, name, watcher.local.recorder, sys._getframe(1))

@@ -293,7 +293,7 @@ class Investigation:
         if replay.error is not None:
             return f"the replay raised {type(replay.error).__name__}"
         if replay.tracer.own_error is not None:
-            return f"tracing an operation failed with {type(replay.tracer.own_error).__name__}"
+            return f"tracing an operation failed with {replay.tracer.own_error}"
         if replay.lost or tape.cut:
             return "the step is larger than the tape"
         if tape.blind or not replay.calls:

@@ -165,6 +165,16 @@ class Latch:
         while self.unchecked and self._watcher.local.recorder is self._recorder:
             self._judge_oldest(raising=True)
 
+    def make_room(self) -> None:
+        """The program wants memory, and an unchecked update holds its optimizer and weights."""
+        if not self.unchecked:
+            return
+        is_between_calls = False
+        with self._watcher.process.shield:
+            is_between_calls = not (self._recorder.depth or self._recorder.stands_aside())
+        if is_between_calls:
+            self.settle()
+
     def settle_at_end(self) -> None:
         with suppress(Stop):  # The launcher has heard of it.
             while self.unchecked and self._watcher.local.recorder is self._recorder:

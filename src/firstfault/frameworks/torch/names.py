@@ -33,7 +33,7 @@ def instances(kind: type) -> list[Any]:
 
 class Names:
     def __init__(self, frames: Iterable[FrameType]) -> None:
-        self.frames = list(frames)
+        self.frames = sites.frames_to_keep(frames)
         self.variables: list[tuple[str, Any]] = []
         for frame in filter(sites.is_users, self.frames):
             scopes = (sites.variables_of(frame), frame.f_globals)

@@ -38,10 +38,11 @@ def diagnose_update(watcher: Watcher, update: Update, spoiled: list[Tensor]) -> 
     """None where the weights hold only infinities that the update cannot have made."""
     names = Names(sites.frames_from(sys._getframe()))
     optimizer, parameter = update.optimizer, spoiled[0]
-    group = _group_of(optimizer, parameter)
+    is_dropped = optimizer is None  # By the program, before a device's figures were read.
+    group = {} if is_dropped else _group_of(optimizer, parameter)
     bad = values.bad_value(parameter)
     try:
-        origin = _repeat(watcher, optimizer, group, parameter, names)
+        origin = None if is_dropped else _repeat(watcher, optimizer, group, parameter, names)
     except Exception:  # An optimizer that needs a closure, or cannot be copied.
         origin = None
     repeated = origin.birth if origin else None
@@ -62,7 +63,8 @@ def diagnose_update(watcher: Watcher, update: Update, spoiled: list[Tensor]) -> 
         )
         return tensor[bad.element].item() if is_aligned else None
 
-    state = {key: at_element(value) for key, value in optimizer.state.get(parameter, {}).items()}
+    held = {} if is_dropped else optimizer.state.get(parameter, {})
+    state = {key: at_element(value) for key, value in held.items()}
     eps = group.get("eps") if isinstance(group.get("eps"), float | int) else None
     written = watcher.parameters.last_write(parameter)
     is_current = (
@@ -83,6 +85,7 @@ def diagnose_update(watcher: Watcher, update: Update, spoiled: list[Tensor]) -> 
         if eps is None
         else torch.tensor(eps, dtype=parameter.dtype, device="cpu").item(),
         repeated=repeated,
+        was_repeated=not is_dropped,
         cast=written if written and written.op == "data" else None,
     )
     finding, trials, plan = judge_update(observed), Trials(), for_arithmetic(observed)

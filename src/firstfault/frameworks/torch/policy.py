@@ -71,7 +71,8 @@ class Policy(FaultPolicy):
             )
             self._intervene(recorder, update, agreed, True, reason, council)
             return
-        update.ledger.tolerate(filter(values.kinds_in, parameters_of(update.optimizer)))
+        if update.optimizer is not None:
+            update.ledger.tolerate(filter(values.kinds_in, parameters_of(update.optimizer)))
         if diagnosis and may_stop:
             self._let_ruin(update, diagnosis.finding)
         elif diagnosis:

@@ -113,6 +113,11 @@ class Replay:
             if not call.error_id:
                 self.tracer.violation = None
 
+    def release_frames(self) -> None:
+        """Those in the error's traceback hold this replay, and with it the program's models."""
+        if self.error is not None:
+            self.error.__traceback__ = self.error.__context__ = self.error.__cause__ = None
+
     def resolve(self, ref: Ref) -> Tensor:
         if id(ref) not in self._made:
             self._made[id(ref)] = self._admit(ref)

@@ -53,6 +53,7 @@ class Scene:
                 replay = Replay(
                     self.recorder, names, sandbox, self.prefer_live, None, change, self.kept
                 )
+                undo.callback(replay.release_frames)
                 replay.tracer.sees_kernels = self.needs_guard or change is None
                 if compiled:
                     replay.tracer.sees_kernels = replay.tracer.sees_calls = False

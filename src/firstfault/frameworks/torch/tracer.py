@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -66,11 +67,20 @@ _BOUNDARIES: tuple[CodeType, ...] = (invoke.__code__, private.ENGINE_CODE)
 
 
 class Tracer:
-    def __init__(self, names: Callable[[nn.Module | None], Names], sandbox: Sandbox | None) -> None:
+    def __init__(
+        self,
+        names: Callable[[nn.Module | None], Names],
+        sandbox: Sandbox | None,
+        *,
+        lasts: bool = False,
+    ) -> None:
+        """With `lasts`, its modes keep it alive: they may stay on in a thread that it has left."""
         self.sandbox = sandbox  # None while the program itself is running.
         self.taint = Taint(names)
-        self.naming = _Naming(self)
-        self.dispatch = _Dispatch(self)
+        # A cycle would keep every model that a replay has met until the next collection.
+        owner: Any = self if lasts else weakref.proxy(self)
+        self.naming = _Naming(owner)
+        self.dispatch = _Dispatch(owner)
         self.site: sites.Site | None = None  # Of the taped call that is being replayed.
         self.on_result: Callable[[Any], None] | None = None
         # Set for an audit's experiment, which wants each call's values.
@@ -85,7 +95,7 @@ class Tracer:
         self.failed_operands: list[Tensor] = []
         self.has_passed_over = False  # A collective, so later values may not be the real ones.
         self.withheld: list[Tensor] = []  # What a collective would have sent.
-        self.own_error: Exception | None = None
+        self.own_error: str | None = None  # Its type.
         self.op: str | None = None
         self.outer_op: str | None = None  # Such as clipping, whose parts the user never wrote.
         self._modules: list[ActiveModule] = []
@@ -186,7 +196,7 @@ class Tracer:
             with private.without_torch_function(), private.without_dispatch_modes():
                 yield
         except Exception as error:
-            self.own_error = error
+            self.own_error = type(error).__name__
 
     def check_lookups(self, found: list[Lookup], op: str) -> None:
         for lookup in found:

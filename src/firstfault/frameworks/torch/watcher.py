@@ -140,6 +140,7 @@ class Watcher:
         self.audit.forget_tensors()
         self.saver.forget_tensors()
         self.latch.forget_tensors()
+        self.updates.weights.forget_tensors()
 
     @contextmanager
     def aside(self) -> Iterator[None]:

@@ -81,12 +81,11 @@ class Bench:
         with Sandbox() as sandbox:
             replay = Replay(self._watcher.local.recorder, None, sandbox, variation=variation)
             replay.run([self._goal.call])
+        replay.release_frames()
         if self._goal not in readings:
-            problem = replay.error or replay.tracer.own_error
+            problem = type(replay.error).__name__ if replay.error else replay.tracer.own_error
             raise Inconclusive(
-                f"the replay raised {type(problem).__name__}"
-                if problem
-                else "the step is not all on the tape"
+                f"the replay raised {problem}" if problem else "the step is not all on the tape"
             )
         return readings
 

@@ -107,6 +107,11 @@ class Recording(Kernels):
         self._goal = goal
         self.last: Node | None = None
 
+    def __del__(self) -> None:
+        """Nodes and values refer to each other, and would hold their tensors until a collection."""
+        for node, _ in self._nodes:
+            node.results = []
+
     def run(self, tracer: Tracer, mark: Mark, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
         operation = mark.operation
         if mark.number < self._goal.number - _WINDOW and mark[:2] != self._goal[:2]:

@@ -118,7 +118,8 @@ class Replicas:
             part.pending = Row(update.step, 0, gradients, passes, min(rate, 1e38), part.seen)
             part.seen, part.details = Seen(0), {**details, "loss": update.record["loss"]}
 
-    def after_update(self, update: Update, moved: list[Tensor], norms: list[float]) -> None:
+    def after_update(self, update: Update, moved: list[int], norms: list[float]) -> None:
+        """`moved` holds the ids of parameters."""
         for part in self._parts.get(update.ledger, ()):
             if part.pending and part.pending.step == update.step:
                 _overwrite(part, moved, norms)
@@ -247,7 +248,7 @@ class Replicas:
             part.sites["call"] = called[0][0].site
 
     def _note_writes(self, part: _Part, parameters: list[Tensor], norms: list[float]) -> None:
-        _overwrite(part, parameters, norms)
+        _overwrite(part, map(id, parameters), norms)
         own = (p for p in parameters if id(p) in part.places)
         deeds = filter(None, map(self._watcher.parameters.writing, own))
         latest = max(deeds, key=lambda deed: deed.time, default=None)
@@ -284,9 +285,9 @@ class Replicas:
         }
 
 
-def _overwrite(part: _Part, parameters: Iterable[Tensor], norms: Iterable[float]) -> None:
-    for parameter, norm in zip(parameters, norms, strict=False):
-        if (place := part.places.get(id(parameter))) is not None:
+def _overwrite(part: _Part, ids: Iterable[int], norms: Iterable[float]) -> None:
+    for key, norm in zip(ids, norms, strict=False):
+        if (place := part.places.get(key)) is not None:
             part.weights[place] = norm
 
 
