@@ -11,11 +11,15 @@ import sys
 import torch._dynamo
 import torch.distributed.fsdp  # noqa: F401
 
+# A script's globals live until its rank exits. Freeing DDP joins gloo's worker with the GIL held,
+# which hangs if that worker needs the GIL to free its last collective.
+kept = []
+
 
 def rank(script, number, size, port):
     place = {"RANK": number, "LOCAL_RANK": number, "WORLD_SIZE": size, "MASTER_PORT": port}
     os.environ.update({name: str(value) for name, value in place.items()}, MASTER_ADDR="127.0.0.1")
-    runpy.run_path(os.path.abspath(script), run_name="__main__")
+    kept.append(runpy.run_path(os.path.abspath(script), run_name="__main__"))
 
 
 if __name__ == "__main__":
