@@ -140,12 +140,26 @@ def test_trace_tells_loaded_from_unmet(log):
     assert [request.name for request in image.unmet] == ["libabsent.so"]
 
 
+def test_repeated_request_keeps_its_own_outcome(log):
+    asked = next(line for line in log if "libuser.so" in line and "dynamically loaded" in line)
+
+    (image,) = trace.parse([asked, *log[log.index(asked) :]])
+
+    first, second = image.requests[:2]
+    assert (first in image.loaded, second in image.loaded) == (False, True)
+
+
 @given(data=st.data())
 def test_any_part_of_a_trace_parses(log, data):
     lines = data.draw(st.lists(st.sampled_from(log), max_size=40))
 
-    for image in trace.parse(lines):
+    images = trace.parse(lines)
+
+    asked = [line for line in lines if re.search(r";  (needed|dynamically loaded) by ", line)]
+    assert sum(len(image.requests) for image in images) == len(asked)
+    for image in images:
         assert not any(request in image.unmet for request in image.loaded)
+        assert all(request.root in [None, *image.requests] for request in image.requests)
 
 
 PIECES = ["MKL ", "error ", "-1140", ": ", "\n", "/a b", "CUDA ", "(", "9" * 30, "{", "\0"]

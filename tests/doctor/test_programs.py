@@ -3,8 +3,19 @@
 import os
 import subprocess
 
+import pytest
 from harness import FIRSTFAULT
 from workshop import ALONE, GIVES_7, GIVES_42, MAIN, USES_PART, alarm, assert_clean
+
+# Tries each library without a word, and ends with the status given first.
+TRIES_QUIETLY = """
+    #include <dlfcn.h>
+    #include <stdlib.h>
+    int main(int count, char **words) {
+        for (int n = 2; n < count; n++) dlopen(words[n], RTLD_NOW);
+        return atoi(words[1]);
+    }
+"""
 
 
 def test_it_reports_what_was_loaded_and_from_where(shop, host):
@@ -58,6 +69,23 @@ def test_failure_that_the_program_gets_over_is_no_alarm(shop, host):
         "library/missing",
         "library/vendor-error",
     }
+
+
+@pytest.mark.parametrize(
+    ("status", "tried", "noted"),
+    [
+        ("1", ["libabsent.so.1"], True),
+        ("1", ["libabsent.so.1", "libabsent.so.1"], True),
+        ("1", ["libabsent.so.1", "libm.so.6"], False),
+        ("0", ["libabsent.so.1", "libabsent.so.1"], False),
+    ],
+)
+def test_library_missed_just_before_a_silent_failure_is_a_note(shop, status, tried, noted):
+    run = shop.doctor("--", shop.program("tries", source=TRIES_QUIETLY), status, *tried)
+
+    assert_clean(run)
+    assert [finding["rule"] for finding in run.report["findings"]] == ["library/missing"] * noted
+    assert ("the last thing that the program tried" in " ".join(run.stderr.split())) == noted
 
 
 def test_failure_that_is_not_native_is_not_blamed_on_a_library(shop):

@@ -19,8 +19,10 @@ _ROUTES = {"LD_LIBRARY_PATH)": Route.LIBRARY_PATH, "RPATH": Route.RPATH, "RUNPAT
 _SUBFOLDER = r"/(glibc-hwcaps/[\w-]+|(tls|x86_64|haswell|avx512_1|aarch64|atomics)(/\w+)*)"
 
 
-@dataclass
+@dataclass(eq=False)
 class Request:
+    """One attempt to load. Compared by identity: a `dlopen` is its own root, and may be retried."""
+
     name: str
     requester: str
     is_dlopen: bool
