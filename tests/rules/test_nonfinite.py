@@ -1,7 +1,7 @@
 import math
 
 import pytest
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from firstfault.findings import Location
@@ -107,6 +107,7 @@ def test_value_that_was_only_read_matters_if_a_model_spoiled_it(birth, from_mode
     exact=st.none() | st.floats(),
     backward=st.booleans(),
 )
+@example(kernel="copy", operands=[], result=math.inf, exact=1e39, backward=False)
 def test_any_operands_give_a_whole_finding(kernel, operands, result, exact, backward):
     finding = judge(operation(kernel, *operands, result=result, exact=exact, backward=backward))
 

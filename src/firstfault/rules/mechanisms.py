@@ -318,7 +318,7 @@ def _overflow(operation: Operation) -> Mechanism | None:
     op, dtype, exact = operation.op, operation.result.dtype, operation.exact
     limit, dialect = f"{dtype} ends at {number(_limit(operation))}", operation.dialect
     loudest = max(operation.operands, key=lambda o: abs(o.value or o.high or 0), default=None)
-    if operation.kernel in ("to_copy", "copy"):
+    if operation.kernel in ("to_copy", "copy") and operation.operands:
         why = (
             f"{number(_value(operation, len(operation.operands) - 1))}{_where(operation)} is cast "
             f"to {dtype} and does not fit: {limit}."
