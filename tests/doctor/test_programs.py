@@ -85,7 +85,9 @@ def test_library_missed_just_before_a_silent_failure_is_a_note(shop, status, tri
 
     assert_clean(run)
     assert [finding["rule"] for finding in run.report["findings"]] == ["library/missing"] * noted
-    assert ("the last thing that the program tried" in " ".join(run.stderr.split())) == noted
+    said = " ".join(run.stderr.split())
+    assert ("asks for libabsent.so.1" in said, "It may be optional" in said) == (noted, noted)
+    assert "needs" not in said
 
 
 def test_failure_that_is_not_native_is_not_blamed_on_a_library(shop):

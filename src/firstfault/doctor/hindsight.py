@@ -72,7 +72,10 @@ def _failures(traced: Traced, examiner: Examiner, scratch: str) -> Iterator[Find
             diagnosis = causes.diagnose(
                 symptom, _scene(symptom, traced, examiner), examiner, scratch
             )
-            remark = "It is the last thing that the program tried to load before it failed."
+            remark = (
+                "It is the last thing that the program tried to load before it failed. It may be "
+                "optional, and the failure may have another cause."
+            )
             yield from (_as_note(finding, remark) for finding in diagnosis.findings)
 
 

@@ -106,10 +106,12 @@ def _verdict(fault: seen.Fault) -> _Verdict:
 
 
 def _unresolved(fault: seen.Unresolved) -> _Verdict:
-    needs = f"{_base(fault.file)} needs {fault.name}"
-    asker = fault.file.capitalize() if fault.file == seen.UNKNOWN_FILE else fault.file
+    # Only a file that lists a library is known to need it.
+    is_listed = fault.file != seen.UNKNOWN_FILE
+    asker, verb = (fault.file, "needs") if is_listed else (fault.file.capitalize(), "asks for")
+    needs = f"{_base(fault.file)} {verb} {fault.name}"
     cause = words.sentences(
-        f"{asker} needs {fault.name}.",
+        f"{asker} {verb} {fault.name}.",
         _searched(fault.searched) or "No such file exists.",
         fault.dead_link and "{} is a link to {}, which does not exist.".format(*fault.dead_link),
     )
