@@ -7,6 +7,9 @@ from hypothesis import settings
 pytest.register_assert_rewrite("harness", "cures", "comparing", "pages")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.register_profile(
+    "wide", max_examples=5000, derandomize=False, deadline=None, database=None
+)
 settings.load_profile("seeded")
 
 # A shell starts a background job with this ignored, and the programs under test would inherit that.
