@@ -7,11 +7,12 @@ from harness import STOPPED, assert_left_alone, warm_watch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
+IN_PLACE = "nn.ReLU(inplace=True)"
 # Each takes and gives [batch, 8].
 LAYERS = [
     "nn.Linear(8, 8)",
     "nn.GELU()",
-    "nn.ReLU(inplace=True)",
+    IN_PLACE,
     "nn.Dropout(0.3)",
     "nn.LayerNorm(8)",
     "nn.BatchNorm1d(8)",
@@ -104,6 +105,8 @@ few = settings(max_examples=15, phases=[Phase.generate])
 
 def source(design, fault="h", bad_step=-1):
     layers = ", ".join(design["layers"])
+    # PyTorch refuses to write over the result that a ReLU keeps for backward.
+    layers = layers.replace(f"{IN_PLACE}, {IN_PLACE}", f"{IN_PLACE}, nn.Linear(8, 8)")
     if "checkpoint" in design["call"] or "tanh" in design["call"]:  # Both need results unchanged.
         layers = layers.replace("inplace=True", "").replace("random.uniform(0.9, 1.1)", "0.9")
     return PROGRAM.format(**{**design, "layers": layers}, fault=fault, bad_step=bad_step)
