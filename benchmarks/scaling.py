@@ -1,10 +1,13 @@
 """How firstfault's time grows with ten times the parameters, or the operations, of a step.
 
 Each run makes 24 updates, half of them audited, and then meets a NaN. Times are the process's own
-CPU time, the least of three runs; the diagnosis leaves out the experiments.
+CPU time; the diagnosis leaves out the experiments. The added time is a small difference, which a
+drift in the machine's speed would swamp. So the runs take turns, and each step counts with its
+least time over the rounds.
 """
 
 import gc
+import itertools
 import json
 import subprocess
 import sys
@@ -12,7 +15,7 @@ import tempfile
 import time
 
 STEPS = 24
-ROUNDS = 3
+ROUNDS = 9
 # Layers, their width, and the operations between modules.
 SHAPES = {
     "parameter tensors": [(40, 8, 0), (400, 8, 0)],
@@ -33,11 +36,10 @@ def serve(layers, width, operations):
     model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-4)
     gc.freeze()  # Or a collection of PyTorch's own objects would land in one run and not another.
-    marks = [time.process_time()]
+    marks = []
     try:
         for step in range(STEPS + 1):
-            if step == STEPS:
-                marks.append(time.process_time())
+            marks.append(time.process_time())
             optimizer.zero_grad()
             x = model(torch.randn(8, width))
             for _ in range(operations):
@@ -45,23 +47,29 @@ def serve(layers, width, operations):
             (x.square().mean() - 100 * (step == STEPS)).sqrt().backward()
             optimizer.step()
     finally:
-        print(json.dumps([marks[1] - marks[0], time.process_time() - marks[1]]))
+        marks.append(time.process_time())
+        print(json.dumps([end - start for start, end in itertools.pairwise(marks)]))
 
 
-def timed(launcher, shape):
+def step_times(launcher, shape):
     command = [sys.executable, *launcher, __file__, *map(str, shape)]
     with tempfile.TemporaryDirectory() as folder:
-        runs = [subprocess.run(command, cwd=folder, capture_output=True) for _ in range(ROUNDS)]
-    return [min(times) for times in zip(*(json.loads(run.stdout) for run in runs), strict=True)]
+        return json.loads(subprocess.run(command, cwd=folder, capture_output=True).stdout)
+
+
+def timed(variants):
+    """For each variant, the time of its updates and of the step with the NaN."""
+    rounds = [[step_times(*variant) for variant in variants] for _ in range(ROUNDS)]
+    for runs in zip(*rounds, strict=True):
+        *updates, last = map(min, zip(*runs, strict=True))
+        yield sum(updates), last
 
 
 def main():
     print("growth of the time for ten times as many")
     for name, shapes in SHAPES.items():
-        plain, watched = (
-            [timed(launcher, shape) for shape in shapes]
-            for launcher in ([], ["-m", "firstfault", "run"])
-        )
+        times = list(timed(list(itertools.product([[], ["-m", "firstfault", "run"]], shapes))))
+        plain, watched = times[:2], times[2:]
         added = [ours[0] - theirs[0] for ours, theirs in zip(watched, plain, strict=True)]
         print(
             f"  {name:<19} plain {plain[1][0] / plain[0][0]:.1f}"
