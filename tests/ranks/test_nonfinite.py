@@ -30,9 +30,20 @@ TALKS = """
             return super().forward(x) / count
     net = Talker(nn.Linear(6, 12), nn.Tanh(), nn.Dropout(0.1), nn.Linear(12, 3))
 """
+# Deterministic mode fills new memory with NaN, so a buffer that the replay leaves unwritten shows.
 GATHERS = """
     from torch.distributed.nn import all_gather
+    torch.use_deterministic_algorithms(True)
     loss = F.cross_entropy(torch.cat(all_gather(model(x))), y.repeat(size))
+"""
+RECEIVES = """
+    torch.use_deterministic_algorithms(True)
+    class Receiver(nn.Sequential):
+        def forward(self, x):
+            scale = x.mean() if rank == 1 else torch.empty(())
+            {}
+            return super().forward(x) * scale
+    net = Receiver(nn.Linear(6, 12), nn.Tanh(), nn.Dropout(0.1), nn.Linear(12, 3))
 """
 ONE_SHARD = """
     net = nn.Sequential(nn.Linear(6, 12), nn.Tanh(), nn.Dropout(0.1), nn.Linear(12, 3))
@@ -83,6 +94,23 @@ def test_skip_drops_the_update_on_every_rank(tmp_path):
         assert weights[0] == weights[1] and "nan" not in weights[0]
     assert sample_of(run) in text_of(alarms_of(run, "sharded")[0])
     assert [i["step"] for i in run.report["interventions"]] == [3] * len(jobs)
+
+
+def test_rank_is_not_blamed_for_a_buffer_that_another_fills(tmp_path):
+    ways = {
+        "broadcast": "dist.broadcast(scale, 1)",
+        "recv": "dist.send(scale, 0) if rank == 1 else dist.recv(scale, 1)",
+        "scatter": "own, scale = scale, torch.empty(()); dist.scatter(scale, [own, own] if rank else None, 1)",
+    }
+    jobs = {
+        name: script(data=BAD_DATA, epochs="for epoch in range(1):", net=RECEIVES.format(way))
+        for name, way in ways.items()
+    }
+
+    run = forked(tmp_path, jobs, 2, "--on-fault", "skip")
+
+    blamed = {name: [(f["rule"], f["ranks"]) for f in alarms_of(run, name)] for name in jobs}
+    assert blamed == {name: [("nonfinite/input", [1])] for name in jobs}
 
 
 def test_repair_protects_later_steps_and_keeps_replicas_equal(tmp_path):

@@ -20,7 +20,7 @@ from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.tape import Call, dependencies
-from firstfault.frameworks.torch.tracer import Tracer, invoke
+from firstfault.frameworks.torch.tracer import Collective, Tracer, invoke
 
 _OPAQUE = (Kind.MODULE, Kind.OPAQUE)
 _FIRST_INPUTS = 64
@@ -91,6 +91,7 @@ class Replay:
         self._sandbox = sandbox
         self._prefer_live = prefer_live
         self._made: dict[int, Tensor] = {}
+        self._unreached: set[int] = set()  # Results that a collective kept us from computing.
         self._twins: dict[int, list[Ref]] = {}
         # Where, among a module call's results, an earlier replay found each tensor that it kept.
         self._kept = {} if kept is None else kept
@@ -108,6 +109,8 @@ class Replay:
                 self.lost = True
             except Exception as error:
                 self.error, self.failed = error, call
+            if isinstance(self.error, Collective):
+                self._unreached.update(id(ref) for ref in call.outputs if self.made(ref) is None)
             if stop_at_violation and self.tracer.violation:
                 return
             if not call.error_id:
@@ -136,6 +139,8 @@ class Replay:
         source = pin.held if pin and pin.held is not None else live
         if source is None:
             raise Missing
+        if id(ref) in self._unreached and values.kinds_in(source):
+            raise Missing  # The step made it, so it must not pass for a bad input.
         is_copy = bool(pin and pin.is_copy)
         tensor = source.detach().clone() if is_copy else source.detach()
         if source.requires_grad or (pin and pin.node):

@@ -214,7 +214,7 @@ class Tracer:
         if self.sandbox:
             if operation.namespace in _COLLECTIVES:
                 self.had_to_guard = True
-                self.withheld += values.tensors_in([*args, kwargs])
+                self.withheld += _sent(operation, kernel, args, kwargs)
                 raise Collective
             if is_composite:  # Arrives whole when its inputs skip autograd.
                 with self.dispatch:
@@ -359,6 +359,15 @@ def _traits(operation: Any) -> tuple[str, bool, bool]:
 
 def _updates_statistics(kernel: str) -> bool:
     return "batch_norm" in kernel and "backward" not in kernel
+
+
+def _sent(collective: Any, kernel: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Without the buffers that it would fill, which hold whatever was there before."""
+    if "recv" in kernel:
+        return []
+    names = (argument.name for argument in private.schema_of(collective).arguments)
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    return values.tensors_in([value for name, value in given.items() if not name.startswith("out")])
 
 
 def _written(operation: Any, kernel: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:

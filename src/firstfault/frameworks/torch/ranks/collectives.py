@@ -25,6 +25,7 @@ from firstfault.watched.endings import causes, message_of
 from firstfault.watched.process import Process
 
 if TYPE_CHECKING:
+    from firstfault.frameworks.torch.tracer import Tracer
     from firstfault.frameworks.torch.watcher import Watcher
 
 __tracebackhide__ = True  # For pytest.
@@ -158,6 +159,16 @@ def _stands_in(kind: str, args: Any) -> bool:
     return kind in ("all_gather", "all_reduce", "broadcast", "reduce", "barrier")
 
 
+def _fill_unwritten(tracer: Tracer, group: Any, tensors: Any, options: Any = 0, *_: Any) -> None:
+    """A rank that receives a broadcast into new memory has no values of its own to go on with."""
+    if getattr(options, "rootRank", options) == group.rank():
+        return
+    for tensor in values.tensors_in(tensors):
+        if (memory := tracer.taint.memory(tensor)) and memory.uninitialised:
+            with torch.no_grad():
+                tensor.fill_(1)
+
+
 def _patch(watcher: Watcher) -> None:
     for kind, names in _METHODS.items():
         for name in names.split():
@@ -174,6 +185,8 @@ def _noting(watcher: Watcher, kind: str, name: str) -> Any:
         if tracer and tracer.sandbox:
             if _stands_in(kind, args):
                 tracer.has_passed_over = True
+                if kind == "broadcast" and args:
+                    _fill_unwritten(tracer, self, *args)
                 return _Done()
         elif peers and watcher.active:
             with watcher.process.shield:
