@@ -15,7 +15,7 @@ from firstfault.errors import UsageError
 from firstfault.launch import command as commands
 from firstfault.launch import output_folder, silencing
 from firstfault.launch.child import Child, die_of
-from firstfault.watched.settings import FAULT_POLICIES, Settings
+from firstfault.watched.settings import DEFAULT_POLICY, FAULT_POLICIES, Settings
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +25,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add("--python", metavar="PATH", help="interpreter for SCRIPT or MODULE")
     add("--fail-on", choices=["error", "warning"], help="exit 1, not 0, on such a finding")
     add("--ignore", metavar="RULE", action="append", default=[], help="silence a rule or a family")
-    add("--on-fault", choices=FAULT_POLICIES, default="stop", help="at a bad update (stop)")
+    add(
+        "--on-fault",
+        choices=FAULT_POLICIES,
+        default=DEFAULT_POLICY,
+        help="at a bad update (%(default)s)",
+    )
     add("--progress", action="store_true", help="print the average loss as the run goes")
     add("--checkpoint-dir", metavar="DIR", type=Path, help="save the program's state here")
     add("--checkpoint-every", metavar="epoch|N", type=_interval, help="or every N updates (epoch)")

@@ -105,6 +105,7 @@ class Finding:
     op: str | None = None
     module: str | None = None
     step: int | None = None
+    trial: int | None = None  # Which of the run's trainings it is about, where there are several.
     ranks: tuple[int, ...] | None = None
     count: int = 1
     location: Location | None = None
@@ -122,6 +123,7 @@ class Finding:
         """The same for the same cause, in any run of the same source."""
         place = f"{self.location.file}:{self.location.line}" if self.location else ""
         key = "|".join([self.rule, place, self.op or "", self.module or ""])
+        key += f"|{self.trial}" if self.trial else ""
         return f"{zlib.crc32(key.encode(errors='backslashreplace')):08x}"
 
     def to_json(self) -> dict[str, Any]:
@@ -141,6 +143,7 @@ class Finding:
             op=optional(data, "op", str),
             module=optional(data, "module", str),
             step=optional(data, "step", int),
+            trial=optional(data, "trial", int),
             ranks=None if ranks is None else tuple(r for r in ranks if isinstance(r, int)),
             count=optional(data, "count", int) or 1,
             location=Location.from_json(location) if location else None,

@@ -71,7 +71,7 @@ class Collector:
         on_message: Callable[[str], None],
     ) -> None:
         self._folder = folder
-        self._on_finding = on_finding
+        self._show = on_finding
         self._on_message = on_message
         self._live: dict[str, ProcessRecord] = {}
         # Loaders start new workers every epoch, so a long run has no end of processes.
@@ -103,7 +103,8 @@ class Collector:
         self.child_statuses: dict[int, int] = {}  # As torchrun saw them, by pid.
         self.interventions: list[Intervention] = []
         self.stopped = False
-        self.stopped_in_thread = False
+        self.stop_went_uncaught = False  # In a thread or a child, which others may wait for.
+        self._is_sweep = False
 
     @property
     def records(self) -> list[ProcessRecord]:
@@ -123,9 +124,15 @@ class Collector:
     @property
     def findings(self) -> list[Finding]:
         return [
-            replace(finding, count=sum(self._counts[key].values()))
+            replace(self._in_context(finding), count=sum(self._counts[key].values()))
             for key, finding in self._findings.items()
         ]
+
+    @property
+    def work_so_far(self) -> int:
+        """Updates and model calls, those of running processes too."""
+        running = (read_pulse(stem + channel.PULSE) for stem in self._live)
+        return self.updates + self.model_calls + sum(p.updates + p.model_calls for p in running)
 
     def poll(self, final: bool = False) -> None:
         paths = sorted(self._folder.glob("*" + channel.EVENTS))
@@ -154,6 +161,13 @@ class Collector:
         if part not in self.failed_checks:
             self.gaps.append(f"{unseen}, as firstfault failed with {type(error).__name__}")
             self.failed_checks[part] = {"details": "".join(traceback.format_exception(error))}
+
+    def _on_finding(self, finding: Finding) -> None:
+        self._show(self._in_context(finding))
+
+    def _in_context(self, finding: Finding) -> Finding:
+        """A process cannot know whether its first training is the run's only one."""
+        return finding if self._is_sweep or finding.trial else replace(finding, trial=None)
 
     def _read(self, record: ProcessRecord) -> None:
         raw = left_behind(record.stem + channel.EVENTS, record.offset)
@@ -193,6 +207,9 @@ class Collector:
                 if revised.aftermath != known.aftermath or not record.rank:
                     self._findings[known.id] = revised
                     self._on_finding(revised)
+            case "amended" if known := self._findings.get(event["finding"]["id"]):
+                amended = Finding.from_json(event["finding"])
+                self._findings[known.id] = replace(amended, ranks=known.ranks)
             case "stopping":
                 self.stopping.add(event["id"])
             case "checked":
@@ -233,8 +250,10 @@ class Collector:
                 record.exit = event
             case "stopped":
                 self.stopped = True
-            case "stopped-in-thread":
-                self.stopped_in_thread = True
+            case "stop-uncaught":
+                self.stop_went_uncaught = True
+            case "sweep":
+                self._is_sweep = True
             case "end":
                 record.ended = True
 

@@ -22,7 +22,7 @@ from firstfault.watched import scene, sites
 from firstfault.watched.settings import STOPPED_STATUS, Settings
 
 _POLL_S = 0.25
-_THREAD_GRACE_POLLS = 20
+_IDLE_POLLS = 20
 
 
 def follow(
@@ -83,15 +83,18 @@ def _supervise(child: Child, collector: Collector) -> Ending:
     finished = threading.Event()
 
     def poll() -> None:
-        polls_since_stop = 0
+        idle_polls, work = 0, -1
         while not finished.wait(_POLL_S):
             try:
                 collector.poll()
             except Exception as error:  # Later events must still be read.
                 collector.note_failure("some of what the program did", "launcher", error)
-            # A stop ends only its own thread, and the others may wait for that one for ever.
-            polls_since_stop += collector.stopped_in_thread
-            if polls_since_stop == _THREAD_GRACE_POLLS:
+            # A stop may end only one thread or child, and the rest wait for that one for ever.
+            if not collector.stop_went_uncaught:
+                continue
+            earlier, work = work, collector.work_so_far
+            idle_polls = idle_polls + 1 if work == earlier else 0
+            if idle_polls == _IDLE_POLLS:
                 is_ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN  # As in `job &`.
                 child.send(signal.SIGTERM if is_ignored else signal.SIGINT)
 

@@ -74,6 +74,7 @@ def _place(finding: Finding) -> str:
     location = finding.location
     parts = [
         f"{location.file}:{location.line}" if location else None,
+        None if finding.trial is None else f"trial {finding.trial}",
         None if finding.step is None else f"step {finding.step}",
         named(finding.ranks) if finding.ranks else None,
         f"{finding.count} times" if finding.count > 1 else None,

@@ -21,6 +21,7 @@ class History:
     created_at: sites.Site | None = None
     created_as: int = 0  # On the adapter's clock of creations and writes.
     step: int = 0
+    trial: int = 0  # Which of the run's trainings it belongs to.
     # Keyword arguments of StepRecord; building that every step would cost more.
     history: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=STEPS_KEPT))
     first_weight_norm: float | None = None

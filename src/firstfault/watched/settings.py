@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 VARIABLE = "FIRSTFAULT_RUN"
 STOPPED_STATUS = 86
-FAULT_POLICIES = ("stop", "continue", "skip", "repair")
+FAULT_POLICIES = ("continue", "stop", "skip", "repair")
+DEFAULT_POLICY = "stop"
 
 
 class Settings(NamedTuple):
@@ -22,7 +23,7 @@ class Settings(NamedTuple):
     checkpoint_dir: str | None = None
     checkpoint_every: int | None = None  # Updates; None for every epoch.
     keep: int | None = None
-    on_fault: str = "stop"
+    on_fault: str = DEFAULT_POLICY
     in_process: bool = False  # `firstfault.watch()`: there is no launcher, and watching will end.
     launcher: int = 0  # Its pid.
 

@@ -161,7 +161,7 @@ class Verdicts:
         self._process.channel.send("stopped")
         threading = sys.modules.get("threading")
         if threading and threading.current_thread() is not threading.main_thread():
-            self._process.channel.send("stopped-in-thread")
+            self._process.channel.send("stop-uncaught")
         raise Stop(STOPPED_STATUS)
 
     def listen_for(self, value: float) -> None:
