@@ -22,7 +22,7 @@ __version__ = "0.1.0"
 
 def watch(
     *,
-    on_fault: str = "stop",
+    on_fault: str = "continue",
     ignore: str | Iterable[str] = (),
     out: str | os.PathLike[str] | None = None,
     deep_from: int | None = None,
@@ -30,8 +30,8 @@ def watch(
 ) -> Session:
     """Watch a `with` block as `firstfault run` watches a program, and undo it all on exit.
 
-    An update that would ruin the weights ends the block with `FaultError`, unless `on_fault` is
-    "continue", "skip" or "repair". `out` is a folder for the report; without it nothing is written.
+    With `on_fault="stop"`, an update that would ruin the weights raises `FaultError`; "skip" and
+    "repair" deal with it. `out` is a folder for the report; without it nothing is written.
     """
     session: type[Session] = importlib.import_module("firstfault.inline.session").Session
     return session(on_fault=on_fault, ignore=ignore, out=out, deep_from=deep_from, show=show)

@@ -11,7 +11,7 @@ class UsageError(Exception):
 
 
 class FaultError(RuntimeError):
-    """`firstfault.watch()` ended its block, since an update was about to ruin the weights."""
+    """firstfault was told to stop a training whose update would ruin the weights, and did."""
 
     def __init__(self, message: str, findings: Sequence[Any] = ()) -> None:
         super().__init__(message)

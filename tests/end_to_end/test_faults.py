@@ -18,12 +18,13 @@ RULE_OF_FOLDER = {
     and r.id != "ineffective/setting"
 }
 SIGFPE, SIGBUS, SIGKILL = -8, -7, -9
+RUINS = None  # Its bad update goes ahead, and it ends as it does alone.
 
 
 class Expected(NamedTuple):
     line: str  # Part of the line that is blamed.
     step: int | range | None
-    status: int
+    status: int | None
     says: tuple[str, ...]
 
 
@@ -33,77 +34,77 @@ def fault(line, step, status, *says):
 
 FAULTS = {
     "input/faulty": fault(
-        "F.mse_loss", 8, STOPPED, "position 6 of the batch", "sample 70", "stored data"
+        "F.mse_loss", 8, RUINS, "position 6 of the batch", "sample 70", "stored data"
     ),
     "input/constant_column_in_numpy": fault(
-        "model(features", 0, STOPPED, "[0, 3]", "`divide` at line 10"
+        "model(features", 0, RUINS, "[0, 3]", "`divide` at line 10"
     ),
-    "input/rare_row_made_in_set_up": fault("income.log()", 13, STOPPED, "[133, 1]", "position 3"),
+    "input/rare_row_made_in_set_up": fault("income.log()", 13, RUINS, "[133, 1]", "position 3"),
     "input/spectrogram_in_spawned_worker": fault(
-        ".abs().log()", range(8), STOPPED, "sample 41", "`log` of 0"
+        ".abs().log()", range(8), RUINS, "sample 41", "`log` of 0"
     ),
-    "input/target_masked_too_late": fault("torch.where", 6, STOPPED, "[5, 2]", "before the loss"),
+    "input/target_masked_too_late": fault("torch.where", 6, RUINS, "[5, 2]", "before the loss"),
     "compiled/faulty": fault("model(x)", 3, STOPPED, "Dropout was off", "--candidate compile"),
-    "forward/faulty": fault(".log()", 7, STOPPED, "`log` of 0", "log_softmax"),
+    "forward/faulty": fault(".log()", 7, RUINS, "`log` of 0", "log_softmax"),
     "forward/accuracy_hides_it": fault("mask.sum", 0, 0, "divides by zero"),
-    "forward/advantage_of_one": fault("returns.std()", 4, STOPPED, "single element"),
-    "forward/all_keys_padded": fault("key_padding_mask", 4, STOPPED, "fully masked row"),
-    "forward/both_logs_of_a_sigmoid": fault("torch.log(p)", 5, STOPPED, "`log` of 0"),
-    "forward/compiled_model": fault("x.norm", 3, STOPPED, "divides by zero in `model`"),
-    "forward/ctc_target_too_long": fault("criterion(scores", 5, STOPPED, "no possible alignment"),
-    "forward/deep_stack": fault("model(torch", 0, STOPPED, "explodes through", "per layer"),
+    "forward/advantage_of_one": fault("returns.std()", 4, RUINS, "single element"),
+    "forward/all_keys_padded": fault("key_padding_mask", 4, RUINS, "fully masked row"),
+    "forward/both_logs_of_a_sigmoid": fault("torch.log(p)", 5, RUINS, "`log` of 0"),
+    "forward/compiled_model": fault("x.norm", 3, RUINS, "divides by zero in `model`"),
+    "forward/ctc_target_too_long": fault("criterion(scores", 5, RUINS, "no possible alignment"),
+    "forward/deep_stack": fault("model(torch", 0, RUINS, "explodes through", "per layer"),
     "forward/distribution_rejects_it": fault(".sqrt()", 3, 1, "`sqrt` of a negative number"),
     "forward/generate_with_cache": fault(
         "model.generate", 0, 1, "overflows float16", "transformer.h.1"
     ),
     "forward/gives_up_after_test": fault(".exp()", 4, 1, "`exp` overflows float32"),
-    "forward/lightning_accumulates": fault("truth.sum", 2, STOPPED, "divides by zero", "[3]"),
+    "forward/lightning_accumulates": fault("truth.sum", 2, RUINS, "divides by zero", "[3]"),
     "forward/long_evaluation_sum": fault("error[positive]", 0, 0, "empty tensor"),
-    "forward/mask_times_infinity": fault('float("-inf")', 0, STOPPED, "0 * -inf"),
+    "forward/mask_times_infinity": fault('float("-inf")', 0, RUINS, "0 * -inf"),
     "forward/nan_becomes_index": fault("x.max()", 4, 1, "divides by zero"),
     "forward/penalty_kept_in_attribute": fault(
-        "self.kl =", 5, STOPPED, "`log` of a negative number"
+        "self.kl =", 5, RUINS, "`log` of a negative number"
     ),
-    "forward/stateful_and_random": fault("/ margin", 10, STOPPED, "divides by zero"),
-    "forward/trainer_custom_loss": fault("losses *", range(8), STOPPED, "divides by zero"),
-    "backward/faulty": fault("torch.acos", 5, STOPPED, "`acos` has no finite gradient at 1"),
-    "backward/custom_optimizer": fault(".sqrt()", 3, STOPPED, "`sqrt` has no finite gradient at 0"),
+    "forward/stateful_and_random": fault("/ margin", 10, RUINS, "divides by zero"),
+    "forward/trainer_custom_loss": fault("losses *", range(8), RUINS, "divides by zero"),
+    "backward/faulty": fault("torch.acos", 5, RUINS, "`acos` has no finite gradient at 1"),
+    "backward/custom_optimizer": fault(".sqrt()", 3, RUINS, "`sqrt` has no finite gradient at 0"),
     "backward/distance_diagonal_in_checkpoint": fault(
-        ".sqrt()", 0, STOPPED, "`sqrt` has no finite gradient"
+        ".sqrt()", 0, RUINS, "`sqrt` has no finite gradient"
     ),
     "backward/gradient_normalised_by_hand": fault(
-        "parameter.grad /=", 3, STOPPED, "divides by zero"
+        "parameter.grad /=", 3, RUINS, "divides by zero"
     ),
     "backward/graph_spans_two_optimizers": fault(
-        "raw.pow", 5, STOPPED, "`pow` has no finite gradient at 0"
+        "raw.pow", 5, RUINS, "`pow` has no finite gradient at 0"
     ),
     "backward/long_sequence_in_rnn": fault(
-        "model(torch", 6, STOPPED, "gradient explodes", "400 along", "had 5"
+        "model(torch", 6, RUINS, "gradient explodes", "400 along", "had 5"
     ),
     "backward/long_sentence_in_decoder": fault(
-        "self.decoder(", 24, STOPPED, "`decoder` (GRUCell)", "240 along", "3 to 6"
+        "self.decoder(", 24, RUINS, "`decoder` (GRUCell)", "240 along", "3 to 6"
     ),
-    "backward/loop_written_by_hand": fault("torch.tanh(", 4, STOPPED, "gradient explodes"),
-    "backward/repeated_eigenvalues": fault("eigh", 2, STOPPED, "repeated"),
+    "backward/loop_written_by_hand": fault("torch.tanh(", 4, RUINS, "gradient explodes"),
+    "backward/repeated_eigenvalues": fault("eigh", 2, RUINS, "repeated"),
     "backward/scaler_collapses": fault(".pow(0.5)", range(40), 0, "`pow` has no finite gradient"),
     "parameter/faulty": fault(
-        "load_state_dict", 5, STOPPED, "`model.0.weight`", "[2, 1]", "update of step 4"
+        "load_state_dict", 5, RUINS, "`model.0.weight`", "[2, 1]", "update of step 4"
     ),
     "parameter/dead_code_in_codebook": fault(
-        "self.codes.data.copy_", 5, STOPPED, "`model.codes` holds NaN"
+        "self.codes.data.copy_", 5, RUINS, "`model.codes` holds NaN"
     ),
-    "parameter/renormalised_after_update": fault("model.weight /=", 4, STOPPED, "update of step 0"),
+    "parameter/renormalised_after_update": fault("model.weight /=", 4, RUINS, "update of step 0"),
     "buffer/faulty": fault("model(x)", 4, 0, "`model.1.running_mean`", "finite before step 4"),
     "buffer/class_weight_of_absent_class": fault(
-        "1.0 / counts", 0, STOPPED, "`criterion.weight` holds inf"
+        "1.0 / counts", 0, RUINS, "`criterion.weight` holds inf"
     ),
-    "optimizer/faulty": fault("optimizer.step()", 0, STOPPED, "eps is 0 in float16"),
-    "optimizer/hand_written_rmsprop": fault("weight.data -=", 4, STOPPED, "0 / 0"),
+    "optimizer/faulty": fault("optimizer.step()", 0, RUINS, "eps is 0 in float16"),
+    "optimizer/hand_written_rmsprop": fault("weight.data -=", 4, RUINS, "0 / 0"),
     "explosion/faulty": fault(
-        "optim.SGD", range(3, 40), STOPPED, "diverges", "learning rate was 0.05"
+        "optim.SGD", range(3, 40), RUINS, "diverges", "learning rate was 0.05"
     ),
-    "explosion/rate_jumps_late": fault("optim.SGD", range(100, 200), STOPPED, "diverges", "10"),
-    "unlocated/faulty": fault("model(torch", 5, STOPPED, "not found", "--deep-from 4"),
+    "explosion/rate_jumps_late": fault("optim.SGD", range(100, 200), RUINS, "diverges", "10"),
+    "unlocated/faulty": fault("model(torch", 5, RUINS, "not found", "--deep-from 4"),
     "position/faulty": fault("model(ids)", 0, 1, "positions from 2", "to 16 tokens"),
     "position/bert_too_long": fault("BertModel(config)", 0, 1, "21 tokens", "to 16 tokens"),
     "position/sinusoid_too_short": fault("self.table[", 4, 1, "11 tokens", "`model.1.table`"),
@@ -145,7 +146,8 @@ def assert_diagnosed(run, name):
     assert finding["step"] in (expected.step if type(expected.step) is range else [expected.step])
     for words in expected.says:
         assert words in text_of(finding)
-    assert run.status == expected.status
+    assert ("went ahead" in (finding["aftermath"] or "")) == (expected.status is RUINS)
+    assert run.status in ((0, 1) if expected.status is RUINS else (expected.status,))
     assert run.report["outcome"]["stopped"] == (expected.status == STOPPED)
     assert {"rule": finding["rule"], "state": "failed", "reason": None} in run.report["checks"]
 
@@ -153,7 +155,7 @@ def assert_diagnosed(run, name):
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_diagnosed_on_one_screen_with_its_fix_and_capsule(tmp_path, name):
     run = (watch if RULE_OF_FOLDER[name.partition("/")[0]].startswith("crash/") else warm_watch)(
-        tmp_path, PROGRAMS / f"{name}.py"
+        tmp_path, PROGRAMS / f"{name}.py", *["--on-fault", "stop"] * (FAULTS[name].status == STOPPED)
     )
 
     assert_diagnosed(run, name)
@@ -177,9 +179,9 @@ def test_several_threads_find_the_same_fault(tmp_path, name):
 
 
 def test_weights_are_put_back_after_an_optimizer_of_the_programs_own(tmp_path):
-    assert (
-        warm_watch(tmp_path, PROGRAMS / "backward/custom_optimizer.py").stdout == "finite: True\n"
-    )
+    run = warm_watch(tmp_path, PROGRAMS / "backward/custom_optimizer.py", "--on-fault", "stop")
+
+    assert run.stdout == "finite: True\n"
 
 
 def test_every_faulty_program_has_its_expectation():

@@ -166,7 +166,7 @@ def test_printed_lines_load_the_state_from_before_the_bad_step(tmp_path, kind):
 
     expected, loaded, same_random_state = warm_plain(tmp_path, source).stdout.splitlines()
 
-    assert (run.status, loaded, same_random_state) == (STOPPED, expected, "tensor([True])")
+    assert (run.status, loaded, same_random_state) == (0, expected, "tensor([True])")
 
 
 @pytest.mark.parametrize("policy", ["repair", "skip"])

@@ -16,7 +16,7 @@ __tracebackhide__ = True
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     marker = item.get_closest_marker("firstfault")
-    options = {"show": False, **(marker.kwargs if marker else {})}
+    options = {"show": False, "on_fault": "stop", **(marker.kwargs if marker else {})}
     if options.pop("off", False):
         return (yield)
     session, result = firstfault.watch(**options), None

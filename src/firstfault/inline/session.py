@@ -14,7 +14,7 @@ from types import TracebackType
 from typing import Any
 
 from firstfault.errors import FaultError, UsageError
-from firstfault.findings import Finding, Severity
+from firstfault.findings import Finding
 from firstfault.findings.report import Outcome, Report, Watched
 from firstfault.inline.display import Display, ShownFinding, shown_report
 from firstfault.launch import deaths, output_folder, reporting, silencing
@@ -27,7 +27,6 @@ from firstfault.watched import bootstrap
 from firstfault.watched.endings import Endings, hide_our_frames
 from firstfault.watched.process import Process
 from firstfault.watched.settings import FAULT_POLICIES, STOPPED_STATUS, Settings
-from firstfault.watched.verdicts import Stop
 
 __tracebackhide__ = True  # For pytest.
 
@@ -73,6 +72,7 @@ class Session:
         self._reading = threading.Lock()
         self._process: Process | None = None
         self._collector: Collector | None = None
+        self._has_stopped = False
         self.findings: list[Finding] = []
         self.report: Report | None = None
 
@@ -98,9 +98,8 @@ class Session:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        stopped = isinstance(error, Stop)
-        status = STOPPED_STATUS if stopped else int(error is not None)
-        outcome = Outcome(status=status, stopped=stopped)
+        status = STOPPED_STATUS if self._has_stopped else int(error is not None)
+        outcome = Outcome(status=status, stopped=self._has_stopped)
         with self._undo:
             if self._collector:
                 self.report = self._conclude(self._collector, outcome, error)
@@ -112,10 +111,8 @@ class Session:
                 )
         if error is not None:
             hide_our_frames(error)
-        if stopped:
-            errors = [finding for finding in self.findings if finding.severity is Severity.ERROR]
-            told = f"{errors[-1].title}. {errors[-1].aftermath}" if errors else "a fault recurred"
-            raise FaultError(told, self.findings) from None
+        if isinstance(error, FaultError) and self._has_stopped:
+            error.findings = list(self.findings)
 
     def _conclude(
         self, collector: Collector, outcome: Outcome, error: BaseException | None
@@ -149,8 +146,9 @@ class Session:
         return report
 
     def _on_event(self, event: str, fields: dict[str, Any]) -> None:
+        self._has_stopped |= event == "stopped"
         if self._collector is None:
-            if event in ("finding", "revised"):
+            if event in ("finding", "revised", "amended"):
                 self._on_finding(Finding.from_json(fields["finding"]))
         elif event in _WORTH_SHOWING and self._reading.acquire(blocking=False):
             try:

@@ -90,8 +90,12 @@ class ComparedCapsule:
     finding: Finding
 
 
+def name_a_draft() -> str:
+    return f"{DRAFT_PREFIX}{os.urandom(4).hex()}"
+
+
 def write_draft(
-    out: Path,
+    folder: Path,
     *,
     framework: str,
     framework_version: str,
@@ -102,7 +106,7 @@ def write_draft(
     tensors: bytes,
     script: str,
 ) -> str:
-    """All of a capsule but its finding, or nothing. Returns the name of its folder in `out`."""
+    """All of a capsule but its finding, or nothing. Returns the name of its folder."""
     manifest = {
         "format": 1,
         "framework": framework,
@@ -112,20 +116,20 @@ def write_draft(
         "path": list(map(asdict, path)),
         "smallest": list(map(asdict, smallest)),
     }
-    return _write(out, manifest, tensors, script)
+    return _write(folder, manifest, tensors, script)
 
 
 def write_compared_draft(
     out: Path, program: Program | None, tensors: bytes, script: str | None
 ) -> str:
-    return _write(out, {"format": 2, "program": program and asdict(program)}, tensors, script)
+    manifest = {"format": 2, "program": program and asdict(program)}
+    return _write(out / name_a_draft(), manifest, tensors, script)
 
 
-def _write(out: Path, manifest: dict[str, Any], tensors: bytes, script: str | None) -> str:
+def _write(folder: Path, manifest: dict[str, Any], tensors: bytes, script: str | None) -> str:
     text = json.dumps({**manifest, "tensors_crc32": _checksum(tensors)})
     files = {TENSORS: tensors, MANIFEST: text.encode()}
     files |= {SCRIPT: script.encode()} if script else {}
-    folder = out / f"{DRAFT_PREFIX}{os.urandom(4).hex()}"
     try:
         folder.mkdir(parents=True)
         for name, contents in files.items():

@@ -5,6 +5,8 @@ from __future__ import annotations
 import json
 import os
 import time
+import zlib
+from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -19,11 +21,16 @@ class Channel:
         self.stem = os.path.join(folder, f"{time.time_ns()}-{os.getpid()}")
         self.listeners: list[Callable[[str, dict[str, Any]], None]] = []  # In this process.
         self.on_loss: Callable[[], None] = lambda: None
+        self.divert: Callable[[str, dict[str, Any]], None] | None = None
         self._reader = reader
         self._has_lost = False
+        self._tallies: Counter[str] = Counter()
 
     def send(self, event: str, **fields: object) -> None:
         """Append one line. No descriptor is kept, for the program to close or run out of."""
+        if self.divert:
+            self.divert(event, fields)
+            return
         line = json.dumps({"event": event, **fields}, default=str) + "\n"
         raw = b"\n" * self._has_lost + line.encode()  # The last line may have been cut short.
         self._has_lost = True
@@ -33,6 +40,16 @@ class Channel:
             self.on_loss()
         for listener in self.listeners:
             listener(event, fields)
+
+    def tally(self, subject: str) -> int:
+        """Count one more of something, over all the run's processes. Returns the count so far."""
+        self._tallies[subject] += 1
+        name = f"{zlib.crc32(subject.encode(errors='replace')):08x}.tally"
+        path = os.path.join(os.path.dirname(self.stem), name)
+        with suppress(OSError), open(path, "ab", buffering=0) as file:
+            file.write(b".")
+            return file.tell()
+        return self._tallies[subject]
 
     def say_if_unheard(self, *lines: str) -> None:
         """After an event that must not be missed: the disk may be full, or the launcher gone."""

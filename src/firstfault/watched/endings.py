@@ -10,6 +10,7 @@ from contextlib import suppress
 from types import TracebackType
 from typing import Any, NoReturn
 
+from firstfault.errors import FaultError
 from firstfault.watched import pulse, sites
 from firstfault.watched.process import Process
 from firstfault.watched.scene import Scenes
@@ -83,6 +84,7 @@ class Endings:
             show_exception(args)
             if isinstance(args.exc_value, Exception):
                 with self._process.shield:
+                    self._note_stop(args.exc_value)
                     self.examine(args.exc_value, casualty="thread")
 
         threading.excepthook = excepthook
@@ -106,6 +108,7 @@ class Endings:
                     run()
                 except Exception as error:
                     with self._process.shield:
+                        self._note_stop(error)
                         self.examine(error)
                         hide_our_frames(error)
                     raise
@@ -117,6 +120,11 @@ class Endings:
                 self._end()
 
         base._bootstrap, base.kill = _bootstrap, kill_on_purpose
+
+    def _note_stop(self, error: Exception) -> None:
+        """It has ended a thread or a child that never answers now, and others may wait for it."""
+        if isinstance(error, FaultError):
+            self._process.channel.send("stop-uncaught")
 
     def _failing_exit(self, status: object, handled: BaseException | None) -> None:
         self._process.failed = True
@@ -141,6 +149,8 @@ class Endings:
             return
         self._examined.add(key)
         process.failed, process.casualty = True, casualty
+        if any(isinstance(cause, FaultError) for cause in causes(error)):
+            return  # Its finding has been made.
         for callback in process.before_exception if process.attached else ():
             with process.shield:
                 callback(error)

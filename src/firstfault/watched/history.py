@@ -20,6 +20,7 @@ class History:
     optimizer: str | None  # None for hand-written updates.
     created_at: sites.Site | None = None
     created_as: int = 0  # On the adapter's clock of creations and writes.
+    updated_at: sites.Site | None = None
     step: int = 0
     trial: int = 0  # Which of the run's trainings it belongs to.
     # Keyword arguments of StepRecord; building that every step would cost more.
@@ -29,7 +30,7 @@ class History:
     finite_at: int | None = None
     skipped_bad_losses: int = 0
     faults: deque[int] = field(default_factory=lambda: deque(maxlen=STEPS_KEPT))  # Their steps.
-    ruined: bool = False  # --on-fault continue let a bad update through.
+    ruined: bool = False  # A bad update went ahead, and its weights have not been replaced since.
 
     def training(self, **present: Any) -> Training:
         return Training(

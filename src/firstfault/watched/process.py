@@ -7,7 +7,9 @@ import sys
 import traceback
 from collections.abc import Callable
 from types import FrameType, TracebackType
+from typing import Any
 
+from firstfault.errors import FaultError
 from firstfault.watched import channel, imports, pulse, sites
 from firstfault.watched.crash_dump import CrashDump
 from firstfault.watched.settings import Settings
@@ -28,6 +30,7 @@ class Process:
         self.casualty = "program"  # Or "test" or "thread", if that exception ended no more.
         self.shield = Shield(self.detach)
         self.scratch = False  # True in a fork of ours that lives for one replay.
+        self.errands: list[tuple[Any, ...]] = []  # What such a fork leaves for its parent to do.
         # Quick ones, that must be heard even if a launcher ends us a moment later.
         self.before_exception: list[Callable[[BaseException], None]] = []
         self.on_exception: list[Callable[[BaseException], None]] = []
@@ -56,7 +59,7 @@ class Process:
 
         if self.forking_scratch == get_ident():
             self.scratch = True
-            self.channel.listeners.clear()
+            self.channel.divert = lambda event, fields: self.run_errand(_send, event, fields)
             self._crash_dump.uninstall()
             self.pulse.cells = memoryview(bytearray(self.pulse.cells)).cast("q")  # Our own copy.
             return
@@ -65,6 +68,13 @@ class Process:
         for callback in self.on_fork:
             with self.shield:
                 callback()
+
+    def run_errand(self, errand: Callable[..., None], *arguments: object) -> None:
+        """Call `errand` with the process that may write to files: this one, or a fork's parent."""
+        if self.scratch:
+            self.errands.append((errand, *arguments))
+        else:
+            errand(self, *arguments)
 
     def around_signal_setup(self, set_handlers: Callable[[], None]) -> None:
         """Let a framework install its fatal-signal handlers, and run ours before them."""
@@ -139,9 +149,16 @@ class Process:
 
     def fail(self, error: Exception) -> None:
         """What `shield` does, for code too hot for a `with` statement."""
-        if raised_by_signal_handler(error.__traceback__):
+        if is_for_the_program(error):
             raise error
         self.detach(error)
+
+
+def _send(process: Process, event: str, fields: dict[str, Any]) -> None:
+    if event == "gap":
+        process.gap(fields["text"])
+    else:
+        process.channel.send(event, **fields)
 
 
 class Shield:
@@ -158,10 +175,15 @@ class Shield:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> bool:
-        if not isinstance(error, Exception) or raised_by_signal_handler(trace):
+        if not isinstance(error, Exception) or is_for_the_program(error):
             return False
         self._give_up(error)
         return True
+
+
+def is_for_the_program(error: Exception) -> bool:
+    """Whether an exception that passes through our code is no failure of that code."""
+    return isinstance(error, FaultError) or raised_by_signal_handler(error.__traceback__)
 
 
 def raised_by_signal_handler(trace: TracebackType | None) -> bool:

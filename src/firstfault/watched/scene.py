@@ -86,7 +86,7 @@ class Scenes:
         answers: dict[str, Any] = {}
         for path in [file for file in loaded if "/libmkl_rt." in file][:1]:
             for name in ("ARS5", "Philox"):
-                with suppress(IsolationError, RuntimeError):  # Python 3.12.0 cannot fork at exit.
+                with suppress(IsolationError):
                     work = partial(probe_work.mkl_generator, path, name)
                     answers[name] = [path, in_fork(self._process, work, _PROBE_LIMIT_S)]
         return answers

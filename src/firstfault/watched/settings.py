@@ -9,7 +9,7 @@ from typing import NamedTuple
 VARIABLE = "FIRSTFAULT_RUN"
 STOPPED_STATUS = 86
 FAULT_POLICIES = ("continue", "stop", "skip", "repair")
-DEFAULT_POLICY = "stop"
+DEFAULT_POLICY = "continue"
 
 
 class Settings(NamedTuple):

@@ -18,11 +18,11 @@ from enum import Enum, auto
 from types import FrameType
 from typing import Any, NoReturn
 
+from firstfault.errors import FaultError
 from firstfault.findings import Finding, Severity
 from firstfault.watched import sites
 from firstfault.watched.audit_schedule import is_sampled
 from firstfault.watched.process import Process
-from firstfault.watched.settings import STOPPED_STATUS
 
 MOST_FINDINGS = 20
 MOST_NOTES = 3
@@ -31,10 +31,6 @@ _TEST = re.compile(r"is_?(nan|finite|inf)|nan_to_num|nan(mean|sum|m[ia])|\b([\w.
 # As numbers print; "NaN" alone is more often a word in a message.
 _PRINTED_NAN = re.compile(r"(?<![A-Za-z_])nan(?![A-Za-z_])|[:=] ?NaN")
 _PRINTED_INF = re.compile(r"(?<![A-Za-z_-])inf(?![A-Za-z_])|[:=] ?Infinity")
-
-
-class Stop(SystemExit):
-    """Ends the program the way `sys.exit` does, so that its own clean-up runs."""
 
 
 class Weight(Enum):
@@ -64,7 +60,7 @@ class Verdicts:
         self._notes: dict[str, Finding] = {}
         self._listening: list[tuple[Any, Callable[[str], Any]]] = []
         self._printed: set[re.Pattern[str]] = set()
-        self.stopped = False
+        self.stopped = False  # And no update has been made since.
 
     @property
     def holding(self) -> bool:
@@ -101,15 +97,22 @@ class Verdicts:
             if finding.severity is Severity.ERROR:
                 self._process.channel.say_if_unheard(*_in_brief(finding))
 
+    def amend(self, finding: Finding) -> None:
+        """Change a published finding in the report, without showing it again."""
+        if finding.id in self._published:
+            self._process.channel.send("amended", finding=finding.to_json())
+
     def note(self, finding: Finding) -> None:
         """Something that may be intended. It waits for the end, in case a warning overtakes it."""
         if len(self._notes) < MOST_FINDINGS:
             self._notes[finding.id] = finding
 
-    def recurred(self, finding_id: str) -> int:
+    def recurred(self, finding_id: str, trial: int | None = None) -> int:
+        """Each new `trial` is told at once, since a pool's workers are killed when it is done."""
         count = self._counts[finding_id] = self._counts[finding_id] + 1
-        if finding_id in self._published and is_sampled(count, 1):  # Keeps the file bounded.
-            self._process.channel.send("count", id=finding_id, count=count)
+        is_told = trial is not None or is_sampled(count, 1)  # Keeps the file bounded.
+        if finding_id in self._published and is_told:
+            self._process.channel.send("count", id=finding_id, count=count, trial=trial)
         return count
 
     def knows(self, finding_id: str) -> bool:
@@ -159,10 +162,9 @@ class Verdicts:
             self.publish(finding, aftermath, revised=revised)
         self.stopped = True
         self._process.channel.send("stopped")
-        threading = sys.modules.get("threading")
-        if threading and threading.current_thread() is not threading.main_thread():
-            self._process.channel.send("stop-uncaught")
-        raise Stop(STOPPED_STATUS)
+        if finding is None:
+            raise FaultError(aftermath)
+        raise FaultError(f"{finding.title}. {aftermath}", [replace(finding, aftermath=aftermath)])
 
     def listen_for(self, value: float) -> None:
         """The program has read this non-finite value; see whether it prints it."""

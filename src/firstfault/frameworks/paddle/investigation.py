@@ -14,7 +14,7 @@ from firstfault.frameworks.paddle import private, values
 from firstfault.frameworks.paddle.cures import Treatment
 from firstfault.frameworks.paddle.graph import Graph
 from firstfault.frameworks.paddle.growth import growth_before
-from firstfault.frameworks.paddle.kernels import Kind
+from firstfault.frameworks.paddle.kernels import RUNS_USER_CODE, Kind
 from firstfault.frameworks.paddle.ledger import Update
 from firstfault.frameworks.paddle.names import Names
 from firstfault.frameworks.paddle.origins import Guilt, Origin
@@ -35,10 +35,14 @@ from firstfault.observations.nonfinite import (
 )
 from firstfault.rules.nonfinite import birth_of, is_worth_reporting, judge_nonfinite
 from firstfault.rules.optimizer import judge_update
-from firstfault.watched import sites
+from firstfault.watched import isolation, sites
+from firstfault.watched.isolation import said_to_have_run_again
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.watcher import Watcher
+
+
+_CALLS_BACK = (*RUNS_USER_CODE, Kind.HOOK)
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,31 @@ class Diagnosis:
     birth: object = None
     cure: Treatment | None = None
     scene: Scene | None = None
+
+
+def investigate(
+    watcher: Watcher,
+    update: Update | None,
+    inquire: Callable[[Investigation], Diagnosis],
+    frames: Iterable[FrameType] | None = None,
+) -> Diagnosis | None:
+    """In a fork where the step holds code of the user's, which a replay would run again."""
+    process, calls = watcher.process, watcher.recorder.tape.calls
+
+    def work() -> Diagnosis:
+        found = inquire(Investigation(watcher, update, frames))
+        return Diagnosis(found.finding, found.matters, found.birth) if process.scratch else found
+
+    if not any(call.kernel.kind in _CALLS_BACK for call in calls):
+        return work()
+    if watcher.policy.choice == "repair" or not (isolation.can_fork() and private.is_on_host()):
+        with isolation.writing_nowhere():
+            return work()
+    try:
+        return isolation.in_fork(process, work)
+    except isolation.IsolationError as error:
+        process.gap(f"the cause of a non-finite value, as {error}")
+        return None
 
 
 class Investigation:
@@ -148,10 +177,15 @@ class Investigation:
                 trail, source=self._source(origin), from_model=from_model and not is_meant
             )
         fault = replace(fault, trail=trail, outlier=_outlier(graph))
-        finding, cure = judge_nonfinite(fault), None
+        trial = self._update.trial if self._update else None
+        finding, cure = replace(judge_nonfinite(fault), trial=trial), None
         matters = bool(scene.parameters) or is_worth_reporting(trail, bool(fault.spoiled_buffers))
         is_new = not self._watcher.verdicts.has_published(finding.id)
-        if matters and (is_new or self._watcher.policy.choice == "repair"):
+        repairs = self._watcher.policy.choice == "repair"
+        calls_back = any(call.kernel.kind in _CALLS_BACK for call in scene.calls)
+        if calls_back and not (repairs or self._watcher.process.scratch):
+            finding = said_to_have_run_again(finding)
+        elif matters and (is_new or repairs):
             ledger = self._update.ledger if self._update else None
             bench = Bench(scene, graph, origin, amplifier, ledger, self._names)
             finding, cure = bench.prove(finding, fault)

@@ -23,7 +23,6 @@ if TYPE_CHECKING:
 class Ledger(History):
     updated_as: int = 0  # The serial number of the last call before the last update,
     earlier_passes: tuple[int, ...] = ()  # and those of the last healthy update's backward calls.
-    updated_at: sites.Site | None = None
     # The parameters that no update made non-finite, such as a table with forbidden entries.
     tolerated: set[int] = field(default_factory=set)
     baseline: int | None = None  # The last write to a parameter that `tolerated` takes in.
@@ -33,6 +32,7 @@ class Ledger(History):
 
 class Update:
     evaluation = 0  # Of the closure.
+    trial: int | None = None  # For its finding, if this update's fault ends a training.
     skipped = False  # By a GradScaler.
     dropped = False  # By us.
     bad: Sequence[Tensor] = ()  # Parameters whose gradients were not finite.
@@ -83,18 +83,25 @@ class Backup:
 
     @contextmanager
     def as_before(self) -> Iterator[None]:
-        moved = [(live, values.copy_of(live)) for live, _ in self._copies]
-        _put_back(self._copies)
-        try:
+        with swapped_in(self._copies):
             yield
-        finally:
-            _put_back(moved)
 
     def restore(self) -> None:
         _put_back(self._copies)
         for holder, contents in self._holders:
             holder.clear()
             holder.update(_shallow(contents))
+
+
+@contextmanager
+def swapped_in(copies: Sequence[tuple[Tensor, Tensor]]) -> Iterator[None]:
+    """Give each live tensor its copy's values, for a while."""
+    now = [(live, values.copy_of(live)) for live, _ in copies]
+    _put_back(copies)
+    try:
+        yield
+    finally:
+        _put_back(now)
 
 
 def _put_back(copies: Sequence[tuple[Tensor, Tensor]]) -> None:

@@ -220,5 +220,9 @@ def as_plain_call(args: Any) -> tuple[Any, Any] | None:
     return None
 
 
+def is_on_host() -> bool:
+    return bool(paddle.get_device() == "cpu")
+
+
 def has_peers() -> bool:
     return bool(paddle.distributed.is_initialized() and paddle.distributed.get_world_size() > 1)

@@ -100,10 +100,13 @@ class Suspicions:
     def after_clean_gradients(self, update: Update) -> None:
         self._check_statistics(update)
         note = "The gradients were finite, so no weight was harmed and the program went on."
-        self._check_loss(update, note, Weight.MILD)
+        if found := self._check_loss(update, note, Weight.MILD):
+            self._watcher.policy.on_bad_loss(update.ledger, update.step, found)
 
     def after_skip(self, update: Update) -> None:
         watcher, ledger = self._watcher, update.ledger
+        if self._follows_ruin(update):
+            return
         self._check_statistics(update)
         note = "The GradScaler skipped that update, and the program went on."
         found = self._check_loss(update, note, Weight.GRAVE)
@@ -119,7 +122,7 @@ class Suspicions:
 
     def diagnose_trial(self, update: Update) -> Diagnosis | None:
         """Now, since the point will be gone when its effect shows."""
-        is_due = self._is_due((update.site, "trial"))
+        is_due = not self._follows_ruin(update) and self._is_due((update.site, "trial"))
         return self._inquire(update, lambda i: i.gradients()) if is_due else None
 
     def after_exception(
@@ -152,9 +155,9 @@ class Suspicions:
 
     def _publish(self, tensors: Sequence[Tensor], aftermath: str, frames: Any) -> None:
         slots = list(filter(None, map(self._recorder.tape.find, tensors)))
-        if slots and (
-            found := self._inquire(None, lambda i: i.values(slots, is_grave=True), frames)
-        ):
+        if not slots or self._watcher.policy.follows_ruin(results=slots):
+            return
+        if found := self._inquire(None, lambda i: i.values(slots, is_grave=True), frames):
             self._watcher.verdicts.publish(found.finding, aftermath, found.birth)
 
     def _suspect(self, tensor: Tensor, site: sites.Site | None) -> str | None:
@@ -162,8 +165,8 @@ class Suspicions:
         slot = tape.find(tensor)
         if (
             slot is None
-            or watcher.policy.has_ruin
             or (slot.pinned is not None and not slot.earlier)
+            or watcher.policy.follows_ruin(results=[slot])
         ):
             return None
         if site in self._last and watcher.verdicts.knows(self._last[site]):
@@ -180,7 +183,7 @@ class Suspicions:
 
     def _check_loss(self, update: Update, note: str, weight: Weight) -> str | None:
         loss = update.record["loss"]
-        if loss is None or math.isfinite(loss) or not update.passes:
+        if loss is None or math.isfinite(loss) or not update.passes or self._follows_ruin(update):
             return None
         self._recorder.tape.now.is_accounted = True
         self._watcher.verdicts.drop_tentative()
@@ -191,7 +194,11 @@ class Suspicions:
 
     def _check_statistics(self, update: Update) -> None:
         watcher, pairs = self._watcher, self._watcher.updates.statistics.values()
-        if not pairs or values.norm(live for live, _ in pairs) < math.inf:
+        if (
+            not pairs
+            or values.norm(live for live, _ in pairs) < math.inf
+            or self._follows_ruin(update)
+        ):
             return
         spoiled = [
             live for live, kept in pairs if values.kinds_in(live) and not values.kinds_in(kept)
@@ -230,11 +237,12 @@ class Suspicions:
     def _inquire(
         self, update: Update | None, inquire: Inquire, frames: Any = None
     ) -> Diagnosis | None:
-        from firstfault.frameworks.paddle.investigation import Investigation
+        from firstfault.frameworks.paddle.investigation import investigate
 
-        if self._watcher.policy.has_ruin:
-            return None
-        return inquire(Investigation(self._watcher, update, frames))
+        return investigate(self._watcher, update, inquire, frames)
+
+    def _follows_ruin(self, update: Update) -> bool:
+        return update.ledger.ruined or self._watcher.policy.follows_ruin(update.passes)
 
     def _bad_and_noticed(self, *, only_tested: bool) -> list[Tensor]:
         """Results that the program tested or read since it last called a model."""

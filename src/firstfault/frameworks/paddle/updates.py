@@ -134,6 +134,10 @@ class Updates:
         ledger = self.latest = self.ledgers.get(optimizer) or self._register(optimizer, None)
         update = Update(ledger, optimizer, sites.here())
         ledger.updated_at = update.site
+        if not ledger.step:
+            self._watcher.policy.before_first_update(update)
+        elif ledger.ruined:
+            self._watcher.policy.ruins.refresh(ledger.trial)
         process.mark(update.site)
         process.pulse.cells[pulse.STEP] = ledger.step
         if ledger.baseline != self._recorder.last_write:
@@ -195,7 +199,7 @@ class Updates:
             ledger.skipped_bad_losses = 0
             ledger.earlier_passes = tuple(call.serial for call in update.passes)
             watcher.suspicions.after_clean_gradients(update)
-            if not update.evaluation:
+            if not (update.evaluation or ledger.ruined):
                 watcher.audit.before_update(update, listening)
         else:
             pairs = zip(update.parameters, update.gradients, strict=True)
@@ -206,7 +210,7 @@ class Updates:
                 update.bad = ()  # The optimizer's own arithmetic led here.
             elif update.line_search and update.evaluation:  # It may step back from this point.
                 update.diagnosis = update.diagnosis or watcher.suspicions.diagnose_trial(update)
-            elif private.writes_bad_gradients(update.optimizer) or watcher.policy.has_ruin:
+            elif private.writes_bad_gradients(update.optimizer) or ledger.ruined:
                 watcher.policy.on_bad_gradients(update, has_moved=bool(update.evaluation))
             elif update.backup is None:  # It may clean them; the weights will tell.
                 update.backup = Backup(update.optimizer)
@@ -237,18 +241,23 @@ class Updates:
 
     def _after(self, update: Update) -> None:
         watcher, ledger = self._watcher, update.ledger
-        if not (update.skipped or update.dropped):
+        if not (update.skipped or update.dropped or ledger.ruined):
             self._check_weights(update)
-        ledger.step += 1
-        ledger.updated_as = self._turned_as = self._recorder.serial
+        if ledger in watcher.policy.ruins:
+            watcher.policy.after_update(update)
+        self.close(update)
         if ledger.step == 1:
             watcher.suspicions.remember_set_up()
-        self.statistics, self._batch_shape, self._model_calls = {}, None, 0
         watcher.metrics.rows.append(
             (ledger.created_as, watcher.loaders.counter.number, update.record)
         )
         watcher.audit.after_update(update)
         watcher.end_step(ledger.step)
+
+    def close(self, update: Update) -> None:
+        update.ledger.step += 1
+        update.ledger.updated_as = self._turned_as = self._recorder.serial
+        self.statistics, self._batch_shape, self._model_calls = {}, None, 0
 
     def _check_weights(self, update: Update) -> None:
         ledger, policy = update.ledger, self._watcher.policy
@@ -256,10 +265,9 @@ class Updates:
         norm = values.norm(moved)
         if norm < math.inf:
             update.record["weight_norm"], ledger.finite_at = norm, update.step
-            ledger.ruined &= bool(update.bad)  # The program may have loaded sound weights.
         elif update.bad:
             policy.on_bad_gradients(update, has_moved=True)
-        elif not ledger.ruined:
+        else:
             spoiled = list(filter(values.kinds_in, moved))
             if math.isinf(norm) and _is_tame(update, spoiled[0]):
                 ledger.tolerated |= set(map(id, spoiled))  # The program wrote it, unseen.

@@ -100,6 +100,8 @@ class Watcher:
         yield Tensor, private.READ_ELEMENT, self.suspicions.after_read
         yield Tensor, "clear_gradient", self.updates.on_clear
         yield paddle.static.Executor, "run", lambda *told: self.process.gap("the static graph")
+        for name in ("set_state_dict", "set_dict", "load_dict"):
+            yield paddle.nn.Layer, name, lambda *told: self.policy.ruins.refresh()
         yield private.Scaler, "scale", self.updates.on_scale
         yield paddle.io.DataLoader, "__iter__", lambda *told: self.loaders.on_start(*told)
         for kind in (paddle.optimizer.Optimizer, paddle.optimizer.AdamW):  # That skips its base.
@@ -144,6 +146,7 @@ class Watcher:
         cells = self.process.pulse.cells
         cells[pulse.STEP] = next_step
         cells[pulse.UPDATES] += 1
+        self.verdicts.stopped = False
         self._sample_memory()
         self.recorder.tape.turn()
         self.recorder.failure = None
@@ -204,6 +207,7 @@ class Watcher:
             if not (stopped or self.process.failed):
                 self.audit.finish()
                 self.loaders.counter.settle()
+            self.policy.finish()
             self.verdicts.finish()
             self.metrics.flush(showing=True)
             if self.updates.latest and not stopped:

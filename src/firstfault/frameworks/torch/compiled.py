@@ -1,6 +1,6 @@
 """The eager replay was finite. Run the compiled code again, to see whether it is at fault.
 
-Only for a program that is ending: nothing can keep the writes of a compiled kernel in check.
+Only for a program that is to be stopped: nothing can keep the writes of a compiled kernel in check.
 """
 
 from __future__ import annotations
@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import private, randomness, values
+from firstfault.frameworks.torch import private, randomness, structure, values
 from firstfault.frameworks.torch.encoding import decode, modules_in
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.replay import Change, Replay
@@ -82,7 +82,7 @@ def _in_eval_mode(scene: Scene) -> Scene:
         for call in filter(runs_compiled_code, scene.recorder.tape.everything()):
             for root in modules_in(call.args):
                 sandbox.protect_module(root)
-                for module in root.modules():
+                for module in structure.modules_of(root):
                     # A replay would set a called module's mode back, and all that lies within.
                     if module is not root and module is not private.wrapped_by(root):
                         module.training = False
@@ -91,7 +91,7 @@ def _in_eval_mode(scene: Scene) -> Scene:
 
 
 def _modules(call: Call) -> Iterator[nn.Module]:
-    return (module for root in modules_in(call.args[:1]) for module in root.modules())
+    return (module for root in modules_in(call.args[:1]) for module in structure.modules_of(root))
 
 
 def _describe(

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 import torch
 from torch import nn
 
-from firstfault.frameworks.torch import private
+from firstfault.frameworks.torch import private, structure
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.patching import undoing
 from firstfault.frameworks.torch.tracer import Tracer
@@ -38,7 +38,7 @@ class Deep:
     def _names_with(self, module: nn.Module | None) -> Names:
         """Finding names takes a walk over the heap, so do it again only for a new model."""
         if self._names is None or (module is not None and not self._names.knows(module)):
-            is_new_model = module is None or next(module.parameters(), None) is not None
+            is_new_model = module is None or structure.has_parameters(module)
             if self._names is None or is_new_model:
                 self._names = Names(sites.frames_from(sys._getframe()))
         return self._names

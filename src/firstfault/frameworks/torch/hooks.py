@@ -24,6 +24,7 @@ from firstfault.frameworks.torch.private import frame_compiler, in_compiled_code
 from firstfault.frameworks.torch.python_functions import short_cut
 from firstfault.frameworks.torch.ranks import peers
 from firstfault.frameworks.torch.watcher import Watcher
+from firstfault.watched.stack_room import SHALLOW, lend_frames, take_back_frames
 
 __tracebackhide__ = True  # For pytest.
 
@@ -62,11 +63,18 @@ def _modules(watcher: Watcher) -> None:
         recorder = local.recorder
         if not recorder.depth:
             return tape_module(recorder, call, args, kwargs)
-        if recorder.tracer is not None:
-            return recorder.tracer.call_module(call, args, kwargs)
-        if recorder.observer is None:
-            return call(*args, **kwargs)
-        return recorder.observer.module(functools.partial(call, *args, **kwargs), args, kwargs)
+        recorder.nesting = nesting = recorder.nesting + 1
+        frames = nesting >= SHALLOW and lend_frames(nesting)
+        try:
+            if recorder.tracer is not None:
+                return recorder.tracer.call_module(call, args, kwargs)
+            if recorder.observer is None:
+                return call(*args, **kwargs)
+            return recorder.observer.module(functools.partial(call, *args, **kwargs), args, kwargs)
+        finally:
+            recorder.nesting = nesting - 1
+            if frames:
+                take_back_frames(frames)
 
 
 def _fused_inference(watcher: Watcher) -> None:

@@ -25,12 +25,13 @@ from firstfault.frameworks.torch.forks import isolated
 from firstfault.frameworks.torch.functions import Kind
 from firstfault.frameworks.torch.loaders import Batch
 from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.places import invoke
 from firstfault.frameworks.torch.replay import Replay, tracing
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.scene import Scene
 from firstfault.frameworks.torch.sources import RELOAD_SECONDS, batch_of
 from firstfault.frameworks.torch.tape import Call
-from firstfault.frameworks.torch.tracer import ActiveModule, Tracer, Violation, invoke
+from firstfault.frameworks.torch.tracer import ActiveModule, Tracer, Violation
 from firstfault.observations.common import Maker, Shape
 from firstfault.observations.index import BadIndex, SentinelUse, Use
 from firstfault.rules.index import judge_index

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from firstfault.findings import Finding, Location
+from firstfault.findings import Finding
 from firstfault.frameworks.torch import private, sources, values
 from firstfault.frameworks.torch import scene as scenes
 from firstfault.frameworks.torch.capsule.making import with_capsule
@@ -18,7 +18,7 @@ from firstfault.frameworks.torch.compiled import find_miscompiled, runs_compiled
 from firstfault.frameworks.torch.cure.changes import Treatment
 from firstfault.frameworks.torch.cure.proving import Traced, prove_nonfinite
 from firstfault.frameworks.torch.encoding import Ref
-from firstfault.frameworks.torch.forks import isolated
+from firstfault.frameworks.torch.forks import isolated, told_how
 from firstfault.frameworks.torch.functions import Kind
 from firstfault.frameworks.torch.growth import growth_before
 from firstfault.frameworks.torch.names import Names
@@ -28,6 +28,7 @@ from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.scene import Scene
 from firstfault.frameworks.torch.taint import Origin, Rank
 from firstfault.frameworks.torch.tape import Call, dependencies
+from firstfault.frameworks.torch.trace.calls import is_close
 from firstfault.frameworks.torch.tracer import Collective, Tracer
 from firstfault.observations.common import Maker, Sample
 from firstfault.observations.compiled import Miscompiled
@@ -58,20 +59,28 @@ class Diagnosis:
     samples: tuple[int | str, ...] = ()
 
 
+def diagnose_aside(watcher: Watcher, diagnose: Callable[[], Diagnosis | None]) -> Diagnosis | None:
+    """Where it can leave no mark on the program; if that cannot be, the finding says so."""
+
+    def work() -> Diagnosis | None:
+        found = diagnose()
+        return found and replace(found, finding=told_how(watcher, found.finding))
+
+    try:
+        return isolated(watcher, work)
+    except isolation.IsolationError as error:
+        watcher.process.gap(f"the cause of a non-finite value, as {error}")
+        return None
+
+
 def investigate_aside(
     watcher: Watcher,
     recorder: Recorder,
     update: Update | None,
-    inquire: Callable[[Investigation], Diagnosis],
+    inquire: Callable[[Investigation], Diagnosis | None],
+    error: BaseException | None = None,
 ) -> Diagnosis | None:
-    """For a program that will go on."""
-    try:
-        return isolated(
-            watcher, lambda: inquire(Investigation(watcher, recorder, update, ending=False))
-        )
-    except isolation.IsolationError as error:
-        watcher.process.gap(f"the cause of a non-finite value, as {error}")
-        return None
+    return diagnose_aside(watcher, lambda: inquire(Investigation(watcher, recorder, update, error)))
 
 
 class Investigation:
@@ -80,18 +89,18 @@ class Investigation:
         watcher: Watcher,
         recorder: Recorder,
         update: Update | None,
-        *,
-        ending: bool,
-        frames: Iterable[FrameType] | None = None,
-        noticed_at: Location | None = None,
+        error: BaseException | None,  # That ended the program.
     ) -> None:
         self._watcher = watcher
         self._recorder = recorder
         self._update = update
-        self._ending = ending  # Only then may the program's data set be asked for samples again.
-        self._noticed_at = noticed_at or sites.location_of(sites.user_site(sys._getframe()))
+        trace = error.__traceback__ if error else None
+        frames = [entry.tb_frame for entry in sites.traceback_entries(trace)]
+        here = sites.location_of(sites.user_site(sys._getframe()))
+        self._noticed_at = next(iter(sites.user_locations(trace)), here)
         self._traced: Traced | None = None
         self._replays_clean = False
+        self._is_exact = True  # False where an earlier step's trace gave another finite loss.
         self._miscompiled: Miscompiled | None = None
         self.names = Names(frames or sites.frames_from(sys._getframe()))
 
@@ -169,6 +178,7 @@ class Investigation:
 
     def _conclude(self, fault: NonfiniteFault, matters: bool) -> Diagnosis:
         watcher, traced, finding = self._watcher, self._traced, judge_nonfinite(fault)
+        finding = replace(finding, trial=self._update.trial if self._update else None)
         if self._miscompiled:
             return Diagnosis(judge_compiled(self._miscompiled), matters, finding.id, certainty=2)
         diagnosis = Diagnosis(finding, matters, birth_of(fault.trail))
@@ -178,7 +188,12 @@ class Investigation:
         repairs = watcher.policy.choice == "repair"
         if not (traced and matters and (is_new or repairs)):
             return diagnosis
-        finding, cure = prove_nonfinite(watcher, finding, fault, traced, self._update, self.names)
+        traced.scene.check_traces()
+        cure = None
+        if self._is_exact or self._recorder.reruns.borrowed_from is None:
+            finding, cure = prove_nonfinite(
+                watcher, finding, fault, traced, self._update, self.names
+            )
         if is_new:
             finding = with_capsule(watcher, finding, traced.origin, self.names, traced.scene.record)
         return replace(
@@ -215,8 +230,16 @@ class Investigation:
         as_it_ran = self._trail(watcher.deep.tracer, live, None) if watcher.deep else None
         if as_it_ran and not (watcher.peers and _came_from_a_buffer(as_it_ran)):
             return replace(fault, trail=as_it_ran, replayed=False)
-        obstacles = []
-        for prefer_live in (False, True):
+        obstacles: list[str] = []
+        reruns = self._recorder.reruns
+        for prefer_live in (False, True, False, True):
+            if len(obstacles) == 2:
+                if reruns.borrowed_from is None:
+                    break
+                reruns.forget_audited()  # An earlier step's trace does not show this fault.
+                self._replays_clean = False
+            if not reruns.is_rationed:
+                reruns.forget_own()
             try:
                 scene = replace(scene, prefer_live=prefer_live)
                 with scene.played(self.names) as (replay, sandbox):
@@ -226,7 +249,7 @@ class Investigation:
                             loss for loss in map(replay.made, scene.losses) if loss is not None
                         )
                         damaged = [*damaged, *losses, *replay.tracer.withheld]
-                    trail = self._trail(replay.tracer, damaged, scene)
+                    trail = None if replay.unfit else self._trail(replay.tracer, damaged, scene)
                     if trail and not self._is_artefact(replay):
                         return replace(fault, trail=trail, outlier=_outlier(replay))
                     obstacles.append(self._obstacle(replay))
@@ -234,21 +257,31 @@ class Investigation:
                     self._replays_clean |= is_whole and not any(map(values.kinds_in, damaged))
             except Exception as error:
                 obstacles.append(f"the replay failed with {type(error).__name__}")
-        self._traced = None
-        has_compiled = any(map(runs_compiled_code, self._recorder.tape.calls))
-        if self._replays_clean and self._ending and has_compiled:
-            with besides_diagnosis(watcher.process, "a replay of the compiled code"):
-                scene, out = replace(scene, prefer_live=False), watcher.process.settings.out
-                self._miscompiled = find_miscompiled(scene, self.names, fault.step, out)
-        return replace(fault, obstacle=obstacles[0], last_seen_bad=self._earliest_bad(scene))
+        self._traced, obstacle = None, obstacles[-2]
+        if self._replays_clean and any(map(runs_compiled_code, self._recorder.tape.calls)):
+            if watcher.policy.choice != "stop":
+                obstacle += " (`--on-fault stop` runs the compiled code again, to tell which)"
+            else:
+                self._run_compiled(replace(scene, prefer_live=False), fault.step)
+        return replace(fault, obstacle=obstacle, last_seen_bad=self._earliest_bad(scene))
+
+    def _run_compiled(self, scene: Scene, step: int) -> None:
+        process = self._watcher.process
+        self._recorder.reruns.uses_traces = self._recorder.reruns.is_rationed = False
+        with besides_diagnosis(process, "a replay of the compiled code"):
+            self._miscompiled = find_miscompiled(scene, self.names, step, process.settings.out)
 
     def _is_artefact(self, replay: Replay) -> bool:
-        """Without the other ranks' part, a count may be 0 that was not."""
-        pairs = ((loss, replay.made(ref)) for loss, ref in self._recorder.losses)
-        return self._watcher.peers is not None and any(
-            again is not None and values.kinds_in(again) and not values.kinds_in(loss)
-            for loss, again in pairs
-        )
+        """Without the other ranks' part, or in another step's trace, a count may be 0."""
+        made = ((loss, replay.made(ref)) for loss, ref in self._recorder.losses)
+        pairs = [(loss, again.detach().reshape(())) for loss, again in made if again is not None]
+        if self._recorder.reruns.borrowed_from is None:
+            is_spoiled = (
+                values.kinds_in(again) and not values.kinds_in(loss) for loss, again in pairs
+            )
+            return self._watcher.peers is not None and any(is_spoiled)
+        self._is_exact = all(is_close(loss, again) for loss, again in pairs)
+        return any(values.kinds_in(again) != values.kinds_in(loss) for loss, again in pairs)
 
     def _trail(self, tracer: Tracer, damaged: list[Tensor], scene: Scene | None) -> Trail | None:
         if (first := tracer.taint.first_origin(damaged)) is None:
@@ -262,7 +295,7 @@ class Investigation:
             path=tuple(place.waypoint(self.names) for place in origin.path),
         )
         # A remedy may steer the step to other writes; those must not matter.
-        if scene and (self._ending or self._watcher.process.scratch):
+        if scene and self._watcher.process.scratch:
             scene = replace(scene, needs_guard=tracer.had_to_guard)
         self._traced = Traced(scene, origin) if scene else None
         if not origin.birth:
@@ -274,9 +307,7 @@ class Investigation:
         return replace(trail, birth=origin.birth, growth=growth)
 
     def _from_outside(self, trail: Trail, origin: Origin, tracer: Tracer) -> Trail | None:
-        source = sources.describe(
-            self._watcher, self._recorder, self.names, origin, reload=self._ending
-        )
+        source = sources.describe(self._watcher, self._recorder, self.names, origin)
         if source is None:
             return None
         memory = tracer.taint.memory(origin.found.tensor) if origin.found else None
@@ -288,6 +319,8 @@ class Investigation:
 
     def _obstacle(self, replay: Replay) -> str:
         tape = self._recorder.tape
+        if replay.unfit:
+            return replay.unfit
         if isinstance(replay.error, Collective) or replay.tracer.has_passed_over:
             return "the step talks to other ranks, which a replay must not"
         if replay.error is not None:

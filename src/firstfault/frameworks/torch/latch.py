@@ -16,6 +16,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import torch
 from torch import Tensor
 
+from firstfault.errors import FaultError
 from firstfault.frameworks.torch import measuring, private, values
 from firstfault.frameworks.torch.index_guard import Clamp
 from firstfault.frameworks.torch.ledger import Lateness, Update
@@ -23,7 +24,6 @@ from firstfault.frameworks.torch.measuring import Questions
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.frameworks.torch.suspicions import Probe
 from firstfault.frameworks.torch.weight_checks import WeightCheck
-from firstfault.watched.verdicts import Stop
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
@@ -74,7 +74,7 @@ class Latch:
         self._wary_for = 0
         self.unchecked: deque[Unchecked] = deque()
         settings = watcher.process.settings
-        # Any other policy must decide at once. So must a block, which may end at any step.
+        # No other policy holds an update back. A block may end at any step.
         self._is_allowed = (
             settings.on_fault == "stop" and settings.deep_from is None and not settings.in_process
         )
@@ -176,7 +176,7 @@ class Latch:
             self.settle()
 
     def settle_at_end(self) -> None:
-        with suppress(Stop):  # The launcher has heard of it.
+        with suppress(FaultError):  # The launcher has heard of it.
             while self.unchecked and self._watcher.local.recorder is self._recorder:
                 self._judge_oldest(raising=False)
 

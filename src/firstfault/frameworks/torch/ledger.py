@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -95,6 +96,7 @@ class Update:
     diagnosis: Diagnosis | None = None
     trial_weight_norm: float | None = None
     late: Lateness | None = None
+    trial: int | None = None  # For its finding, if this update's fault ends a training.
     # If we have set the optimizer's `found_inf`: the attributes to put back after its step.
     flagged: dict[str, Tensor] | None = None
 
@@ -171,11 +173,21 @@ class Backup:
             for group, saved in zip(self._optimizer.param_groups, self._groups, strict=False):
                 group.update(saved)
 
-    def of_the_same_weights(self) -> Backup:
-        """As they are now."""
-        other = Backup(())
-        other._weights = [(parameter, _on_host(parameter)) for parameter, _ in self._weights]
-        return other
+    @contextmanager
+    def in_place(self) -> Iterator[None]:
+        """For a while. The optimizer then gets its own objects back, as its step may be running."""
+        moved, optimizer = [(p, _on_host(p)) for p, _ in self._weights], self._optimizer
+        state = dict(optimizer.state) if optimizer else {}
+        groups = [(group, dict(group)) for group in optimizer.param_groups] if optimizer else []
+        self.restore()
+        try:
+            yield
+        finally:
+            for parameter, copy in moved:
+                parameter.data.copy_(copy)
+            for holder, contents in [(optimizer.state, state), *groups] if optimizer else ():
+                holder.clear()
+                holder.update(contents)
 
     def restore_weights(self) -> None:
         for parameter, copy in self._weights:

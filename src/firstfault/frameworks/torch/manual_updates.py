@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import measuring, values
+from firstfault.frameworks.torch import measuring, structure, values
 from firstfault.frameworks.torch.encoding import Ref, modules_in
 from firstfault.frameworks.torch.functions import Kind
 from firstfault.frameworks.torch.ledger import Backup, Ledger, Update
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.frameworks.torch.tape import Call
+from firstfault.watched.identity import IdentityMap
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
@@ -27,12 +28,14 @@ class ManualUpdates:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._ledger = Ledger(None)
+        self._ledgers: IdentityMap[Ledger] = IdentityMap()  # By the first parameter written.
         self._parameters: dict[int, Ref] = {}
         self._recorder: Recorder | None = None
         self.in_progress: Update | None = None
 
     def forget_tensors(self) -> None:
         self._parameters, self.in_progress = {}, None
+        self._ledgers.clear()
 
     def parameters(self) -> list[Tensor]:
         return [p for ref in self._parameters.values() if (p := ref()) is not None]
@@ -87,6 +90,9 @@ class ManualUpdates:
         watcher = self._watcher
         known = self._parameters.get(id(first))
         if known is None or known() is not first:
+            is_over = self._ledger.ruined or (self._parameters and not self.parameters())
+            fresh = Ledger(None, created_as=watcher.parameters.tick()) if is_over else self._ledger
+            self._ledger = self._ledgers.get(first) or self._ledgers.put(first, fresh)
             self._parameters = {id(p): weakref.ref(p) for p in (first, *_leaves(recorder))}
         parameters = self.parameters()
         update = self.in_progress = Update(self._ledger, call.site)
@@ -94,12 +100,15 @@ class ManualUpdates:
         recorder.routines.clear()
         self._ledger.baseline = None  # So that the weights are measured every time.
         watcher.updates.latest = self._ledger
+        if not update.step:
+            self._ledger.updated_at = call.site
+            watcher.policy.before_first_update(update)
+        watcher.policy.look_for_recovery(self._ledger.trial)
         reading = measuring.measure(watcher, recorder, update, parameters)
         if reading.bad:
-            update.bad, update.backup = reading.bad, Backup(parameters)
-        else:
-            if self._ledger.ruined:
-                watcher.policy.notice_recovery(update)
+            update.bad = reading.bad
+            update.backup = None if self._ledger.ruined else Backup(parameters)
+        elif not self._ledger.ruined:
             if watcher.policy.intervenes:
                 update.backup = Backup(parameters)
             if not self._ledger.tolerated and update.step:
@@ -118,6 +127,8 @@ class ManualUpdates:
             if update.dropped and update.backup:
                 with self._watcher.aside():
                     update.backup.restore()
+            if self._ledger in self._watcher.policy.ruins:
+                self._watcher.policy.after_update(update)
             self._ledger.step += 1
             self._watcher.set_step(self._ledger.step)
             self._watcher.end_step(recorder)
@@ -131,5 +142,5 @@ def _leaves(recorder: Recorder) -> list[Tensor]:
         if call.function.kind is Kind.MODULE:
             module: nn.Module
             for module in modules_in(call.args[:1]):
-                found += module.parameters()
+                found += structure.parameters_in(module)
     return [tensor for tensor in found if tensor.requires_grad and values.is_trained_leaf(tensor)]

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import private, randomness, values
+from firstfault.frameworks.torch import private, randomness, structure, values
 from firstfault.frameworks.torch.encoding import Ref
 
 _LARGEST_CHECKED_BUFFER = 2**16  # Larger ones are masks and tables, unless they are seen to change.
@@ -40,7 +40,7 @@ class Habits:
         self.calls = 0
         self.next_audit = 1
         self.may_draw = True
-        self.has_parameters = next(module.parameters(), None) is not None
+        self.has_parameters = structure.has_parameters(module)
         self.generators: list[Any] = []
         self.attributes: dict[tuple[int, str], Slot] = {}
         self.buffers: dict[tuple[int, str], Slot] = {}
@@ -48,7 +48,7 @@ class Habits:
         self.writes_inputs = False
         self.contexts: set[tuple[Any, bool, bool | None]] = set()  # Line, grad mode and train mode.
         self._seen_buffers: set[tuple[int, str]] = set()
-        is_leaf = next(module.children(), None) is None
+        is_leaf = not private.children_of(module)
         self._is_stock = is_leaf and type(module).__module__.startswith("torch.nn.")
 
     @property
@@ -58,7 +58,7 @@ class Habits:
 
     def begin_audit(self, module: nn.Module, inputs: list[Tensor]) -> Audit:
         self.next_audit, needs = self.next_audit * 2, self.needs
-        submodules = list(module.modules())
+        submodules = list(structure.modules_of(module))
         self.may_draw = not all(map(_never_draws, submodules))
         versions = {}
         for submodule in submodules:

@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import nn
 
+from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.names import Names
 from firstfault.observations.common import Maker
 from firstfault.observations.nonfinite import Waypoint
 from firstfault.watched import sites
+
+_MOST_LINES = 3
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,3 +54,34 @@ class Place:
             "callers": tuple(locations[1:]),
             "library_line": library and sites.library_line(library.code.co_filename, library.line),
         }
+
+
+def invoke(
+    callee: Callable[..., Any],
+    args: Any,
+    kwargs: Any,
+    site: sites.Site | None = None,
+    library: sites.Site | None = None,
+) -> Any:
+    """A replay calls through this, which marks where its stack ends and the live one begins.
+
+    `site` and `library`, the lines that made the call at first, are for whoever walks the stack.
+    """
+    return callee(*args, **kwargs)
+
+
+def running_lines() -> tuple[list[sites.Site], sites.Site | None]:
+    """The user's lines, and the library's line if that lies further in."""
+    lines: list[sites.Site] = []
+    library = None
+    for frame in sites.frames_from(sys._getframe(2)):
+        code = frame.f_code
+        if code is invoke.__code__ or code is private.ENGINE_CODE or len(lines) == _MOST_LINES:
+            break
+        owner = sites.owner(code.co_filename)
+        if owner != sites.PLUMBING and not sites.is_relay(code):
+            if owner == sites.USER:
+                lines.append(sites.site_of(frame))
+            elif not lines and library is None:
+                library = sites.site_of(frame)
+    return lines, library

@@ -4,16 +4,18 @@ from __future__ import annotations
 
 import math
 import threading
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
+from functools import partial
 from typing import TYPE_CHECKING, NoReturn
 
 from torch import Tensor
 
 from firstfault.findings import Finding
-from firstfault.frameworks.torch import values
+from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.encoding import Ref
+from firstfault.frameworks.torch.inheritance import Inheritance
 from firstfault.frameworks.torch.ledger import Update
-from firstfault.frameworks.torch.module_habits import restore_buffers
+from firstfault.frameworks.torch.module_habits import copy_again, restore_buffers
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.watched.fault_policy import OUT_OF_STEP, FaultPolicy, stopped
 
@@ -27,30 +29,41 @@ __tracebackhide__ = True  # For pytest.
 
 class Policy(FaultPolicy):
     def __init__(self, watcher: Watcher) -> None:
-        super().__init__(watcher.process, lambda: watcher.verdicts)
+        super().__init__(watcher.process, lambda: watcher.verdicts, _is_spoiled)
         self._watcher = watcher
+        self.inheritance = Inheritance(self.ruins, watcher.parameters)
+
+    def forget_tensors(self) -> None:
+        self.ruins.forget_tensors()
+        self.inheritance.forget_tensors()
+
+    def before_first_update(self, update: Update) -> None:
+        now = self._watcher.parameters.tick()
+        carries_on = self.inheritance.carries_on(self._parameters(update), now)
+        if self._watcher.peers:
+            self.sweep.rank = str(self._watcher.peers.rank)
+        self.sweep.join(update.ledger, now, carries_on=carries_on)
 
     def on_bad_gradients(
         self, recorder: Recorder, update: Update, *, has_moved: bool, operand: Ref | None = None
     ) -> None:
         """Returns with the update dropped, with its gradients repaired, or to let it go ahead."""
-        if self.has_ruin:
-            self._let_ruin(update, None)
+        if self._only_follows(recorder, update):
             return
         reason = self._reason_to_stop(update, has_moved)
-        wanted = self.wants_diagnosis(ending=reason is not None)
+        wanted = self.wants_diagnosis(update.ledger, ending=reason is not None)
         council, reason = self._convene(update, reason, wanted)
-        diagnosis = update.diagnosis
+        diagnosis, update.trial = update.diagnosis, self.trial_of(update.ledger)
         if diagnosis is None and (council.diagnoses if council else wanted):
             with council.whole_model(update) if council else nullcontext():
-                diagnosis = self._diagnose(recorder, update, operand, reason is not None)
+                diagnosis = self._diagnose(recorder, update, operand)
         if council:
             loss = update.record.get("loss")
             diagnosis = council.blame(
                 diagnosis, not math.isfinite(loss or 0.0), _may_repair(recorder)
             )
         if self.choice == "continue" and reason is None:
-            self._let_ruin(update, diagnosis.finding if diagnosis else None)
+            self._let_ruin(recorder, update, diagnosis, has_moved, council)
         else:
             self._intervene(recorder, update, diagnosis, has_moved, reason, council)
 
@@ -58,34 +71,44 @@ class Policy(FaultPolicy):
         self, recorder: Recorder, update: Update, spoiled: list[Tensor], may_stop: bool
     ) -> None:
         """The gradients were finite; the optimizer's own arithmetic was not."""
+        from firstfault.frameworks.torch.investigation import diagnose_aside
         from firstfault.frameworks.torch.optimizer_arithmetic import diagnose_update
 
-        if self.has_ruin:
-            self._let_ruin(update, None)
-            return
-        diagnosis = diagnose_update(self._watcher, update, spoiled)
-        if diagnosis and may_stop and self.choice != "continue":
+        watcher, ledger, diagnosis = self._watcher, update.ledger, None
+        if self.wants_diagnosis(ledger, ending=False):
+            diagnosis = diagnose_aside(watcher, lambda: diagnose_update(watcher, update, spoiled))
+        if diagnosis is None and not any(values.NAN in values.kinds_in(p) for p in spoiled):
+            ledger.tolerate(filter(values.kinds_in, self._parameters(update) or spoiled))
+        elif may_stop and self.choice != "continue":
             council, reason = self._convene(update, self._reason_to_stop(update, True), True)
             agreed = (
                 council.blame(diagnosis, False, _may_repair(recorder)) if council else diagnosis
             )
             self._intervene(recorder, update, agreed, True, reason, council)
-            return
-        if update.optimizer is not None:
-            update.ledger.tolerate(filter(values.kinds_in, parameters_of(update.optimizer)))
-        if diagnosis and may_stop:
-            self._let_ruin(update, diagnosis.finding)
-        elif diagnosis:
-            verdicts, finding = self._watcher.verdicts, diagnosis.finding
-            verdicts.publish(finding, "The program went on with these weights.")
-            verdicts.explain(("source", finding.evidence.get("parameter")))
+        else:
+            self._let_ruin(recorder, update, diagnosis, True, None)
+            self.ruins.after_update(ledger, spoiled, was_clean=False)
 
-    def notice_recovery(self, update: Update) -> None:
-        """The program may load sound weights over the ruined ones."""
-        if not (update.bad or update.skipped):
-            with self._watcher.aside():
-                norms = values.read(values.start_norms(self._parameters(update)))
-            update.ledger.ruined = not math.isfinite(sum(norms))
+    def after_update(self, update: Update) -> None:
+        """Of an optimizer whose weights are ruined, or have just been put back."""
+        ledger = update.ledger
+        was_clean = not (update.bad or update.skipped or update.dropped)
+        if ledger.party and not was_clean:
+            return  # One rank's shard may be finite, and all must think alike.
+        with self._watcher.aside(), private.without_torch_function():
+            weights = sorted(self._parameters(update), key=Tensor.numel)
+            # An infinity that was there before is meant to be.
+            suspects = (
+                w
+                for w in weights
+                if id(w) not in ledger.tolerated or values.NAN in values.kinds_in(w)
+            )
+            self.ruins.after_update(ledger, suspects, was_clean=was_clean)
+
+    def look_for_recovery(self, trial: int | None = None) -> None:
+        if self.ruins.ever:
+            with self._watcher.aside(), private.without_torch_function():
+                self.ruins.refresh(trial)
 
     def mends_buffers(self, recorder: Recorder, update: Update, finding: Finding | None) -> bool:
         """For buffers that went bad in a step which harms no weight."""
@@ -115,9 +138,9 @@ class Policy(FaultPolicy):
         return None, reason
 
     def _diagnose(
-        self, recorder: Recorder, update: Update, operand: Ref | None, ending: bool
+        self, recorder: Recorder, update: Update, operand: Ref | None
     ) -> Diagnosis | None:
-        from firstfault.frameworks.torch.investigation import Investigation, investigate_aside
+        from firstfault.frameworks.torch.investigation import investigate_aside
 
         def inquire(inquiry: Investigation) -> Diagnosis:
             return (
@@ -126,26 +149,47 @@ class Policy(FaultPolicy):
                 else inquiry.gradients(update.bad)
             )
 
-        moved = None
-        if update.backup and not update.evaluation:  # The step ran on the earlier weights.
-            moved = update.backup.of_the_same_weights()
-            update.backup.restore_weights()
-        try:
-            if ending:
-                return inquire(Investigation(self._watcher, recorder, update, ending=True))
+        backup = None if update.evaluation else update.backup
+        with backup.in_place() if backup else nullcontext():  # The step ran on the earlier weights.
             return investigate_aside(self._watcher, recorder, update, inquire)
-        finally:
-            if moved:
-                moved.restore_weights()
 
     def _parameters(self, update: Update) -> list[Tensor]:
         optimizer = update.optimizer
         return parameters_of(optimizer) if optimizer else self._watcher.manual.parameters()
 
-    def _let_ruin(self, update: Update, finding: Finding | None) -> None:
-        self.let_ruin(update.ledger, finding, update.place)
-        if finding:
-            self._watcher.audit.retire()
+    def _only_follows(self, recorder: Recorder, update: Update) -> bool:
+        """Whether these gradients come of weights that were ruined before."""
+        if not update.ledger.ruined and self.inheritance.follows_ruin(recorder.tape):
+            self.ruins.add(update.ledger, None)
+        return update.ledger.ruined
+
+    def _let_ruin(
+        self,
+        recorder: Recorder,
+        update: Update,
+        diagnosis: Diagnosis | None,
+        has_moved: bool,
+        council: Council | None,
+    ) -> None:
+        def save() -> str | None:
+            with ExitStack() as undo:
+                if update.backup and has_moved:
+                    undo.enter_context(update.backup.in_place())
+                undo.callback(restore_buffers, copy_again(recorder.clean_buffers))
+                restore_buffers(recorder.clean_buffers)
+                return self._save(council)
+
+        is_saved = (council.diagnoses if council else diagnosis) and (
+            update.backup or not has_moved
+        )
+        finding = diagnosis.finding if diagnosis else None
+        self.let_ruin(update.ledger, finding, update.place, save if is_saved else None)
+        self.inheritance.ruined_at, update.ledger.calm = self._watcher.parameters.tick(), None
+        self._watcher.audit.forget_tensors()
+
+    def _save(self, council: Council | None) -> str | None:
+        saved = self._watcher.saver.save_last_clean(together=council is not None)
+        return next(iter(council.hear("saved", saved).values()), None) if council else saved
 
     def _intervene(
         self,
@@ -199,11 +243,8 @@ class Policy(FaultPolicy):
         reason: str,
         council: Council | None,
     ) -> NoReturn:
-        def save() -> str | None:
-            saved = self._watcher.saver.save_last_clean(together=council is not None)
-            return next(iter(council.hear("saved", saved).values()), None) if council else saved
-
         place, is_clean = update.place, bool(update.backup) or not has_moved
+        is_saved = is_clean and (council.diagnoses if council else finding or self.intervenes)
         aftermath = stopped(place, has_moved=has_moved, is_restored=is_clean)
         if not is_clean and update.evaluation:
             aftermath = f"Stopped inside the update{place}, with the weights at a trial point."
@@ -212,10 +253,16 @@ class Policy(FaultPolicy):
         elif update.late and not has_moved:
             aftermath = _held_back(place, update.late.later)
         try:
-            self.stop(update.step, finding, aftermath, reason, save if is_clean else None)
+            save = partial(self._save, council) if is_saved else None
+            self.stop(update.ledger, update.step, finding, aftermath, reason, save)
         finally:
+            self._watcher.after_stop(update, is_clean)
             if council:
                 council.adjourn()
+
+
+def _is_spoiled(weight: Tensor) -> bool:
+    return bool(values.kinds_in(weight))
 
 
 def _held_back(place: str, later: int) -> str:

@@ -4,13 +4,19 @@ from __future__ import annotations
 
 import re
 import weakref
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from firstfault.frameworks.torch import index_diagnosis
 from firstfault.frameworks.torch.functions import GRADIENT_KINDS
-from firstfault.frameworks.torch.investigation import Diagnosis, Investigation, bad_locals
+from firstfault.frameworks.torch.investigation import (
+    Diagnosis,
+    Investigation,
+    bad_locals,
+    investigate_aside,
+)
 from firstfault.frameworks.torch.recorder import Recorder
-from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.tape import Call, dependencies
 from firstfault.rules.index import judge_sentinel
 from firstfault.watched import sites
 from firstfault.watched.endings import causes, message_of
@@ -67,17 +73,15 @@ def _failed_call(recorder: Recorder, error: BaseException) -> Call | None:
     return call if call.site is None or (id(call.site.code), call.site.line) in lines else None
 
 
-def _investigation(watcher: Watcher, error: BaseException) -> Investigation:
-    frames = [entry.tb_frame for entry in sites.traceback_entries(error.__traceback__)]
-    place = next(iter(sites.user_locations(error.__traceback__)), None)
-    return Investigation(
-        watcher, watcher.local.recorder, None, ending=True, frames=frames, noticed_at=place
-    )
+def _investigate(
+    watcher: Watcher, error: BaseException, inquire: Callable[[Investigation], Diagnosis | None]
+) -> Diagnosis | None:
+    return investigate_aside(watcher, watcher.local.recorder, None, inquire, error)
 
 
 def _nonfinite_index(watcher: Watcher, error: BaseException, call: Call | None) -> bool:
     """A NaN that is cast to an integer makes a wild index; the NaN is the first fault."""
-    found = call and _investigation(watcher, error).cast_to_index(call)
+    found = call and _investigate(watcher, error, lambda i: i.cast_to_index(call))
     if found:
         watcher.verdicts.publish(
             found.finding, "The value was cast to an integer and used as an index, which raised."
@@ -89,7 +93,9 @@ def _diagnose_value(
     watcher: Watcher, recorder: Recorder, error: BaseException, call: Call | None
 ) -> Diagnosis | None:
     entries = sites.traceback_entries(error.__traceback__)
-    if not entries or watcher.policy.has_ruin:
+    inheritance = watcher.policy.inheritance
+    last = [call] if call else recorder.tape.calls[-1:]
+    if not entries or inheritance.is_in(dependencies(recorder.tape.everything(), last, [])):
         return None
     is_about_values = _OF_VALUES.search(message_of(error)) or isinstance(error, FloatingPointError)
     raised_by_test = sites.is_users(entries[0].tb_frame) and tested_nearby(
@@ -101,9 +107,9 @@ def _diagnose_value(
     if not is_about_values and not (raised_by_test and is_verdict):
         return None
     if call and call.function.kind in GRADIENT_KINDS:  # Anomaly mode, or strict clipping.
-        found = _investigation(watcher, error).gradients(None)
-        return found if found.birth else None
-    if call and (found_in_call := _investigation(watcher, error).failure(call)):
+        found = _investigate(watcher, error, lambda i: i.gradients(None))
+        return found if found and found.birth else None
+    if call and (found_in_call := _investigate(watcher, error, lambda i: i.failure(call))):
         return found_in_call
     ref = watcher.suspicions.last_noticed()
     if ref is None and is_about_values:
@@ -116,4 +122,6 @@ def _diagnose_value(
         if is_about_values:
             watcher.verdicts.publish_held(watcher.process.ending(error))
         return None
-    return _investigation(watcher, error).value(ref)
+    if inheritance.follows_ruin(recorder.tape, [ref]):
+        return None
+    return _investigate(watcher, error, lambda i: i.value(ref))

@@ -54,10 +54,10 @@ NEXT_INDEX = "_next_index"
 BASE_SEED = "_base_seed"
 UNSCALE = "_unscale_grads_"
 SET_DEFAULT_GROUP = "_update_default_pg"
+CHECKPOINT_STUB = "_NoopSaveInputs"  # A custom function that computes nothing.
 DEVICE_THREAD = b"pt_autograd"  # How autograd's threads for devices are named.
 
 base_of = operator.attrgetter("_base")
-buffers_of = operator.attrgetter("_buffers")
 scale_of = operator.attrgetter("_scale")
 schema_of = operator.attrgetter("_schema")
 offered_to = operator.attrgetter("_module_parameters")  # Of a DistributedDataParallel.
@@ -69,6 +69,8 @@ _pop_dispatch_mode = _C._pop_torch_dispatch_stack
 _push_dispatch_mode = _C._push_on_torch_dispatch_stack
 _set_versions = _C._autograd._unsafe_set_version_counter
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
+_saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -242,9 +244,49 @@ def has_forward_hooks(module: torch.nn.Module) -> bool:
     return bool(module._forward_hooks or module._forward_pre_hooks)
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    state = vars(module)
+    return any(state.get(name) for name in _HOOKS)
+
+
+def has_global_hooks() -> bool:
+    return any(getattr(torch.nn.modules.module, f"_global{name}", None) for name in _HOOKS)
+
+
+def has_gradient_hooks(leaf: Tensor) -> bool:
+    return bool(leaf._backward_hooks or leaf._post_accumulate_grad_hooks)
+
+
+def packs_saved_tensors() -> bool:
+    """As inside a checkpoint, which computes them again in backward."""
+    return _saved_tensor_hooks(True) is not None
+
+
+def buffers_of(module: torch.nn.Module) -> Any:
+    """Where it keeps them. A TorchScript module's holder is no dictionary, and lacks `get`."""
+    buffers = module._buffers
+    return buffers if isinstance(buffers, dict) else _Scripted(buffers)
+
+
+class _Scripted:
+    def __init__(self, holder: Any) -> None:
+        self._holder, self.items = holder, holder.items
+
+    def get(self, name: str) -> Any:
+        return self[name] if name in self._holder else None
+
+    def __getitem__(self, name: str) -> Any:
+        return self._holder[name]
+
+    def __setitem__(self, name: str, buffer: Tensor) -> None:
+        self._holder[name] = buffer
+
+
 def tensors_of(module: torch.nn.Module) -> dict[str, dict[str, Any]]:
     state = vars(module)
-    return {"parameter": state.get("_parameters") or {}, "buffer": state.get("_buffers") or {}}
+    held = {"parameter": state.get("_parameters"), "buffer": state.get("_buffers")}
+    # TorchScript's are no dictionaries.
+    return {role: dict(tensors.items()) if tensors else {} for role, tensors in held.items()}
 
 
 def wrapped_by(module: torch.nn.Module) -> torch.nn.Module | None:

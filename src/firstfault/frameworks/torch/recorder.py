@@ -31,6 +31,7 @@ from firstfault.frameworks.torch.private import (
 from firstfault.frameworks.torch.python_functions import HANDLER_CODE, caller_of_mode
 from firstfault.frameworks.torch.routines import Routine
 from firstfault.frameworks.torch.tape import Call, Tape
+from firstfault.frameworks.torch.trace.reruns import Reruns
 from firstfault.observations.common import Shape
 from firstfault.watched import sites
 from firstfault.watched.pulse import MODEL_CALLS
@@ -57,11 +58,13 @@ class Recorder(TorchFunctionMode):
         self.tape = Tape()
         self.routines: dict[routines.Key, Routine] = {}
         self.depth = 0
+        self.nesting = 0  # Of module calls, within an outermost one.
         self.has_mode = False
         self.tracer: Tracer | None = None
         self.observer: Observer | None = None
         self.own_dispatch_modes = 0
         self.failed: Call | None = None
+        self.reruns = Reruns()
         self.update: Any = None  # The optimizer step that this thread is in.
         self.stepped_from: FrameType | None = None  # The frame that called that step.
         self.mode_place = -1  # Where the mode was, while that step runs.
@@ -133,6 +136,7 @@ class Recorder(TorchFunctionMode):
         """Drop every reference to the program's tensors."""
         self.end_step()
         self.tape, self.failed = Tape(), None
+        self.reruns.forget_audited()
         self.routines.clear()
 
     def stands_aside(self) -> bool:
@@ -238,6 +242,7 @@ class Recorder(TorchFunctionMode):
             return relay(func, args, kwargs)
         if kind is _READ and (self.watcher.guard.pending or self.watcher.latch.unchecked):
             self.watcher.before_read(args[0])
+        operation = self.observer and self.observer.begin(func, function, args, kwargs)
         self.depth += 1
         try:
             result = relay(func, args, kwargs)
@@ -249,8 +254,8 @@ class Recorder(TorchFunctionMode):
             self.depth -= 1
         try:
             self._after(call, args, result, caller)
-            if self.observer is not None:
-                self.observer.loose(call, args, kwargs, result)
+            if operation and self.observer is not None:
+                self.observer.loose(call, operation, args, kwargs, result)
         except Exception as error:
             self.process.fail(error)
         return result

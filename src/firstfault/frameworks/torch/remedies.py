@@ -77,12 +77,7 @@ class Float32:
         self._calls.append((undo, None if autocast else narrow))
         for device in autocast:
             undo.enter_context(torch.autocast(device, enabled=False))
-        for submodule in module.modules():
-            for holder in (submodule._parameters, submodule._buffers):
-                for name, tensor in list(holder.items()):
-                    if tensor is not None and tensor.dtype in _HALVES:
-                        holder[name] = tensor.float()  # type: ignore[assignment]
-                        undo.callback(_put_back, holder, name, tensor)
+        widen_weights(module, undo)
         return _mapped((args, kwargs), lambda t: t.float() if t.dtype in _HALVES else t)
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
@@ -91,6 +86,15 @@ class Float32:
         undo, narrow = self._calls.pop()
         undo.close()
         return _mapped(output, lambda t: t.to(narrow) if narrow and t.dtype is torch.float32 else t)
+
+
+def widen_weights(module: nn.Module, undo: ExitStack) -> None:
+    for submodule in nn.Module.modules(module):
+        for holder in (submodule._parameters, submodule._buffers):
+            for name, tensor in list(holder.items()):
+                if tensor is not None and tensor.dtype in _HALVES:
+                    holder[name] = tensor.float()  # type: ignore[assignment]
+                    undo.callback(_put_back, holder, name, tensor)
 
 
 def _is_autocast(device: str) -> bool:

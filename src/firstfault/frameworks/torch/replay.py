@@ -3,35 +3,30 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Iterator
+from typing import Any
 
-import torch
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import private, randomness, values
-from firstfault.frameworks.torch.encoding import Missing, Ref, decode, modules_in
-from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Function, Kind
+from firstfault.frameworks.torch import private, randomness, structure, values
+from firstfault.frameworks.torch.encoding import Missing, Ref, decode, modules_in, refs_in
+from firstfault.frameworks.torch.functions import GRADIENT_KINDS, Kind
 from firstfault.frameworks.torch.graph import leaves_under_replayed
 from firstfault.frameworks.torch.module_habits import holder_of
 from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.places import invoke
 from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.tape import Call, dependencies
-from firstfault.frameworks.torch.tracer import Collective, Tracer, invoke
+from firstfault.frameworks.torch.trace.calls import TracedCall, sample_of
+from firstfault.frameworks.torch.trace.reruns import entries_of
+from firstfault.frameworks.torch.trace.running import Run, Unfit, as_recorded
+from firstfault.frameworks.torch.trace.script import Script
+from firstfault.frameworks.torch.tracer import Collective, Tracer
 
 _OPAQUE = (Kind.MODULE, Kind.OPAQUE)
 _FIRST_INPUTS = 64
-
-
-class Variation(NamedTuple):
-    """Makes a replay an audit's experiment: it runs without gradients, and follows no NaN."""
-
-    inputs: Mapping[tuple[int, int], Tensor]  # By the call's id and the place among its tensors.
-    in_eval_mode: Callable[[nn.Module], bool]
-    observe: Callable[[Call, Function, Any, Any, Any], None]
 
 
 class Change:
@@ -45,6 +40,13 @@ class Change:
 
     def arguments(self, call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
         return args, kwargs
+
+    def entering(self, module: nn.Module, undo: contextlib.ExitStack) -> bool:
+        """This and the next stand in for hooks, in a trace. True if it now computes in float32."""
+        return False
+
+    def leaving(self, module: nn.Module, results: list[Tensor]) -> list[Tensor]:
+        return results
 
     def after_backward(self, leaves: list[Tensor]) -> None:
         """The gradients are as the optimizer would get them."""
@@ -73,21 +75,23 @@ class Replay:
         names: Names | None,
         sandbox: Sandbox,
         prefer_live: bool = False,
-        variation: Variation | None = None,
         change: Change | None = None,
         kept: dict[int, tuple[int, int]] | None = None,
     ) -> None:
         self.tracer = Tracer(lambda module: names or Names(()), sandbox)
-        self.tracer.follows = not (variation or change)
-        self._variation = variation
+        self.tracer.follows = change is None
         self._change = change or Change()
         self.error: Exception | None = None  # Of the last call that failed.
         self.failed: Call | None = None
         self.lost = False  # Some call's input was no longer held.
+        self.unfit: str | None = None  # Why a trace could not stand in for a call's Python.
+        self.checks_traces = False  # Against what that Python gave.
         self.model_inputs: list[tuple[Tensor, Call]] = []
         self.calls: list[Call] = []
         self._recorder = recorder
         self._tape = recorder.tape
+        self._reruns = recorder.reruns
+        self._script, self._run = Script(), Run(self.tracer, sandbox)
         self._sandbox = sandbox
         self._prefer_live = prefer_live
         self._made: dict[int, Tensor] = {}
@@ -107,6 +111,9 @@ class Replay:
                 self._run_call(call)
             except Missing:
                 self.lost = True
+            except Unfit as unfit:
+                self.lost, self.unfit = True, str(unfit)
+                return
             except Exception as error:
                 self.error, self.failed = error, call
             if isinstance(self.error, Collective):
@@ -205,17 +212,14 @@ class Replay:
         return self._prefer_live or not values.kinds_in(held)
 
     def _run_call(self, call: Call) -> None:
-        kind, tracer = call.function.kind, self.tracer
-        variation, places = self._variation, itertools.count()
+        kind, tracer, given = call.function.kind, self.tracer, []
 
         def resolve(ref: Ref) -> Tensor:
-            changed = variation.inputs.get((id(call), next(places))) if variation else None
-            return self._change.tensor(call, ref, self.resolve(ref)) if changed is None else changed
+            given.append(self._change.tensor(call, ref, self.resolve(ref)))
+            return given[-1]
 
-        args, kwargs = decode(call.args, resolve), decode(call.kwargs, resolve) or {}
-        args, kwargs = self._change.arguments(call, args, kwargs)
-        if variation:
-            tracer.on_call = functools.partial(variation.observe, call)
+        written = decode(call.args, resolve), decode(call.kwargs, resolve) or {}
+        args, kwargs = self._change.arguments(call, *written)
         if kind is Kind.DECORATE and args[0] is call.inputs[0]():
             return  # The program's own tensor, which has had this done to it already.
         if kind is Kind.MODULE:
@@ -223,34 +227,102 @@ class Replay:
         for module in modules_in(args):
             self._sandbox.protect_module(module)
         roots = values.tensors_in(args[0]) if kind is Kind.BACKWARD else []
-        for leaf in leaves_under_replayed(roots):
+        for leaf in (leaves := leaves_under_replayed(roots)):
             self._sandbox.protect_gradient(leaf)
+        if _hands_over_to_python(call, leaves):
+            self._ask_for_python(call)
         self._sandbox.protect_generators(generator for generator, _ in call.random)
         randomness.restore(list(call.random))
         tracer.outer_op = call.function.name if kind is Kind.GRADIENT_EDIT else None
         tracer.on_result = self._twin_finder(call)
-        with _as_recorded(call, call.grad and not variation), tracing(self._recorder, tracer):
-            if kind is Kind.MODULE:
-                result = invoke(tracer.call_module, (call.callee, args, kwargs), {}, call.site)
+        with as_recorded(call.grad, call.autocast):
+            if kind in _OPAQUE and self._reruns.uses_traces:
+                if args is not written[0]:
+                    given = values.tensors_in([args, kwargs])
+                results = self._run_opaque(call, args, kwargs, given)
             else:
-                result = invoke(call.callee, args, kwargs, call.site)
-        for ref, tensor in zip(call.outputs, values.tensors_in(result), strict=False):
+                results = self._invoke(call, args, kwargs)
+        for ref, tensor in zip(call.outputs, results, strict=False):
             if not self._given.get(id(ref)):
                 self._made[id(ref)] = tensor
         if call.function.name == "backward" and tracer.follows:
             self._blame_loss(roots)
 
+    def _invoke(self, call: Call, args: Any, kwargs: Any) -> list[Tensor]:
+        with tracing(self._recorder, self.tracer):
+            if call.function.kind is Kind.MODULE:
+                result = invoke(self.tracer.call_module, (call.callee, args, kwargs), {}, call.site)
+            else:
+                result = invoke(call.callee, args, kwargs, call.site)
+        return values.tensors_in(result)
+
+    def _run_opaque(self, call: Call, args: Any, kwargs: Any, given: list[Tensor]) -> list[Tensor]:
+        """From a trace, if there is one. The first replay of a call's Python takes one."""
+        reruns, is_first = self._reruns, self.tracer.follows and call not in self._reruns.own
+        given = [*given, *(self._made.get(id(ref)) for ref in refs_in(call.state))]  # type: ignore[list-item]
+        is_whole = len(given) == len(entries_of(call)) and all(t is not None for t in given)
+        traced = reruns.own.get(call) if is_whole else None
+        if is_whole and call not in reruns.own:
+            traced = reruns.audited(call, given) or (None if is_first else reruns.like(call, given))
+        if traced:
+            return self._play(call, traced, given)
+        if not (call.function.kind is Kind.MODULE and structure.is_all_stock(args[0])):
+            self._ask_for_python(call)
+        if not (is_first and is_whole):
+            return self._invoke(call, args, kwargs)
+        return self._trace(call, args, kwargs, given)
+
+    def _ask_for_python(self, call: Call) -> None:
+        reruns = self._reruns
+        if reruns.is_rationed and (call in reruns.own or not self.tracer.follows):
+            raise Unfit("the step cannot be run again without its Python")
+        reruns.own.setdefault(call, None)
+        reruns.has_run_python = True
+
+    def _trace(self, call: Call, args: Any, kwargs: Any, given: list[Tensor]) -> list[Tensor]:
+        tracer, script, traced = self.tracer, self._script, None
+        first, entries = len(script.lines), []
+        with tracer.own_work():
+            entries = [*map(script.value_of, given)]
+        tracer.script = script
+        try:
+            results = self._invoke(call, args, kwargs)
+        finally:
+            tracer.script = None
+        with tracer.own_work():
+            traced = TracedCall.since(first, script, entries, results, 0)
+            if traced:
+                kept = ((ref, self.made(ref)) for ref in self._twins.get(id(call), ()))
+                traced.kept = {id(ref): script.value_of(t) for ref, t in kept if t is not None}
+                traced.samples = [*map(sample_of, results)]
+        self._reruns.keep_own(call, given, None if tracer.own_error else traced)
+        return results
+
+    def _play(self, call: Call, traced: TracedCall, given: list[Tensor]) -> list[Tensor]:
+        reruns, tracer = self._reruns, self.tracer
+        is_own, is_strict = reruns.own.get(call) is traced, not reruns.is_rationed
+        if is_strict and traced.is_packed and tracer.recording:
+            raise Unfit("a checkpoint ran its kernels twice")
+        run = self._run if is_own else Run(tracer, self._sandbox)
+        tracer.on_result = None if is_own else tracer.on_result
+        with tracing(self._recorder, tracer):
+            results = traced.play(
+                run, given, tracer, self._change, is_own=is_own, is_strict=is_strict
+            )
+        if is_own:
+            self._made.update({key: run[value] for key, value in traced.kept.items()})
+            if self.checks_traces and not traced.matches(results):
+                reruns.distrust(traced)
+        return results
+
     def _prepare_module(self, call: Call, module: nn.Module, inputs: list[Tensor]) -> None:
         self._sandbox.protect_module(module)
         if call.training is not None and module.training != call.training:
-            for submodule in module.modules():
+            for submodule in structure.modules_of(module):
                 submodule.training = call.training
         with contextlib.suppress(Missing):
             for submodule, name, value in decode(call.state, self.resolve):
                 holder_of(submodule, name)[name] = value
-        if self._variation:
-            for submodule in filter(self._variation.in_eval_mode, module.modules()):
-                submodule.training = False
         if len(self.model_inputs) < _FIRST_INPUTS:
             self.model_inputs += [(tensor.detach(), call) for tensor in inputs]
 
@@ -293,17 +365,8 @@ class Replay:
         return find
 
 
-@contextlib.contextmanager
-def _as_recorded(call: Call, grad: bool) -> Iterator[None]:
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(torch.set_grad_enabled(grad))
-        dtypes = dict(call.autocast)
-        for device in ("cpu", "cuda", "xpu"):
-            if device in dtypes or torch.is_autocast_enabled(device):
-                # Without the cache: in an open region it belongs to the program.
-                stack.enter_context(
-                    torch.autocast(
-                        device, dtypes.get(device), device in dtypes, cache_enabled=False
-                    )
-                )
-        yield
+def _hands_over_to_python(call: Call, leaves: list[Tensor]) -> bool:
+    """Whether it makes backward call a hook, as against running a module or a custom function."""
+    if call.function.name == "register_hook":
+        return True
+    return any(map(private.has_gradient_hooks, leaves))

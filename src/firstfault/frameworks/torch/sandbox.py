@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-import io
-import logging
+import os
 import sys
 from collections import deque
 from collections.abc import Iterable
@@ -14,8 +13,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import private, randomness
-from firstfault.watched.muting import without_warnings
+from firstfault.frameworks.torch import private, randomness, structure
+from firstfault.watched import sites
+from firstfault.watched.isolation import writing_nowhere
+from firstfault.watched.muting import without_output, without_warnings
+from firstfault.watched.patches import Callee, Patches
 
 _CONTAINERS = (list, dict, set, deque)
 _LARGEST_CONTAINER = 100_000
@@ -32,10 +34,10 @@ class Sandbox:
         undo = self._undo
         generators = [*randomness.framework_generators(), *randomness.host_generators()]
         undo.callback(randomness.restore, randomness.save(generators))
-        undo.enter_context(contextlib.redirect_stdout(io.StringIO()))
-        undo.enter_context(contextlib.redirect_stderr(io.StringIO()))
-        undo.callback(logging.disable, logging.root.manager.disable)
-        logging.disable()
+        undo.enter_context(without_output())
+        undo.enter_context(writing_nowhere())
+        undo.callback((patches := Patches()).undo)
+        patches.wrap(torch, "save", _saving_through_python)
         undo.enter_context(without_warnings())
         undo.enter_context(torch.autograd.set_detect_anomaly(False))
         undo.enter_context(torch.inference_mode(False))
@@ -55,19 +57,25 @@ class Sandbox:
         return list(self._gradients.values())
 
     def protect_module(self, root: nn.Module) -> None:
-        for module in root.modules():
+        if id(root) in self._seen:
+            return
+        for module in structure.modules_of(root):
             if id(module) in self._seen:
                 continue
             self._seen.add(id(module))
             attributes = vars(module)
             self.protect_generators(filter(randomness.is_generator, attributes.values()))
-            for container in (attributes, *attributes.values()):
+            helpers = [vars(value) for value in attributes.values() if _is_helper(value)]
+            held = (
+                value for holder in (attributes, *helpers) for value in (holder, *holder.values())
+            )
+            for container in held:
                 if (
                     issubclass(type(container), _CONTAINERS)
                     and len(container) <= _LARGEST_CONTAINER
                 ):
                     self._undo.callback(_refill, container, _contents(container))
-            for parameter in module.parameters(recurse=False):
+            for parameter in structure.own_parameters(module).values():
                 self.protect_gradient(parameter)
 
     def protect_generators(self, generators: Iterable[Any]) -> None:
@@ -84,6 +92,25 @@ class Sandbox:
 
     def protect_values(self, tensor: Tensor) -> None:
         self._undo.callback(_put_back, tensor, tensor.detach().clone(), private.version_of(tensor))
+
+
+def _is_helper(value: object) -> bool:
+    """An object of the program's own, such as a schedule that `forward` advances."""
+    file = getattr(sys.modules.get(type(value).__module__), "__dict__", {}).get("__file__")
+    is_users = type(value).__module__ == "__main__" or (file and sites.owner(file) == sites.USER)
+    return bool(is_users and type(value).__dictoffset__) and not isinstance(value, Tensor)
+
+
+def _saving_through_python(save: Callee) -> Callee:
+    """Given a path, it would open the file itself, out of the reach of `writing_nowhere`."""
+
+    def save_to_file(obj: object, f: Any, *args: Any, **kwargs: Any) -> Any:
+        if not isinstance(f, str | os.PathLike):
+            return save(obj, f, *args, **kwargs)
+        with open(f, "wb") as file:
+            return save(obj, file, *args, **kwargs)
+
+    return save_to_file
 
 
 def _contents(container: Any) -> list[Any]:

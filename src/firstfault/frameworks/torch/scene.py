@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
 
 from torch import Tensor
@@ -17,6 +17,7 @@ from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.replay import Change, Replay
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.trace.running import Unfit
 
 
 @dataclass(frozen=True)
@@ -50,9 +51,7 @@ class Scene:
                 if self.has_gradients and not self.prefer_live:
                     unspoil_buffers(self.recorder, sandbox)
                 self.prepare(sandbox)
-                replay = Replay(
-                    self.recorder, names, sandbox, self.prefer_live, None, change, self.kept
-                )
+                replay = Replay(self.recorder, names, sandbox, self.prefer_live, change, self.kept)
                 undo.callback(replay.release_frames)
                 replay.tracer.sees_kernels = self.needs_guard or change is None
                 if compiled:
@@ -61,18 +60,43 @@ class Scene:
 
     @contextmanager
     def played(
-        self, names: Names | None, change: Change | None = None
+        self,
+        names: Names | None,
+        change: Change | None = None,
+        prepare: Callable[[Replay], None] = lambda replay: None,
     ) -> Iterator[tuple[Replay, Sandbox]]:
-        with self.staged(names, change) as (replay, sandbox):
-            replay.run(self.roots, self.wanted)
-            if change:
-                change.after_backward(sandbox.leaves)
-            yield replay, sandbox
+        """Raises `Unfit` where a change needs the program's Python, and that may not be run."""
+        reruns = self.recorder.reruns
+        while True:
+            with self.staged(names, change) as (replay, sandbox):
+                prepare(replay)
+                replay.run(self.roots, self.wanted, self.meets_bad_index and change is None)
+                if replay.unfit and not reruns.is_rationed:
+                    reruns.uses_traces = False  # In a sealed fork, the Python does no harm.
+                    continue
+                if replay.unfit and change:
+                    raise Unfit(replay.unfit)
+                if change:
+                    change.after_backward(sandbox.leaves)
+                yield replay, sandbox
+                return
 
     def record(self, recording: Recording) -> None:
-        with self.staged(None, Change()) as (replay, _):
+        def prepare(replay: Replay) -> None:
             replay.tracer.recording, replay.tracer.sees_kernels = recording, True
-            replay.run(self.roots, self.wanted)
+
+        with self.played(None, Change(), prepare):
+            pass
+
+    def check_traces(self) -> None:
+        """Drop each that, run with nothing changed, does not give what its call's Python gave."""
+
+        def prepare(replay: Replay) -> None:
+            replay.checks_traces = True
+
+        if any(self.recorder.reruns.own.values()):
+            with suppress(Unfit), self.played(None, Change(), prepare):
+                pass
 
 
 def unspoil_buffers(recorder: Recorder, sandbox: Sandbox) -> None:

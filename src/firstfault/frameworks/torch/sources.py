@@ -3,24 +3,29 @@
 from __future__ import annotations
 
 import time
+from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from torch import Tensor
 
 from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.encoding import Ref
+from firstfault.frameworks.torch.forks import on_host
 from firstfault.frameworks.torch.functions import Kind
 from firstfault.frameworks.torch.loaders import Batch
 from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.places import invoke
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.frameworks.torch.replay import tracing
 from firstfault.frameworks.torch.sandbox import Sandbox
-from firstfault.frameworks.torch.taint import Found, Origin
-from firstfault.frameworks.torch.tracer import Tracer, invoke
+from firstfault.frameworks.torch.taint import Origin
+from firstfault.frameworks.torch.tracer import Tracer
 from firstfault.observations.common import Maker
 from firstfault.observations.nonfinite import Source, SourceKind
 from firstfault.watched import numpy_errors, sites
+from firstfault.watched.isolation import IsolationError
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
@@ -41,9 +46,7 @@ _MOVES = (
 )
 
 
-def describe(
-    watcher: Watcher, recorder: Recorder, names: Names, origin: Origin, *, reload: bool
-) -> Source | None:
+def describe(watcher: Watcher, recorder: Recorder, names: Names, origin: Origin) -> Source | None:
     """None if the tensor is only outside because we did not see it being made."""
     found = origin.found
     assert found is not None
@@ -90,7 +93,14 @@ def describe(
         if maker and not batch
         else None,
     )
-    return _from_loader(source, batch, found, recorder, names, reload) if batch else source
+    if batch is None:
+        return source
+    position = batch.position_of(found.bad.shape, found.bad.element)
+    source = replace(source, sample=batch.sample(position))
+    if batch.indices is not None and batch.feed.dataset() is not None:
+        with suppress(IsolationError):
+            return on_host(watcher, partial(_reloaded, source, batch, position, recorder, names))
+    return source
 
 
 def batch_of(
@@ -131,13 +141,10 @@ def _finite_at(watcher: Watcher, parameter: Tensor) -> int | None:
     return ledger.last_finite(parameter) if ledger and parameter.requires_grad else None
 
 
-def _from_loader(
-    source: Source, batch: Batch, found: Found, recorder: Recorder, names: Names, reload: bool
+def _reloaded(
+    source: Source, batch: Batch, position: int | None, recorder: Recorder, names: Names
 ) -> Source:
-    position = batch.position_of(found.bad.shape, found.bad.element)
-    source = replace(source, sample=batch.sample(position))
-    if not reload or batch.indices is None or batch.feed.dataset() is None:
-        return source
+    assert batch.indices is not None
     # The fault may lie in the sample, or in how the batch is put together.
     choices = (
         [batch.indices] if position is None else [[batch.indices[position]]] * 7 + [batch.indices]

@@ -87,7 +87,8 @@ class Suspicions:
                     self._on_bad_output(recorder, call, ref)
 
     def _on_bad_output(self, recorder: Recorder, call: Call, ref: Ref) -> None:
-        inherited = self._is_accounted(dependencies(recorder.tape.calls, [call], []))
+        lineage = dependencies(recorder.tape.calls, [call], [])
+        inherited = self._is_accounted(lineage) or self._watcher.policy.inheritance.is_in(lineage)
         self._accounted.append(ref)
         if inherited or self._was_tested(recorder):
             return
@@ -151,6 +152,8 @@ class Suspicions:
             watcher.verdicts.drop_held()
             return
         lineage = dependencies(recorder.tape.everything(), [], [ref])
+        if watcher.policy.inheritance.is_in(lineage):
+            return
         kinds = {call.function.kind for call in lineage}
         is_updated = watcher.updates.latest is not None or len(watcher.updates.ledgers) > 0
         # In a watched block, an optimizer that was made before it is unknown until it steps.
@@ -172,16 +175,26 @@ class Suspicions:
         watcher.verdicts.listen_for(value)
 
     def after_clean_gradients(self, recorder: Recorder, update: Update, reading: Reading) -> None:
+        policy = self._watcher.policy
+        if not (reading.buffers or reading.bad_loss) or self._follows_ruin(recorder, update):
+            return
         if reading.buffers:
             self._on_bad_buffers(recorder, update, reading)
         if reading.bad_loss:
             note = "The gradients were finite, so no weight was harmed and the program went on."
-            self._on_bad_loss(recorder, update, reading.bad_loss, note, Weight.MILD)
+            if found := self._on_bad_loss(recorder, update, reading.bad_loss, note, Weight.MILD):
+                policy.on_bad_loss(update.ledger, update.step, found.finding.id)
+
+    def _follows_ruin(self, recorder: Recorder, update: Update) -> bool:
+        inheritance = self._watcher.policy.inheritance
+        return update.ledger.ruined or inheritance.follows_ruin(recorder.tape)
 
     def after_skip(
         self, recorder: Recorder, update: Update, reading: Reading, collapsed: bool
     ) -> None:
         verdicts, ledger = self._watcher.verdicts, update.ledger
+        if self._follows_ruin(recorder, update):
+            return
         if reading.buffers:
             self._on_bad_buffers(recorder, update, reading)
         ledger.skipped_bad_losses = ledger.skipped_bad_losses + 1 if reading.bad_loss else 0
@@ -233,7 +246,7 @@ class Suspicions:
         self._accounted.extend(alive)
 
     def diagnose_trial(self, recorder: Recorder, update: Update) -> Diagnosis | None:
-        if not self._is_due((update.site, "trial")):
+        if self._follows_ruin(recorder, update) or not self._is_due((update.site, "trial")):
             return None
         return self._investigate(recorder, update, lambda i: i.gradients(update.bad))
 
@@ -251,9 +264,10 @@ class Suspicions:
         if not watcher.active or watcher.verdicts.stopped or not tested_nearby(sys._getframe()):
             return
         with watcher.aside():
-            ref = self.last_noticed()
-            found = ref and self._investigate(watcher.local.recorder, None, lambda i: i.value(ref))
-            if found:
+            ref, recorder = self.last_noticed(), watcher.local.recorder
+            if ref is None or watcher.policy.inheritance.follows_ruin(recorder.tape, [ref]):
+                return
+            if found := self._investigate(recorder, None, lambda i: i.value(ref)):
                 watcher.verdicts.publish(found.finding, "The program tested the value and gave up.")
 
     def _hold(
@@ -289,8 +303,6 @@ class Suspicions:
     ) -> Diagnosis | None:
         from firstfault.frameworks.torch.investigation import investigate_aside
 
-        if self._watcher.policy.has_ruin:
-            return None
         return investigate_aside(self._watcher, recorder, update, inquire)
 
     def _is_accounted(self, lineage: list[Call]) -> bool:

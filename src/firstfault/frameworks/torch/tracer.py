@@ -6,10 +6,9 @@ import functools
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from types import CodeType
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
@@ -17,10 +16,10 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 
 from firstfault.frameworks.torch import lookups, private, remedies, values
-from firstfault.frameworks.torch.functions import Function, Kind, classify
+from firstfault.frameworks.torch.functions import Kind, classify
 from firstfault.frameworks.torch.lookups import Lookup
 from firstfault.frameworks.torch.names import Names
-from firstfault.frameworks.torch.places import Place
+from firstfault.frameworks.torch.places import Place, running_lines
 from firstfault.frameworks.torch.python_functions import caller_of_mode
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.taint import Mark, Taint
@@ -29,8 +28,8 @@ from firstfault.watched.nesting import mapped
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.capsule.recording import Recording
+    from firstfault.frameworks.torch.trace.script import Script
 
-_MOST_LINES = 3
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 _RUNNING_STATISTICS = ("running_mean", "running_var")  # BatchNorm writes these without saying so.
 
@@ -53,19 +52,6 @@ class Violation(NamedTuple):
     call: tuple[Any, Any, dict[str, Any]] | None = None  # The kernel and its arguments.
 
 
-def invoke(
-    callee: Callable[..., Any], args: Any, kwargs: Any, site: sites.Site | None = None
-) -> Any:
-    """A replay calls through this, which marks where its stack ends and the live one begins.
-
-    `site`, the line that made the call at first, is there for whoever walks the stack.
-    """
-    return callee(*args, **kwargs)
-
-
-_BOUNDARIES: tuple[CodeType, ...] = (invoke.__code__, private.ENGINE_CODE)
-
-
 class Tracer:
     def __init__(
         self,
@@ -83,8 +69,7 @@ class Tracer:
         self.dispatch = _Dispatch(owner)
         self.site: sites.Site | None = None  # Of the taped call that is being replayed.
         self.on_result: Callable[[Any], None] | None = None
-        # Set for an audit's experiment, which wants each call's values.
-        self.on_call: Callable[[Function, Any, Any, Any], None] | None = None
+        self.script: Script | None = None  # Set while a replay takes a trace.
         self.follows = True  # False where only the results count.
         self.sees_kernels = True  # Several times slower, but it is what keeps writes in check.
         self.sees_calls = True  # Dynamo would trace the mode that names them.
@@ -98,6 +83,7 @@ class Tracer:
         self.own_error: str | None = None  # Its type.
         self.op: str | None = None
         self.outer_op: str | None = None  # Such as clipping, whose parts the user never wrote.
+        self._recorded: tuple[Sequence[sites.Site], sites.Site | None] = ((), None)
         self._modules: list[ActiveModule] = []
         self._calls: Counter[int] = Counter()
         self._operations: Counter[Any] = Counter()
@@ -114,11 +100,26 @@ class Tracer:
         return self._calls[id(module)]
 
     def call_module(self, callee: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
-        module, task = args[0], private.backward_task()
+        module, result = args[0], None
         if self.sandbox and isinstance(module, nn.parallel.DistributedDataParallel):
             return module.module(*_on_device_of(module, args[1:]), **_on_device_of(module, kwargs))
+        script = self.script if private.backward_task() < 0 else None
+        with self.inside(module, args[1:], kwargs):
+            if script is None:
+                return callee(*args, **kwargs)
+            with self.own_work():
+                script.enter(module, args[1:], kwargs)
+            try:
+                return (result := callee(*args, **kwargs))
+            finally:
+                with self.own_work():
+                    script.leave(result)
+
+    @contextmanager
+    def inside(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
         if self.sandbox and private.would_gather(module):
             raise Collective
+        task = private.backward_task()
         self._calls[id(module)] += task < 0
         with self.own_work():
             if self.sandbox:
@@ -127,16 +128,27 @@ class Tracer:
                     _clear_statistics(module, self.sandbox)
             if not self._modules and self.follows:
                 place = replace(self.here("forward"), module=module)
-                self.taint.note_entry(values.tensors_in([*args[1:], kwargs]), place)
+                self.taint.note_entry(values.tensors_in([*args, kwargs]), place)
         self._modules.append(ActiveModule(module, self._calls[id(module)], task, kwargs))
         try:
-            return callee(*args, **kwargs)
+            yield
         finally:
             self._modules.pop()
 
+    @contextmanager
+    def standing_at(
+        self, lines: Sequence[sites.Site], library: sites.Site | None
+    ) -> Iterator[None]:
+        """For an operation of a trace, whose lines are not on the stack."""
+        self._recorded = (lines, library)
+        try:
+            yield
+        finally:
+            self._recorded = ((), None)
+
     def unnamed(self, forward: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
         """`forward` without the naming mode, where that would turn its fused path off."""
-        if module.training or self.on_call:
+        if module.training:
             return forward
 
         def call(*args: Any, **kwargs: Any) -> Any:
@@ -149,6 +161,8 @@ class Tracer:
         return call
 
     def name_next_node(self, name: str) -> None:
+        if self.script:
+            self.script.note_custom_function(name)
         self._nodes[private.next_sequence_number()] = replace(self.here(name), op=name)
 
     def name_nodes_since(self, first: int, op: str) -> None:
@@ -157,7 +171,8 @@ class Tracer:
             self._nodes.update(dict.fromkeys(unnamed, self.here(op)))
 
     def here(self, kernel: str) -> Place:
-        lines, library = _stack()
+        lines, library = running_lines()
+        lines, library = [*lines, *self._recorded[0]], library or self._recorded[1]
         node = private.running_node()
         active = self._modules[-1] if self._modules else None
         if node is not None and not (active and active.task == private.backward_task()):
@@ -289,7 +304,11 @@ class _Naming(TorchFunctionMode):
         tracer, function, kwargs = self._tracer, classify(func), kwargs or {}
         frame = caller_of_mode(sys._getframe(1))
         _, relay = sites.caller(frame)
-        if function.kind in (Kind.IGNORED, Kind.BACKWARD):
+        if function.kind is Kind.IGNORED:
+            return relay(func, args, kwargs)
+        if (script := tracer.script) and not script.is_inside_whole:
+            relay = functools.partial(_scripted, tracer, script, relay)
+        if function.kind is Kind.BACKWARD:
             return relay(func, args, kwargs)
         outer, tracer.op = tracer.op, function.name
         first = private.next_sequence_number()
@@ -310,18 +329,30 @@ class _Naming(TorchFunctionMode):
                 tracer.name_nodes_since(first, function.name)
             if tracer.on_result and frame.f_globals is not vars(remedies):
                 tracer.on_result(result)
-            if tracer.on_call:
-                with tracer.own_work():
-                    tracer.on_call(function, args, kwargs, result)
             return result
         finally:
             tracer.op = outer
 
 
+def _scripted(
+    tracer: Tracer, script: Script, relay: sites.Relay, func: Any, args: Any, kwargs: Any
+) -> Any:
+    operation = None
+    with tracer.own_work():
+        operation = script.begin(func, classify(func), args, kwargs)
+    result = relay(func, args, kwargs)
+    with tracer.own_work():
+        assert operation
+        script.end(operation, args, kwargs, result)
+    return result
+
+
 def _clear_statistics(module: nn.Module, sandbox: Sandbox) -> None:
     """Training writes them and never reads them, so a NaN in them is the cause of nothing."""
     if isinstance(module, private.BatchNorm) and module.training:
-        for buffer in filter(values.kinds_in, module.buffers(recurse=False)):
+        for buffer in filter(
+            values.kinds_in, values.tensors_in(private.tensors_of(module)["buffer"])
+        ):
             sandbox.protect_values(buffer)
             buffer.data.nan_to_num_(1.0, 1.0, 1.0)
 
@@ -330,23 +361,6 @@ def _on_device_of(wrapper: nn.parallel.DistributedDataParallel, inputs: Any) -> 
     """The wrapper would have moved them."""
     device = wrapper.device
     return mapped(inputs, lambda t: t.to(device), Tensor) if wrapper.device_ids else inputs
-
-
-def _stack() -> tuple[list[sites.Site], sites.Site | None]:
-    """The user's lines, and the library's line if that lies further in."""
-    lines: list[sites.Site] = []
-    library = None
-    for frame in sites.frames_from(sys._getframe(2)):
-        code = frame.f_code
-        if code is _BOUNDARIES[0] or code is _BOUNDARIES[1] or len(lines) == _MOST_LINES:
-            break
-        owner = sites.owner(code.co_filename)
-        if owner != sites.PLUMBING and not sites.is_relay(code):
-            if owner == sites.USER:
-                lines.append(sites.site_of(frame))
-            elif not lines and library is None:
-                library = sites.site_of(frame)
-    return lines, library
 
 
 @functools.cache

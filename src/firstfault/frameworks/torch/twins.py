@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 
 from firstfault.frameworks.torch.ledger import Ledger, Update
+from firstfault.frameworks.torch.places import invoke
 from firstfault.frameworks.torch.recorder import Recorder
-from firstfault.frameworks.torch.tracer import invoke
 
 
 def twin_of(optimizer: Any, groups: list[dict[str, Any]], state: Mapping[Tensor, Any]) -> Any:

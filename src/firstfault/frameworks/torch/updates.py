@@ -122,6 +122,11 @@ class Updates:
         update = Update(ledger, site, optimizer, trusted)
         if watcher.manual.in_progress:
             watcher.manual.finish(recorder)
+        if not ledger.step:
+            ledger.updated_at = site
+            watcher.policy.before_first_update(update)
+        elif ledger.ruined:
+            watcher.policy.look_for_recovery(ledger.trial)
         watcher.process.mark(site)
         watcher.process.pulse.cells[pulse.STEP] = ledger.step
         return update
@@ -184,7 +189,7 @@ class Updates:
             if ledger.fragile or update.step >= ledger.next_calm:
                 self._keep_copies(update, parameters)
             if watcher.audit.is_due and not (
-                update.skipped or update.evaluation or update.bad or bad_index
+                update.skipped or update.evaluation or update.bad or bad_index or ledger.ruined
             ):
                 watcher.audit.before_update(recorder, update, parameters)
         except Exception as error:
@@ -273,7 +278,7 @@ class Updates:
             update.bad = bad
             update.trial_weight_norm = values.exact_norm(parameters) if update.evaluation else None
         policy = self._watcher.policy
-        if trusted or policy.has_ruin:
+        if trusted or update.ledger.ruined:
             policy.on_bad_gradients(recorder, update, has_moved=bool(update.evaluation))
             return
         if update.backup is None:
@@ -286,10 +291,11 @@ class Updates:
         if update.dropped and update.backup and not update.trusted:
             with self._watcher.aside():
                 update.backup.restore()  # A subclass went on after its `super().step()`.
-        if ledger.ruined:
-            self._watcher.policy.notice_recovery(update)
-        elif not (update.skipped or update.dropped or update.cannot_spoil_weights()):
+        if not (ledger.ruined or update.skipped or update.dropped or update.cannot_spoil_weights()):
             self.weights.after(update)
+        if (ruins := self._watcher.policy.ruins).ever and ledger in ruins:
+            ledger.tame_until = 0
+            self._watcher.policy.after_update(update)
         if not update.retried:
             self._close(recorder, update)
 

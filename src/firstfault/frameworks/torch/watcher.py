@@ -30,7 +30,7 @@ from firstfault.frameworks.torch.suspicions import Suspicions
 from firstfault.frameworks.torch.tape import Call
 from firstfault.frameworks.torch.updates import Updates
 from firstfault.storage.metrics import Metrics
-from firstfault.watched import pulse
+from firstfault.watched import pulse, stack_room
 from firstfault.watched.identity import IdentityMap
 from firstfault.watched.numpy_errors import ShownWarnings
 from firstfault.watched.process import Process
@@ -38,6 +38,7 @@ from firstfault.watched.sites import Site
 from firstfault.watched.verdicts import Verdicts
 
 if TYPE_CHECKING:
+    from firstfault.frameworks.torch.ledger import Update
     from firstfault.frameworks.torch.ranks.peers import Peers
 
 _CALLS_PER_MEMORY_SAMPLE = 8  # For loops with no update.
@@ -118,7 +119,9 @@ class Watcher:
 
     def retire(self) -> None:
         """Do nothing more in this process."""
-        self.active, self.peers = False, None
+        peers, self.active, self.peers = self.peers, False, None
+        if peers and not self.process.attached:
+            peers.leave()
         self.local.recorder.stop()
         self.audit.retire()
         if self.deep:
@@ -135,6 +138,7 @@ class Watcher:
             recorder.forget()
         self.batches.clear()
         self.parameters.forget_tensors()
+        self.policy.forget_tensors()
         self.manual.forget_tensors()
         self.suspicions.forget_tensors()
         self.audit.forget_tensors()
@@ -151,10 +155,12 @@ class Watcher:
         observer, recorder.observer = recorder.observer, None
         own_modes, recorder.own_dispatch_modes = recorder.own_dispatch_modes, 0
         naming = private.lift_function_mode(tracer.naming) if tracer else -1
+        frames = stack_room.lend(stack_room.FOR_OWN_WORK)
         try:
             with private.without_dispatch_modes(), torch.no_grad():
                 yield
         finally:
+            stack_room.take_back_frames(frames)
             if tracer:
                 private.insert_function_mode(tracer.naming, naming)
             recorder.tracer, recorder.own_dispatch_modes = tracer, own_modes
@@ -206,6 +212,16 @@ class Watcher:
         if self.process.settings.deep_from is not None:
             self.consider_deep()
 
+    def after_stop(self, update: Update, is_clean: bool) -> None:
+        """The program may catch the exception, and go on with this model or another."""
+        self.manual.in_progress = None
+        self.audit.forget_tensors()
+        if not is_clean:
+            self.policy.ruins.add(update.ledger, None)
+        if not update.late:
+            update.ledger.step = update.step + 1
+            self.local.recorder.end_step()
+
     def _on_cuda(self) -> None:
         """Runs as CUDA starts, so before any index can reach it."""
         if not self.active:
@@ -245,6 +261,7 @@ class Watcher:
         counters = self.process.pulse
         counters.cells[pulse.STEP] = next_step
         counters.cells[pulse.UPDATES] += 1
+        self.verdicts.stopped = False
         if counters.sample_is_due():
             self._sample_memory()
 
@@ -313,6 +330,8 @@ class Watcher:
             self.audit.finish(ended_well=not self.process.failed)
         if self.peers:
             self.peers.replicas.finish()
+        with self.aside(), private.without_torch_function():
+            self.policy.finish()
         self.verdicts.finish()
         if not (self.verdicts.stopped or self.process.failed):
             self.epochs.settle()

@@ -37,6 +37,7 @@ class Auditor:
         self._checks = [kind(self) for kind in _CHECKS if not ignored.issuperset(kind.rules)]
         self._checked: set[str] = set()
         self._audited: Update | None = None
+        self._newest_as = 0
 
     def listeners(self) -> Iterator[Listening]:
         for check in self._checks:
@@ -59,6 +60,7 @@ class Auditor:
             self.watcher.process.channel.send("checked", rule=rule)
 
     def on_optimizer(self, optimizer: Any) -> None:
+        self._newest_as = self.watcher.recorder.serial
         self.schedule.changed(len(self.watcher.updates.ledgers), is_new_run=True)
         self._tell_all("on_optimizer", optimizer)
 
@@ -87,12 +89,18 @@ class Auditor:
     def finish(self) -> None:
         self._tell_all("finish")
 
+    @property
+    def _is_mute(self) -> bool:
+        """From a ruin until the program recovers, or makes its next optimizer."""
+        latest = self.watcher.updates.latest
+        return latest is not None and latest.ruined and latest.created_as >= self._newest_as
+
     def _tell_all(self, event: str, *details: Any) -> None:
         for check in self._checks:
             self._tell(check, getattr(check, event), *details)
 
     def _tell(self, check: Check, listener: Callable[..., None], *details: Any) -> None:
-        if check not in self._checks or self.watcher.policy.has_ruin:
+        if check not in self._checks or self._is_mute:
             return
         try:
             listener(*details)

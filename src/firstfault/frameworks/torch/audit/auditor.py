@@ -33,8 +33,9 @@ from firstfault.frameworks.torch.ledger import Update
 from firstfault.frameworks.torch.module_habits import Habits
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.trace.graph import Flow
 from firstfault.watched.audit_schedule import AuditSchedule, is_sampled, taking_turns
-from firstfault.watched.process import Shield, raised_by_signal_handler
+from firstfault.watched.process import Shield, is_for_the_program
 from firstfault.watched.sites import Site
 
 if TYPE_CHECKING:
@@ -190,7 +191,7 @@ class Auditor:
         """An outermost call has returned, and the flow has it."""
         assert self.observer
         flow = self.observer.flow
-        for score in scores:
+        for score in scores if scores and not self._shows_ruin(flow) else ():
             self._each(lambda check: check.on_score(flow, score))  # noqa: B023
         call, is_long = flow.call, False
         if call and call.training is not None and not call.grad:
@@ -306,10 +307,19 @@ class Auditor:
     def _end_flow(self, step: Step | None) -> None:
         if observer := self.observer:
             self._flows_left -= step is not None
-            self._each(lambda check: check.on_flow(observer.flow, step))
+            if not self._shows_ruin(observer.flow):
+                self._each(lambda check: check.on_flow(observer.flow, step))
             self._drop_flow()
             if self._wants_flow():
                 self.await_model_call()
+
+    def _shows_ruin(self, flow: Flow) -> bool:
+        """What a ruined model computes says nothing of the program."""
+        policy = self.watcher.policy
+        if not policy.ruins.ever:
+            return False
+        with self.watcher.aside():
+            return policy.inheritance.is_in(filter(None, {node.call: 0 for node in flow.nodes}))
 
     def _drop_flow(self) -> None:
         if self.observer:
@@ -326,6 +336,6 @@ class Auditor:
                 try:
                     event(check)
                 except Exception as error:
-                    if raised_by_signal_handler(error.__traceback__):
+                    if is_for_the_program(error):
                         raise
                     self.give_up(error, [check])

@@ -7,12 +7,12 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import sources
+from firstfault.frameworks.torch import sources, structure
 from firstfault.frameworks.torch.audit.check import Check, find_names
 from firstfault.frameworks.torch.audit.experiment import Bench, Reading, differs
-from firstfault.frameworks.torch.audit.flow import Flow, LayerCall, ModelInput, Node, ancestors
 from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.audit.token_leaks import next_token_axis
+from firstfault.frameworks.torch.trace.graph import Flow, LayerCall, ModelInput, Node, ancestors
 from firstfault.observations.common import Maker, Shape
 from firstfault.observations.misuse import MixedBatch
 from firstfault.rules.misuse import judge_mixing
@@ -91,7 +91,9 @@ class BatchAxis(Check):
         created = None
         if node is None and module is not None:
             holders = (
-                (m, name) for m in module.modules() for name, _ in m.named_parameters(recurse=False)
+                (m, name)
+                for m in structure.modules_of(module)
+                for name, _ in structure.own_parameters(m).items()
             )
             created = next(
                 filter(None, (self.watcher.parameters.creation(*h) for h in holders)), None
@@ -115,7 +117,8 @@ class BatchAxis(Check):
 
 def _is_batch_first(layer: nn.Module | None) -> bool:
     flags = (
-        vars(module).get("batch_first") for module in (layer.modules() if layer is not None else ())
+        vars(module).get("batch_first")
+        for module in (structure.modules_of(layer) if layer is not None else ())
     )
     return bool(next((flag for flag in flags if flag is not None), False))
 

@@ -17,9 +17,9 @@ from firstfault.watched import sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor
-    from firstfault.frameworks.torch.audit.flow import Flow
     from firstfault.frameworks.torch.audit.scores import Score
     from firstfault.frameworks.torch.names import Names
+    from firstfault.frameworks.torch.trace.graph import Flow
 
 
 @dataclass

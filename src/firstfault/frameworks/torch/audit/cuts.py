@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import re
 
-from firstfault.frameworks.torch.audit.flow import Node
 from firstfault.frameworks.torch.functions import Kind
+from firstfault.frameworks.torch.trace.graph import Node
 from firstfault.observations.ineffective import Break, Cut
 
 _FLAT = re.compile(r"(round|floor|ceil|trunc|sign|sgn)_?")

@@ -1,37 +1,45 @@
-"""Replay taped calls with one thing changed, and see what follows."""
+"""Run a trace with one thing changed, and see what follows."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from firstfault.frameworks.torch import private, values
-from firstfault.frameworks.torch.audit.flow import Flow, ModelInput, Node
+from firstfault.frameworks.torch import private, structure, values
 from firstfault.frameworks.torch.encoding import modules_in
-from firstfault.frameworks.torch.forks import can_isolate, isolated
-from firstfault.frameworks.torch.functions import Function
-from firstfault.frameworks.torch.tape import Call, dependencies
-from firstfault.watched import isolation
+from firstfault.frameworks.torch.functions import Kind
+from firstfault.frameworks.torch.names import Names
+from firstfault.frameworks.torch.replay import tracing
+from firstfault.frameworks.torch.sandbox import Sandbox
+from firstfault.frameworks.torch.trace.calls import is_close, sample_of
+from firstfault.frameworks.torch.trace.graph import Flow, ModelInput, Node, ancestors
+from firstfault.frameworks.torch.trace.operations import Operation, Value
+from firstfault.frameworks.torch.trace.running import (
+    Run,
+    Unfit,
+    check_answer,
+    check_shapes,
+    may_steer,
+)
+from firstfault.frameworks.torch.tracer import Tracer
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
 
 Result = TypeVar("Result")
-TIME_LIMIT_S = 30.0
+Switch = Callable[[Node, Any, Any], tuple[Any, Any]]  # Gives an operation other arguments.
 _NOISE_IN_EPSILONS = {torch.float32: 100, torch.float64: 1e6}
-
-
-class Inconclusive(Exception):
-    """The replay did not get as far as the operation in question."""
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 @dataclass
 class Reading:
-    """One operation, as a replay ran it."""
+    """One operation, as an experiment ran it."""
 
     node: Node
     operands: list[Tensor]
@@ -45,79 +53,146 @@ class Reading:
         return abs(float((result.square() if self.node.name == "sub" else result).mean()))
 
 
+def as_it_ran(node: Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    return args, kwargs
+
+
+def without_batch_statistics(node: Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """With them, every input would affect every result."""
+    if node.name == "batch_norm" and node.training:
+        return args, {**kwargs, "training": False}
+    layers = (m for root in modules_in(args[:1]) for m in structure.modules_of(root))
+    if any(m.training and "running_mean" in private.tensors_of(m)["buffer"] for m in layers):
+        raise Unfit("batch statistics are taken inside TorchScript")
+    return args, kwargs
+
+
+def as_in_evaluation(node: Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
+    """Without dropout, too."""
+    if node.name in _RECURRENT:
+        return tuple(0.0 if type(arg) is float else arg for arg in args), kwargs
+    if "dropout" in node.name or "attention" in node.name:
+        off = {"training": False, "train": False, "dropout_p": 0.0}
+        return args, {name: off.get(name, value) for name, value in kwargs.items()}
+    return without_batch_statistics(node, args, kwargs)
+
+
 class Bench:
     def __init__(self, watcher: Watcher, flow: Flow, goal: Node, also: Iterable[Node] = ()) -> None:
-        self._watcher = watcher
-        self._goal = goal
-        self._wanted = {_identity(flow, node): node for node in (goal, *also)}
+        self._watcher, self._flow, self._goal = watcher, flow, goal
+        self._wanted = {goal, *also}
+        self._reads = {node for node in ancestors([goal]) if node.function.kind is Kind.READ}
+        self._nodes = _needed_for(flow, self._wanted | self._reads, goal)
+        self._last_use = {v: node for node in self._nodes for v in node.operation.operands}
+
+    def conduct(self, subject: str, work: Callable[[], Result]) -> Result | None:
+        """None, and the reason in the report, unless the trace gives the program's own result."""
+        try:
+            self._check_runnable()
+            control = self.run(switch=as_it_ran)[self._goal].operands
+            for then, now in zip(self._goal.samples, map(sample_of, control), strict=False):
+                if then is None or now is None or not is_close(then, now):
+                    raise Unfit("its trace does not give the program's own result")
+            return work()
+        except Unfit as unfit:
+            self._watcher.process.gap(f"{subject}, as {unfit}")
+            return None
 
     def run(
         self,
         changes: Mapping[ModelInput, Tensor] | None = None,
-        in_eval_mode: Callable[[nn.Module], bool] = lambda m: isinstance(m, private.BatchNorm),
+        switch: Switch = without_batch_statistics,
     ) -> dict[Node, Reading]:
-        """With batch statistics, every input would affect every result."""
-        from firstfault.frameworks.torch.replay import Replay, Variation
-        from firstfault.frameworks.torch.sandbox import Sandbox
-
-        flow, readings = Flow(), {}
-
-        def observe(call: Call, function: Function, args: Any, kwargs: Any, result: Any) -> None:
-            flow.call = call
-            node = flow.record(function, None, args, kwargs, result)
-            if any(node.name == wanted.name for wanted in self._wanted.values()) and (
-                original := self._wanted.get(_identity(flow, node))
-            ):
-                operands = [t.detach().clone() for t in values.tensors_in([args, kwargs])[:2]]
-                made = next((t.detach().clone() for t in values.tensors_in(result)), None)
-                readings[original] = Reading(node, operands, made)
-
-        variation = Variation(
-            inputs={(id(given.call), given.place): new for given, new in (changes or {}).items()},
-            in_eval_mode=in_eval_mode,
-            observe=observe,
-        )
-        assert self._goal.call
-        with Sandbox() as sandbox:
-            replay = Replay(self._watcher.local.recorder, None, sandbox, variation=variation)
-            replay.run([self._goal.call])
-        replay.release_frames()
-        if self._goal not in readings:
-            problem = type(replay.error).__name__ if replay.error else replay.tracer.own_error
-            raise Inconclusive(
-                f"the replay raised {problem}" if problem else "the step is not all on the tape"
-            )
+        readings = {}
+        with ExitStack() as stack:
+            sandbox = stack.enter_context(Sandbox())
+            tracer = Tracer(lambda module: Names(()), sandbox)
+            tracer.follows = tracer.sees_calls = False
+            if not any(node.function.kind is Kind.BACKWARD for node in self._nodes):
+                # The same kernels as with gradients, and none of their memory.
+                stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing))
+            stack.enter_context(tracing(self._watcher.local.recorder, tracer))
+            run = Run(tracer, sandbox)
+            for node in self._nodes:
+                given = {id(g.ref): t for g, t in (changes or {}).items() if g.call is node.call}
+                if reading := self._operate(run, node, given, switch):
+                    readings[node] = reading
         return readings
 
-    def conduct(self, subject: str, work: Callable[[], Result]) -> Result | None:
-        """Run `work` where it leaves no trace. It returns plain data."""
+    def _operate(
+        self, run: Run, node: Node, given: Mapping[int, Tensor], switch: Switch
+    ) -> Reading | None:
+        operation, earlier = node.operation, {}
+        with private.without_dispatch_modes():
+            for value in operation.operands:
+                if value not in run:
+                    run[value] = _outside(run, value)
+                changed = given.get(id(value.ref))
+                if changed is not None and value not in earlier:
+                    earlier[value], run[value] = run[value], changed
+        try:
+            args, kwargs, result = run.operate(operation, lambda *given: switch(node, *given))
+        except (RuntimeError, IndexError, ValueError) as error:
+            raise Unfit(f"`{node.name}` raised {type(error).__name__}") from None
+        check_shapes(operation, result)
+        if node in self._reads or may_steer(operation):
+            check_answer(operation, result)
+        for value in operation.operands:
+            if value in earlier and value not in operation.results:
+                run[value] = earlier[value]
+            if self._last_use[value] is node:
+                run.release(value)
+        if node not in self._wanted:
+            return None
+        operands = [t.detach().clone() for t in values.tensors_in([args, kwargs])[:2]]
+        made = next((t.detach().clone() for t in values.tensors_in(result)), None)
+        return Reading(node, operands, made)
 
-        def attempt() -> tuple[Result | None, str | None]:
-            try:
-                return work(), None
-            except Inconclusive as error:
-                return None, str(error)
+    def _check_runnable(self) -> None:
+        if self._flow.is_sharded:
+            raise Unfit("the model is sharded")
+        for node in self._nodes:
+            if node.function.kind is Kind.GET_GRAD or node.name == "backward":
+                raise Unfit("the loss depends on the gradients of an earlier pass")
+            if node.name in _RECURRENT and node.training and private.cuda_in_use():
+                raise Unfit("a second run would reseed cuDNN's dropout")
 
-        watcher = self._watcher
-        result, obstacle = None, None
-        if not can_isolate(watcher) and self._has_cudnn_dropout():
-            obstacle = "a replay would reseed cuDNN's dropout"
-        else:
-            try:
-                result, obstacle = isolated(watcher, attempt, TIME_LIMIT_S)
-            except isolation.IsolationError as error:
-                obstacle = str(error)
-        if obstacle:
-            watcher.process.gap(f"{subject}, as {obstacle}")
-        return result
 
-    def _has_cudnn_dropout(self) -> bool:
-        assert self._goal.call
-        calls = dependencies(self._watcher.local.recorder.tape.calls, [self._goal.call], [])
-        layers = (m for call in calls for root in modules_in(call.args) for m in root.modules())
-        return private.cuda_in_use() and any(
-            isinstance(m, nn.RNNBase) and m.dropout for m in layers
-        )
+def _needed_for(flow: Flow, roots: set[Node], last: Node) -> list[Node]:
+    """What they depend on, with what was written into that, and what may have steered a module."""
+    chosen: list[Node] = []
+    needed: set[Value] = set()
+    memory: set[int] = set()
+    calls = {node.call for node in ancestors(roots)}
+    for node in reversed(flow.nodes[: last.number + 1]):
+        operation = node.operation
+        if (
+            node in roots
+            or (not needed.isdisjoint(operation.results) and _computes(operation))
+            or (_computes(operation) and any(value.memory in memory for value in operation.writes))
+            or (node.module_ref and node.call in calls and may_steer(operation))
+        ):
+            chosen.append(node)
+            needed.update(operation.operands)
+            memory.update(value.memory for value in operation.operands)
+    return chosen[::-1]
+
+
+def _computes(operation: Operation) -> bool:
+    return operation.function.name not in ("register_hook", "retain_grad")
+
+
+def _outside(run: Run, value: Value) -> Tensor:
+    if value.copy is not None:
+        return run.copy_of(value).requires_grad_(value.needs_grad)
+    live = run.borrow(value)
+    if not values.is_trained_leaf(live) and private.version_of(live) != value.version:
+        raise Unfit("a large tensor has been overwritten since")
+    return live
+
+
+def _nothing(tensor: Any) -> Any:
+    return None
 
 
 def differs(before: Tensor, after: Tensor) -> Tensor:
@@ -127,9 +202,3 @@ def differs(before: Tensor, after: Tensor) -> Tensor:
     noise = torch.finfo(before.dtype).eps * _NOISE_IN_EPSILONS.get(before.dtype, 4)
     before, after = (t.double().nan_to_num(0.0, 0.0, 0.0) for t in (before, after))
     return (before - after).abs() > noise * before.abs().mean()
-
-
-def _identity(flow: Flow, node: Node) -> tuple[object, ...]:
-    signature = node.signature
-    earlier = (n for n in flow.nodes[: node.number] if n.call is node.call and n.name == node.name)
-    return *signature, sum(other.signature == signature for other in earlier)

@@ -13,11 +13,11 @@ from torch import Tensor
 from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.audit.check import Check, Step, find_names
 from firstfault.frameworks.torch.audit.experiment import Bench, differs
-from firstfault.frameworks.torch.audit.flow import REARRANGES, Flow, ModelInput, Node, ancestors
 from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.audit.token_leaks import has_bottleneck
 from firstfault.frameworks.torch.encoding import modules_in
 from firstfault.frameworks.torch.tape import dependencies
+from firstfault.frameworks.torch.trace.graph import REARRANGES, Flow, ModelInput, Node, ancestors
 from firstfault.observations.leak import Probe, VisibleFeature
 from firstfault.rules.leak import is_learnt, judge_feature
 from firstfault.watched import sites

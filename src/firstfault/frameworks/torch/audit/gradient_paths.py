@@ -12,9 +12,9 @@ from firstfault.findings import Severity
 from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.audit import cuts
 from firstfault.frameworks.torch.audit.check import Check, Step, find_names, labels
-from firstfault.frameworks.torch.audit.flow import Flow, Node, ancestors
 from firstfault.frameworks.torch.functions import Kind
 from firstfault.frameworks.torch.ledger import Ledger
+from firstfault.frameworks.torch.trace.graph import Flow, Node, ancestors
 from firstfault.observations.ineffective import Break, Cut, MissingGradients
 from firstfault.rules.ineffective.gradients import is_plain_to_see, judge_missing
 from firstfault.watched import sites

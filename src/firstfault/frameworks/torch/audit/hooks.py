@@ -29,12 +29,17 @@ Listener = Callable[[FrameType, Any, Any, Any], None]
 
 def install(watcher: Watcher) -> None:
     audit = watcher.audit
+
+    def on_load(frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
+        watcher.policy.look_for_recovery()  # The model may be gone before anything else happens.
+        audit.checkpoints.on_load(frame, args, kwargs, result)
+
     _listen(
         audit,
         audit.checkpoints,
         [nn.Module],
         "load_state_dict",
-        audit.checkpoints.on_load,
+        on_load,
         audit.checkpoints.before_load,
     )
     _listen(

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from firstfault.frameworks.torch.audit.check import Check, Step, find_names
-from firstfault.frameworks.torch.audit.flow import (
+from firstfault.frameworks.torch.audit.scores import Score
+from firstfault.frameworks.torch.functions import Kind
+from firstfault.frameworks.torch.trace.graph import (
     REARRANGES,
     Edge,
     Flow,
@@ -18,8 +20,6 @@ from firstfault.frameworks.torch.audit.flow import (
     chain,
     origin,
 )
-from firstfault.frameworks.torch.audit.scores import Score
-from firstfault.frameworks.torch.functions import Kind
 from firstfault.observations.common import Shape
 from firstfault.observations.misuse import OuterBroadcast, ScoredProbabilities
 from firstfault.rules.misuse import judge_broadcast, judge_probabilities

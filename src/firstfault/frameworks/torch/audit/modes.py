@@ -9,12 +9,13 @@ from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
+from firstfault.frameworks.torch import structure
+from firstfault.frameworks.torch.audit import experiment
 from firstfault.frameworks.torch.audit.check import Check, Step, Streaks, find_names
-from firstfault.frameworks.torch.audit.experiment import Bench
-from firstfault.frameworks.torch.audit.flow import Flow, Node, ancestors, drops, keeps_statistics
 from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.encoding import modules_in
 from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.trace.graph import Flow, Node, ancestors, drops, keeps_statistics
 from firstfault.observations.misuse import TrainedInEvalMode, ValidatedInTrainMode
 from firstfault.rules.misuse import judge_training_mode, judge_validation_mode
 from firstfault.watched import sites
@@ -53,7 +54,11 @@ class Switches(Check):
 
     def before_switch(self, frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
         root, habits = args[0], self.watcher.habits
-        models = [m for m in root.modules() if m is root or habits.get(m) or self.histories.get(m)]
+        models = [
+            m
+            for m in structure.modules_of(root)
+            if m is root or habits.get(m) or self.histories.get(m)
+        ]
         self._modes = [(model, getattr(model, "training", True)) for model in models]
 
     def after_switch(self, frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
@@ -99,7 +104,9 @@ class TrainingMode(Check):
         found = [(call, model) for call in calls for model in modules_in(call.args[:1])]
         models = list({(id(m), c.site, c.training): (c, m) for c, m in found}.values())
         for call, model in models:
-            if not any(step.norms.get(id(parameter)) for parameter in model.parameters()):
+            if not any(
+                step.norms.get(id(parameter)) for parameter in structure.parameters_in(model)
+            ):
                 continue
             if call.training:
                 self._trained.put(model, id(step.ledger))
@@ -112,7 +119,9 @@ class TrainingMode(Check):
 
     def _report(self, step: Step, call: Call, model: nn.Module) -> None:
         history = self.auditor.switches.histories.get(model)
-        layers = [layer for layer in model.modules() if not getattr(layer, "training", True)]
+        layers = [
+            layer for layer in structure.modules_of(model) if not getattr(layer, "training", True)
+        ]
         dropouts = sum(map(drops, layers))
         norms = sum(map(keeps_statistics, layers))
         if history is None or history.flip is None or history.flip.training:
@@ -173,7 +182,9 @@ class ValidationMode(Check):
         ):
             return
         model = next(iter(modules_in(call.args[:1])), None) if call.training is not None else None
-        if model is None or not any(map(self.watcher.parameters.learnt.get, model.parameters())):
+        if model is None or not any(
+            map(self.watcher.parameters.learnt.get, structure.parameters_in(model))
+        ):
             return
         history, layer = self.auditor.switches.histories.get(model), culprit.module
         is_asked_for = (
@@ -247,11 +258,12 @@ class ValidationMode(Check):
         return any(a.shape == b.shape and a.equal(b) for a, b in itertools.pairwise(copies))
 
     def _measure(self, flow: Flow, score: Score) -> tuple[float, float] | None:
-        bench = Bench(self.watcher, flow, score.node)
+        bench = experiment.Bench(self.watcher, flow, score.node)
 
-        def figure(evaluating: bool) -> float:
-            return bench.run(in_eval_mode=lambda _: evaluating)[score.node].figure
+        def figure(switch: experiment.Switch) -> float:
+            return bench.run(switch=switch)[score.node].figure
 
         return bench.conduct(
-            "the effect of train mode on an evaluation", lambda: (figure(False), figure(True))
+            "the effect of train mode on an evaluation",
+            lambda: (figure(experiment.as_it_ran), figure(experiment.as_in_evaluation)),
         )

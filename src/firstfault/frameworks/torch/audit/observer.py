@@ -5,20 +5,28 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from firstfault.frameworks.torch import private, values
-from firstfault.frameworks.torch.audit.flow import Flow, LayerCall, depends_on_mode
+from firstfault.frameworks.torch import private, structure, values
 from firstfault.frameworks.torch.audit.scores import Score, score_of
+from firstfault.frameworks.torch.encoding import modules_in
+from firstfault.frameworks.torch.forks import can_isolate
 from firstfault.frameworks.torch.functions import Function, Kind, classify
 from firstfault.frameworks.torch.python_functions import caller_of_mode
 from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.trace.calls import TracedCall, sample_of
+from firstfault.frameworks.torch.trace.graph import Flow, LayerCall, Node, depends_on_mode
+from firstfault.frameworks.torch.trace.operations import Operation
+from firstfault.frameworks.torch.trace.reruns import entries_of
+from firstfault.frameworks.torch.trace.script import call_module
 from firstfault.observations.common import Maker
 from firstfault.watched import sites
 
@@ -46,6 +54,7 @@ class Observer(TorchFunctionMode):
         self.flow = Flow()
         self._auditor = auditor
         self._recorder = recorder
+        self._keeps_calls = not can_isolate(auditor.watcher)
         self._scores: list[Score] = []
         self._scores_at: Counter[tuple[sites.Site | None, str]] = Counter()
 
@@ -53,47 +62,57 @@ class Observer(TorchFunctionMode):
         kwargs = kwargs or {}
         if is_dynamo_compiling():
             return func(*args, **kwargs)
-        site, relay = None, sites.DIRECT
+        site, relay, operation = None, sites.DIRECT, None
         with self._auditor.shield:
             site, relay = sites.caller(caller_of_mode(sys._getframe(1)))
+            if (function := classify(func)).kind is not Kind.IGNORED:
+                operation = self.begin(func, function, args, kwargs)
         result = relay(func, args, kwargs)
-        with self._auditor.shield:
-            function = classify(func)
-            if function.kind is not Kind.IGNORED and self._is_watching():
-                self._record(function, site, args, kwargs, result)
+        if operation:
+            with self._auditor.shield:
+                self._record(operation, site, args, kwargs, result)
         return result
 
-    def loose(self, call: Call, args: Any, kwargs: Any, result: Any) -> None:
+    def begin(self, callee: Any, function: Function, args: Any, kwargs: Any) -> Operation | None:
+        with self._auditor.shield, _unobserved():
+            if self._is_watching():
+                return self.flow.script.begin(callee, function, args, kwargs)
+        return None
+
+    def loose(self, call: Call, operation: Operation, args: Any, kwargs: Any, result: Any) -> None:
         with self._auditor.shield:
             self.flow.call = call
-            self._record(call.function, call.site, args, kwargs, result)
+            self._record(operation, call.site, args, kwargs, result)
             self._after_outermost()
 
     def outermost(self, call: Call, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        is_module, is_visible = call.function.kind is Kind.MODULE, False
-        with self._auditor.shield, private.without_torch_function():
-            self.flow.call = call
+        is_module, is_visible = call.function.kind is Kind.MODULE, not call.function.is_compiled
+        with self._auditor.shield, _unobserved():
+            self.flow.call, first = call, len(self.flow.script.lines)
             if is_module:
-                if next(args[0].parameters(), None) is not None:
+                if structure.has_parameters(args[0]):
                     self.flow.note_inputs(call)
-                is_visible = not any(map(private.is_compiled, args[0].modules()))
+                is_visible = not any(map(private.is_compiled, structure.modules_of(args[0])))
             if is_visible:
                 private.insert_function_mode(self, private.place_under_users_modes())
         if is_visible:
             try:
-                result = self.module(run, args, kwargs)
+                result = self.module(run, args, kwargs) if is_module else run()
             finally:
                 with self._auditor.shield:
                     private.lift_function_mode(self)
         else:
             result = self.unseen(run, call.function.name, args, kwargs)
         with self._auditor.shield:
+            if is_module and is_visible and self._keeps_calls and self._is_watching():
+                with _unobserved():
+                    self._keep(call, first, result)
             self._after_outermost()
         return result
 
     def module(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        flow, module = self.flow, args[0]
-        with self._auditor.shield, private.without_torch_function():
+        flow, module, is_entered, result = self.flow, args[0], False, None
+        with self._auditor.shield, _unobserved():
             if (
                 isinstance(module, SEQUENCE_LAYERS)
                 and len(flow.sequence_layers) < _MOST_LAYER_CALLS
@@ -104,35 +123,57 @@ class Observer(TorchFunctionMode):
                     flow.sequence_layers.append(
                         LayerCall(weakref.ref(module), tuple(given.shape), site)
                     )
+            if self._is_watching():
+                flow.script.enter(module, args[1:], kwargs)
+                flow.is_sharded |= private.would_gather(module)
+                is_entered = True
         flow.modules.append(weakref.ref(module))
         try:
-            result = run()
-            with self._auditor.shield, private.without_torch_function():
+            if isinstance(module, torch.jit.ScriptModule):
+                result = self.unseen(run, type(module).__name__, args, kwargs)
+            else:
+                result = run()
+            with self._auditor.shield, _unobserved():
                 if self._is_watching():
                     self._note_result(module, args, kwargs, result)
             return result
         finally:
             flow.modules.pop()
+            if is_entered:
+                with self._auditor.shield, _unobserved():
+                    flow.script.leave(result)
 
     def custom_function(self, run: Callable[[], Any], name: str, args: Any) -> Any:
-        flow, outer = self.flow, self.flow.within
+        if name == private.CHECKPOINT_STUB:
+            return run()
+        flow, outer, first = self.flow, self.flow.within, len(self.flow.nodes)
         with self._auditor.shield:
             site = sites.user_site(sys._getframe())
             flow.within = outer or Maker(name, sites.location_of(site))
+            flow.script.note_custom_function(name)
         try:
             result = run()
         finally:
             flow.within = outer
-        with self._auditor.shield, private.without_torch_function():
+        with self._auditor.shield, _unobserved():
             if self._is_watching():
-                flow.record_opaque(name, site, [args, result], result)
+                # Its forward has been taken down; autograd hands an operand back as a view of it.
+                inner = [value.ref() for n in flow.nodes[first:] for value in n.operation.results]
+                known = [t for t in (*values.tensors_in(args), *inner) if t is not None]
+                sources = [_same_as(made, known) for made in values.tensors_in(result)]
+                callee = _themselves if all(t is not None for t in sources) else None
+                operation = flow.script.begin(callee, Function(name, Kind.OPAQUE), sources, {})
+                self._record_opaque(operation, site, [args, result], result)
         return result
 
     def unseen(self, run: Callable[[], Any], name: str, args: Any, kwargs: Any) -> Any:
-        """For code that a mode would change: compiled code, and the fused inference paths."""
-        recorder, place = self._recorder, -1
+        """For code that a mode would change or cannot see: compiled, scripted or fused."""
+        recorder, place, operation = self._recorder, -1, None
         with self._auditor.shield:
             place = private.lift_function_mode(self)
+            is_stock = any(map(structure.is_all_stock, modules_in(args[:1])))
+            function = Function(name, Kind.OPAQUE, random=True)
+            operation = self.begin(call_module if is_stock else None, function, args, kwargs)
         recorder.observer = None
         try:
             result = run()
@@ -140,9 +181,9 @@ class Observer(TorchFunctionMode):
             recorder.observer = self if self._auditor.observer is self else None
             with self._auditor.shield:
                 private.insert_function_mode(self, place)
-        with self._auditor.shield, private.without_torch_function():
-            if self._is_watching():
-                self._record_whole(name, args, kwargs, result)
+        if operation:
+            with self._auditor.shield, _unobserved():
+                self._record_whole(operation, args, kwargs, result)
         return result
 
     def _is_watching(self) -> bool:
@@ -150,28 +191,39 @@ class Observer(TorchFunctionMode):
         return recorder.observer is self and not self.flow.is_full and not recorder.stands_aside()
 
     def _record(
-        self, function: Function, site: sites.Site | None, args: Any, kwargs: Any, result: Any
+        self, operation: Operation, site: sites.Site | None, args: Any, kwargs: Any, result: Any
     ) -> None:
-        with private.without_torch_function():
-            node = self.flow.record(function, site, args, kwargs, result)
+        with _unobserved():
+            self.flow.script.end(operation, args, kwargs, result)
+            node = self.flow.record(operation, site, args, kwargs, result)
             scored = self._scores_at
             if (
                 node.from_model
                 and scored[site, node.name] < _SCORES_PER_LINE
                 and len(scored) < _MOST_SCORES
             ):
-                with private.without_dispatch_modes():
-                    if score := score_of(node, args, kwargs):
-                        self._scores.append(score)
-                        scored[site, node.name] += 1
+                if score := score_of(node, args, kwargs):
+                    self._scores.append(score)
+                    scored[site, node.name] += 1
+                if node.kept is not None or (score and score.node is node):
+                    node.samples = [*map(sample_of, values.tensors_in([args, kwargs])[:2])]
 
-    def _record_whole(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
-        modules = [arg for arg in args if isinstance(arg, nn.Module)]
-        weights = [parameter for module in modules for parameter in module.parameters()]
+    def _record_opaque(
+        self, operation: Operation, site: sites.Site | None, operands: Any, result: Any
+    ) -> Node:
+        self.flow.script.end(operation, (), {}, result)
+        return self.flow.record(operation, site, values.tensors_in(operands), None, result)
+
+    def _record_whole(self, operation: Operation, args: Any, kwargs: Any, result: Any) -> None:
+        modules = modules_in(args)
+        weights = [parameter for module in modules for parameter in structure.parameters_in(module)]
         site = sites.user_site(sys._getframe())
-        node = self.flow.record_opaque(name, site, [args, kwargs, weights], result)
+        node = self._record_opaque(operation, site, [args, kwargs, weights], result)
         layers = [
-            layer for module in modules for layer in module.modules() if depends_on_mode(layer)
+            layer
+            for module in modules
+            for layer in structure.modules_of(module)
+            if depends_on_mode(layer)
         ]
         if layers:
             node.training = any(layer.training for layer in layers)
@@ -181,11 +233,43 @@ class Observer(TorchFunctionMode):
         outputs, given = values.tensors_in(result), values.tensors_in([args[1:], kwargs])
         makers = [self.flow.maker_of(output) for output in outputs]
         if outputs and not any(makers) and not any(o is g for o in outputs for g in given):
-            self._record_whole(type(module).__name__, args, kwargs, result)  # TorchScript, or C++.
+            function = Function(type(module).__name__, Kind.OPAQUE)  # Written in C++, say.
+            self._record_whole(
+                self.flow.script.begin(None, function, args, kwargs), args, kwargs, result
+            )
         for maker in filter(None, makers):
             maker.returned |= maker.module is not module or len(self.flow.modules) == 1
+
+    def _keep(self, call: Call, first: int, result: Any) -> None:
+        """At a fault, this may spare the program a second run of its `forward`."""
+        script, refs = self.flow.script, entries_of(call)
+        given: list[Tensor] = [tensor for ref in refs if (tensor := ref()) is not None]
+        if self.flow.is_sharded or len(given) < len(refs):
+            return
+        entries, step = [*map(script.value_of, given)], self._auditor.watcher.step
+        if traced := TracedCall.since(first, script, entries, result, step):
+            self._recorder.reruns.keep_audited(call, given, traced)
 
     def _after_outermost(self) -> None:
         if self._auditor.observer is self:
             scores, self._scores = self._scores, []
             self._auditor.after_call(scores)
+
+
+@contextmanager
+def _unobserved() -> Iterator[None]:
+    with private.without_torch_function(), private.without_dispatch_modes():
+        yield
+
+
+def _themselves(*tensors: Tensor) -> tuple[Tensor, ...]:
+    return tensors
+
+
+def _same_as(tensor: Tensor, known: list[Tensor]) -> Tensor | None:
+    def layout(other: Tensor) -> object:
+        return (
+            (other.data_ptr(), other.shape, other.stride()) if values.is_dense(other) else id(other)
+        )
+
+    return next((other for other in reversed(known) if layout(other) == layout(tensor)), None)

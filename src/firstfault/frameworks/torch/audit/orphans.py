@@ -11,9 +11,9 @@ from torch import Tensor, nn
 
 from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.audit.check import Check, Step, find_names, labels
-from firstfault.frameworks.torch.audit.flow import Flow, Node, ancestors
 from firstfault.frameworks.torch.encoding import Ref, modules_in
 from firstfault.frameworks.torch.provenance import INITIALISER, Deed
+from firstfault.frameworks.torch.trace.graph import Flow, Node, ancestors
 from firstfault.observations.ineffective import Neglect, OrphanedParameters
 from firstfault.rules.ineffective.parameters import judge_orphans
 from firstfault.watched import sites

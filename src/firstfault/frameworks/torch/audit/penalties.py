@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING
 from firstfault.findings import Location
 from firstfault.frameworks.torch.audit import cuts, iterators
 from firstfault.frameworks.torch.audit.check import Check, Step, Streaks
-from firstfault.frameworks.torch.audit.flow import REARRANGES, Edge, Flow, Node, ancestors
 from firstfault.frameworks.torch.functions import Kind
+from firstfault.frameworks.torch.trace.graph import REARRANGES, Edge, Flow, Node, ancestors
 from firstfault.observations.ineffective import Break, Cut, DeadTerm, UnusedDecay
 from firstfault.rules.ineffective.penalties import judge_decay, judge_term
 from firstfault.watched import bytecode, sites

@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from firstfault.frameworks.torch import values
-from firstfault.frameworks.torch.audit.flow import Edge, Node, chain, is_small, origin
+from firstfault.frameworks.torch.trace.graph import Edge, Node, chain, origin
+from firstfault.frameworks.torch.trace.script import is_small
 
 _CLASSIFIES = ("cross_entropy", "nll_loss")
 _DISTANCE = re.compile(r"pow|square|abs|norm")

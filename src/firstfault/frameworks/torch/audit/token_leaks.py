@@ -13,12 +13,12 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import text_models
+from firstfault.frameworks.torch import structure, text_models
 from firstfault.frameworks.torch.audit.check import Check, find_names
 from firstfault.frameworks.torch.audit.experiment import Bench, differs
-from firstfault.frameworks.torch.audit.flow import Flow, ModelInput, Node, ancestors, chain
 from firstfault.frameworks.torch.audit.scores import Score, rows_of
 from firstfault.frameworks.torch.encoding import modules_in
+from firstfault.frameworks.torch.trace.graph import Flow, ModelInput, Node, ancestors, chain
 from firstfault.observations.leak import Probe, VisibleTokens
 from firstfault.rules.leak import is_learnt, judge_tokens
 from firstfault.watched import sites
@@ -145,7 +145,7 @@ class TokenLeaks(Check):
         tokens = alignment.tokens[:, : alignment.scored.shape[1]]
         hidden = tokens[alignment.scored & ~alignment.matching]
         is_masked_model = self._mask_tokens.get(model) is not None or any(
-            "MaskedLM" in type(module).__name__ for module in model.modules()
+            "MaskedLM" in type(module).__name__ for module in structure.modules_of(model)
         )
         feeding = ancestors([score.node])
         mixer = next(

@@ -33,6 +33,7 @@ from firstfault.observations.index import Use
 from firstfault.storage import capsule_folder
 from firstfault.storage.capsule_folder import LARGEST_TENSOR_BYTES, RAISES, Step
 from firstfault.watched.nesting import mapped
+from firstfault.watched.process import Process
 from firstfault.watched.trials import besides_diagnosis
 
 if TYPE_CHECKING:
@@ -162,20 +163,23 @@ def _write(
         or sum(tensor.nbytes for tensor in draft.tensors.values()) > LARGEST_TENSOR_BYTES
     ):
         return None
+    name = capsule_folder.name_a_draft()
+    contents = {
+        "framework": "torch",
+        "framework_version": str(torch.__version__),
+        "device": device,
+        "fault": fault,
+        "path": path,
+        "smallest": smallest,
+        "tensors": tensors.getvalue(),
+        "script": text,
+    }
+    watcher.process.run_errand(_store, Path(out, name), contents)
+    return name
+
+
+def _store(process: Process, folder: Path, contents: dict[str, Any]) -> None:
     try:
-        return capsule_folder.write_draft(
-            Path(out),
-            framework="torch",
-            framework_version=str(torch.__version__),
-            device=device,
-            fault=fault,
-            path=path,
-            smallest=smallest,
-            tensors=tensors.getvalue(),
-            script=text,
-        )
+        capsule_folder.write_draft(folder, **contents)
     except OSError as error:
-        watcher.process.channel.send(
-            "message", text=f"warning: no capsule was saved ({error.strerror})"
-        )
-        return None
+        process.channel.send("message", text=f"warning: no capsule was saved ({error.strerror})")

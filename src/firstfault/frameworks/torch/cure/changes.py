@@ -12,7 +12,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+import firstfault
 from firstfault.findings import Edit
+from firstfault.frameworks.torch import remedies, structure
 from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.replay import Change
 from firstfault.frameworks.torch.tape import Call
@@ -59,6 +61,19 @@ class OnModule(Change):
     def install(self, undo: ExitStack) -> None:
         undo.callback(self.remedy(self.module.get(), *self.settings).remove)
 
+    def entering(self, module: nn.Module, undo: ExitStack) -> bool:
+        if module is not self.module.get() or self.remedy is not firstfault.run_in_float32:
+            return False
+        remedies.widen_weights(module, undo)
+        return True
+
+    def leaving(self, module: nn.Module, results: list[Tensor]) -> list[Tensor]:
+        if module is not self.module.get():
+            return results
+        if self.remedy is firstfault.clip_error:
+            return [remedies.clip_gradient(result, *self.settings) for result in results]
+        return results
+
 
 @dataclass(frozen=True)
 class Fill(Change):
@@ -83,10 +98,10 @@ class Grow(Change):
     def install(self, undo: ExitStack) -> None:
         table = self.table.get()
         owner = self.model.get() if self.model else table
-        for holder in (*owner.modules(), *([owner.config] if self.model else [])):
+        for holder in (*structure.modules_of(owner), *([owner.config] if self.model else [])):
             for state in (vars(holder), *(v for v in vars(holder).values() if type(v) is dict)):
                 undo.callback(_refill, state, dict(state))
-        for parameter in owner.parameters():
+        for parameter in structure.parameters_in(owner):
             undo.callback(_put_back, parameter, parameter.data, parameter.grad)
             parameter.grad = None
         with torch.random.fork_rng():

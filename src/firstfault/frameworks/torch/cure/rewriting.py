@@ -20,10 +20,10 @@ from torch.overrides import TorchFunctionMode
 
 from firstfault.frameworks.torch import private
 from firstfault.frameworks.torch.functions import Kind, classify
+from firstfault.frameworks.torch.places import invoke
 from firstfault.frameworks.torch.remedies import clip_gradient
 from firstfault.frameworks.torch.replay import Change
 from firstfault.frameworks.torch.tape import Call
-from firstfault.frameworks.torch.tracer import invoke
 from firstfault.watched import sites
 from firstfault.watched.sites import Span
 
@@ -181,8 +181,8 @@ def _running_spans() -> list[Span]:
         if code is private.ENGINE_CODE:
             break
         if code is invoke.__code__:
-            site = frame.f_locals["site"]
-            return [*spans, site.span()] if site else spans
+            outer = (frame.f_locals["library"] if not spans else None, frame.f_locals["site"])
+            return [*spans, *(site.span() for site in outer if site)]
         owner = sites.PLUMBING if sites.is_relay(code) else sites.owner(code.co_filename)
         if owner == sites.USER:
             return [*spans, sites.site_of(frame).span()]

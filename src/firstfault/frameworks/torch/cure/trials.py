@@ -18,6 +18,7 @@ from firstfault.frameworks.torch.ledger import Ledger
 from firstfault.frameworks.torch.replay import Change, Replay
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.scene import Scene
+from firstfault.frameworks.torch.trace.running import Unfit
 from firstfault.observations.remedy import Plan, Remedy, Result, Trial
 from firstfault.rules import proof
 from firstfault.watched.trials import Clock, OutOfTime, climb
@@ -78,8 +79,12 @@ class StepBench:
             if treatment is None or any(t.summary == treatment.summary for t in trials.done):
                 return None
             self._clock.before_replay()
-            with self._scene.played(None, treatment.change) as (replay, sandbox):
-                result = read(self._scene, replay, sandbox)
+            try:
+                with self._scene.played(None, treatment.change) as (replay, sandbox):
+                    result = read(self._scene, replay, sandbox)
+            except Unfit as unfit:
+                self._scene.recorder.process.gap(f"a remedy, as {unfit}")
+                return None
             if result.error and isinstance(treatment.change, KeepRows):
                 return None  # The tape holds the batch's size as a number; the program need not.
             trials.treatments[remedy] = treatment
@@ -100,7 +105,7 @@ class StepBench:
         try:
             self._baseline = self._baseline or self._healthy_values(Change())
             treated = self._baseline and self._healthy_values(change)
-        except OutOfTime:
+        except (OutOfTime, Unfit):
             return None
         if not (self._baseline and treated):
             self._healthy = self._healthy if self._baseline else None

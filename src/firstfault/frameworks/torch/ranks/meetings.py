@@ -6,15 +6,17 @@ A collective of ours would pair with one of the program's as soon as one rank to
 from __future__ import annotations
 
 import json
+import time
 import zlib
 from collections import Counter
-from datetime import timedelta
+from contextlib import suppress
 from typing import Any
 
 Party = tuple[int, ...]
 
 _CALLED_OFF = b"-"
 _MOST_TOPICS = 64
+_FIRST_NAP_S, _LONGEST_NAP_S = 1e-4, 0.05
 
 
 class Meetings:
@@ -24,6 +26,11 @@ class Meetings:
         self._rank = rank
         self._counts: Counter[tuple[Party, str]] = Counter()
         self._last_held: dict[Party, str] = {}
+
+    def leave(self) -> None:
+        """This rank comes to no more meetings, so nobody need wait for it."""
+        with suppress(RuntimeError):
+            self._store.append(f"{self._prefix}/left", f"{self._rank} ")
 
     def hold(self, party: Party, topic: str, say: Any, patience_s: float) -> dict[int, Any] | None:
         """What each rank said, Nones aside. Either all get that, or all get None."""
@@ -46,13 +53,20 @@ class Meetings:
         if say is not None:
             store.append(said, json.dumps([self._rank, say]) + ",")
         if store.add(f"{key}/present", 1) < len(party):
-            try:
-                store.wait([minutes], timedelta(seconds=patience_s))
-            except RuntimeError:  # The first to write the minutes decides for all.
-                return bytes(store.compare_set(minutes, "", _CALLED_OFF))
+            deadline, nap = time.monotonic() + patience_s, _FIRST_NAP_S
+            while not store.check([minutes]):  # `wait` takes no second key, and logs a time-out.
+                if time.monotonic() > deadline or self._has_left(party):
+                    # The first to write the minutes decides for all.
+                    return bytes(store.compare_set(minutes, "", _CALLED_OFF))
+                time.sleep(nap := min(2 * nap, _LONGEST_NAP_S))
             return bytes(store.get(minutes))
         outcome = store.compare_set(minutes, "", store.get(said) if store.check([said]) else ",")
         if earlier := self._last_held.get(party):  # Everyone has read it, or would not be here.
             for part in ("said", "present", "minutes"):
                 store.delete_key(f"{earlier}/{part}")
         return bytes(outcome)
+
+    def _has_left(self, party: Party) -> bool:
+        key = f"{self._prefix}/left"
+        left = self._store.get(key).split() if self._store.check([key]) else ()
+        return any(int(rank) in party for rank in left)

@@ -82,6 +82,9 @@ class Peers:
             self._absent.add(party)
         return said
 
+    def leave(self) -> None:
+        self._meetings.leave()
+
     def sharing(self, parameters: list[Tensor]) -> Party | None:
         """The ranks whose gradients PyTorch itself combines for these parameters."""
         if holders := private.ranks_holding(parameters):

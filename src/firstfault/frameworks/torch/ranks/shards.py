@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import private
+from firstfault.frameworks.torch import private, structure
 from firstfault.frameworks.torch.names import Names
 from firstfault.watched import pulse
 
@@ -23,15 +23,15 @@ def sharded_models(names: Names, parameters: list[Tensor]) -> list[nn.Module]:
     firsts = {
         min(found): root
         for root in names.roots()
-        if any(map(private.is_sharded, root.modules()))
-        and (found := [places[id(p)] for p in root.parameters() if id(p) in places])
+        if any(map(private.is_sharded, structure.modules_of(root)))
+        and (found := [places[id(p)] for p in structure.parameters_in(root) if id(p) in places])
     }
     return [firsts[place] for place in sorted(firsts)]
 
 
 def fits_whole(models: list[nn.Module], ranks_on_node: int) -> bool:
-    weights = [parameter for model in models for parameter in model.parameters()]
-    groups = [module for model in models for module in model.modules()]
+    weights = [parameter for model in models for parameter in structure.parameters_in(model)]
+    groups = [module for model in models for module in structure.modules_of(model)]
     if not weights or not all(map(private.can_pause, filter(private.is_sharded, groups))):
         return False
     needed = _COPIES_NEEDED * sum(p.numel() * p.element_size() for p in weights)
@@ -44,15 +44,17 @@ def fits_whole(models: list[nn.Module], ranks_on_node: int) -> bool:
 @contextmanager
 def gathered(models: list[nn.Module]) -> Iterator[dict[int, Tensor]]:
     """Every rank must enter this. Gives each whole parameter, by the id of its shard."""
-    shards = [dict(model.named_parameters()) for model in models]
+    shards = [structure.named_parameters(model) for model in models]
     with ExitStack() as undo:
         module: Any
-        for module in (m for model in models for m in model.modules() if private.is_sharded(m)):
+        for module in (
+            m for model in models for m in structure.modules_of(model) if private.is_sharded(m)
+        ):
             module.unshard()
             undo.callback(module.reshard)
             undo.enter_context(private.paused_sharding(module))
         yield {
             id(before[name]): whole
             for model, before in zip(models, shards, strict=True)
-            for name, whole in model.named_parameters()
+            for name, whole in structure.named_parameters(model).items()
         }

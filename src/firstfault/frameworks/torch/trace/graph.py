@@ -1,7 +1,7 @@
-"""The data flow of one audited stretch of the program, inside its modules too.
+"""The trace of one audited stretch of the program: every operation, inside its modules too.
 
-It is taken down as the program runs, so nothing is computed twice. It holds shapes and weak
-references, and copies only of small inputs and labels.
+It is taken down as the program runs, so nothing is computed twice. It holds what each operation was
+given and made, as shapes, types and weak references, and copies only of small outside tensors.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import math
 import re
 import weakref
 from collections import Counter, deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -22,11 +22,12 @@ from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.encoding import Ref, refs_in
 from firstfault.frameworks.torch.functions import Function, Kind
 from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.trace.operations import Operation, Value, shape_of
+from firstfault.frameworks.torch.trace.script import Script, is_small
 from firstfault.observations.common import Maker, Shape
 from firstfault.watched import sites
 
 MOST_NODES = 20_000
-LARGEST_COPY = 2**20  # Elements.
 _RECENT_INPUTS = 8
 _NEARBY_NODES = 4
 _LARGEST_MATCHED = 4096
@@ -45,22 +46,25 @@ class Edge(NamedTuple):
     """An operand, as it was when it was used."""
 
     node: Node | None  # None for a tensor from outside the flow.
-    ref: Ref
+    value: Value
     shape: Shape
     live: bool  # It required a gradient.
     floating: bool
     parameter: bool
 
+    @property
+    def ref(self) -> Ref:
+        return self.value.ref
+
 
 @dataclass(slots=True, eq=False)
 class Node:
     number: int
-    function: Function
+    operation: Operation
     site: sites.Site | None
     call: Call | None  # The outermost call that it ran in.
     module_ref: Ref | None
     inputs: list[Edge]
-    grad_enabled: bool
     within: Maker | None  # The custom autograd function that it ran in.
     shape: Shape = ()
     live: bool = False
@@ -69,10 +73,19 @@ class Node:
     training: bool | None = None  # For dropout and BatchNorm, the mode in which they ran.
     mask: Tensor | None = None  # A Boolean index.
     kept: Tensor | None = None  # The target that a prediction was compared with.
+    samples: Sequence[Tensor | None] = ()  # Of a score's operands, to check a later run against.
     from_model: bool = False
     noisy: Node | None = None  # The first operation upstream that ran in train mode.
     returned: bool = False  # By a module that holds the one which made it.
     users: list[Node] = field(default_factory=list)
+
+    @property
+    def function(self) -> Function:
+        return self.operation.function
+
+    @property
+    def grad_enabled(self) -> bool:
+        return self.operation.grad
 
     @property
     def name(self) -> str:
@@ -86,11 +99,6 @@ class Node:
     def location(self) -> Location | None:
         return sites.location_of(self.site)
 
-    @property
-    def signature(self) -> tuple[object, ...]:
-        """Finds this operation again in a replay."""
-        return id(self.call), self.name, *(edge.shape for edge in self.inputs[:2])
-
     def maker(self) -> Maker:
         return Maker(self.name, self.location)
 
@@ -102,6 +110,10 @@ class ModelInput:
     name: str | None
     copy: Tensor
 
+    @property
+    def ref(self) -> Ref:
+        return self.call.inputs[self.place]
+
 
 class LayerCall(NamedTuple):
     module: Ref
@@ -112,6 +124,8 @@ class LayerCall(NamedTuple):
 class Flow:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
+        self.script = Script()
+        self.is_sharded = False  # Its weights are whole only while the program computes with them.
         self.call: Call | None = None
         self.modules: list[Ref] = []  # Those that are running, outermost first.
         self.within: Maker | None = None
@@ -143,10 +157,10 @@ class Flow:
                     self.model_inputs.append(ModelInput(call, place, name, copy))
 
     def record(
-        self, function: Function, site: sites.Site | None, args: Any, kwargs: Any, result: Any
+        self, operation: Operation, site: sites.Site | None, args: Any, kwargs: Any, result: Any
     ) -> Node:
-        """Call with torch functions switched off."""
-        name, kind = function.name, function.kind
+        """Once the script has the operation. Call with torch functions switched off."""
+        name, kind = operation.function.name, operation.function.kind
         operands = values.tensors_in([*args, kwargs] if kwargs else args)
         if _SHAPE_ONLY.fullmatch(name):
             operands = []
@@ -154,12 +168,11 @@ class Flow:
             del operands[1:]
         node = Node(
             number=len(self.nodes),
-            function=function,
+            operation=operation,
             site=site,
             call=self.call,
             module_ref=self.modules[-1] if self.modules else None,
             inputs=[self._edge(tensor) for tensor in operands],
-            grad_enabled=torch.is_grad_enabled(),
             within=self.within,
         )
         outputs = [] if kind is Kind.READ else values.tensors_in(result)
@@ -168,7 +181,7 @@ class Flow:
             outputs = [operands[0]] if base is None else [operands[0], base]
             node.inputs += [self._edge(tensor) for tensor in outputs[1:]]
         if outputs:
-            node.shape, node.live = _shape(outputs[0]), any(t.requires_grad for t in outputs)
+            node.shape, node.live = shape_of(outputs[0]), any(t.requires_grad for t in outputs)
             if kind is Kind.FROM_HOST or name == "Tensor":
                 node.inputs += self._read_into(outputs[0])
         _note_arguments(node, args, kwargs or {})
@@ -192,15 +205,11 @@ class Flow:
         self.nodes.append(node)
         return node
 
-    def record_opaque(self, name: str, site: sites.Site | None, operands: Any, result: Any) -> Node:
-        return self.record(
-            Function(name, Kind.OPAQUE), site, values.tensors_in(operands), None, result
-        )
-
     def discard(self) -> None:
         """Nodes refer to each other both ways, and would wait for the garbage collector."""
         for node in self.nodes:
             node.users, node.inputs, node.noisy = [], [], None
+        self.script.drop_copies()
         self._made.clear()
         self.model_inputs.clear()
 
@@ -214,8 +223,8 @@ class Flow:
         if node is None and floating and not is_parameter and self._reads:
             # `from_numpy` and the old constructors pass no mode; their result just appears.
             node = next((edge.node for edge in self._read_into(tensor)), None)
-        ref = weakref.ref(tensor)
-        return Edge(node, ref, _shape(tensor), tensor.requires_grad, floating, is_parameter)
+        value = self.script.value_of(tensor)
+        return Edge(node, value, shape_of(tensor), tensor.requires_grad, floating, is_parameter)
 
     def _read_into(self, tensor: Tensor) -> list[Edge]:
         """The model's values that left for Python or NumPy, and have come back as this tensor."""
@@ -230,13 +239,9 @@ class Flow:
             or (
                 read.name in ("numpy", "array")
                 and len(self.nodes) - read.number <= _NEARBY_NODES
-                and read.inputs[0].shape[:1] == _shape(tensor)[:1]
+                and read.inputs[0].shape[:1] == shape_of(tensor)[:1]
             )
         ]
-
-
-def is_small(tensor: Tensor) -> bool:
-    return type(tensor) is Tensor and values.is_dense(tensor) and 0 < tensor.numel() <= LARGEST_COPY
 
 
 def drops(layer: nn.Module) -> bool:
@@ -274,10 +279,6 @@ def chain(edge: Edge) -> Iterator[Node]:
 
 def origin(edge: Edge) -> Node | None:
     return next((node for node in chain(edge) if not REARRANGES.fullmatch(node.name)), None)
-
-
-def _shape(tensor: Tensor) -> Shape:
-    return () if tensor.is_nested or nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
 
 
 def _first_number(result: Any) -> float | None:

@@ -1,0 +1,172 @@
+"""Take down operations and module calls, in their order, as they run."""
+
+from __future__ import annotations
+
+import itertools
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from firstfault.frameworks.torch import private, randomness, structure, values
+from firstfault.frameworks.torch.encoding import Ref, encode
+from firstfault.frameworks.torch.functions import Function, Kind
+from firstfault.frameworks.torch.places import running_lines
+from firstfault.frameworks.torch.tape import autocast_state
+from firstfault.frameworks.torch.trace.operations import (
+    Entered,
+    Left,
+    Operation,
+    Value,
+    answer_of,
+    shape_of,
+)
+
+LARGEST_COPY = 2**20  # Elements: a batch of tokens or features, a mask, a layer's statistics.
+_MOST_COPIED_BYTES = 64 * 2**20
+_WHOLE = Function("forward", Kind.MODULE, random=True)
+
+Line = Operation | Entered | Left
+
+
+class Script:
+    """Call its methods with torch functions and dispatch modes switched off."""
+
+    def __init__(self) -> None:
+        # A module that is all PyTorch's is one line here, since it can simply be called again.
+        self.lines: list[Line] = []
+        self.calls_back_at = -1  # The last line at which backward was handed the program's Python.
+        self.packs_at = -1  # The last that ran inside a checkpoint.
+        self._values: dict[int, Value] = {}
+        self._numbers = itertools.count()
+        self._open: list[Operation | None] = []  # For each running module, its line if it is whole.
+        self._whole = 0  # How many of those are.
+        self._room = _MOST_COPIED_BYTES
+
+    @property
+    def is_inside_whole(self) -> bool:
+        return bool(self._whole)
+
+    def value_of(self, tensor: Tensor) -> Value:
+        ref = weakref.ref(tensor)
+        if (value := self._values.get(id(ref))) is None:
+            value = self._values[id(ref)] = Value.of(tensor, ref, is_outside=True)
+            if type(tensor) in values.PLAIN:
+                value.version = private.version_of(tensor)
+                value.needs_grad = tensor.requires_grad
+                value.has_history = tensor.requires_grad and not values.is_trained_leaf(tensor)
+            if is_small(tensor) and value.nbytes <= self._room:
+                value.copy, self._room = tensor.detach().clone(), self._room - value.nbytes
+        return value
+
+    def begin(self, callee: Any, function: Function, args: Any, kwargs: Any) -> Operation:
+        """Before it runs: it may overwrite an operand, or draw a random number."""
+        number, operands, is_plain = next(self._numbers), [], True
+
+        def refer(tensor: Tensor) -> Ref:
+            nonlocal is_plain
+            operands.append(value := self.value_of(tensor))
+            value.last_use, is_plain = number, is_plain and type(tensor) in values.PLAIN
+            return value.ref
+
+        encoded = encode([tuple(args), dict(kwargs)], refer, -1)
+        given = (*args[callee is call_module :], *kwargs.values())
+        is_closed = is_plain and _is_torchs(callee) and not any(map(_is_callback, given))
+        random = randomness.save_for(kwargs.get("generator")) if function.random else ()
+        lines, library = running_lines()
+        return Operation(
+            number=number,
+            function=function,
+            callee=callee if is_closed else None,
+            args=encoded[0],
+            kwargs=encoded[1],
+            operands=operands,
+            grad=torch.is_grad_enabled(),
+            autocast=autocast_state(),
+            random=random,
+            lines=tuple(lines),
+            library=library,
+        )
+
+    def end(self, operation: Operation, args: Any, kwargs: Any, result: Any) -> None:
+        kind = operation.function.kind
+        if kind in (Kind.WRITE, Kind.DECORATE, Kind.SET_DATA) or kwargs.get("inplace"):
+            targets = args[0] if args else next(iter(kwargs.values()), None)
+        else:
+            targets = kwargs.get("out")
+        operation.writes = [*map(self.value_of, values.tensors_in(targets))]
+        self._note_results(operation, [] if kind is Kind.READ else values.tensors_in(result))
+        if not operation.results:
+            operation.answer = answer_of(result)
+        self._add(operation)
+
+    def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
+        whole = None
+        if not self._whole and structure.is_all_stock(module):
+            whole = self.begin(call_module, _WHOLE, (module, *args), kwargs)
+            if not structure.has_parameters(module):
+                whole.args = (module, *whole.args[1:])
+            self._whole += 1
+        elif not self._whole:
+            kept = None if structure.has_parameters(module) else module
+            inputs = [*map(self.value_of, values.tensors_in([args, kwargs]))]
+            named = {k: self.value_of(v) for k, v in kwargs.items() if isinstance(v, Tensor)}
+            self._add(Entered(weakref.ref(module), kept, inputs, named))
+        self._open.append(whole)
+
+    def leave(self, result: Any) -> None:
+        whole, results = self._open.pop(), values.tensors_in(result)
+        if whole:
+            self._whole -= 1
+            self._note_results(whole, results)
+            self._add(whole)
+        elif not self._whole:
+            self._add(left := Left([*map(self.value_of, results)]))
+            number = next(self._numbers)
+            for value in left.results:
+                value.last_use = number
+
+    def note_custom_function(self, name: str) -> None:
+        if name != private.CHECKPOINT_STUB:
+            self.calls_back_at = len(self.lines)
+
+    def drop_copies(self) -> None:
+        for value in self._values.values():
+            value.copy = None
+
+    def _add(self, line: Line) -> None:
+        if not self._whole:
+            if private.packs_saved_tensors():
+                self.packs_at = len(self.lines)
+            self.lines.append(line)
+
+    def _note_results(self, operation: Operation, results: list[Tensor]) -> None:
+        for tensor in results:
+            ref = weakref.ref(tensor)
+            if id(ref) not in self._values:
+                self._values[id(ref)] = Value.of(tensor, ref, is_outside=False)
+            operation.results.append(self._values[id(ref)])
+            operation.shapes.append(shape_of(tensor))
+
+
+def is_small(tensor: Tensor) -> bool:
+    return type(tensor) is Tensor and values.is_dense(tensor) and 0 < tensor.numel() <= LARGEST_COPY
+
+
+def call_module(module: nn.Module, /, *args: Any, **kwargs: Any) -> Any:
+    return module(*args, **kwargs)
+
+
+def _is_torchs(callee: Any) -> bool:
+    """A custom operator, or a function that joins PyTorch's protocol, may be the user's Python."""
+    if callee is None:
+        return False
+    home = str(getattr(callee, "__module__", None) or "torch")
+    if home.startswith("torch._ops."):
+        return home == "torch._ops.aten"
+    return home.partition(".")[0] in ("torch", __name__.partition(".")[0])
+
+
+def _is_callback(value: Any) -> bool:
+    return callable(value) and not isinstance(value, type)

@@ -1,0 +1,36 @@
+"""Our frames do not count against the program's recursion limit."""
+
+from __future__ import annotations
+
+import sys
+from contextlib import suppress
+
+SHALLOW = 8  # Nested module calls. Few models go deeper, and so few pay for this.
+FOR_OWN_WORK = 500  # A diagnosis imports modules, and replays a model on top of the live stack.
+_OURS_PER_CALL = 6  # The most that lie between two nested calls, during an audit.
+_THEIRS_PER_CALL = 2  # The fewest that a framework and a `forward` use.
+
+_loans: list[int] = []
+_limit = 0  # The program's own, while there are loans.
+
+
+def lend_frames(nesting: int) -> int:
+    """For a module call this deep. None for one that would have failed alone, or it never would."""
+    if nesting * _THEIRS_PER_CALL > (_limit if _loans else sys.getrecursionlimit()):
+        return 0
+    return lend(_OURS_PER_CALL * (2 * SHALLOW if nesting == SHALLOW else 1))
+
+
+def lend(frames: int) -> int:
+    global _limit
+    if not _loans:
+        _limit = sys.getrecursionlimit()
+    _loans.append(frames)
+    sys.setrecursionlimit(_limit + sum(_loans))
+    return frames
+
+
+def take_back_frames(frames: int) -> None:
+    with suppress(RecursionError):  # Ours were the frames that went past the limit.
+        sys.setrecursionlimit(_limit + sum(_loans) - frames)
+    _loans.remove(frames)
