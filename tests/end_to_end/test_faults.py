@@ -62,9 +62,7 @@ FAULTS = {
     "forward/long_evaluation_sum": fault("error[positive]", 0, 0, "empty tensor"),
     "forward/mask_times_infinity": fault('float("-inf")', 0, RUINS, "0 * -inf"),
     "forward/nan_becomes_index": fault("x.max()", 4, 1, "divides by zero"),
-    "forward/penalty_kept_in_attribute": fault(
-        "self.kl =", 5, RUINS, "`log` of a negative number"
-    ),
+    "forward/penalty_kept_in_attribute": fault("self.kl =", 5, RUINS, "`log` of a negative number"),
     "forward/stateful_and_random": fault("/ margin", 10, RUINS, "divides by zero"),
     "forward/trainer_custom_loss": fault("losses *", range(8), RUINS, "divides by zero"),
     "backward/faulty": fault("torch.acos", 5, RUINS, "`acos` has no finite gradient at 1"),
@@ -72,9 +70,7 @@ FAULTS = {
     "backward/distance_diagonal_in_checkpoint": fault(
         ".sqrt()", 0, RUINS, "`sqrt` has no finite gradient"
     ),
-    "backward/gradient_normalised_by_hand": fault(
-        "parameter.grad /=", 3, RUINS, "divides by zero"
-    ),
+    "backward/gradient_normalised_by_hand": fault("parameter.grad /=", 3, RUINS, "divides by zero"),
     "backward/graph_spans_two_optimizers": fault(
         "raw.pow", 5, RUINS, "`pow` has no finite gradient at 0"
     ),
@@ -155,7 +151,9 @@ def assert_diagnosed(run, name):
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_diagnosed_on_one_screen_with_its_fix_and_capsule(tmp_path, name):
     run = (watch if RULE_OF_FOLDER[name.partition("/")[0]].startswith("crash/") else warm_watch)(
-        tmp_path, PROGRAMS / f"{name}.py", *["--on-fault", "stop"] * (FAULTS[name].status == STOPPED)
+        tmp_path,
+        PROGRAMS / f"{name}.py",
+        *["--on-fault", "stop"] * (FAULTS[name].status == STOPPED),
     )
 
     assert_diagnosed(run, name)

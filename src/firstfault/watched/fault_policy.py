@@ -228,8 +228,8 @@ def _undiagnosed(history: History) -> Finding:
         title="updates met non-finite values that were not diagnosed",
         cause=(
             f"A diagnosis takes time, so of the faults at one line only the first "
-            f"{_FREE_DIAGNOSES} get one, and then the 8th, the 16th and so on. The others, and any "
-            "whose diagnosis failed, are counted here. Their causes are not known."
+            f"{_FREE_DIAGNOSES} get one, and then the 8th, the 16th and so on. The others are "
+            "counted here, and their causes are not known."
         ),
         op="step",
         step=history.step,

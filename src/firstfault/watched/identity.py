@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import weakref
 from collections.abc import Iterator
+from functools import partial
 from typing import Any, Generic, TypeVar
 
 Value = TypeVar("Value")
@@ -19,7 +20,8 @@ class IdentityMap(Generic[Value]):
 
     def put(self, key: object, value: Value) -> Value:
         entries, number = self._entries, id(key)
-        entries[number] = (weakref.ref(key, lambda _: entries.pop(number, None)), value)
+        # No function of ours: it may be called inside compiled code, and be compiled too.
+        entries[number] = (weakref.ref(key, partial(entries.pop, number)), value)
         return value
 
     def items(self) -> Iterator[tuple[Any, Value]]:

@@ -7,18 +7,19 @@ from contextlib import suppress
 
 SHALLOW = 8  # Nested module calls. Few models go deeper, and so few pay for this.
 FOR_OWN_WORK = 500  # A diagnosis imports modules, and replays a model on top of the live stack.
-_OURS_PER_CALL = 6  # The most that lie between two nested calls, during an audit.
+_FOR_ONE_OPERATION = 24  # What taking down the innermost operation needs.
 _THEIRS_PER_CALL = 2  # The fewest that a framework and a `forward` use.
 
 _loans: list[int] = []
 _limit = 0  # The program's own, while there are loans.
 
 
-def lend_frames(nesting: int) -> int:
+def lend_frames(nesting: int, ours_per_call: int) -> int:
     """For a module call this deep. None for one that would have failed alone, or it never would."""
     if nesting * _THEIRS_PER_CALL > (_limit if _loans else sys.getrecursionlimit()):
         return 0
-    return lend(_OURS_PER_CALL * (2 * SHALLOW if nesting == SHALLOW else 1))
+    owed = ours_per_call * SHALLOW + _FOR_ONE_OPERATION if nesting == SHALLOW else 0
+    return lend(ours_per_call + owed)
 
 
 def lend(frames: int) -> int:

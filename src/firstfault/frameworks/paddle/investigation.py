@@ -76,7 +76,7 @@ def investigate(
         return isolation.in_fork(process, work)
     except isolation.IsolationError as error:
         process.gap(f"the cause of a non-finite value, as {error}")
-        return None
+        return Investigation(watcher, update, frames).unlocated(str(error)) if update else None
 
 
 class Investigation:
@@ -137,10 +137,11 @@ class Investigation:
         )
         return Diagnosis(judge_update(observed))
 
-    def _diagnose(
-        self, build: Callable[[bool], Scene], *, is_grave: bool, buffers: tuple[str, ...] = ()
-    ) -> Diagnosis:
-        fault = NonfiniteFault(
+    def unlocated(self, obstacle: str) -> Diagnosis:
+        return Diagnosis(judge_nonfinite(replace(self._fault(()), obstacle=obstacle)))
+
+    def _fault(self, buffers: tuple[str, ...]) -> NonfiniteFault:
+        return NonfiniteFault(
             step=self._update.step if self._update else self._watcher.step,
             trail=None,
             noticed_at=self._noticed_at,
@@ -148,6 +149,11 @@ class Investigation:
             spoiled_buffers=buffers,
             dialect=PADDLE,
         )
+
+    def _diagnose(
+        self, build: Callable[[bool], Scene], *, is_grave: bool, buffers: tuple[str, ...] = ()
+    ) -> Diagnosis:
+        fault = self._fault(buffers)
         scenes = [build(True), build(False)]
         for scene in scenes[: 1 + (len(scenes[0].calls) != len(scenes[1].calls))]:
             if obstacle := obstacle_to(scene.calls, may_run_user_code=is_grave):

@@ -64,7 +64,9 @@ def _modules(watcher: Watcher) -> None:
         if not recorder.depth:
             return tape_module(recorder, call, args, kwargs)
         recorder.nesting = nesting = recorder.nesting + 1
-        frames = nesting >= SHALLOW and lend_frames(nesting)
+        frames = nesting >= SHALLOW and lend_frames(
+            nesting, 3 if recorder.observer or recorder.tracer else 1
+        )
         try:
             if recorder.tracer is not None:
                 return recorder.tracer.call_module(call, args, kwargs)

@@ -59,7 +59,9 @@ class Diagnosis:
     samples: tuple[int | str, ...] = ()
 
 
-def diagnose_aside(watcher: Watcher, diagnose: Callable[[], Diagnosis | None]) -> Diagnosis | None:
+def diagnose_aside(
+    watcher: Watcher, update: Update | None, diagnose: Callable[[], Diagnosis | None]
+) -> Diagnosis | None:
     """Where it can leave no mark on the program; if that cannot be, the finding says so."""
 
     def work() -> Diagnosis | None:
@@ -70,7 +72,14 @@ def diagnose_aside(watcher: Watcher, diagnose: Callable[[], Diagnosis | None]) -
         return isolated(watcher, work)
     except isolation.IsolationError as error:
         watcher.process.gap(f"the cause of a non-finite value, as {error}")
-        return None
+        if update is None or not update.bad:
+            return None
+        at = sites.location_of(update.site)
+        training = update.ledger.training(update_at=at)
+        fault = NonfiniteFault(
+            step=update.step, trail=None, noticed_at=at, training=training, obstacle=str(error)
+        )
+        return Diagnosis(judge_nonfinite(fault), True, None)
 
 
 def investigate_aside(
@@ -80,7 +89,9 @@ def investigate_aside(
     inquire: Callable[[Investigation], Diagnosis | None],
     error: BaseException | None = None,
 ) -> Diagnosis | None:
-    return diagnose_aside(watcher, lambda: inquire(Investigation(watcher, recorder, update, error)))
+    return diagnose_aside(
+        watcher, update, lambda: inquire(Investigation(watcher, recorder, update, error))
+    )
 
 
 class Investigation:

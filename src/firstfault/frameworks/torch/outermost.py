@@ -188,7 +188,7 @@ def _learn(
     # Few at first, so that a loop which soon runs out of memory leaves enough samples.
     repeats = min(routines.LONGEST_RUN, habits.calls // 4, habits.next_audit - habits.calls - 1)
     if routine := routines.learn(known, frame, module, call, watcher.process.pulse.cells, repeats):
-        routine.module = weak(module, lambda _: known.pop(key, None))  # Another may get its id.
+        routine.module = weak(module, functools.partial(known.pop, key))  # Its id may recur.
         routine.first.args = call.args[:1] if habits.has_parameters else ()
         routine.is_model, routine.generators = habits.has_parameters, habits.generators
 

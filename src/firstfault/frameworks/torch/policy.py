@@ -76,7 +76,9 @@ class Policy(FaultPolicy):
 
         watcher, ledger, diagnosis = self._watcher, update.ledger, None
         if self.wants_diagnosis(ledger, ending=False):
-            diagnosis = diagnose_aside(watcher, lambda: diagnose_update(watcher, update, spoiled))
+            diagnosis = diagnose_aside(
+                watcher, update, partial(diagnose_update, watcher, update, spoiled)
+            )
         if diagnosis is None and not any(values.NAN in values.kinds_in(p) for p in spoiled):
             ledger.tolerate(filter(values.kinds_in, self._parameters(update) or spoiled))
         elif may_stop and self.choice != "continue":

@@ -217,6 +217,10 @@ def own_part_of(tensor: Tensor) -> object:
     return getattr(tensor, "_local_tensor", vars(tensor).get("_values"))
 
 
+def is_jagged(kind: type) -> bool:
+    return kind.__module__ == "torch.nested._internal.nested_tensor"
+
+
 def storage_key(tensor: Tensor) -> int:
     return int(tensor.untyped_storage()._cdata)
 

@@ -28,11 +28,17 @@ def install(watcher: Watcher) -> None:
     is_lasting = not watcher.process.settings.in_process
 
     @functools.wraps(add_hooks)
+    @private.never_compiled
     def profile_hook_step(step: Callee) -> Callee:
-        if is_lasting:
-            return _untaped(watcher, add_hooks(_checked(watcher, step)))
-        _enter(watcher, hooked := add_hooks(step))
-        return hooked
+        compiler = set_frame_compiler(None)  # A compiled function may build its own optimizer.
+        try:
+            hook = _under(compiler, add_hooks)
+            if is_lasting:
+                return _untaped(watcher, hook(_checked(watcher, step)))
+            _enter(watcher, hooked := hook(step))
+            return hooked  # type: ignore[no-any-return]
+        finally:
+            set_frame_compiler(compiler)
 
     for kind in set(with_subclasses(optimizer_class)):
         _enter(watcher, vars(kind).get("step"))

@@ -290,6 +290,8 @@ class _Dispatch(private.TorchDispatchMode):
         return False  # True would import Dynamo, which takes seconds. We force eager instead.
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(private.is_jagged, types)):
+            return NotImplemented  # It then computes on its values, and those operations come here.
         with private.without_torch_function():
             return self._tracer.operate(func, args, kwargs or {})
 

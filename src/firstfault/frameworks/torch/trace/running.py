@@ -84,7 +84,7 @@ class Run:
         with private.without_torch_function(), private.without_dispatch_modes():
             self._sandbox.protect_generators(generator for generator, _ in operation.random)
             randomness.restore([] if draws_anew else list(operation.random))
-        site = next(iter(operation.lines), None)
+        site = next(iter(operation.lines), self._tracer.site)
         with (
             as_recorded(operation.grad, operation.autocast if autocast is None else autocast),
             self._tracer.standing_at(operation.lines, operation.library),
