@@ -28,6 +28,8 @@ _MOST_MAP_PAGES = 256
 _PATH_BYTES = 4096
 _SA_SIGINFO, _SA_ONSTACK = 0x4, 0x08000000
 _SIGACTION = struct.Struct("Q128xi12x")
+_STACK = struct.Struct("Qi4xQ")
+_STACK_BYTES = 2**20  # A frame for each of the 64 signals, of up to 12 KiB with AMX.
 
 # A table starts with two cells for the handler's siginfo and ucontext arguments. Each row after
 # them points to five cells: the function, three arguments and the result. A row with no result is
@@ -78,6 +80,7 @@ class SignalRecorder:
         self._signals = [number for number in SIGNALS if self._is_default(number)]
         self._before_details = {n: self._memory(_SIGACTION.size) for n in self._signals}
         self._before_backtrace = {n: self._memory(_SIGACTION.size) for n in self._signals}
+        self._stack = self._memory(_STACK.pack(self._memory(_STACK_BYTES), 0, _STACK_BYTES))
         self._details = {n: self._details_handler(n) for n in self._signals}
         self._backtraces = {n: self._backtrace_handler(n) for n in self._signals}
         code, protection = ctypes.c_void_p(self._code_address), mmap.PROT_READ | mmap.PROT_EXEC
@@ -93,6 +96,8 @@ class SignalRecorder:
 
     def install_details(self) -> None:
         self._install(self._details, self._before_details)
+        # Python runs the program's handlers on faulthandler's stack, which 8 at once overflow.
+        self._libc.sigaltstack(self._ctypes.c_void_p(self._stack), None)
 
     def install_backtrace(self) -> None:
         self._install(self._backtraces, self._before_backtrace)
