@@ -22,7 +22,8 @@ def summary(report: Report) -> str:
     """The line that ends an examination."""
     facts, gaps = report.environment, report.watched.gaps
     examined, program = _table(facts, "examined"), _table(facts, "program")
-    nothing = "unable to check" if report.outcome.status else "no fault found"
+    nothing = "no native cause found" if program.get("status") else "no fault found"
+    nothing = "unable to check" if report.outcome.status else nothing
     seen = [count(_number(examined.get("files")), "native file")]
     seen += [count(n, "archive") for n in [_number(examined.get("archives"))] if n]
     probed = dict.fromkeys(name.split(" ")[0] for name in _table(facts, "probes"))
