@@ -26,7 +26,7 @@ from firstfault.findings.catalogue.divergence import RULES
 from firstfault.findings.report import Check, Outcome, Report, Watched
 from firstfault.launch import machine
 from firstfault.launch.capsules import Capsules
-from firstfault.launch.redaction import redact
+from firstfault.launch.redaction import redact_command, redact_report
 from firstfault.observations.divergence import Comparison
 from firstfault.rules.divergence.checks import checks_of, verdict
 from firstfault.rules.divergence.faults import findings_of
@@ -99,8 +99,8 @@ def unable(
     words: Sequence[str], candidate: str, reason: str, internal_error: str | None = None
 ) -> Report:
     facts = {
-        "subject": shlex.join(words),
-        "candidate": candidate,
+        "subject": _shown(words),
+        "candidate": _shown([candidate]),
         "summary": f"nothing was compared: {reason}",
     }
     report = Report(
@@ -110,7 +110,7 @@ def unable(
         watched=Watched(gaps=(reason,)),
         checks=tuple(Check(rule.id, "skipped", reason) for rule in RULES),
     )
-    return _without_secrets(report, words)
+    return redact_report(report, [*words, candidate])
 
 
 def _comparer(request: Request, job: Job) -> Comparer:
@@ -156,8 +156,9 @@ def _report(request: Request, results: dict[str, Comparison], worst: str) -> Rep
     findings = findings_of(results, worst)
     is_alarm = any(finding.severity is not Severity.NOTE for finding in findings)
     places = Counter(row.operation.ran_on for row in comparison.operations)
+    command = request.subject.value if request.subject.form is Form.COMMAND else ()
     facts = {
-        "subject": request.subject.name,
+        "subject": _shown(command) if command else request.subject.name,
         "candidate": request.candidate.name,
         "summary": verdict(results, worst, findings),
         "worst_input": worst,
@@ -195,9 +196,7 @@ def _report(request: Request, results: dict[str, Comparison], worst: str) -> Rep
         checks=checks_of(comparison, findings),
         findings=findings,
     )
-    return _without_secrets(
-        report, request.subject.value if request.subject.form is Form.COMMAND else ()
-    )
+    return redact_report(report, command)
 
 
 def _environment() -> dict[str, Any]:
@@ -209,5 +208,5 @@ def _environment() -> dict[str, Any]:
     }
 
 
-def _without_secrets(report: Report, command: Sequence[str] = ()) -> Report:
-    return Report.from_json(redact(report.to_json(), command))
+def _shown(command: Sequence[str]) -> str:
+    return shlex.join(redact_command(command))

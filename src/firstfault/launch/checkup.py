@@ -23,7 +23,7 @@ from firstfault.findings.report import Check, Outcome, Report, Watched
 from firstfault.launch import command as commands
 from firstfault.launch import machine, output_folder
 from firstfault.launch.environment import ALLOWED_VARIABLES, NATIVE_VARIABLES
-from firstfault.launch.redaction import redact, redact_command
+from firstfault.launch.redaction import redact_command, redact_report
 from firstfault.launch.silencing import Silencer
 from firstfault.native.cpuid import this_cpu
 from firstfault.rules import cpu_models
@@ -89,7 +89,7 @@ def check(
         checks=_checks(examination, examiner, findings, silencer, is_traced=bool(command)),
         findings=tuple(findings),
     )
-    return Checkup(Report.from_json(redact(report.to_json(), command)), examination)
+    return Checkup(redact_report(report, command), examination)
 
 
 def _of_command(

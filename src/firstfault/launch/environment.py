@@ -9,7 +9,7 @@ from typing import Any
 
 from firstfault.launch import machine
 from firstfault.launch.collector import Collector
-from firstfault.launch.redaction import redact_command
+from firstfault.launch.redaction import redact_command, redact_variables
 
 # Whole names only: a prefix such as HF_ or WANDB_ would let tokens in.
 ALLOWED_VARIABLES = (
@@ -40,5 +40,5 @@ def describe(command: Sequence[str], collector: Collector) -> dict[str, Any]:
         "libraries": collector.libraries,
         "devices": [{**cpu, "cores": os.cpu_count()}, *runtime.pop("devices", [])],
         "runtime": {**runtime, "nvidia_driver": machine.nvidia_driver()},
-        "variables": {name: os.environ[name] for name in ALLOWED_VARIABLES if name in os.environ},
+        "variables": redact_variables(ALLOWED_VARIABLES),
     }

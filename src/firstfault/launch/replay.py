@@ -15,6 +15,7 @@ from firstfault.findings import Finding, Severity
 from firstfault.findings.report import Check, Outcome, Report, Watched
 from firstfault.launch import machine, output_folder
 from firstfault.launch.command import INJECTED
+from firstfault.launch.redaction import redact_report
 from firstfault.rules import words
 from firstfault.rules.divergence.replay import replayed
 from firstfault.storage.capsule_folder import RAISES, Capsule, ComparedCapsule, Program
@@ -55,7 +56,7 @@ def replay(capsule: Capsule | ComparedCapsule, path: Path, python: str) -> Repor
         check = Check(finding.rule, "skipped", "the capsule holds no operation to run")
     if finding.reproduced is False:
         finding = replace(finding, severity=Severity.NOTE)
-    return Report(
+    report = Report(
         command="replay",
         environment={
             "executable": python,
@@ -69,6 +70,7 @@ def replay(capsule: Capsule | ComparedCapsule, path: Path, python: str) -> Repor
         checks=(check,),
         findings=(replace(finding, capsule=None, saved=None),),
     )
+    return redact_report(report)
 
 
 def _ask(runner: str, path: Path, python: str, folder: str | None = None) -> Any:
