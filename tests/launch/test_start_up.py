@@ -9,7 +9,7 @@ import sys
 from firstfault.cli import main
 
 def at_start(event, arguments):
-    if event == "subprocess.Popen" and "train.py" in arguments[1]:
+    if event == "subprocess.Popen" and arguments[1][1:] == ["train.py"]:
         print(*sys.modules)
 
 sys.addaudithook(at_start)

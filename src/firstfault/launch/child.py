@@ -5,103 +5,195 @@ from __future__ import annotations
 import os
 import signal
 import subprocess
+import time
+from collections import deque
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from firstfault.errors import UsageError
 from firstfault.launch import machine
+from firstfault.launch.witness import Witness
 
-_RELAYED = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
-_WITNESS_WAIT_S = 0.1
+_ASKING_TO_END = ("SIGINT", "SIGTERM", "SIGHUP", "SIGQUIT", "SIGUSR1", "SIGUSR2", "SIGALRM")
+_STOPPING = ("SIGTSTP", "SIGTTIN", "SIGTTOU")
+_FAULTS = ("SIGSEGV", "SIGBUS", "SIGFPE", "SIGILL")
+_ABOUT_US = ("SIGCHLD", "SIGPIPE", "SIGXFSZ", "SIGXCPU")  # Where the kernel sends them.
+_HOLD_S = 0.1  # Slurm and systemd signal a job's processes one by one, within milliseconds.
+_POLL_S = 0.01
 
 
 class Ending(NamedTuple):
     pid: int
     returncode: int  # The exit status, or minus the signal.
-    signals_received: tuple[str, ...]
+    signals_received: tuple[str, ...]  # Those that usually ask a job to end.
     kernel_killed: bool | None  # Whether any process was killed for memory meanwhile.
 
 
-class Child:
-    """Passes on a signal sent to us alone, and not one that the whole group got, such as Ctrl-C.
+class _Held(NamedTuple):
+    due: float
+    number: int
+    sender: int | None  # 0 for the kernel or another container; None where the system does not say.
+    is_cancelled: bool = False
 
-    A second SIGINT or SIGTERM makes many programs give up their orderly exit. A handler cannot
-    tell the two kinds apart, so an idle `cat` in our group stands witness: if it died, the program
-    has had the signal too.
+
+class Child:
+    """Passes on each signal that was sent to us alone, and none that the program got as well.
+
+    A second SIGINT or SIGTERM makes many programs give up their orderly exit. Make it, and `wait`
+    for it, on the main thread and before any other: threads inherit that signals are blocked.
     """
 
-    def __init__(self, command: Sequence[str], environment: Mapping[str, str]) -> None:
+    def __init__(
+        self, command: Sequence[str], environment: Mapping[str, str], scratch: str = ""
+    ) -> None:
+        """`scratch` is a folder to delete if we are killed."""
         self.command = command
         self._kills_before = machine.out_of_memory_kills()
-        self._signals: list[str] = []
-        self._early: list[int] = []
-        self._process: subprocess.Popen[bytes] | None = None
-        self._witness = _start_witness()
-        for name in _RELAYED:
-            number = getattr(signal, name, None)
-            if number and signal.getsignal(number) != signal.SIG_IGN:  # Keeps `nohup` in force.
-                signal.signal(number, self._relay)
+        self._signals: dict[str, None] = {}
+        self._held: deque[_Held] = deque()
+        self._asked_to_stop = False
+        self._stopped_by: int | None = None
+        self._witness: Witness | None = None
         try:
-            self._process = subprocess.Popen(command, env=environment, close_fds=False)
+            if os.name == "posix":
+                self._start(environment, scratch)
+            else:
+                self._process = subprocess.Popen(command, env=environment, close_fds=False)
+                signal.signal(signal.SIGINT, _do_nothing)  # The console sends it to both.
         except OSError as error:
-            self._dismiss_witness()
+            self._stand_down()
             raise UsageError(f"cannot start {command[0]}: {error.strerror}") from None
-        self.pid = self._process.pid
-        for number in self._early:
+
+    @property
+    def pid(self) -> int:
+        return self._process.pid
+
+    def _start(self, environment: Mapping[str, str], scratch: str) -> None:
+        self._all = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+        self._mask = signal.pthread_sigmask(signal.SIG_BLOCK, self._all)
+        on_child = signal.signal(signal.SIGCHLD, _do_nothing)  # If ignored, no status is kept.
+
+        def as_we_were_started() -> None:
+            signal.signal(signal.SIGCHLD, on_child or signal.SIG_DFL)
+            signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
+
+        self._witness = Witness(self.command)
+        early = signal.sigpending() - {signal.SIGCHLD}  # The program was not there to get these.
+        self._process = subprocess.Popen(
+            self.command, env=environment, close_fds=False, preexec_fn=as_we_were_started
+        )
+        self._witness.guard(self.pid, scratch)
+        for number in early:
+            self._note(signal.sigwait([number]))
+            self._witness.also_got(number)
             self.send(number)
 
     def wait(self) -> Ending:
-        assert self._process
+        while self._witness and not self._has_ended():
+            if self._held and self._held[0].due <= time.monotonic():
+                self._pass_on(self._held.popleft(), self._witness)
+            elif self._stopped_by and self._asked_to_stop and not self._held:
+                self._stop_too(self._stopped_by)
+            elif not self._receive():
+                if not self._held:
+                    self._witness.forget_old()
+                time.sleep(_POLL_S)
         status = self._process.wait()
-        self._dismiss_witness()
+        self._stand_down()
         before = self._kills_before
         killed = None if before is None else machine.out_of_memory_kills() != before
         return Ending(self.pid, status, tuple(self._signals), killed)
 
     def send(self, number: int) -> None:
-        if self._process:
-            with suppress(OSError, ValueError):
-                self._process.send_signal(number)
+        if self._process.returncode is None:
+            with suppress(OSError):
+                os.kill(self.pid, number)
 
-    def _relay(self, number: int, frame: Any) -> None:
-        self._signals.append(signal.Signals(number).name)
-        if self._process is None:
-            self._early.append(number)
-        elif self._process.returncode is None and not self._program_got(number):
-            self.send(number)
+    def _has_ended(self) -> bool:
+        pid, status = os.waitpid(self.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
+        if pid:
+            self._stopped_by = os.WSTOPSIG(status) if os.WIFSTOPPED(status) else None
+            if not (self._stopped_by or os.WIFCONTINUED(status)):
+                self._process.returncode = os.waitstatus_to_exitcode(status)
+        return self._process.returncode is not None
 
-    def _program_got(self, number: int) -> bool:
-        witness = self._witness
-        if witness is None:
-            return number == signal.SIGINT
-        try:
-            status = witness.wait(_WITNESS_WAIT_S)
-        except subprocess.TimeoutExpired:
+    def _receive(self) -> bool:
+        """Whether a signal was waiting."""
+        if not signal.sigpending():
             return False
-        self._dismiss_witness()
-        self._witness = _start_witness()
-        with suppress(OSError):
-            return status == -number and os.getpgid(self.pid) == os.getpgrp()
+        if not hasattr(signal, "sigtimedwait"):  # macOS.
+            number, sender, is_sent = signal.sigwait(self._all), None, False
+        # Never with a timeout: after a stop that outlasts it, Python returns uninitialised memory.
+        elif info := signal.sigtimedwait(self._all, 0):
+            number, sender, is_sent = info.si_signo, info.si_pid, info.si_code <= 0
+        else:
+            return False
+        if sender != os.getpid() and (is_sent or _name(number) not in _ABOUT_US):
+            self._note(number)
+            self._held.append(_Held(time.monotonic() + _HOLD_S, number, sender))
         return True
 
-    def _dismiss_witness(self) -> None:
+    def _note(self, number: int) -> None:
+        if _name(number) in _ASKING_TO_END:
+            self._signals[_name(number)] = None
+        elif number == signal.SIGCONT or _name(number) in _STOPPING:
+            self._asked_to_stop = number != signal.SIGCONT
+            # The kernel drops a waiting stop at SIGCONT, and the reverse: so it may have for the
+            # witness.
+            undone = ("SIGCONT",) if self._asked_to_stop else _STOPPING
+            self._held = deque(
+                held._replace(is_cancelled=True) if _name(held.number) in undone else held
+                for held in self._held
+            )
+
+    def _pass_on(self, held: _Held, witness: Witness) -> None:
+        was_for_all = witness.also_got(held.number)
+        if held.is_cancelled:
+            return
+        with suppress(OSError):
+            if was_for_all:
+                # Alone, it would lead the group that we lead, and could not have left it.
+                if os.getpgid(self.pid) != os.getpgrp() == os.getpid():
+                    self.send(held.number)
+            elif held.sender != self.pid:
+                self.send(held.number)
+            elif parent := os.getppid():  # The program meant its parent.
+                os.kill(parent, held.number)
+
+    def _stop_too(self, number: int) -> None:
+        """The shell waits for us to stop, and not for the program."""
+        self._asked_to_stop = False
+        if signal.SIGCONT not in signal.sigpending():
+            is_plain = number != signal.SIGSTOP and signal.getsignal(number) == signal.SIG_DFL
+            signal.raise_signal(number if is_plain else signal.SIGSTOP)
+            signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
+            signal.pthread_sigmask(signal.SIG_BLOCK, [number])
+
+    def _stand_down(self) -> None:
+        """A signal that comes once the program has ended must not cost the report."""
         witness, self._witness = self._witness, None
-        if witness and witness.stdin:
-            witness.kill()
-            witness.stdin.close()
-            witness.wait()
+        if witness is None:
+            return
+        witness.dismiss()
+        while self._receive():
+            pass
+        for number in self._all:
+            is_ignored = signal.getsignal(number) == signal.SIG_IGN
+            if not is_ignored and _name(number) not in (*_FAULTS, *_STOPPING):
+                signal.signal(number, _do_nothing)
+        signal.pthread_sigmask(signal.SIG_SETMASK, self._mask)
 
 
-def _start_witness() -> subprocess.Popen[bytes] | None:
-    if os.name != "posix":
-        return None
-    nowhere = subprocess.DEVNULL
+def _do_nothing(number: int, frame: object) -> None:
+    """Unlike SIG_IGN, this is not inherited."""
+
+
+def _name(number: int) -> str:
     try:
-        command = ["/bin/sh", "-c", "ulimit -c 0; exec cat"]
-        return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=nowhere, stderr=nowhere)
-    except OSError:
-        return None
+        return signal.Signals(number).name
+    except ValueError:  # Most real-time signals have none.
+        return str(number)
 
 
 def die_of(number: int) -> None:
@@ -111,4 +203,5 @@ def die_of(number: int) -> None:
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # Our core would replace the program's.
     with suppress(OSError, ValueError):
         signal.signal(number, signal.SIG_DFL)
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, [number])
     os.kill(os.getpid(), number)
