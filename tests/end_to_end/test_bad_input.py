@@ -1,9 +1,11 @@
 """Bad input gets one clear line; what we cannot watch still runs."""
 
+import re
+import subprocess
 import sys
 
 import pytest
-from harness import PROGRAMS, firstfault, place, plain, watch
+from harness import FIRSTFAULT, PROGRAMS, firstfault, place, plain, watch
 
 LEAVES_A_MARK = "open('ran', 'w').close()"
 
@@ -43,12 +45,39 @@ def test_report_is_never_overwritten(tmp_path):
     assert not (tmp_path / "ran").exists()
 
 
+@pytest.mark.parametrize(
+    "ending",
+    [
+        "sys.exit(1)",
+        "signal.signal(15, lambda *_: sys.exit()); os.killpg(0, 15); time.sleep(250)",
+    ],
+    ids=["failed", "preempted"],
+)
+def test_job_that_did_not_finish_may_use_its_folder_again(tmp_path, ending):
+    place(tmp_path, f"import os, signal, sys, time; {ending}")
+    command = [*FIRSTFAULT, "run", "--out", "out", "train.py"]
+    subprocess.run(command, cwd=tmp_path, start_new_session=True, capture_output=True)
+    first = (tmp_path / "out/report.json").read_text()
+    (tmp_path / "out/last-clean").mkdir()
+    (tmp_path / "out/metrics.csv").write_text("the program's own")
+
+    second = watch(tmp_path, LEAVES_A_MARK)
+
+    assert (second.status, (tmp_path / "out/attempt-1/report.json").read_text()) == (0, first)
+    kept = {path.name for path in (tmp_path / "out").iterdir()}
+    assert kept == {"attempt-1", "last-clean", "metrics.csv", "report.json"}
+
+
 def test_each_run_gets_a_new_folder_by_default(tmp_path):
-    for _ in range(2):
-        firstfault(place(tmp_path, "pass"), "run", "train.py")
+    first = firstfault(place(tmp_path, "pass"), "run", "train.py")
+    (tmp_path / ".firstfault/run-1/weights").write_bytes(bytes(3 * 2**20))
+
+    second = firstfault(tmp_path, "run", "train.py")
 
     reports = sorted(tmp_path.glob(".firstfault/*/report.json"))
     assert [report.parent.name for report in reports] == ["run-1", "run-2"]
+    assert "earlier run" not in first.stderr
+    assert re.search(r"\.firstfault holds 3(\.0\d)? MiB of 1 earlier run\.", second.stderr)
 
 
 def test_report_is_written_although_the_program_deleted_its_folder(tmp_path):
@@ -67,9 +96,9 @@ def test_program_without_a_framework_is_watched_for_crashes(tmp_path):
 def test_unsupported_framework_still_runs(tmp_path):
     (tmp_path / "torch.py").write_text("__version__ = '1.4.0'")
 
-    run = watch(tmp_path, "import torch; print(torch.__version__)")
+    run = watch(tmp_path, "import torch; print(torch.__version__)", "--fail-on", "error")
 
-    assert (run.status, run.stdout) == (0, "1.4.0\n")
+    assert (run.status, run.stdout) == (1, "1.4.0\n")
     assert "torch 1.4.0 is not supported" in run.stderr
     assert not run.report["outcome"]["complete"]
 
@@ -90,9 +119,10 @@ def test_program_goes_on_when_our_code_fails(tmp_path, victim):
         f"{victim} = lambda *args: 1 / 0\n"
     )
 
-    run = watch(tmp_path, sabotage + healthy)
+    run = watch(tmp_path, sabotage + healthy, "--fail-on", "error")
 
-    assert (run.status, run.stdout) == (0, plain(tmp_path, healthy).stdout)
+    assert run.report["outcome"]["failed_gate"]  # So its own status was 0.
+    assert (run.status, run.stdout) == (1, plain(tmp_path, healthy).stdout)
     assert run.stderr.count("ended the watching") == 1
     assert not run.report["outcome"]["complete"]
     assert "ZeroDivisionError" in run.report["environment"]["internal_error"]

@@ -29,18 +29,7 @@ SELF_PORTRAIT = """
     print("to stderr", file=sys.stderr)
     sys.exit(7)
 """
-WAITS_FOR_A_SIGNAL = """
-    import signal, sys, time
-    received = []
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda number, frame: received.append(number))
-    print("ready", flush=True)
-    while not received:
-        time.sleep(0.01)
-    time.sleep(1)
-    print(received)
-    sys.exit(3)
-"""
+STOP = ["--on-fault", "stop"]
 ARGUMENTS = ["--out", "x", "-m", "two words", "--", "--help"]
 
 
@@ -95,7 +84,7 @@ def test_fault_is_found_behind_a_shell_script(tmp_path):
     place(tmp_path, PROGRAMS / "forward/faulty.py")
     (tmp_path / "job.sh").write_text("python train.py\necho done\n")
 
-    run = firstfault(tmp_path, "run", "--out", "out", "--", "sh", "job.sh")
+    run = firstfault(tmp_path, "run", "--out", "out", *STOP, "--", "sh", "job.sh")
 
     assert (run.finding["rule"], run.status) == ("nonfinite/forward", STOPPED)
 
@@ -104,7 +93,7 @@ def test_fault_is_found_behind_accelerate_launch(tmp_path):
     place(tmp_path, PROGRAMS / "forward/faulty.py")
     launch = ["accelerate", "launch", "--cpu", "--num_processes=1", "train.py"]
 
-    run = firstfault(tmp_path, "run", "--out", "out", "--", *launch)
+    run = firstfault(tmp_path, "run", "--out", "out", *STOP, "--", *launch)
 
     assert (run.finding["step"], run.status) == (7, STOPPED)
 
@@ -172,16 +161,6 @@ def test_users_own_sitecustomize_still_runs(tmp_path):
     assert (run.stdout, run.report["outcome"]["complete"]) == ("ran\n", True)
 
 
-@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
-@pytest.mark.parametrize("send", [os.kill, os.killpg], ids=["to us", "to the group"])
-def test_signal_reaches_the_program_once(tmp_path, number, send):
-    with started(tmp_path, WAITS_FOR_A_SIGNAL) as process:
-        send(process.pid, number)
-
-        assert process.stdout.read() == f"[{number:d}]\n"
-        assert process.wait() == 3
-
-
 def test_terminated_program_still_gets_a_report(tmp_path):
     with started(tmp_path, "import time; print('ready', flush=True); time.sleep(60)") as process:
         process.terminate()
@@ -222,6 +201,7 @@ def test_stop_in_a_thread_ends_a_program_that_waits_for_it(tmp_path, request, on
         threading.Thread(target=train).start()
         print(done.wait(250))
         """,
+        *STOP,
     )
 
     assert (run.status, run.stdout) == (STOPPED, "")
@@ -244,7 +224,10 @@ def test_other_exception_keeps_its_traceback_and_status(tmp_path, failing):
 
     assert run.stderr.rpartition("firstfault: ")[0] == expected.stderr
     assert (run.status, run.report["findings"]) == (1, [])
-    assert run.report["outcome"]["exception"]["location"]["line"] == 5
+    raised = run.report["outcome"]["exception"]
+    assert raised["location"]["line"] == 5
+    assert f"{raised['type']}: {raised['message']}\n" in expected.stderr
+    assert "(train.py:5)" in run.stderr and "no fault found" not in run.stderr
 
 
 @pytest.mark.parametrize(("level", "status"), [("error", 0), ("warning", 1)])

@@ -3,7 +3,8 @@
 import importlib.metadata
 import platform
 
-from harness import PROGRAMS, firstfault, place, watch
+import pytest
+from harness import PROGRAMS, firstfault, place, warm_python, watch
 
 FINDING_FIELDS = {
     *("id", "rule", "severity", "title", "cause", "op", "module", "step", "ranks", "count"),
@@ -60,3 +61,45 @@ def test_report_holds_no_secret(tmp_path):
         assert secret not in stored
     assert run.report["environment"]["variables"]["PYTHONHASHSEED"] == "5"
     assert "os.abort()" in run.finding["location"]["source"]
+
+
+def test_no_secret_reaches_what_is_meant_for_sharing(tmp_path):
+    program = """
+        import sys, torch
+        model = torch.nn.Linear(2, 1)
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        cfg = {"api_key": "SECRET1-on-the-line"}; loss = torch.sqrt(model(torch.zeros(2)).sum() * 0)
+        loss.backward()
+        optimizer.step()
+        raise ConnectionError(f"refused for {sys.argv[1:]} with SECRET2aaaaaaaa")
+    """
+    arguments = [
+        *("--wandbKey", "SECRET3", "--password", "-SECRET4aaaaaaaa", "--lr", "0.003"),
+        *("--data", "https://account.invalid/train.bin?sv=2022&sig=SECRET5"),
+        *("--notify", "https://hooks.invalid/services/T0/B0/SECRET6aaaaaaaa"),
+        *("--header", "X-Api-Key: SECRET7", "--opts", "WANDB.API_KEY", "SECRET8"),
+    ]
+    options = ["--out", "out", "--on-fault", "continue", "--python", warm_python(1)]
+
+    run = firstfault(place(tmp_path, program), "run", *options, "train.py", *arguments)
+
+    firstfault(tmp_path, "replay", "--out", "out/again", "out/capsule")
+    files = [path for path in (tmp_path / "out").rglob("*") if path.is_file()]
+    assert {"capsule", "again"} <= {path.parent.name for path in files}
+    assert [path for path in files if b"SECRET" in path.read_bytes()] == []
+    for form in ("json", "html", "markdown", "sarif"):
+        shown = firstfault(tmp_path, "report", "out", "--format", form).stdout
+        assert "SECRET" not in shown and "refused for" in shown and "0.003" in shown
+    at = run.finding["location"]
+    assert at["source"][at["column"] : at["end_column"]].startswith("torch.sqrt(model(")
+
+
+@pytest.mark.parametrize("command", [["doctor"], ["compare", "--candidate", "BLAS"]])
+def test_other_commands_hide_the_secrets_of_theirs(tmp_path, command):
+    words = ["false", "--password", "swordfish", "SECRET1aaaaaaaa", "--threads", "4"]
+
+    run = firstfault(tmp_path, *command, "--out", "out", "--", *words)
+
+    stored = str(run.report)
+    assert "swordfish" not in stored and "SECRET" not in stored and "--threads" in stored
+    assert "no fault found" not in run.stderr  # The command failed.

@@ -10,10 +10,22 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from harness import FIRSTFAULT, PROGRAMS, STOPPED, environment, place, warm_plain, warm_watch
+from harness import (
+    FIRSTFAULT,
+    PROGRAMS,
+    STOPPED,
+    environment,
+    firstfault,
+    place,
+    warm_plain,
+    warm_watch,
+)
+
+from firstfault.storage.capsule_folder import read_capsule
 
 HEALTHY = (PROGRAMS / "forward/fixed.py").read_text()
 FAULTY = (PROGRAMS / "forward/faulty.py").read_text()
+STOPPING = ("--out", "out", "--on-fault", "stop")
 
 SAVES_WHEN_ASKED_TO_END = """
     import signal, sys, torch
@@ -57,19 +69,47 @@ def left_behind(session):
     return members_of(session)
 
 
-def test_program_outlives_a_killed_launcher_and_leaves_no_process(tmp_path):
-    waits = "print('ready', flush=True); input()\n"
+def test_killing_the_launcher_ends_the_program_and_leaves_nothing(tmp_path):
+    waits = "import os; print('ready', flush=True); input(); open('went on', 'w')"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with launch(tmp_path, waits + HEALTHY, "--out", "out", **pipes) as launcher:
+    with launch(tmp_path, waits, "--out", "out", **pipes) as launcher:
         launcher.stdout.readline()
         launcher.kill()
-        launcher.wait()
-        print(file=launcher.stdin, flush=True)
-        printed = launcher.stdout.read()
 
-    assert printed == warm_plain(tmp_path / "plain", HEALTHY).stdout
-    assert not (tmp_path / "out/report.json").exists()
-    assert left_behind(launcher.pid) == []
+        assert left_behind(launcher.pid) == []
+    assert {path.name for path in tmp_path.iterdir()} == {"out", "train.py"}
+
+
+def test_findings_can_be_read_during_the_run_after_a_kill_and_after_a_requeue(tmp_path):
+    def shown(*options):
+        return firstfault(tmp_path, "report", "out", *options).stdout
+
+    options = ["--out", "out", "--on-fault", "continue"]
+    pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "stdout": subprocess.DEVNULL}
+    with launch(tmp_path, FAULTY + "input()", *options, **pipes) as launcher:
+        assert any(line.startswith("error[nonfinite/forward]") for line in launcher.stderr)
+        assert "1 error so far. The run has not ended." in shown()
+        os.killpg(launcher.pid, signal.SIGKILL)
+
+    report = json.loads(shown("--format", "json"))
+    assert [report["outcome"][key] for key in ("state", "status", "complete")] == [
+        "cut-off",
+        None,
+        False,
+    ]
+    assert "passed" not in {check["state"] for check in report["checks"]}
+    assert "error[nonfinite/forward]" in shown()
+    for form in ("text", "html", "markdown", "sarif"):
+        assert "cut off before its end" in shown("--format", form)
+    assert read_capsule(tmp_path / "out/capsule").finding.id == report["findings"][0]["id"]
+    assert list(tmp_path.glob("firstfault-*"))
+
+    assert launch(tmp_path, "pass", "--out", "out").wait() == 0
+
+    assert "nonfinite" not in shown()
+    assert "out/attempt-1/capsule" in firstfault(tmp_path, "report", "out/attempt-1").stdout
+    assert (tmp_path / "out/attempt-1/capsule/capsule.json").exists()
+    assert not list(tmp_path.glob("firstfault-*")) + list(tmp_path.glob("out/.*"))
 
 
 @pytest.mark.parametrize("how", ["closed", "broken pipe"])
@@ -78,7 +118,7 @@ def test_finding_reaches_the_report_without_stderr(tmp_path, how):
     os.close(reader)
     streams = {"preexec_fn": lambda: os.close(2)} if how == "closed" else {"stderr": writer}
 
-    status = launch(tmp_path, FAULTY, "--out", "out", stdout=subprocess.DEVNULL, **streams).wait()
+    status = launch(tmp_path, FAULTY, *STOPPING, stdout=subprocess.DEVNULL, **streams).wait()
 
     os.close(writer)
     report = json.loads((tmp_path / "out/report.json").read_text())
@@ -114,24 +154,22 @@ def test_program_goes_on_when_nothing_more_can_be_written(tmp_path):
     [
         ("resource.setrlimit(resource.RLIMIT_FSIZE, (0, 0))", "could not be written to"),
         ("shutil.rmtree(settings['events'])", "were deleted"),
-        ("os.kill(settings['launcher'], signal.SIGKILL); input()", None),
     ],
 )
 def test_stop_is_explained_where_the_launcher_cannot_hear_of_it(tmp_path, mishap, gap):
-    imports = "import json, os, resource, shutil, signal, torch._dynamo\n"
+    imports = "import json, os, resource, shutil, torch._dynamo\n"
     settings = "settings = json.loads(os.environ['FIRSTFAULT_RUN'])\n"
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "stdout": subprocess.DEVNULL}
-    with launch(tmp_path, f"{imports}{settings}{mishap}\n{FAULTY}", "--out", "out", **pipes) as run:
+    with launch(tmp_path, f"{imports}{settings}{mishap}\n{FAULTY}", *STOPPING, **pipes) as run:
         run.wait()
         said = run.communicate("\n")[1]
 
     assert "firstfault: error[nonfinite/forward] at train.py:" in said
     assert "Stopped before the update" in said and "no fault found" not in said
-    if gap:
-        report = json.loads((tmp_path / "out/report.json").read_text())
-        assert (run.returncode, report["outcome"]["complete"]) == (STOPPED, False)
-        assert gap in report["watched"]["gaps"][0]
-        assert "passed" not in {c["state"] for c in report["checks"] if "nonfinite" in c["rule"]}
+    report = json.loads((tmp_path / "out/report.json").read_text())
+    assert run.returncode and not report["outcome"]["complete"]
+    assert gap in report["watched"]["gaps"][0]
+    assert "passed" not in {c["state"] for c in report["checks"] if "nonfinite" in c["rule"]}
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,7 @@ def fails_once(*args, **kwargs):
     1 / 0
 
 original, {victim} = {victim}, fails_once
-sys.exit(main(["run", "--out", "out", "train.py"]))
+sys.exit(main(["run", "--out", "out", *sys.argv[1:], "train.py"]))
 """
 WAITS = "import os, time\nwhile not os.path.exists('failed'): time.sleep(0.01)\n"
 
@@ -38,3 +38,11 @@ def test_program_keeps_its_status_and_the_failure_is_told(tmp_path, victim, befo
     assert (run.status, run.stdout) == (7, "done\n")
     assert "ZeroDivisionError" in run.stderr
     assert (tmp_path / "out/report.json").exists() == has_report
+
+
+def test_run_that_the_launcher_lost_fails_the_gate(tmp_path):
+    sabotage = SABOTAGE.format(victim="collector.Collector.__init__")
+
+    run = execute([sys.executable, "-c", sabotage, "--fail-on", "error"], place(tmp_path, WAITS))
+
+    assert run.status == 1

@@ -14,6 +14,7 @@ from workshop import require
 
 from firstfault.findings import Location
 from firstfault.findings.report import Outcome, read_report
+from firstfault.render.html import Run, html
 from firstfault.render.markdown import markdown
 from firstfault.render.sarif import sarif
 
@@ -106,3 +107,37 @@ def test_replay_that_ran_nothing_is_not_said_to_have_reproduced():
     report = replace(REPORT, command="replay", outcome=Outcome(status=1), findings=())
 
     assert "nothing was run again" in markdown(report) and "reproduced" not in markdown(report)
+
+
+def every_form(report):
+    return [html([Run(STORED.parent, report)]), markdown(report), json.dumps(sarif([report]))]
+
+
+@pytest.mark.parametrize(
+    ("outcome", "said"),
+    [
+        (Outcome(status=0, complete=True), "no fault found"),
+        (Outcome(status=0), "Watched"),
+        (Outcome(status=3, complete=True), "ended with status 3"),
+        (Outcome(status=143, signal="SIGTERM", complete=True), "ended with SIGTERM"),
+        (Outcome(status=None, state="running"), "has not ended"),
+        (Outcome(status=None, state="cut-off"), "was cut off"),
+        (Outcome(status=1, failed_gate=True), "fails --fail-on"),
+        (Outcome(status=1, complete=True, exception={"type": "E", "message": "lost"}), "E: lost"),
+        (Outcome(status=0, complete=True, exception={"type": "E", "ended": "thread"}), "threads"),
+    ],
+)
+def test_only_a_run_that_was_watched_to_a_good_end_is_called_clean(outcome, said):
+    for text in every_form(replace(REPORT, outcome=outcome, findings=())):
+        assert said in text
+        assert ("no fault found" in text) == (said == "no fault found")
+
+
+def test_secret_in_a_report_of_an_earlier_version_is_not_shown(tmp_path):
+    stored = REPORT.to_json()
+    stored["environment"]["command"] += ["--passphrase", "swordfish"]
+    (tmp_path / "report.json").write_text(json.dumps(stored))
+
+    assert (
+        "--passphrase <hidden>" in firstfault(tmp_path, "report", ".", "--format=markdown").stdout
+    )

@@ -69,10 +69,14 @@ def execute(options: argparse.Namespace) -> int:
         report = session.unable(words, options.candidate, reason or "interrupted", details)
         terminal.say(f"error: {report.watched.gaps[0]}")
         terminal.say(f"nothing was compared. {output_folder.store(report, folder)}")
-        return INTERRUPTED_STATUS if isinstance(error, KeyboardInterrupt) else report.outcome.status
+        return (
+            INTERRUPTED_STATUS
+            if isinstance(error, KeyboardInterrupt)
+            else report.outcome.exit_status
+        )
     if lines := chart_lines(rows, getattr(sys.stderr, "encoding", None)):
         terminal.write("\n".join(["", *lines, *([] if report.findings else [""])]))
     for finding in report.findings:
         terminal.show_finding(finding, folder)
     terminal.say(f"{summary(report)} {output_folder.store(report, folder)}")
-    return report.outcome.status
+    return report.outcome.exit_status

@@ -53,7 +53,7 @@ def execute(options: argparse.Namespace) -> int:
         terminal.show_finding(finding)
     terminal.say(f"{shown.summary(result.report)} {output_folder.store(result.report, folder)}")
     if not options.dockerfile:
-        return result.report.outcome.status
+        return result.report.outcome.exit_status
 
     from firstfault.launch.recipe import recipe_of
     from firstfault.render.dockerfile import dockerfile

@@ -28,4 +28,4 @@ def execute(options: argparse.Namespace) -> int:
     terminal = Terminal(stderr=True)
     terminal.show_finding(report.findings[0])
     terminal.say(f"{summary(report)} {output_folder.store(report, folder)}")
-    return report.outcome.status
+    return report.outcome.exit_status

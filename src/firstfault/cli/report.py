@@ -6,7 +6,6 @@ import argparse
 import json
 from pathlib import Path
 
-from firstfault.findings.report import read_report
 from firstfault.render.html import Run, html
 from firstfault.render.markdown import markdown
 from firstfault.render.sarif import sarif
@@ -25,8 +24,12 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 def execute(options: argparse.Namespace) -> int:
     from firstfault.launch import merging  # Not on the way of `firstfault run`.
+    from firstfault.launch.redaction import redact_stored
+    from firstfault.launch.unfinished import read_latest
 
-    stored = [(p if p.is_dir() else p.parent, read_report(p)) for p in options.folders]
+    stored = [
+        (p if p.is_dir() else p.parent, redact_stored(read_latest(p))) for p in options.folders
+    ]
     given = {id(report): path for path, (_, report) in zip(options.folders, stored, strict=True)}
     jobs = merging.by_job(stored)
     folders, reports = map(list, zip(*map(merging.merged, jobs), strict=True))

@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--out", metavar="DIR", type=Path, help="folder for report.json (.firstfault/run-N)")
     add("--python", metavar="PATH", help="interpreter for SCRIPT or MODULE")
-    add("--fail-on", choices=["error", "warning"], help="exit 1, not 0, on such a finding")
+    add("--fail-on", choices=["error", "warning"], help="exit 1 on such a finding, or if unwatched")
     add("--ignore", metavar="RULE", action="append", default=[], help="silence a rule or a family")
     add(
         "--on-fault",
@@ -49,17 +49,18 @@ def execute(options: argparse.Namespace) -> int:
     for script in (word for word in command if word.endswith(".py")):
         silencing.comments_in(script)  # A misspelt rule is best heard of before the run.
     if options.checkpoint_dir:
-        output_folder.prepare_for_checkpoints(options.checkpoint_dir)
+        output_folder.writable(options.checkpoint_dir, "--checkpoint-dir")
     elif options.checkpoint_every or options.keep:
         raise UsageError("--checkpoint-every and --keep need --checkpoint-dir")
-    folder = output_folder.prepare(options.out)
+    folder = output_folder.prepare_for_run(options.out)
     with output_folder.scratch() as events:
         settings = _settings(options, events, folder, silencer.ignored)
-        child = Child(command, commands.environment(settings))
+        child = Child(command, commands.environment(settings), events)
+        fail_on = options.fail_on or project.fail_on
         try:
-            status = _follow(child, settings, folder, silencer, options.fail_on or project.fail_on)
+            status = _follow(child, settings, folder, silencer, fail_on)
         except Exception:
-            status = _sit_out(child)
+            status = _sit_out(child) or int(bool(fail_on))
     if status < 0:
         die_of(-status)
     return status if status >= 0 else 128 - status
@@ -92,28 +93,28 @@ def _follow(
     fail_on: str | None,
 ) -> int:
     """Our exit status, or minus the signal to die of."""
-    from dataclasses import replace
-
-    from firstfault.launch.capsules import Capsules
+    from firstfault.launch import leftovers
     from firstfault.launch.run import follow
+    from firstfault.launch.unfinished import Unfinished
     from firstfault.render.summary import summary
     from firstfault.render.terminal import Terminal
 
-    terminal, capsules = Terminal(stderr=True), Capsules(folder)
+    terminal, unfinished = Terminal(stderr=True), Unfinished(folder)
     report = follow(
         child,
         settings,
         silencer,
         fail_on,
-        on_finding=lambda finding: terminal.show_finding(capsules.kept(finding), folder),
+        unfinished,
+        on_finding=lambda finding: terminal.show_finding(finding, folder),
         on_message=terminal.say,
     )
-    report = replace(report, findings=tuple(map(capsules.kept, report.findings)))
-    capsules.drop_drafts()
+    stored = output_folder.store(report, folder)
+    unfinished.remove()
     for mistake in silencer.mistakes:
         terminal.say(f"error: {mistake}")
-    terminal.say(f"{summary(report)} {output_folder.store(report, folder)}")
-    return child.wait().returncode if report.outcome.signal else report.outcome.status
+    terminal.say(" ".join(filter(None, [summary(report), leftovers.old_runs(folder), stored])))
+    return child.wait().returncode if report.outcome.signal else report.outcome.exit_status
 
 
 def _sit_out(child: Child) -> int:

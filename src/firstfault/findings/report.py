@@ -8,7 +8,7 @@ import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 from firstfault import __version__
 from firstfault.errors import UsageError
@@ -17,15 +17,25 @@ from firstfault.findings.finding import Finding, optional, strict_json, typed
 
 SCHEMA = 1
 LARGEST_BYTES = 64 * MIB
+ENDED, RUNNING, CUT_OFF = "ended", "running", "cut-off"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Outcome:
-    status: int
+    status: int | None  # None unless it has ended.
+    state: str = ENDED
     signal: str | None = None
+    asked_to_end: str | None = None  # The first signal of that kind that the job was sent.
     stopped: bool = False
     complete: bool = False
+    failed_gate: bool = False  # The program's own status was 0, and --fail-on made it 1.
     exception: Mapping[str, Any] | None = None
+
+    @property
+    def exit_status(self) -> int:
+        """Of a command that has ended."""
+        assert self.status is not None
+        return self.status
 
 
 @dataclass(frozen=True)
@@ -78,6 +88,11 @@ class Report:
     findings: tuple[Finding, ...] = ()
     interventions: tuple[Intervention, ...] = ()
 
+    @property
+    def was_watched(self) -> bool:
+        """To its end, and for more than crashes."""
+        return self.outcome.complete and (self.command != "run" or bool(self.watched.framework))
+
     def to_json(self) -> dict[str, Any]:
         return {
             "schema": SCHEMA,
@@ -94,13 +109,17 @@ class Report:
     @classmethod
     def from_json(cls, data: Mapping[str, Any]) -> Report:
         outcome, watched = typed(data, "outcome", dict), optional(data, "watched", dict) or {}
+        state = optional(outcome, "state", str) or ENDED
         return cls(
             command=typed(data, "command", str),
             version=typed(data, "version", str),
             environment=optional(data, "environment", dict) or {},
             outcome=Outcome(
-                status=typed(outcome, "status", int),
+                status=(typed if state == ENDED else optional)(outcome, "status", int),
+                state=state,
                 signal=optional(outcome, "signal", str),
+                asked_to_end=optional(outcome, "asked_to_end", str),
+                failed_gate=optional(outcome, "failed_gate", bool) or False,
                 stopped=typed(outcome, "stopped", bool),
                 complete=typed(outcome, "complete", bool),
                 exception=optional(outcome, "exception", dict),
@@ -131,14 +150,18 @@ def write_report(report: Report, folder: Path) -> Path:
     draft = folder / f".report-{os.getpid()}.part"
     try:
         with draft.open("w", encoding="utf-8") as file:
-            json.dump(report.to_json(), file, indent=2, allow_nan=False)
-            file.write("\n")
-            file.flush()
-            os.fsync(file.fileno())
+            dump_report(report, file)
         names = itertools.chain([REPORT], (f"report-{n}.json" for n in itertools.count(2)))
         return next(folder / name for name in names if _claim(draft, folder / name))
     finally:
         draft.unlink(missing_ok=True)
+
+
+def dump_report(report: Report, file: TextIO) -> None:
+    json.dump(report.to_json(), file, indent=2, allow_nan=False)
+    file.write("\n")
+    file.flush()
+    os.fsync(file.fileno())
 
 
 def _claim(draft: Path, target: Path) -> bool:

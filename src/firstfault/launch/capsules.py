@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import json
 import shutil
+from collections.abc import Collection
 from dataclasses import replace
 from pathlib import Path
 
@@ -13,22 +14,27 @@ from firstfault.storage.capsule_folder import DRAFT_PREFIX, MANIFEST
 
 
 class Capsules:
+    """One for each finding, however many processes of a sweep meet its fault."""
+
     def __init__(self, folder: Path) -> None:
         self._folder = folder
-        self._names: dict[str, str | None] = {}
+        self._names: dict[str, str] = {}  # By the finding's id, and by the draft's name.
 
     def kept(self, finding: Finding) -> Finding:
         """Pass a finding whose secrets are hidden."""
         draft = finding.capsule
         if draft is None:
             return finding
-        if draft not in self._names:
-            self._names[draft] = self._finish(self._folder / Path(draft).name, finding)
-        return replace(finding, capsule=self._names[draft])
+        name = self._names.get(draft) or self._names.get(finding.id)
+        if name is None and (name := self._finish(self._folder / Path(draft).name, finding)):
+            self._names[finding.id] = self._names[draft] = name
+        return replace(finding, capsule=name)
 
-    def drop_drafts(self) -> None:
+    def drop_drafts(self, names: Collection[str] | None = None) -> None:
+        """All, or only those."""
         for draft in self._folder.glob(f"{DRAFT_PREFIX}*"):
-            shutil.rmtree(draft, ignore_errors=True)
+            if names is None or draft.name in names:
+                shutil.rmtree(draft, ignore_errors=True)
 
     def _finish(self, draft: Path, finding: Finding) -> str | None:
         try:

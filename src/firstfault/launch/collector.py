@@ -19,7 +19,7 @@ from firstfault.findings import Finding
 from firstfault.findings.finding import joined
 from firstfault.findings.report import Intervention
 from firstfault.native.signal_recorder import FRAMES_SUFFIX
-from firstfault.watched import channel, collective_log
+from firstfault.watched import channel, collective_log, scene
 from firstfault.watched.pulse import Reading, read_pulse, resident_bytes
 
 if TYPE_CHECKING:  # A run without ranks never pays for these.
@@ -30,7 +30,13 @@ _RANK_EVENTS = ("collective", "replica", "snapshot", "synced-at-end", "left-wait
 _DEPARTED_KEPT = 256
 _MOST_RANKS = 16_384
 _MOST_INTERVENTIONS = 10_000  # Keeps a long run's report readable. Each is still printed.
-_SUFFIXES = (channel.EVENTS, channel.PULSE, channel.PYTHON_STACK, collective_log.SUFFIX)
+_MOST_GAPS = 100
+_MOST_SCENES = 64  # Of some 50 KiB each. Doctor looks into 4.
+_DEPARTED = ""  # In place of a stem.
+_SUFFIXES = (
+    *(channel.EVENTS, channel.PULSE, channel.PYTHON_STACK),
+    *(collective_log.SUFFIX, scene.SUFFIX),
+)
 
 
 @dataclass
@@ -42,6 +48,7 @@ class ProcessRecord:
     worker: bool = False
     parent: int | None = None
     rank: RankRecord | None = None
+    has_framework: bool = False
     ended: bool = False
     gone_at: float = 0.0
     exit: dict[str, Any] | None = None  # A failing `sys.exit`.
@@ -56,6 +63,10 @@ class ProcessRecord:
     @property
     def crashed(self) -> bool:
         return bool(self.python_stack or self.native_details)
+
+    @property
+    def has_worked(self) -> bool:
+        return bool(self.pulse.updates or self.pulse.model_calls)
 
     @property
     def casualty(self) -> str | None:
@@ -93,6 +104,11 @@ class Collector:
         self.libraries: dict[str, str] = {}
         self.runtime: dict[str, Any] = {}
         self.gaps: list[str] = []
+        self.unwatched: list[str] = []  # Processes that may have trained where we did not see it.
+        self.scenes: list[bytes] = []  # What failing processes took down for doctor.
+        self.drafts: list[
+            str
+        ] = []  # Of the capsules that we heard of. Whoever keeps them clears it.
         self.lost: str | None = None  # What the processes could not tell us, and why.
         self.detached: dict[str, str] | None = None
         self.checked: set[str] = set()
@@ -131,8 +147,19 @@ class Collector:
     @property
     def work_so_far(self) -> int:
         """Updates and model calls, those of running processes too."""
-        running = (read_pulse(stem + channel.PULSE) for stem in self._live)
-        return self.updates + self.model_calls + sum(p.updates + p.model_calls for p in running)
+        return sum(self.work())
+
+    def work(self) -> tuple[int, int]:
+        running = [read_pulse(stem + channel.PULSE) for stem in self._live]
+        return (
+            self.updates + sum(pulse.updates for pulse in running),
+            self.model_calls + sum(pulse.model_calls for pulse in running),
+        )
+
+    def has_ended(self, pid: int) -> bool:
+        """Whether the last Python that had this pid ran its exit handlers."""
+        records = [r for r in (*self.records, *self._live.values()) if r.pid == pid]
+        return bool(records) and records[-1].ended
 
     def poll(self, final: bool = False) -> None:
         paths = sorted(self._folder.glob("*" + channel.EVENTS))
@@ -159,8 +186,12 @@ class Collector:
     def note_failure(self, unseen: str, part: str, error: Exception) -> None:
         """Of the launcher's own code."""
         if part not in self.failed_checks:
-            self.gaps.append(f"{unseen}, as firstfault failed with {type(error).__name__}")
+            self._note_gap(f"{unseen}, as firstfault failed with {type(error).__name__}")
             self.failed_checks[part] = {"details": "".join(traceback.format_exception(error))}
+
+    def _note_gap(self, text: str) -> None:
+        if text not in self.gaps and len(self.gaps) < _MOST_GAPS:
+            self.gaps.append(text)
 
     def _on_finding(self, finding: Finding) -> None:
         self._show(self._in_context(finding))
@@ -178,6 +209,8 @@ class Collector:
                 self._handle(record, json.loads(line))
 
     def _handle(self, record: ProcessRecord, event: dict[str, Any]) -> None:
+        if isinstance(told := event.get("finding"), dict) and told.get("capsule"):
+            self.drafts.append(told["capsule"])
         match event.pop("event"):
             case "start":
                 record.pid = event["pid"]
@@ -187,7 +220,7 @@ class Collector:
             case "framework":
                 self.frameworks[event["name"]] = event["version"]
                 self.unsupported = self.unsupported or event["problem"]
-                self.python = record.python
+                self.python, record.has_framework = record.python, True
             case "libraries":
                 self.libraries.update(event["versions"])
             case "runtime":
@@ -220,13 +253,13 @@ class Collector:
             case "check-failed":
                 self.failed_checks.update(dict.fromkeys(event["rules"], event))
                 rules = ", ".join(event["rules"]) if len(event["rules"]) <= 2 else "silent faults"
-                self.gaps.append(
+                self._note_gap(
                     f"{rules or 'a part of the audit'}, as firstfault failed with {event['error']}"
                 )
             case "count" if event["id"] in self._counts:
                 self._count(record, event["id"], event["count"])
-            case "gap" if event["text"] not in self.gaps:
-                self.gaps.append(event["text"])
+            case "gap":
+                self._note_gap(event["text"])
             case "detached" if self.detached is None:
                 self.detached = event
                 self._on_message(
@@ -295,6 +328,13 @@ class Collector:
     def _retire(self, record: ProcessRecord) -> None:
         stem, native = record.stem, record.stem + channel.NATIVE
         record.pulse, record.gone_at = read_pulse(stem + channel.PULSE), time.time()
+        record.sites = {n: line for n, line in record.sites.items() if n == record.pulse.site}
+        for counts in self._counts.values():
+            counts[_DEPARTED] = counts.get(_DEPARTED, 0) + counts.pop(stem, 0)
+        if taken_down := left_behind(stem + scene.SUFFIX):
+            self.scenes.append(taken_down)
+            if len(self.scenes) > _MOST_SCENES:  # The first failures and the last tell most.
+                del self.scenes[_MOST_SCENES // 2]
         if record.rank:
             record.rank.entries = collective_log.read_log(stem)
             self.rank_processes.append(record)

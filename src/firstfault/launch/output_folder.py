@@ -2,40 +2,61 @@
 
 from __future__ import annotations
 
+import glob
 import itertools
+import os
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from firstfault.errors import UsageError
 from firstfault.files import REPORT
-from firstfault.storage.checkpoint_folder import ENTRY
+from firstfault.launch import locks
 
 if TYPE_CHECKING:
     from firstfault.findings.report import Report
 
 DEFAULT_PARENT = Path(".firstfault")
+UNFINISHED = "unfinished-*.json"
+OWNER = "owner"  # In a temporary folder: a file that its maker holds locked.
 
 
 def prepare(chosen: Path | None, option: str = "--out") -> Path:
-    folder = _writable(chosen, option)
+    folder = writable(chosen, option)
     if (folder / REPORT).exists():
         raise UsageError(f"{folder} already holds a report; move it or choose another {option}")
     return folder
 
 
-def prepare_for_checkpoints(folder: Path) -> None:
-    """Each run counts from its own start, so its entries would mingle with an earlier one's."""
-    if any(ENTRY.fullmatch(path.name) for path in _writable(folder, "--checkpoint-dir").iterdir()):
-        raise UsageError(f"{folder} already holds checkpoints; choose another --checkpoint-dir")
+def prepare_for_run(chosen: Path | None) -> Path:
+    """A job that is requeued or retried comes with the same folder."""
+    if chosen and any(glob.glob(pattern, root_dir=chosen) for pattern in (REPORT, UNFINISHED)):
+        from firstfault.launch.leftovers import set_aside
+
+        if set_aside(writable(chosen, "--out")):
+            return chosen
+    return prepare(chosen)
 
 
-def scratch() -> tempfile.TemporaryDirectory[str]:
+@contextmanager
+def scratch() -> Iterator[str]:
     try:
-        return tempfile.TemporaryDirectory(prefix="firstfault-", ignore_cleanup_errors=True)
+        folder = tempfile.TemporaryDirectory(prefix=scratch_prefix(), ignore_cleanup_errors=True)
     except OSError as error:
         raise UsageError(f"no temporary folder can be made ({error}); set TMPDIR") from None
+    with ExitStack() as held:
+        held.enter_context(folder)
+        with suppress(OSError):  # It gets its name only once it is locked.
+            mark = held.enter_context(open(os.path.join(folder.name, f"{OWNER}.part"), "w"))
+            if locks.hold(mark):
+                os.rename(mark.name, os.path.join(folder.name, OWNER))
+        yield folder.name
+
+
+def scratch_prefix() -> str:
+    return f"firstfault-{locks.this_host()}-"
 
 
 def store(report: Report, folder: Path) -> str:
@@ -52,7 +73,7 @@ def store(report: Report, folder: Path) -> str:
         return f"{problem}; there is no report."
 
 
-def _writable(chosen: Path | None, option: str) -> Path:
+def writable(chosen: Path | None, option: str) -> Path:
     """Fail now, and not after a week's run."""
     try:
         folder = chosen or _new_folder()

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 
 from firstfault.findings import Finding, Severity
 from firstfault.findings.catalogue import RULES, Needs, Rule
-from firstfault.findings.report import Check, Outcome, Report, Watched
+from firstfault.findings.report import ENDED, Check, Outcome, Report, Watched
 from firstfault.launch import environment
-from firstfault.launch.collector import Collector
+from firstfault.launch.collector import Collector, ProcessRecord
 from firstfault.launch.redaction import redact
 from firstfault.launch.silencing import Silencer
 
@@ -20,6 +20,8 @@ if TYPE_CHECKING:
 
 _UNWATCHED_FRAMEWORKS = ("tensorflow", "jax")
 _NOT_ATTACHED = "no Python 3.10 or later was started without -I, -E or -S"
+_NO_END = "the run had not ended"
+_LONGEST_MESSAGE = 500  # A watched process sends as much of its end.
 
 
 def with_jobs(collector: Collector, findings: list[Finding], *, failed: bool) -> list[Finding]:
@@ -47,7 +49,12 @@ def assemble(
     out: Path | None,
 ) -> Report:
     """With the user's secrets hidden."""
-    last_job = collector.jobs[-1:]
+    has_ended = outcome.state == ENDED
+    last_job = collector.jobs[-1:] if has_ended else []
+    ranks = sum(rank.job == collector.ranks[-1].job for rank in collector.ranks)
+    checks = _checks(collector, findings, silencer)
+    if not has_ended:  # What has not failed yet has not passed.
+        checks = [c if c.state == "failed" else Check(c.rule, "skipped", _NO_END) for c in checks]
     report = Report(
         command="run",
         environment={
@@ -55,8 +62,8 @@ def assemble(
             "distributed": _stored(last_job[0], out, command) if last_job else None,
         },
         outcome=outcome,
-        watched=_watched(collector, len(silencer.silenced), sum(len(j.ranks) for j in last_job)),
-        checks=tuple(_checks(collector, findings, silencer)),
+        watched=_watched(collector, len(silencer.silenced), ranks, has_ended),
+        checks=tuple(checks),
         findings=tuple(sorted(findings, key=lambda finding: finding.severity is Severity.NOTE)),
         interventions=tuple(collector.interventions),
     )
@@ -68,8 +75,9 @@ def assemble(
 
 
 def is_complete(collector: Collector) -> bool:
+    has_missed = collector.lost or collector.unwatched or "launcher" in collector.failed_checks
     return bool(collector.processes) and not (
-        collector.detached or collector.unsupported or collector.lost
+        collector.detached or collector.unsupported or has_missed
     )
 
 
@@ -86,7 +94,7 @@ def _stored(job: Job, out: Path | None, command: Sequence[str]) -> dict[str, Any
 
 
 def last_exception(collector: Collector) -> dict[str, Any] | None:
-    """Without its message, which can hold anything."""
+    """That which ended the program."""
     if any(record.casualty == "test" for record in collector.records):
         return None  # Failed tests explain the status; a test's child may be meant to raise.
     failed = [record for record in collector.records if record.casualty == "program"]
@@ -94,10 +102,28 @@ def last_exception(collector: Collector) -> dict[str, Any] | None:
     own = [record for record in on_ranks if record.rank and record.rank.timed_out is None]
     has_died = any(rank.has_died for rank in collector.ranks)
     record = next(reversed(own or ([] if has_died else on_ranks or failed)), None)
-    if record is None or record.exception is None:
+    return _exception(record, "program") if record else None
+
+
+def outlived_exception(collector: Collector) -> dict[str, Any] | None:
+    """That of a training which does not set the status, as in `python train.py | tee log`."""
+    if any(record.casualty == "test" for record in collector.records):
         return None
+    failed = [r for r in collector.records if r.exception and (r.has_framework or r.has_worked)]
+    if not failed:
+        return None
+    return _exception(failed[-1], "thread" if failed[-1].casualty == "thread" else "process")
+
+
+def _exception(record: ProcessRecord, ended: str) -> dict[str, Any]:
+    assert record.exception
+    message = record.exception["message"]
+    if len(message) >= _LONGEST_MESSAGE:  # The cut may have parted a secret from its name.
+        message = " ".join(["...", *message[-_LONGEST_MESSAGE:].split(None, 1)[1:]])
     return {
         "type": record.exception["type"],
+        "message": message,
+        "ended": ended,
         "step": record.exception["step"] if record.pulse.site else None,
         "location": next(iter(record.exception["locations"]), None),
     }
@@ -112,6 +138,8 @@ def _framework_problem(collector: Collector) -> str | None:
         return f"firstfault failed with {collector.detached['error']} and detached"
     if collector.unsupported:
         return collector.unsupported
+    if collector.unwatched:
+        return collector.unwatched[0]
     if not collector.frameworks:
         other = next((name for name in _UNWATCHED_FRAMEWORKS if name in collector.libraries), None)
         return (
@@ -120,17 +148,19 @@ def _framework_problem(collector: Collector) -> str | None:
     return None
 
 
-def _watched(collector: Collector, silenced: int, rank_count: int) -> Watched:
-    problem = _framework_problem(collector)
+def _watched(collector: Collector, silenced: int, rank_count: int, has_ended: bool) -> Watched:
+    is_early = not (has_ended or collector.frameworks or collector.lost or collector.detached)
+    problem = None if is_early else _framework_problem(collector)
+    updates, model_calls = collector.work()
     names = ", ".join(f"{name} {version}" for name, version in collector.frameworks.items())
     return Watched(
         processes=collector.processes,
         ranks=rank_count,
         framework=None if collector.unsupported else names or None,
-        updates=collector.updates,
-        model_calls=collector.model_calls,
+        updates=updates,
+        model_calls=model_calls,
         silenced=silenced,
-        gaps=(*([problem] if problem else []), *collector.gaps),
+        gaps=tuple(dict.fromkeys(filter(None, [problem, *collector.unwatched, *collector.gaps]))),
     )
 
 

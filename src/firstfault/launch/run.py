@@ -5,20 +5,23 @@ from __future__ import annotations
 import signal
 import threading
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 
-from firstfault.files import left_behind
 from firstfault.findings import Finding, Severity
 from firstfault.findings.finding import once_each
-from firstfault.findings.report import Outcome, Report
-from firstfault.launch import deaths, reporting
+from firstfault.findings.report import RUNNING, Outcome, Report
+from firstfault.launch import deaths, leftovers, reporting
+from firstfault.launch.capsules import Capsules
 from firstfault.launch.child import Child, Ending
 from firstfault.launch.collector import Collector
-from firstfault.launch.redaction import redact
+from firstfault.launch.redaction import redact, redact_finding
 from firstfault.launch.silencing import Silencer
+from firstfault.launch.unfinished import Unfinished
+from firstfault.launch.unwatched import Unwatched
 from firstfault.native.crash_files import signal_name
 from firstfault.rules.crash import judge_allocation, judge_death
-from firstfault.watched import scene, sites
+from firstfault.watched import sites
 from firstfault.watched.settings import STOPPED_STATUS, Settings
 
 _POLL_S = 0.25
@@ -30,25 +33,67 @@ def follow(
     settings: Settings,
     silencer: Silencer,
     fail_on: str | None,
+    unfinished: Unfinished,
     *,
     on_finding: Callable[[Finding], None],
     on_message: Callable[[str], None],
 ) -> Report:
-    command, events, shown = child.command, Path(settings.events), set()
+    command, events, out = child.command, Path(settings.events), unfinished.folder
+    capsules, unwatched = Capsules(out), Unwatched(child.pid, events)
+    shown: dict[str, Finding] = {}
+    unsaid: list[Finding | str] = []
 
     def is_heard(finding: Finding) -> bool:
         """No program is stopped without being told why."""
         return finding.id in collector.stopping or not silencer.silences(finding)
 
     def show(finding: Finding) -> None:
-        shown.add(finding.id)
+        shown[finding.id] = finding
         if is_heard(finding):
-            on_finding(Finding.from_json(redact(finding.to_json(), command)))
+            unsaid.append(capsules.kept(redact_finding(finding, command)))
+
+    def report_of(outcome: Outcome, findings: Sequence[Finding]) -> Report:
+        report = reporting.assemble(command, collector, outcome, findings, silencer, out)
+        return replace(report, findings=tuple(map(capsules.kept, report.findings)))
+
+    def report_so_far() -> Report:
+        findings = {**shown, **{finding.id: finding for finding in collector.findings}}
+        outcome = Outcome(status=None, state=RUNNING, stopped=collector.stopped)
+        return report_of(outcome, list(filter(is_heard, findings.values())))
+
+    def say() -> None:
+        while unsaid:
+            news = unsaid.pop(0)
+            on_message(redact(news, command)) if isinstance(news, str) else on_finding(news)
+
+    def store_and_say() -> None:
+        """In this order, so that what was shown outlives a kill."""
+        has_news = any(isinstance(news, Finding) for news in unsaid)
+        stage = (len(collector.frameworks), len(collector.unwatched), bool(collector.detached))
+        try:
+            unfinished.update(report_so_far, stage, has_news=has_news)
+        except Exception as error:
+            collector.note_failure("the run as it went on", "report so far", error)
+        say()
+
+    def poll() -> None:
+        suspects = unwatched.suspects()  # First, so that the last events of each are then read.
+        collector.poll()
+        unwatched.confirm(suspects, collector)
+        store_and_say()
+        if collector.drafts:
+            for finding in collector.findings:  # An amendment may bring the first capsule.
+                if finding.capsule in collector.drafts and is_heard(finding):
+                    capsules.kept(redact_finding(finding, command))
+            capsules.drop_drafts(collector.drafts)
+            collector.drafts.clear()
 
     sites.configure(settings.root)
-    collector = Collector(events, show, on_message)
-    ending = _supervise(child, collector)
-    scenes = [left_behind(path) for path in sorted(events.glob(f"*{scene.SUFFIX}"))]
+    collector = Collector(events, show, unsaid.append)
+    ending = _supervise(child, collector, poll)
+    unwatched.conclude(collector, ending)
+    if unsaid:
+        store_and_say()
     dead, failed = list(deaths.deaths(collector, ending)), ending.returncode != 0
     if collector.ranks:
         from firstfault.launch.fates import settle_fates
@@ -58,35 +103,29 @@ def follow(
         *map(judge_death, dead),
         *map(judge_allocation, deaths.failed_allocations(collector)),
     ]
-    if scenes:
-        crashes += _native_causes(scenes, collector, crashes, failed=failed)
+    if collector.scenes:
+        crashes += _native_causes(collector.scenes, collector, crashes, failed=failed)
     found = reporting.with_jobs(
         collector, once_each([*collector.findings, *crashes]), failed=failed
     )
     for finding in found:
         if finding.id not in shown:
             show(finding)
-    findings = list(filter(is_heard, found))
-    fatal_signal = -ending.returncode if ending.returncode < 0 and not collector.stopped else None
-    outcome = Outcome(
-        status=_status(ending.returncode, collector.stopped, findings, fail_on),
-        signal=signal_name(fatal_signal) if fatal_signal else None,
-        stopped=collector.stopped,
-        complete=reporting.is_complete(collector),
-        exception=reporting.last_exception(collector) if failed else None,
-    )
-    out = Path(settings.out) if settings.out else None
-    return reporting.assemble(command, collector, outcome, findings, silencer, out)
+    say()
+    report = report_of(_outcome(collector, ending), list(filter(is_heard, found)))
+    capsules.drop_drafts()
+    leftovers.delete_abandoned_scratch()
+    return _gated(report, fail_on)
 
 
-def _supervise(child: Child, collector: Collector) -> Ending:
+def _supervise(child: Child, collector: Collector, look: Callable[[], None]) -> Ending:
     finished = threading.Event()
 
     def poll() -> None:
         idle_polls, work = 0, -1
         while not finished.wait(_POLL_S):
             try:
-                collector.poll()
+                look()
             except Exception as error:  # Later events must still be read.
                 collector.note_failure("some of what the program did", "launcher", error)
             # A stop may end only one thread or child, and the rest wait for that one for ever.
@@ -120,12 +159,23 @@ def _native_causes(
         return []
 
 
-def _status(
-    returncode: int, stopped: bool, findings: Sequence[Finding], fail_on: str | None
-) -> int:
-    if stopped:
-        return STOPPED_STATUS
-    if returncode:
-        return returncode if returncode > 0 else 128 - returncode
-    failing = {Severity.ERROR, Severity(fail_on)} if fail_on else set()
-    return int(any(finding.severity in failing for finding in findings))
+def _outcome(collector: Collector, ending: Ending) -> Outcome:
+    code, stopped = ending.returncode, collector.stopped
+    exception_of = reporting.last_exception if code else reporting.outlived_exception
+    return Outcome(
+        status=STOPPED_STATUS if stopped else code if code >= 0 else 128 - code,
+        signal=signal_name(-code) if code < 0 and not stopped else None,
+        asked_to_end=next(iter(ending.signals_received), None),
+        stopped=stopped,
+        complete=reporting.is_complete(collector),
+        exception=None if stopped and not code else exception_of(collector),
+    )
+
+
+def _gated(report: Report, fail_on: str | None) -> Report:
+    if report.outcome.status or not fail_on:
+        return report
+    failing = {Severity.ERROR, Severity(fail_on)}
+    if report.was_watched and not any(f.severity in failing for f in report.findings):
+        return report
+    return replace(report, outcome=replace(report.outcome, status=1, failed_gate=True))

@@ -16,7 +16,7 @@ from firstfault.findings.report import Report
 from firstfault.render import chart as charts
 from firstfault.render.finding import fix_text, replay_command, table_rows
 from firstfault.render.markdown import flat
-from firstfault.render.summary import summary
+from firstfault.render.summary import exception_of, summary
 from firstfault.render.terminal import printable
 from firstfault.storage.curves import Curve
 
@@ -54,7 +54,7 @@ def _render(template: str, **values: Any) -> str:
         trim_blocks=True,
         lstrip_blocks=True,
     )
-    helpers = (summary, flat, fix_text, named, replay_command, table_rows)
+    helpers = (summary, exception_of, flat, fix_text, named, replay_command, table_rows)
     own = {"blocks": _blocks, "excerpt": _excerpt, "path": _path, "charts": _charts}
     environment.globals |= {
         **{helper.__name__: helper for helper in helpers},

@@ -7,12 +7,16 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from firstfault.findings.report import Report
-from firstfault.render.summary import summary
+from firstfault.render.summary import exception_of, summary
 from firstfault.render.terminal import plain_text, printable
 
 
 def markdown(report: Report) -> str:
     parts = ["### firstfault report", _block([summary(report)])]
+    if raised := exception_of(report):
+        text, place = raised
+        line = [f"{place.file}:{place.line}: {(place.source or '').strip()}"] if place else []
+        parts.append(_block([*line, *text.split("\n")]))
     parts += [_block(plain_text(finding).split("\n")) for finding in report.findings]
     facts = {"firstfault": report.version, **report.environment}
     parts += ["<details><summary>Environment</summary>", _block(_facts(facts)), "</details>"]

@@ -12,6 +12,7 @@ from firstfault.findings import Finding, Location
 from firstfault.findings.catalogue import RULES
 from firstfault.findings.report import Report
 from firstfault.render.finding import fix_text
+from firstfault.render.summary import exception_of, summary
 
 
 def sarif(reports: Sequence[Report]) -> dict[str, Any]:
@@ -24,12 +25,28 @@ def _run(report: Report) -> dict[str, Any]:
         {"id": rule.id, "shortDescription": _message(rule.summary), "help": _message(rule.details)}
         for rule in filter(None, map(RULES.get, ids))
     ]
-    invocation = {"executionSuccessful": report.outcome.complete, "exitCode": report.outcome.status}
     return {
         "tool": {"driver": {"name": "firstfault", "version": report.version, "rules": rules}},
-        "invocations": [invocation],
+        "invocations": [_invocation(report)],
         "columnKind": "unicodeCodePoints",
         "results": [_result(finding) for finding in report.findings],
+    }
+
+
+def _invocation(report: Report) -> dict[str, Any]:
+    """A log without results must not read as a clean run if it was none."""
+    outcome = report.outcome
+    is_unexplained = bool(outcome.status or outcome.signal) and not report.findings
+    level = "error" if is_unexplained or not report.was_watched else "note"
+    notices: list[dict[str, Any]] = [{"level": level, "message": _message(summary(report))}]
+    if raised := exception_of(report):
+        text, place = raised
+        locations = [_location(place)] if place else []
+        notices.append({"level": "error", "message": _message(text), "locations": locations})
+    return {
+        "executionSuccessful": report.was_watched,
+        **({} if outcome.status is None else {"exitCode": outcome.status}),
+        "toolExecutionNotifications": notices,
     }
 
 
