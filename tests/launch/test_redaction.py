@@ -120,6 +120,10 @@ def test_ordinary_command_stays_whole(command):
     assert json.loads(shared(words))["command"] == words
 
 
+def test_argument_that_is_too_long_to_search_is_hidden():
+    assert redact_command(["--data", "token=" * 20_000]) == ["--data", "<hidden>"]
+
+
 def test_file_that_exists_keeps_its_odd_name(tmp_path):
     (path := tmp_path / "3f9a1c2b7e4d5a6b").touch()
 

@@ -21,7 +21,7 @@ _PIECE = re.compile(r"[A-Za-z0-9]+")
 _SEGMENT = re.compile(r"\d+|[A-Z]?[a-z]+|[A-Z]+(?![a-z])")
 _UNLIKE_A_NAME = re.compile(r"[A-Z]{2}\d+[a-z]{3}|(?=[a-f]*\d)(?=\d*[a-f])[\da-f]{10,}")
 _ABBREVIATION = 5  # Up to this length anything passes, as `8x7B` and `nccl` must.
-_LONGEST_WORD = 24
+_LONGEST_WORD, _LONGEST_NAME = 24, 80
 
 
 def words_of(name: str) -> list[str]:
@@ -47,6 +47,8 @@ def _allowed(length: int) -> int:
 
 
 def _oddities(piece: str) -> int:
+    if len(piece) > _LONGEST_NAME:
+        return len(piece)
     segments = _SEGMENT.findall(piece)
     count = 2 * len(_UNLIKE_A_NAME.findall(piece))
     for segment, following in itertools.zip_longest(segments, segments[1:], fillvalue=""):

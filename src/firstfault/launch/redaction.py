@@ -18,6 +18,7 @@ from firstfault.launch.secret_spans import Span
 HIDDEN = "<hidden>"
 _SHORTEST_SECRET = 4
 _SHORTEST_TELLING = 8  # A shorter secret, or a single word, is in many a harmless text too.
+_LONGEST_ARGUMENT = 8192  # A longer one is data, and could take minutes to search.
 _OURS = ("id", "rule", "severity", "state", "action", "version", "capsule", "job")
 _PATHS = ("file", "executable", "saved")
 _MESSAGES = ("message", "internal_error")
@@ -103,6 +104,8 @@ def redact(data: Any, command: Sequence[str]) -> Any:
 def _with_named_secrets(words: Sequence[str]) -> Iterator[tuple[str, list[Span]]]:
     previous = ""
     for word in words:
+        if len(word) > _LONGEST_ARGUMENT:
+            word = HIDDEN
         spans = list(secret_spans.named_in_argument(word, previous))
         yield word, spans
         previous = "" if spans else word  # A value such as `my-secret` names nothing itself.

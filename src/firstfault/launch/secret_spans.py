@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import re
 import string
@@ -78,6 +79,7 @@ _FOLDER = re.compile(r"[a-z_.~-]*\d{0,3}")
 _SHORTEST_IN_MESSAGE, _SHORTEST_IN_CODE = 8, 12  # Code has such strings as "bhqd,bhkd->bhqk".
 
 
+@functools.lru_cache(maxsize=4096)
 def secrecy(name: str) -> Secrecy:
     words = [word for word in words_of(name) if not word.isdecimal()]
     if not words or _ABOUT_ONE.fullmatch(words[-1]):
