@@ -151,6 +151,24 @@ def text_of(finding):
     return " ".join([finding["title"], finding["cause"], finding["fix"]["text"]])
 
 
+def files_in(folder):
+    """What a program has written, without firstfault's own folder."""
+    written = {path.relative_to(folder): path for path in folder.rglob("*") if path.is_file()}
+    return {name: path.read_bytes() for name, path in written.items() if name.parts[0] != "out"}
+
+
+def assert_ends_as_alone(folder, program, *options):
+    """The same output, files and status, whether or not the program is healthy."""
+    expected = warm_plain(folder / "plain", program)
+    run = warm_watch(folder / "watched", program, *options)
+
+    assert run.report["environment"]["internal_error"] is None
+    assert (run.status, run.stdout) == (expected.status, expected.stdout), run.stderr
+    assert files_in(run.folder) == files_in(expected.folder)
+    assert run.stdout and run.report["outcome"]["complete"]
+    return run
+
+
 def assert_left_alone(folder, program, *options, watch=watch, **settings):
     """The same output, weights, buffers, gradients and random state, and no alarm."""
     source = program.read_text() + FINGERPRINT

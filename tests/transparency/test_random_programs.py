@@ -1,9 +1,9 @@
-"""Random models, optimizers and loops keep their bits, and a fault planted in one is named."""
+"""Random models, optimizers and loops end as they do alone, and a planted fault is named."""
 
 import tempfile
 from pathlib import Path
 
-from harness import STOPPED, assert_left_alone, warm_watch
+from harness import FINGERPRINT, assert_ends_as_alone, assert_left_alone, warm_watch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
 
@@ -40,6 +40,15 @@ UPDATES = [
     "optimizer.step(lambda: loss().backward())",
     "scaler.scale(loss()).backward(); scaler.step(optimizer); scaler.update()",
 ]
+# What `forward` does besides computing.
+EFFECTS = [
+    "log.write(f'{next(calls)}\\n')",
+    "Path('opened').open('a').write(f'{next(calls)}')",
+    "stored[next(calls)] = h.sum().item()",
+    "print('call', next(calls))",
+    "seen.append(random.random())",
+]
+OPTIONS = [[], ["--like-cuda"]]
 # Harmless while `bad` is 0.
 FAULTS = {
     "log": "h + (h * 0 + 1 - 2 * bad).log()",
@@ -49,7 +58,7 @@ FAULTS = {
 }
 
 PROGRAM = """\
-import random, torch, torch.nn.functional as F
+import itertools, random, numpy, torch, torch.nn.functional as F; from pathlib import Path
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 torch.manual_seed({seed}); random.seed({seed})
@@ -61,7 +70,10 @@ class Apply(nn.Module):
         return self.function(h)
 def planted(h):
     return {fault}
+bad, calls, seen, log = torch.zeros(()), itertools.count(), [], open("log", "w", buffering=1)
+stored = numpy.memmap("stored", "f4", "w+", shape=(64,))
 def forward(h):
+    {effect}
     for layer in layers:
         h = {call}
     return h
@@ -77,7 +89,7 @@ def loss():
         out = run(x).float()
     return {loss}
 for step in range(20):
-    bad = int(step == {bad_step})
+    bad.fill_(step == {bad_step})
     optimizer.zero_grad()
     {update}
     if step % 7 == 6:
@@ -85,6 +97,7 @@ for step in range(20):
         with torch.no_grad():
             print(loss().item())
         model.train()
+print(next(calls), len(seen))
 """
 FAULT_LINE = 12
 
@@ -98,6 +111,7 @@ designs = st.fixed_dictionaries(
         "autocast": st.booleans(),
         "loss": st.sampled_from(LOSSES),
         "update": st.sampled_from(UPDATES),
+        "effect": st.sampled_from(EFFECTS),
     }
 )
 few = settings(max_examples=15, phases=[Phase.generate])
@@ -113,12 +127,12 @@ def source(design, fault="h", bad_step=-1):
 
 
 @few
-@given(design=designs, threads=st.sampled_from([1, 2]))
-def test_random_program_keeps_its_bits(design, threads):
+@given(design=designs, threads=st.sampled_from([1, 2]), options=st.sampled_from(OPTIONS))
+def test_random_program_keeps_its_bits(design, threads, options):
     with tempfile.TemporaryDirectory() as folder:
         (program := Path(folder, "random.py")).write_text(source(design))
 
-        assert_left_alone(Path(folder), program, watch=warm_watch, threads=threads)
+        assert_left_alone(Path(folder), program, *options, watch=warm_watch, threads=threads)
 
 
 @few
@@ -128,11 +142,11 @@ def test_random_program_keeps_its_bits(design, threads):
     place=st.integers(0, 5),
     step=st.integers(0, 19),
 )
-def test_fault_at_a_random_operation_and_step_is_named(design, op, place, step):
+def test_planted_fault_is_named_and_changes_nothing(design, op, place, step):
     layers = [*design["layers"][:place], "planted", *design["layers"][place:]]
-    with tempfile.TemporaryDirectory() as folder:
-        run = warm_watch(Path(folder), source({**design, "layers": layers}, FAULTS[op], step))
+    program = source({**design, "layers": layers}, FAULTS[op], step) + FINGERPRINT
+    for options in OPTIONS:
+        with tempfile.TemporaryDirectory() as folder:
+            found = assert_ends_as_alone(Path(folder), program, *options).finding
 
-        found = run.finding
-    assert (run.status, found["op"], found["step"]) == (STOPPED, op, step)
-    assert found["location"]["line"] == FAULT_LINE
+        assert (found["op"], found["step"], found["location"]["line"]) == (op, step, FAULT_LINE)

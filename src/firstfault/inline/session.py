@@ -98,7 +98,7 @@ class Session:
     def __exit__(
         self, kind: type | None, error: BaseException | None, trace: TracebackType | None
     ) -> None:
-        status = STOPPED_STATUS if self._has_stopped else int(error is not None)
+        status = STOPPED_STATUS if self._has_stopped else int(bool(getattr(error, "code", error)))
         outcome = Outcome(status=status, stopped=self._has_stopped)
         with self._undo:
             if self._collector:

@@ -7,7 +7,7 @@ import os
 import time
 import traceback
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -28,6 +28,7 @@ if TYPE_CHECKING:  # A run without ranks never pays for these.
 
 _RANK_EVENTS = ("collective", "replica", "snapshot", "synced-at-end", "left-waiting")
 _DEPARTED_KEPT = 256
+_MOST_TRIALS = 10_000  # Keeps a report readable; the count goes on.
 _MOST_RANKS = 16_384
 _MOST_INTERVENTIONS = 10_000  # Keeps a long run's report readable. Each is still printed.
 _MOST_GAPS = 100
@@ -112,6 +113,7 @@ class Collector:
         self.lost: str | None = None  # What the processes could not tell us, and why.
         self.detached: dict[str, str] | None = None
         self.checked: set[str] = set()
+        self.inconclusive: set[str] = set()  # Rules whose experiment could not be run.
         self.unchecked: dict[str, tuple[str, str]] = {}  # By rule: a framework, and the reason.
         self.failed_checks: dict[str, dict[str, str]] = {}
         self.stopping: set[str] = set()  # The ids of the findings that stopped the program.
@@ -121,6 +123,7 @@ class Collector:
         self.stopped = False
         self.stop_went_uncaught = False  # In a thread or a child, which others may wait for.
         self._is_sweep = False
+        self._trials: dict[str, set[int]] = {}  # Of each finding that stands for several.
 
     @property
     def records(self) -> list[ProcessRecord]:
@@ -198,6 +201,8 @@ class Collector:
 
     def _in_context(self, finding: Finding) -> Finding:
         """A process cannot know whether its first training is the run's only one."""
+        if trials := self._trials.get(finding.id):
+            finding = replace(finding, evidence={**finding.evidence, "trials": sorted(trials)})
         return finding if self._is_sweep or finding.trial else replace(finding, trial=None)
 
     def _read(self, record: ProcessRecord) -> None:
@@ -258,6 +263,9 @@ class Collector:
                 )
             case "count" if event["id"] in self._counts:
                 self._count(record, event["id"], event["count"])
+                self._note_trials(event["id"], [event.get("trial")])
+            case "inconclusive":
+                self.inconclusive.add(event["rule"])
             case "gap":
                 self._note_gap(event["text"])
             case "detached" if self.detached is None:
@@ -301,6 +309,7 @@ class Collector:
 
     def _add(self, record: ProcessRecord, finding: Finding) -> None:
         self._count(record, finding.id, finding.count)
+        self._note_trials(finding.id, finding.evidence.get("trials", ()))
         if record.rank and finding.ranks is None:
             finding = replace(finding, ranks=(record.rank.rank,))
         if known := self._findings.get(finding.id):
@@ -311,6 +320,11 @@ class Collector:
                 self._unshown[finding.id] = finding
             else:
                 self._on_finding(finding)
+
+    def _note_trials(self, finding_id: str, trials: Iterable[int | None]) -> None:
+        for trial in (trial for trial in trials if trial is not None):
+            if len(known := self._trials.setdefault(finding_id, set())) < _MOST_TRIALS:
+                known.add(trial)
 
     def _count(self, record: ProcessRecord, finding_id: str, count: int) -> None:
         """Ranks meet a fault in the same steps, so their counts do not add up."""

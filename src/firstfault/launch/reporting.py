@@ -184,6 +184,8 @@ def _checks(collector: Collector, findings: Sequence[Finding], silencer: Silence
             reason = "ignored"
         elif rule.id in collector.failed_checks:
             reason = f"the check failed with {collector.failed_checks[rule.id]['error']}"
+        elif rule.id in collector.inconclusive:
+            reason = "its experiment could not be run on the trace"
         elif rule.id not in collector.checked and {*collector.frameworks} == {framework}:
             reason = reason or excuse
         elif rule.needs in (Needs.AUDIT, Needs.RANKS) and rule.id not in collector.checked:

@@ -28,7 +28,7 @@ class ManualUpdates:
     def __init__(self, watcher: Watcher) -> None:
         self._watcher = watcher
         self._ledger = Ledger(None)
-        self._ledgers: IdentityMap[Ledger] = IdentityMap()  # By the first parameter written.
+        self._ledgers: IdentityMap[Ledger] = IdentityMap()  # Each model has its own, by parameter.
         self._parameters: dict[int, Ref] = {}
         self._recorder: Recorder | None = None
         self.in_progress: Update | None = None
@@ -90,10 +90,12 @@ class ManualUpdates:
         watcher = self._watcher
         known = self._parameters.get(id(first))
         if known is None or known() is not first:
-            is_over = self._ledger.ruined or (self._parameters and not self.parameters())
-            fresh = Ledger(None, created_as=watcher.parameters.tick()) if is_over else self._ledger
-            self._ledger = self._ledgers.get(first) or self._ledgers.put(first, fresh)
-            self._parameters = {id(p): weakref.ref(p) for p in (first, *_leaves(recorder))}
+            leaves = [first, *_leaves(recorder)]
+            known_ledgers = filter(None, map(self._ledgers.get, leaves))
+            self._ledger = next(known_ledgers, Ledger(None, created_as=watcher.parameters.tick()))
+            for leaf in leaves:
+                self._ledgers.put(leaf, self._ledger)
+            self._parameters = {id(p): weakref.ref(p) for p in leaves}
         parameters = self.parameters()
         update = self.in_progress = Update(self._ledger, call.site)
         self._recorder = recorder

@@ -60,7 +60,9 @@ class BatchAxis(Check):
             return
         bench = Bench(self.watcher, flow, score.node, suspects)
         outcome = bench.conduct(
-            "whether samples affect each other", lambda: _try(bench, score, samples, suspects)
+            "whether samples affect each other",
+            lambda: _try(bench, score, samples, suspects),
+            self.rules,
         )
         if outcome and outcome[0] and (layer or outcome[1] is not None):
             culprit = None if outcome[1] is None else suspects[outcome[1]]

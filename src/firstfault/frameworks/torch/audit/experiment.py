@@ -85,8 +85,10 @@ class Bench:
         self._nodes = _needed_for(flow, self._wanted | self._reads, goal)
         self._last_use = {v: node for node in self._nodes for v in node.operation.operands}
 
-    def conduct(self, subject: str, work: Callable[[], Result]) -> Result | None:
-        """None, and the reason in the report, unless the trace gives the program's own result."""
+    def conduct(
+        self, subject: str, work: Callable[[], Result], deciding: Iterable[str] = ()
+    ) -> Result | None:
+        """None unless the trace gives the program's own result. Then `deciding` is not checked."""
         try:
             self._check_runnable()
             control = self.run(switch=as_it_ran)[self._goal].operands
@@ -96,6 +98,8 @@ class Bench:
             return work()
         except Unfit as unfit:
             self._watcher.process.gap(f"{subject}, as {unfit}")
+            for rule in deciding:
+                self._watcher.process.channel.send("inconclusive", rule=rule)
             return None
 
     def run(

@@ -124,6 +124,7 @@ class FeatureLeaks(Check):
         probe = bench.conduct(
             "whether the target is among the features",
             lambda: _probe(bench, score, given, column, feature, bool(shift)),
+            self.rules,
         )
         models = modules_in(given.call.args[:1])
         if probe is None or not probe.depends or not models:

@@ -98,6 +98,7 @@ class TokenLeaks(Check):
             probe = bench.conduct(
                 "whether labels are visible in the input",
                 functools.partial(_probe, bench, score, alignment, mask_token),
+                self.rules,
             )
             if probe and not probe.depends and alignment.offset:
                 return  # A causal decoder gets these labels; other inputs are there to be copied.
