@@ -82,7 +82,7 @@ def run_side(side, folder, options):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--sample", type=int, default=0, help="run this many, drawn with a seed")
-    parser.add_argument("--on-fault", choices=["stop", "continue"], default="stop")
+    parser.add_argument("--on-fault", choices=["stop", "continue"], default="continue")
     parser.add_argument("--out", type=Path, help="a new folder for the logs and the report")
     parser.add_argument("pytest", nargs="+")
     options = parser.parse_args()

@@ -11,7 +11,7 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from firstfault.errors import FaultError
-from firstfault.watched import pulse, sites
+from firstfault.watched import pulse, sites, tracebacks
 from firstfault.watched.process import Process
 from firstfault.watched.scene import Scenes
 
@@ -50,6 +50,7 @@ class Endings:
 
         sys.excepthook, sys.exit = excepthook, exit
         atexit.register(self._end)
+        self._process.when_imported("traceback", tracebacks.hide_from_formatting)
         self._process.when_imported("threading", self._watch_threads)
         self._process.when_imported("multiprocessing.process", self._watch_children)
         self._process.when_imported("_pytest.runner", self._watch_pytest)
@@ -254,23 +255,6 @@ def is_out_of_memory(error: BaseException) -> bool:
 
 
 def hide_our_frames(error: BaseException) -> TracebackType | None:
-    """Give the exception the traceback that it would have had without us."""
     for cause in causes(error):
-        kept: list[TracebackType] = []
-        handed_over = 0  # The last frames: a function that sought a mode, and its handler.
-        for entry in reversed(sites.traceback_entries(cause.__traceback__)):
-            code = entry.tb_frame.f_code
-            is_ours = code.co_filename.startswith(sites.OURS) or sites.is_relay(code)
-            if not is_ours:
-                kept.append(entry)
-            if code.co_name == "handle_torch_function":
-                handed_over = 1 if is_ours else 2
-                continue
-            if is_ours and handed_over:
-                del kept[-handed_over:]  # It found us, and we called it again.
-            handed_over = 0
-        trace = None
-        for entry in reversed(kept):
-            trace = TracebackType(trace, entry.tb_frame, entry.tb_lasti, entry.tb_lineno)
-        cause.__traceback__ = trace
+        cause.__traceback__ = tracebacks.without_our_frames(cause.__traceback__)
     return error.__traceback__

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any, NoReturn
@@ -99,8 +100,10 @@ class FaultPolicy:
             self._faults += 1
             is_due = is_sampled(self._faults, _FREE_INTERVENTIONS)
             return is_due or ending or self.choice == "repair"
-        line = history.updated_at and history.updated_at.span()
-        return is_sampled(self.sweep.tally(f"faults/{line}"), _FREE_DIAGNOSES)
+        # Not the update's line alone: a helper may train many models that have nothing in common.
+        frames = filter(sites.is_users, sites.frames_from(sys._getframe()))
+        lines = sorted({(frame.f_code.co_filename, frame.f_lineno) for frame in frames})
+        return is_sampled(self.sweep.tally(f"faults/{lines}"), _FREE_DIAGNOSES)
 
     def to_report(self, finding: Finding | None, history: History) -> Finding | None:
         if finding is None:
