@@ -4,7 +4,7 @@ import re
 import shutil
 
 import pytest
-from harness import ROOT, STOPPED, firstfault, warm_python
+from harness import ROOT, firstfault, warm_python
 from pages import assert_shows, examples
 
 from firstfault.findings.catalogue import RULES
@@ -24,7 +24,7 @@ def test_readme_shows_the_finding_of_its_example(tmp_path):
 
     run = firstfault(tmp_path, "run", "examples/translate.py")
 
-    assert run.status == STOPPED
+    assert run.status == 0
     assert without_numbers(run.stderr.rpartition("firstfault: ")[0]) == without_numbers(shown)
 
 

@@ -1,6 +1,6 @@
 """torch.compile: watching changes neither the graphs nor the bits, and a NaN is still located."""
 
-from harness import STOPPED, plain, watch
+from harness import plain, watch
 
 GPT_2 = """
     import hashlib, os, torch
@@ -63,7 +63,7 @@ def test_gpt_2_under_inductor_keeps_its_graphs_and_bits_and_its_nan_is_located(t
 
     run = watch(tmp_path, GPT_2, **cache)
 
-    assert (run.status, run.stdout) == (STOPPED, expected.stdout)
+    assert (run.status, run.stdout) == (0, expected.stdout)
     assert (run.finding["rule"], run.finding["step"]) == ("nonfinite/parameter", 20)
     assert "transformer.h.0.mlp.c_fc.weight" in run.finding["title"]
 
@@ -71,5 +71,5 @@ def test_gpt_2_under_inductor_keeps_its_graphs_and_bits_and_its_nan_is_located(t
 def test_every_way_to_compile_keeps_its_graphs_and_a_compiled_step_is_replayed(tmp_path):
     run = watch(tmp_path, WAYS_TO_COMPILE)
 
-    assert (run.status, run.finding["op"]) == (STOPPED, "sqrt")
+    assert (run.status, run.finding["op"]) == (0, "sqrt")
     assert run.stdout == plain(tmp_path, WAYS_TO_COMPILE).stdout

@@ -1,7 +1,7 @@
 """The same programs, with their tensors on a GPU."""
 
 import pytest
-from harness import PROGRAMS, STOPPED, plain, watch
+from harness import PROGRAMS, plain, watch
 
 pytestmark = pytest.mark.cuda
 ON_CUDA = "import torch; torch.set_default_device('cuda')\n"
@@ -11,7 +11,7 @@ ON_CUDA = "import torch; torch.set_default_device('cuda')\n"
 def test_fault_is_found_on_the_device(tmp_path, rule):
     run = watch(tmp_path, ON_CUDA + (PROGRAMS / rule / "faulty.py").read_text())
 
-    assert (run.finding["rule"], run.status) == (f"nonfinite/{rule}", STOPPED)
+    assert (run.finding["rule"], run.status) == (f"nonfinite/{rule}", 0)
     assert "cuda" in [device["type"] for device in run.report["environment"]["devices"]]
 
 

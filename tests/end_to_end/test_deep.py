@@ -1,7 +1,7 @@
 """--deep finds the faults that do not replay."""
 
 import pytest
-from harness import PROGRAMS, STOPPED, warm_watch
+from harness import PROGRAMS, warm_watch
 
 DOES_NOT_REPLAY = PROGRAMS / "unlocated/faulty.py"
 
@@ -13,7 +13,7 @@ def test_operation_is_found_as_it_runs(tmp_path, options):
     finding = run.finding
     assert (finding["rule"], finding["op"], finding["step"]) == ("nonfinite/forward", "div", 5)
     assert "len(CALLS) - 6" in finding["location"]["source"]
-    assert (finding["module"], run.status) == ("model", STOPPED)
+    assert (finding["module"], run.status) == ("model", 0)
 
 
 def test_backward_fault_is_mapped_to_its_forward_line(tmp_path):

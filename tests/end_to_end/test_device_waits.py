@@ -72,6 +72,7 @@ state = [t for s in optimizer.state.values() for t in s.values() if torch.is_ten
 print([t.double().sum().item().hex() for t in (*model.state_dict().values(), *state)])
 """
 FUSED_ADAMW = "AdamW(model.parameters(), fused=True)"
+STOP = ("--on-fault", "stop")  # Only then may the device hold an update back.
 
 
 def program(body, device="cpu", optimizer=FUSED_ADAMW, scaled=False):
@@ -80,15 +81,18 @@ def program(body, device="cpu", optimizer=FUSED_ADAMW, scaled=False):
 
 @on_each_device
 @pytest.mark.parametrize(
-    ("optimizer", "scaled", "waits"),
+    ("optimizer", "scaled", "choice", "waits"),
     [
-        ("AdamW(model.parameters())", False, 1),
-        (FUSED_ADAMW, False, 0),
-        (FUSED_ADAMW, True, 0),
+        ("AdamW(model.parameters())", False, "continue", 1),
+        (FUSED_ADAMW, True, "continue", 1),
+        (FUSED_ADAMW, False, "stop", 0),
+        (FUSED_ADAMW, True, "stop", 0),
     ],
 )
-def test_waits_per_update(tmp_path, device, options, optimizer, scaled, waits):
-    run = warm_watch(tmp_path, program(COUNTING, device, optimizer, scaled), *options)
+def test_waits_per_update(tmp_path, device, options, optimizer, scaled, choice, waits):
+    source = program(COUNTING, device, optimizer, scaled)
+
+    run = warm_watch(tmp_path, source, *options, "--on-fault", choice)
 
     assert set(json.loads(run.stdout)[UNAUDITED]) == {waits}
     assert (run.alarms, run.report["outcome"]["complete"]) == ([], True)
@@ -113,7 +117,7 @@ def test_held_updates_keep_their_bits_and_their_rows(
     loop = f"for step in range(50): train(step, gain={gain} if step == 42 else 1.0)"
     source = program(loop, device, optimizer, scaled) + SUMMARY
 
-    run = warm_watch(tmp_path / "watched", source, *options)
+    run = warm_watch(tmp_path / "watched", source, *options, *STOP)
 
     assert run.stdout == warm_plain(tmp_path / "plain", source).stdout != ""
     assert (run.status, run.alarms, run.report["outcome"]["complete"]) == (0, [], True)
@@ -132,7 +136,7 @@ def test_fault_is_replayed_on_the_weights_that_it_met(tmp_path, device, options,
     """
     clean = "for step in range(42): train(step)\nprint([p.double().sum().item().hex() for p in model.parameters()])"
 
-    run = warm_watch(tmp_path / "watched", program(loop, device), *options)
+    run = warm_watch(tmp_path / "watched", program(loop, device), *options, *STOP)
 
     finding = run.finding
     assert (run.status, finding["op"], finding["step"]) == (STOPPED, "sqrt", 42)
@@ -157,7 +161,7 @@ def test_bad_index_holds_the_update_back_and_raises_later(tmp_path, device, opti
         print(torch.equal(before, model[1].weight))
     """
 
-    run = warm_watch(tmp_path, program(loop, device), *options)
+    run = warm_watch(tmp_path, program(loop, device), *options, *STOP)
 
     assert run.stdout == "True\nFalse\n"
     assert (run.finding["rule"].partition("/")[0], run.finding["step"]) == ("index", 42)
@@ -171,7 +175,7 @@ def test_program_reads_no_value_after_an_unjudged_fault(tmp_path, device, option
             print(step, model[1].bias[0].item())
     """
 
-    run = warm_watch(tmp_path, program(loop, device), *options)
+    run = warm_watch(tmp_path, program(loop, device), *options, *STOP)
 
     assert (run.status, run.stdout.splitlines()[-1].split()[0]) == (STOPPED, "41")
 
@@ -198,7 +202,7 @@ def test_unread_figures_keep_no_optimizer_alive(tmp_path, device, options, optim
         print([ref() is None for ref in dropped])
     """
 
-    run = warm_watch(tmp_path, program(loop, device, optimizer), *options)
+    run = warm_watch(tmp_path, program(loop, device, optimizer), *options, *STOP)
 
     assert run.stdout == "[True, True]\n"
     assert (run.report["findings"], run.report["watched"]["gaps"]) == ([], [])

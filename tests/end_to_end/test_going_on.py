@@ -287,7 +287,7 @@ def test_optuna_hydra_and_a_range_test_end_as_they_do_alone(tmp_path):
     run = watch(tmp_path / "watched", HEAD + LIBRARIES)
 
     assert (run.status, run.stdout) == (0, expected.stdout), run.stderr
-    assert ("'FAIL', None" in run.stdout, run.stdout.count("nan")) == (True, 2)
+    assert "'FAIL', None" in run.stdout and "\nnan\n" in run.stdout
     assert [(f["rule"], f["trial"]) for f in run.alarms] == [
         ("nonfinite/explosion", 2),
         ("nonfinite/explosion", 1),

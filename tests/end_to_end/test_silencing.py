@@ -46,7 +46,9 @@ def test_silenced_finding_is_not_shown_and_not_called_passed(tmp_path, options, 
 
 
 def test_finding_that_stops_the_program_is_always_shown(tmp_path):
-    run = warm_watch(tmp_path, PROGRAMS / "forward/faulty.py", "--ignore", "nonfinite")
+    run = warm_watch(
+        tmp_path, PROGRAMS / "forward/faulty.py", "--ignore", "nonfinite", "--on-fault", "stop"
+    )
 
     assert (run.status, run.finding["rule"]) == (STOPPED, "nonfinite/forward")
 

@@ -15,7 +15,7 @@ def train(bad_at):
         optimizer.zero_grad()
         model(x.sqrt()).sum().backward()  # <script>alert("$1 $2")</script>
         optimizer.step()""",
-    "with firstfault.watch() as session:\n    train(bad_at=3)",
+    "with firstfault.watch(on_fault='stop') as session:\n    train(bad_at=3)",
     "session.findings[0]",
     "with firstfault.watch() as session:\n    train(bad_at=None)\nsession",
 ]

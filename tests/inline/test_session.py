@@ -53,7 +53,7 @@ def run(folder, program):
 def test_fault_ends_the_block_with_findings_as_objects(tmp_path):
     done = run(tmp_path, """
 try:
-    with firstfault.watch(out="out") as session:
+    with firstfault.watch(out="out", on_fault="stop") as session:
         train(bad_at=3)
 except firstfault.FaultError as error:
     (finding,) = error.findings
@@ -65,6 +65,22 @@ print(all(p.isfinite().all() for p in model.parameters()))
     assert done.stdout == "nonfinite/forward sqrt 3 True capsule\nTrue True\nTrue\n"
     assert done.stderr.count("error[nonfinite/forward]") == 1
     assert done.finding["op"] == "sqrt" and (tmp_path / "out/capsule/repro.py").exists()
+
+
+def test_block_runs_to_its_end_by_default_and_each_model_gets_its_finding(tmp_path):
+    done = run(tmp_path, """
+import copy
+with firstfault.watch() as session:
+    for bad_at in (3, None, 2):
+        model = copy.deepcopy(model).apply(lambda m: getattr(m, "reset_parameters", int)())
+        optimizer = torch.optim.AdamW(model.parameters())
+        train(bad_at=bad_at)
+        print(all(p.isfinite().all() for p in model.parameters()))
+print([(f.trial, f.step) for f in session.findings], session.report.outcome.stopped)
+""")  # fmt: skip
+
+    assert done.stdout == "False\nTrue\nFalse\n[(0, 3), (2, 2)] False\n"
+    assert done.stderr.count('`on_fault="stop"`') == 2
 
 
 def test_each_block_starts_afresh_with_its_own_options(tmp_path):

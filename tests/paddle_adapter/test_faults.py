@@ -4,11 +4,9 @@ import re
 
 import pytest
 from cures import pasted
-from harness import STOPPED
 from paddle_adapter.scenarios import expectation, run_all, sources, variant, watch_all
 
 FAULTY = sources("faulty")
-GO_ON = {"printed_evaluation", "skipped_batch_spoils_statistics"}
 RAISE = {"labels_from_one", "positions_run_out"}
 TORCH_WORDS = re.compile(r"torch|PyTorch|requires_grad|zero_grad|\.clamp|param_groups")
 
@@ -35,12 +33,12 @@ def test_each_fault_is_named_and_each_verified_fix_works_when_pasted(tmp_path, s
             line, kind, rule, words = expectation(source)
             (finding,) = batch.alarms(name)
             places = [finding["location"]] if kind == "expect" else finding["related"]
-            text, stops = text_of(finding), rule.startswith("nonfinite") and name not in GO_ON
+            text = text_of(finding)
             assert finding["rule"] == rule
             assert (f"{name}.py", line) in [(place["file"], place["line"]) for place in places]
             assert [word for word in words if word not in text] == []
             assert not TORCH_WORDS.search(text)
-            assert batch.status(name) == (STOPPED if stops else int(name in RAISE))
+            assert batch.status(name) == int(name in RAISE)
             if finding["fix"]["verified"]:
                 cured[name] = with_edits(source, finding["fix"]["edits"])
     assert len(batch.run.alarms) == len(FAULTY)

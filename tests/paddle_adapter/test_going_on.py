@@ -28,6 +28,31 @@ for step in range(8):
     optimizer.{update}
     optimizer.clear_grad()
 """
+SWEEP = """
+import paddle
+paddle.seed(0)
+for bad_at in (2, None, 4):
+    layer = paddle.nn.Linear(3, 1)
+    optimizer = paddle.optimizer.SGD(0.01, parameters=layer.parameters())
+    for step in range(6):
+        (layer(paddle.rand([4, 3])) * (step != bad_at)).square().sum().sqrt().backward()
+        optimizer.step()
+        optimizer.clear_grad()
+    print(layer.bias.item())
+"""
+RECOVERS = """
+import paddle
+paddle.seed(0)
+layer = paddle.nn.Linear(3, 1)
+optimizer = paddle.optimizer.SGD(0.01, parameters=layer.parameters())
+for step in range(6):
+    kept = {name: weight.clone().detach() for name, weight in layer.state_dict().items()}
+    (layer(paddle.rand([4, 3])) * (step != 2)).square().sum().sqrt().backward()
+    optimizer.step()
+    optimizer.clear_grad()
+    if layer.bias.isnan().any():
+        layer.set_state_dict(kept)
+"""
 FIT = """
 model = paddle.Model(net)
 model.prepare(optimizer, nn.CrossEntropyLoss())
@@ -88,13 +113,22 @@ def test_repair_computes_what_the_pasted_fix_does(tmp_path):
     assert deeds == [*(("repair", step) for step in (3, 7, 3, 3, 0, 1)), ("skip", 2), ("skip", 6)]
 
 
-def test_continue_reports_once_and_changes_nothing(tmp_path):
-    programs = {"ruined": loop(bad=(3,)) + "print(net[1].head.weight.sum().item())\n"}
+def test_by_default_each_model_is_reported_once_and_nothing_changes(tmp_path):
+    programs = {
+        "ruined": loop(bad=(3,)) + "print(net[1].head.weight.sum().item())\n",
+        "sweep": SWEEP,
+        "recovers": RECOVERS,
+    }
 
-    batch = watch_all(tmp_path, programs, "--on-fault", "continue")
+    batch, alone = watch_all(tmp_path / "watched", programs), run_all(tmp_path / "plain", programs)
 
-    assert (batch.status("ruined"), batch.output("ruined")[:3]) == (0, "nan")
-    assert batch.run.finding["aftermath"].endswith("went ahead, as asked.")
+    for name in programs:
+        assert (batch.status(name), batch.output(name)) == (0, alone.output(name))
+    assert batch.output("ruined")[:3] == "nan"
+    assert ["went ahead" in f["aftermath"] for f in batch.findings("ruined")] == [True]
+    assert [(f["trial"], f["step"]) for f in batch.findings("sweep")] == [(1, 2), (3, 4)]
+    (recovered,) = batch.findings("recovers")
+    assert recovered["severity"] == "note" and "trained on" in recovered["aftermath"]
 
 
 def test_checkpoints_load_and_metrics_hold_each_update(tmp_path):

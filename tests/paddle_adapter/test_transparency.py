@@ -84,7 +84,7 @@ UNDONE = """
 
     layer = paddle.nn.Linear(3, 1)
     optimizer = paddle.optimizer.SGD(0.1, parameters=layer.parameters())
-    process = Process(Settings(events=os.getcwd(), root=os.getcwd()))
+    process = Process(Settings(events=os.getcwd(), root=os.getcwd(), on_fault="stop"))
     before = everything()
     attach(process)()
     print("left behind:", differences(before))
@@ -94,8 +94,8 @@ UNDONE = """
     kept = paddle.matmul
     try:
         fail()
-    except SystemExit as stop:
-        print("stopped:", stop.code, layer.weight.isfinite().all().item())
+    except RuntimeError as stop:
+        print("stopped:", type(stop).__name__, layer.weight.isfinite().all().item())
     undo()
     fail()
     print("let be:", kept(layer.weight.T, layer.weight).item(), flush=True)
@@ -106,7 +106,7 @@ UNDONE = """
 def test_attaching_late_works_and_undoing_leaves_nothing_behind(tmp_path):
     run = plain(tmp_path, UNDONE)
 
-    expected = ["left behind: []", "patched: True", "stopped: 86 True", "let be: nan"]
+    expected = ["left behind: []", "patched: True", "stopped: FaultError True", "let be: nan"]
     assert run.stdout.splitlines()[:4] == expected, run.stderr
     assert (run.status, run.stdout.count("C++ Traceback")) == (-11, 1)
 

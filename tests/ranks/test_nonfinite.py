@@ -58,18 +58,51 @@ def sample_of(run):
     return next(line for line in run.stdout.splitlines() if line.startswith("sample"))
 
 
-@pytest.mark.parametrize("wrap", ["model = DDP(net)", SHARD], ids=["DDP", "FSDP2"])
-def test_one_of_four_ranks_is_named_with_its_sample(tmp_path, wrap):
-    run = watch_torchrun(tmp_path, script(data=A_ZERO, net=TAKES_LOG, wrap=wrap), 4)
+@pytest.mark.parametrize(
+    ("wrap", "options", "status"),
+    [("model = DDP(net)", ["--on-fault", "stop"], STOPPED), (SHARD, [], 0)],
+    ids=["DDP", "FSDP2"],
+)
+def test_one_of_four_ranks_is_named_with_its_sample(tmp_path, wrap, options, status):
+    run = watch_torchrun(tmp_path, script(data=A_ZERO, net=TAKES_LOG, wrap=wrap), 4, *options)
 
     finding = run.finding
-    assert (run.status, finding["rule"], finding["ranks"]) == (STOPPED, "nonfinite/backward", [2])
+    assert (run.status, finding["rule"], finding["ranks"]) == (status, "nonfinite/backward", [2])
     assert (finding["op"], finding["step"], finding["count"]) == ("log", 3, 1)
     assert f"position 1 of the batch, {sample_of(run)} " in finding["cause"]
     assert "finite on ranks 0, 1 and 3" in finding["cause"]
     assert finding["fix"]["verified"] and finding["capsule"] and "load" in finding["saved"]
     assert run.stderr.count("error[") == 1 and "step 3, rank 2" in run.stderr
     assert run.report["watched"]["ranks"] == 4
+
+
+def test_ruined_job_ends_as_it_would_alone(tmp_path):
+    jobs = {
+        "replicated": script(data=BAD_DATA),
+        "sharded": script(data=BAD_DATA, wrap=SHARD),
+    }
+
+    run = forked(tmp_path, jobs, 2)
+
+    assert run.status == 0, run.stderr
+    for name in jobs:
+        assert [(f["ranks"], f["step"]) for f in alarms_of(run, name)] == [([1], 3)]
+        assert ["nan" in weights for weights in weights_of(run, name).values()] == [True, True]
+
+
+def test_nobody_waits_for_a_rank_that_has_detached(tmp_path):
+    # With no end to their patience, a meeting that waits for rank 0 would hang the job.
+    detaches = """
+        stands_still = type("Clock", (), {"monotonic": float, "sleep": time.sleep})
+        sys.modules["firstfault.frameworks.torch.ranks.meetings"].time = stands_still
+        if rank == 0:
+            sys.modules["firstfault.watched.history"].History.__getattribute__ = None
+    """
+
+    run = forked(tmp_path, {"train": script(data=BAD_DATA, wrap=SHARD, after=detaches)}, 2)
+
+    assert (run.status, sorted(weights_of(run, "train"))) == (0, [0, 1]), run.stderr
+    assert run.report["environment"]["internal_error"] and not run.report["outcome"]["complete"]
 
 
 def test_skip_drops_the_update_on_every_rank(tmp_path):
@@ -140,7 +173,7 @@ def test_rank_that_is_alone_with_its_fault_stops_and_does_not_hang(tmp_path):
         between="break",
     )
 
-    run = forked(tmp_path, {"alone": alone}, 2)
+    run = forked(tmp_path, {"alone": alone}, 2, "--on-fault", "stop")
 
     assert (run.status, run.finding["ranks"]) == (STOPPED, [1])
     assert list(weights_of(run, "alone")) == [0]

@@ -63,4 +63,4 @@ def test_deep_graph_survives_a_replay(tmp_path):
 
     run = warm_watch(tmp_path, program)
 
-    assert (run.status, run.finding["op"], run.finding["reproduced"]) == (86, "mul", True)
+    assert (run.status, run.finding["op"], run.finding["reproduced"]) == (0, "mul", True)

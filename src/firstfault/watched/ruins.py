@@ -63,8 +63,8 @@ class Ruins:
         """Its bad update goes ahead. `finding` is as it was published."""
         record = self._records.setdefault(finding.id, _Record(finding)) if finding else None
         if earlier := self._ruins.get(history):
-            if earlier.record and not history.ruined:  # It was restored, and has trained on.
-                earlier.record.open[earlier] = Severity.NOTE
+            if record and earlier.record is record and not history.ruined:  # As it was last time.
+                record.open[earlier] = Severity.NOTE
             self._close(earlier)
         self.refresh()
         ruin = self._ruins[history] = _Ruin(history, record)
