@@ -14,11 +14,21 @@ from firstfault import files
 from firstfault.compare.job import one_line, require
 from firstfault.compare.metrics import Array
 from firstfault.errors import UsageError
-from firstfault.storage.tensor_file import Stored, read_tensors
+from firstfault.storage.tensor_file import PAIRS, Stored, read_tensors
 
 SOUNDS = (".wav", ".flac", ".ogg", ".mp3")
 _LARGEST_BYTES = 4 * files.GIB  # Once unpacked.
 _LARGEST_TEXT_BYTES = 16 * files.MIB
+_E5M2_NANS = dict.fromkeys([125, 126, 127, 253, 254, 255], np.nan)
+# NumPy lacks these. For each: the bits of exponent and fraction, the bias, and the special codes.
+_SMALL_FLOATS: dict[str, tuple[int, int, int, dict[int, float]]] = {
+    "float8_e4m3fn": (4, 3, 7, {127: np.nan, 255: np.nan}),
+    "float8_e4m3fnuz": (4, 3, 8, {128: np.nan}),
+    "float8_e5m2": (5, 2, 15, {124: np.inf, 252: -np.inf, **_E5M2_NANS}),
+    "float8_e5m2fnuz": (5, 2, 16, {128: np.nan}),
+    "float8_e8m0fnu": (8, 0, 127, {255: np.nan}),
+    PAIRS: (2, 1, 1, {}),
+}
 
 
 def is_unnamed(name: str) -> bool:
@@ -59,7 +69,24 @@ def array_of(stored: Stored) -> Array:
     if stored.dtype == "bfloat16":
         wide = np.frombuffer(stored.data, np.uint16).astype(np.uint32) << 16
         return wide.view(np.float32).reshape(stored.shape)
+    if stored.dtype in _SMALL_FLOATS:
+        codes = np.frombuffer(stored.data, np.uint8).reshape(stored.shape)
+        if stored.dtype == PAIRS:
+            shape = (*codes.shape[:-1], 2 * codes.shape[-1])
+            codes = np.stack([codes & 15, codes >> 4], axis=-1).reshape(shape)
+        return np.asarray(_numbers_of(*_SMALL_FLOATS[stored.dtype])[codes])
     return np.frombuffer(stored.data, stored.dtype).reshape(stored.shape)
+
+
+def _numbers_of(exponent_bits: int, fraction_bits: int, bias: int, odd: dict[int, float]) -> Array:
+    """The number that each code stands for, in float32."""
+    codes = np.arange(256)
+    exponent, fraction = (codes >> fraction_bits) % 2**exponent_bits, codes % 2**fraction_bits
+    is_normal = (exponent > 0) | (fraction_bits == 0)
+    numbers = (is_normal + fraction / 2**fraction_bits) * 2.0 ** (exponent + ~is_normal - bias)
+    numbers[codes >> (exponent_bits + fraction_bits) > 0] *= -1
+    numbers[list(odd)] = list(odd.values())
+    return np.asarray(numbers, np.float32)
 
 
 def read_text(file: Path) -> str:

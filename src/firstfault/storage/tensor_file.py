@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+import mmap
 import struct
 from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, NamedTuple
@@ -18,12 +19,21 @@ DTYPES = {
     "int32": ("I32", 4),
     "int16": ("I16", 2),
     "int8": ("I8", 1),
+    "uint64": ("U64", 8),
+    "uint32": ("U32", 4),
+    "uint16": ("U16", 2),
     "uint8": ("U8", 1),
     "bool": ("BOOL", 1),
     "complex64": ("C64", 8),
     "float8_e4m3fn": ("F8_E4M3", 1),
+    "float8_e4m3fnuz": ("F8_E4M3FNUZ", 1),
     "float8_e5m2": ("F8_E5M2", 1),
+    "float8_e5m2fnuz": ("F8_E5M2FNUZ", 1),
+    "float8_e8m0fnu": ("F8_E8M0", 1),
+    "float4_e2m1fn_x2": ("F4", 1),
 }
+PAIRS = "float4_e2m1fn_x2"  # Two numbers in each element. The file's shape counts the numbers.
+_NAMES = {code: name for name, (code, _) in DTYPES.items()}
 _LARGEST_SIZE = 2**40
 
 
@@ -47,7 +57,8 @@ def write_tensors(file: BinaryIO, entries: Mapping[str, Entry], framework: str) 
     offset = 0
     for name, entry in ordered:
         span = [offset, offset + entry.size]
-        header[name] = {"dtype": DTYPES[entry.dtype][0], "shape": entry.shape, "data_offsets": span}
+        shape = (*entry.shape[:-1], 2 * entry.shape[-1]) if entry.dtype == PAIRS else entry.shape
+        header[name] = {"dtype": DTYPES[entry.dtype][0], "shape": shape, "data_offsets": span}
         offset += entry.size
     text = json.dumps(header).encode()
     text += b" " * (-len(text) % 8)
@@ -56,7 +67,7 @@ def write_tensors(file: BinaryIO, entries: Mapping[str, Entry], framework: str) 
         entry.write(file)
 
 
-def read_tensors(raw: bytes) -> dict[str, Stored]:
+def read_tensors(raw: bytes | mmap.mmap) -> dict[str, Stored]:
     """Raises ValueError for anything but a whole, consistent file."""
     start = 8 + int.from_bytes(raw[:8], "little")
     if len(raw) < start:
@@ -65,16 +76,21 @@ def read_tensors(raw: bytes) -> dict[str, Stored]:
         header = json.loads(raw[8:start])
         header.pop("__metadata__", None)
         tensors = {name: _stored(raw, start, **entry) for name, entry in header.items()}
-    except (AttributeError, KeyError, TypeError, RecursionError):
+    except (AttributeError, LookupError, TypeError, RecursionError):
         raise ValueError("its header is not that of a safetensors file") from None
     return tensors
 
 
-def _stored(raw: bytes, start: int, dtype: str, shape: list[int], data_offsets: Any) -> Stored:
-    name, size = {code: (name, size) for name, (code, size) in DTYPES.items()}[dtype]
-    begin, end = data_offsets
+def _stored(
+    raw: bytes | mmap.mmap, start: int, dtype: str, shape: list[int], data_offsets: Any
+) -> Stored:
+    if dtype not in _NAMES:
+        raise ValueError(f"it holds a tensor of the type {dtype!r:.20}, which cannot be read")
+    name, (begin, end) = _NAMES[dtype], data_offsets
     if not all(type(n) is int and 0 <= n < _LARGEST_SIZE for n in (*shape, begin, end)):
         raise TypeError
-    if end - begin != size * math.prod(shape) or start + end > len(raw):
+    if name == PAIRS:
+        shape = [*shape[:-1], shape[-1] // 2]
+    if end - begin != DTYPES[name][1] * math.prod(shape) or start + end > len(raw):
         raise ValueError("a tensor is cut short")
     return Stored(name, tuple(shape), raw[start + begin : start + end])

@@ -11,13 +11,13 @@ import torch
 from torch import Tensor
 
 from firstfault.frameworks.torch import values
-from firstfault.storage.tensor_file import DTYPES, Entry, Stored, write_tensors
-from firstfault.watched.saving import Unsavable
+from firstfault.storage.tensor_file import DTYPES, PAIRS, Entry, Stored, write_tensors
 
 
 def is_storable(tensor: Any) -> bool:
     is_plain = isinstance(tensor, Tensor) and values.is_dense(tensor)
-    return is_plain and values.dtype_name(tensor.dtype) in DTYPES
+    name = values.dtype_name(tensor.dtype) if is_plain else None
+    return name in DTYPES and (name != PAIRS or tensor.dim() > 0)
 
 
 def write_state(state: Mapping[str, Any], file: BinaryIO) -> None:
@@ -25,7 +25,7 @@ def write_state(state: Mapping[str, Any], file: BinaryIO) -> None:
     entries = {}
     for name, tensor in state.items():
         if not is_storable(tensor):
-            raise Unsavable(f"`{name}` is not a plain tensor")
+            raise TypeError(f"`{name}` is not a plain tensor")
         dtype, write = values.dtype_name(tensor.dtype), functools.partial(_write_values, tensor)
         entries[name] = Entry(dtype, tuple(tensor.shape), tensor.nbytes, write)
     write_tensors(file, entries, "pt")
@@ -43,6 +43,9 @@ def loaded(stored: Stored) -> Tensor:
 
 
 def _write_values(tensor: Tensor, file: BinaryIO) -> None:
-    local = tensor.detach().resolve_conj().resolve_neg().cpu().contiguous()
+    local = tensor.detach().resolve_conj().resolve_neg()
+    if local.element_size() == 1:  # The narrowest types have few kernels of their own.
+        local = local.view(torch.uint8)
+    local = local.cpu().contiguous()
     if local.numel():
         file.write((ctypes.c_char * local.nbytes).from_address(local.data_ptr()))
