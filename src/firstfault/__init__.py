@@ -10,13 +10,13 @@ import os
 from collections.abc import Iterable
 from typing import TYPE_CHECKING, Any
 
-from firstfault.api import clip_error, drop_bad_samples, run_in_float32
+from firstfault.api import clip_error, drop_bad_samples, restore, run_in_float32
 from firstfault.errors import FaultError
 
 if TYPE_CHECKING:
     from firstfault.inline.session import Session
 
-__all__ = ["FaultError", "clip_error", "drop_bad_samples", "run_in_float32", "watch"]
+__all__ = ["FaultError", "clip_error", "drop_bad_samples", "restore", "run_in_float32", "watch"]
 __version__ = "0.1.0"
 
 

@@ -1,12 +1,13 @@
-"""Remedies to keep in a program. They need no `firstfault run`."""
+"""Remedies to keep in a program, and `restore`. They need no `firstfault run`."""
 
 from __future__ import annotations
 
 import importlib
 import math
+import os
 import sys
 from numbers import Real
-from typing import Any, Protocol, TypeVar
+from typing import Any, NamedTuple, Protocol, TypeVar
 
 Batch = TypeVar("Batch")
 
@@ -14,6 +15,25 @@ Batch = TypeVar("Batch")
 class Handle(Protocol):
     def remove(self) -> None:
         """Take the remedy off again."""
+
+
+class Restored(NamedTuple):
+    """How much was done when the checkpoint was saved."""
+
+    epochs: int
+    updates: int
+
+
+def restore(folder: str | os.PathLike[str], /, **objects: Any) -> Restored:
+    """Load a checkpoint into these objects, and put the random state back.
+
+    Give each under the name of its variable: `restore("saved", model=model, optimizer=optimizer)`.
+    Of a folder with several checkpoints, the latest is taken. Call it just before the loop.
+    A wrong folder raises FileNotFoundError, and a wrong name or shape ValueError, before anything
+    is changed. In a first run, its own --checkpoint-dir gives 0 epochs and 0 updates.
+    """
+    resuming = importlib.import_module("firstfault.watched.state.resuming")
+    return Restored(*resuming.resume(os.fspath(folder), objects))
 
 
 def clip_error(module: Any, threshold: float) -> Handle:

@@ -142,15 +142,12 @@ def test_run_without_a_loader_says_that_it_saw_no_epoch(tmp_path):
 @pytest.mark.parametrize(
     ("options", "complaint"),
     [
-        (["--checkpoint-dir", "old"], "already holds checkpoints"),
         (["--checkpoint-dir", "train.py"], "choose another --checkpoint-dir"),
         (["--checkpoint-dir", "new", "--keep", "0"], "not a whole number above 0"),
         (["--checkpoint-every", "epoch"], "need --checkpoint-dir"),
     ],
 )
 def test_mistake_is_refused_before_the_run(tmp_path, options, complaint):
-    (tmp_path / "old/epoch-0001").mkdir(parents=True)
-
     run = firstfault(place(tmp_path, "print('ran')"), "run", *options, "train.py")
 
     assert (run.status, run.stdout) == (2, "")

@@ -5,16 +5,29 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from enum import Enum, auto
 from typing import Any
 
 FIRST_BATCHES = 64  # A pass that has not trained by then is an evaluation.
 _MOST_DATA_SETS = 64
 
+Data = tuple[str, int]  # A data set's class and id.
+
+
+class Next(Enum):
+    """Whether a pass that is about to begin is the next epoch."""
+
+    NO = auto()
+    MAYBE = auto()
+    YES = auto()
+
 
 @dataclass(eq=False)
 class Epoch:
-    data: tuple[str, int]
+    data: Data
+    place: object  # The user's lines that made its iterator.
     work_before: int
+    iterator: Callable[[], object]  # A weak reference.
     length: int | None = None
     batches: int = 0
     trains: bool = False  # Backward or an update came between two of its batches.
@@ -32,15 +45,40 @@ class EpochCounter:
         """`work` counts backward passes and updates. `on_closed` gets the epochs that are done."""
         self._work, self._on_exhausted, self._on_closed = work, on_exhausted, on_closed
         self._open: Epoch | None = None  # Of two loaders that are zipped, the first.
-        self.counts: Counter[tuple[str, int]] = Counter()  # Training passes, by data set.
+        self.counts: Counter[Data] = Counter()  # Training passes, by data set.
         self.length: int | None = None  # Of the latest, in batches.
         self.number: int | None = None  # Counts from 0, once a loader has been seen.
+        self.exhaustions = 0  # Of any loader.
+        self._places: dict[Data, object] = {}  # Of the latest iterator over each.
+        self._trained: Epoch | None = None  # The latest that was open.
+        self._evaluations: set[tuple[Data, object]] = set()
 
-    def begin(self, data: tuple[str, int], length: int | None) -> Epoch:
-        if self._open and (self._open.is_exhausted or self._open.data == data):
+    def announce(self, data: Data, place: object) -> Next:
+        """An iterator is about to be made. Only its batches will show for sure what it is for."""
+        if len(self._places) >= _MOST_DATA_SETS:
+            self._places.clear()
+        self._places[data], last = place, self._trained
+        if last and (data, place) == (last.data, last.place):
+            return Next.YES
+        is_alike = last and (data == last.data or place == last.place)
+        return Next.MAYBE if is_alike and (data, place) not in self._evaluations else Next.NO
+
+    def make_way(self, data: Data) -> None:
+        epoch = self._open
+        if epoch and (epoch.is_exhausted or epoch.data == data or epoch.iterator() is None):
             self._close()
+
+    def begin(self, data: Data, length: int | None, iterator: Callable[[], object]) -> Epoch:
+        self.make_way(data)
         self.number = self.number or 0
-        return Epoch(data, self._work(), length)
+        epoch = Epoch(data, self._places.get(data), self._work(), iterator, length)
+        if len(self._evaluations) >= _MOST_DATA_SETS:
+            self._evaluations.clear()
+        self._evaluations.add((data, epoch.place))  # Until it trains.
+        return epoch
+
+    def resume(self, epochs: int) -> None:
+        self._open, self._trained, self.number = None, None, epochs
 
     def count_batch(self, epoch: Epoch) -> None:
         epoch.batches += 1
@@ -65,13 +103,15 @@ class EpochCounter:
     def _classify(self, epoch: Epoch) -> None:
         if not epoch.trains and self._work() > epoch.work_before:
             epoch.trains, self.length = True, epoch.length
-            self._open = self._open or epoch
+            self._open = self._trained = self._open or epoch
+            self._evaluations.discard((epoch.data, epoch.place))
             if epoch.data in self.counts or len(self.counts) < _MOST_DATA_SETS:
                 self.counts[epoch.data] += 1
 
     def _exhaust(self, epoch: Epoch) -> None:
         if epoch is self._open and not epoch.is_exhausted:
             self._on_exhausted()
+        self.exhaustions += not epoch.is_exhausted
         epoch.is_exhausted = True
 
     def _close(self) -> None:

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import weakref
+from _thread import get_ident
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from paddle.io import IterableDataset
+from paddle.io import DataLoader, IterableDataset
 
 from firstfault.watched import sites
-from firstfault.watched.epochs import Epoch, EpochCounter
+from firstfault.watched.epochs import Data, Epoch, EpochCounter
 from firstfault.watched.identity import IdentityMap
+from firstfault.watched.patches import Callee
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.paddle.watcher import Watcher
+
+__tracebackhide__ = True  # For pytest.
 
 
 class Loaders:
@@ -23,8 +31,9 @@ class Loaders:
         if not isinstance(loader.dataset, IterableDataset):
             with suppress(TypeError, NotImplementedError):  # A sampler need have no length.
                 length = len(loader)
-        data = (type(loader.dataset).__name__, id(loader.dataset))
-        self._epochs.put(iterator, self.counter.begin(data, length))
+        self._epochs.put(
+            iterator, self.counter.begin(_data_of(loader), length, weakref.ref(iterator))
+        )
 
     def on_batch(self, iterator: Any) -> None:
         if epoch := self._epochs.get(iterator):
@@ -35,3 +44,24 @@ class Loaders:
             # `Model.fit` is a plain loop too; another library may fetch ahead.
             is_plain = sites.owner(asking.f_code.co_filename) != sites.LIBRARY
             self.counter.end(epoch, is_trained_on=is_plain)
+
+
+def _data_of(loader: Any) -> Data:
+    return type(loader.dataset).__name__, id(loader.dataset)
+
+
+def install(watcher: Watcher) -> None:
+    """Checkpoints are due before an iterator is made, which starts to shuffle and to fetch."""
+    recorder = watcher.recorder
+
+    def announcing(original: Callee) -> Callee:
+        def __iter__(loader: Any) -> Any:
+            if not recorder.busy and get_ident() == recorder.thread:
+                with watcher.process.shield, recorder.aside():
+                    watcher.saver.before_pass(_data_of(loader))
+            return original(loader)
+
+        return __iter__
+
+    if watcher.saver.by_epoch:
+        watcher.patches.wrap(DataLoader, "__iter__", announcing)

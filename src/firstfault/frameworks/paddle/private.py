@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from contextlib import nullcontext
 from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
@@ -226,3 +227,13 @@ def is_on_host() -> bool:
 
 def has_peers() -> bool:
     return bool(paddle.distributed.is_initialized() and paddle.distributed.get_world_size() > 1)
+
+
+def registered(layer: Any) -> dict[str, Any]:
+    """Its own parameters and buffers, in the order of its `state_dict`."""
+    return {**vars(layer).get("_parameters", {}), **vars(layer).get("_buffers", {})}
+
+
+def dynamic_mode() -> Any:
+    """Paddle leaves it at exit, before the last checkpoint is written."""
+    return nullcontext() if paddle.in_dynamic_mode() else paddle.base.dygraph.guard()

@@ -44,7 +44,7 @@ class Epochs(EpochCounter):
         if feed.is_sized:
             with suppress(TypeError):  # A sampler need have no length.
                 length = len(feed.loader())
-        epoch = feed.epoch = self.begin((feed.dataset_name, id(feed.dataset())), length)
+        epoch = feed.epoch = self.begin(feed.data, length, feed.iterator)
         return epoch
 
     def _after_epoch(self, epochs: int) -> None:

@@ -48,8 +48,9 @@ loader_sites: IdentityMap[sites.Site | None] = IdentityMap()
 class Feed:
     """One pass over a loader. It keeps neither the loader nor its data set alive."""
 
-    def __init__(self, loader: Any) -> None:
+    def __init__(self, loader: Any, iterator: Any) -> None:
         dataset = loader.dataset
+        self.iterator = weakref.ref(iterator)
         self._loader = weakref.ref(loader)
         self._dataset: Ref | None = None
         with suppress(TypeError):  # A list cannot be referred to weakly.
@@ -66,6 +67,10 @@ class Feed:
         self.epoch: Epoch | None = None
         self.created_at = loader_sites.get(loader)
         self.requested: deque[Any] = deque(maxlen=_MOST_PREFETCHED)
+
+    @property
+    def data(self) -> tuple[str, int]:
+        return self.dataset_name, id(self.dataset())
 
     def loader(self) -> Any:
         return self._loader()
@@ -154,10 +159,15 @@ def install(watcher: Watcher) -> None:
     next_index, reset = getattr(iterator_class, private.NEXT_INDEX), iterator_class._reset
     set_handlers = getattr(private.worker_signals, private.WORKER_SIGNAL_SETUP)
 
+    def announce(feed: Feed) -> None:
+        if watcher.active and watcher.saver.by_epoch:
+            watcher.saver.before_pass(feed.data)
+
     @functools.wraps(initialise)
     def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
         with shield:
-            setattr(self, _FEED, Feed(loader))
+            setattr(self, _FEED, feed := Feed(loader, self))
+            announce(feed)
         watcher.process.relay_from(sys._getframe(1))(initialise, (self, loader, *args), kwargs)
 
     create_loader = DataLoader.__init__
@@ -173,6 +183,9 @@ def install(watcher: Watcher) -> None:
         if feed := getattr(self, _FEED, None):
             feed.requested.clear()
             feed.epoch = None
+            if not kwargs.get("first_iter"):  # Persistent workers begin another pass.
+                with shield:
+                    announce(feed)
         return reset(self, *args, **kwargs)
 
     @functools.wraps(next_index)
@@ -205,6 +218,8 @@ def install(watcher: Watcher) -> None:
         try:
             with shield:
                 watcher.process.mark(sites.user_site(sys._getframe(1)))
+                if watcher.saver.draft and watcher.active:
+                    watcher.saver.before_batch()
             try:
                 batch = next_batch(self)
             except StopIteration:

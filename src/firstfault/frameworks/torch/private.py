@@ -426,3 +426,8 @@ def below_backend_select(operation: Any) -> Any:
         return operation.redispatch(keys.remove(_C.DispatchKey.BackendSelect), *args, **kwargs)
 
     return proceed
+
+
+def keeps_workers(loader: Any) -> bool:
+    """Whether it has started persistent workers."""
+    return vars(loader).get("_iterator") is not None

@@ -4,173 +4,136 @@ from __future__ import annotations
 
 import functools
 import os
-import re
-import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, BinaryIO
 
-import torch
-from torch import nn
+from torch import Tensor
 
-from firstfault.frameworks.torch import private, values
-from firstfault.frameworks.torch.audit.check import find_names
-from firstfault.frameworks.torch.encoding import Ref
+from firstfault.frameworks.torch import private
+from firstfault.frameworks.torch.encoding import modules_in
+from firstfault.frameworks.torch.functions import Kind
 from firstfault.frameworks.torch.ranks import sharded_state
-from firstfault.frameworks.torch.stored_tensors import write_state
-from firstfault.watched.saving import Checkpoints, Files, Unsavable, host_random_state, unused
+from firstfault.frameworks.torch.ranks.random_states import RandomStates
+from firstfault.frameworks.torch.state import FRAMEWORK
+from firstfault.watched.epochs import EpochCounter
+from firstfault.watched.process import Shield
+from firstfault.watched.saving import Checkpoints
+from firstfault.watched.state.contents import SHARDS, Contents
+from firstfault.watched.state.framework import State, parameters_in
+from firstfault.watched.state.inventory import MODEL, OPTIMIZER, Inventory, Item, Training
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
 
+_MOST_FROM_FILES = 100_000  # Some hundred models' tensors.
 
-class Saver:
+
+class Saver(Checkpoints):
     def __init__(self, watcher: Watcher) -> None:
+        super().__init__(watcher.process, FRAMEWORK, watcher.policy)
         self._watcher = watcher
-        self._checkpoints = Checkpoints(watcher.process, self._files, self._leads, self._assist)
-        self.every = self._checkpoints.every  # None: every epoch.
-        self._trained: set[int] = set()
-        self._models: dict[str, Ref] = {}
-        self._loose: dict[str, Ref] = {}
-        self._held: list[Any] = []
-        self._is_stopping = False
+        self._random_states = RandomStates()
+        self._rank: int | None = None
 
     def after_update(self, updates: int) -> None:
-        with self._unwatched():
-            self._checkpoints.after_update(updates)
-
-    def expect_end_of_epoch(self) -> None:
-        """By the time that its end shows, the function that trains may have returned."""
-        if self._checkpoints.by_epoch:
-            with private.without_torch_function():
-                self._find_models()
-            self._held = [*self._optimizers(), *self._live_models().values()]
-
-    def after_epoch(self, epochs: int) -> None:
-        with self._unwatched():
-            self._checkpoints.after_epoch(epochs)
-        self._held = []
-
-    def finish(self) -> None:
-        if not self._watcher.verdicts.stopped:
-            self._checkpoints.finish()
+        if self.every and self.updates % self.every == 0:
+            self._watcher.latch.settle()  # It counts the updates of this process alone.
+            super().after_update(updates)
 
     def save_last_clean(self, *, together: bool) -> str | None:
-        """Before a stop, which other ranks may make `together`. Returns what to tell the user."""
-        if self._is_sharded() and not together:
-            return None
-        self._is_stopping = True
-        with self._unwatched():
-            return self._checkpoints.save_last_clean(self._loading)
+        """Other ranks may call this `together`. Returns what to tell the user."""
+        is_involved = together if self._is_sharded() else self._leads()
+        return self.last_clean() if is_involved else None
 
     def forget_tensors(self) -> None:
-        self._trained, self._loose = set(), {}
+        if not self._watcher.active:
+            self._let_go()
+
+    def on_pretrained(self, tensors: Iterable[Tensor]) -> None:
+        """The program can load these again, so a checkpoint need not hold them."""
+        may_save = self._process.settings.out or self._folder
+        if may_save and len(self.from_files) < _MOST_FROM_FILES:
+            with Shield(lambda error: None):  # They will be stored, then.
+                storable = list(filter(FRAMEWORK.is_storable, tensors))
+                self.from_files.update(FRAMEWORK.checksums(storable))
+
+    def on_load(self, tensors: Iterable[Tensor], state: Iterable[Any]) -> None:
+        """Memory that a file was read into cannot grow. After an update, that file may be ours."""
+        given = list(filter(FRAMEWORK.is_storable, state))
+        is_from_file = given and not any(t.untyped_storage().resizable() for t in given)
+        if is_from_file and not self._process.pulse.updates:
+            self.on_pretrained(tensors)
+
+    def _training(self) -> Training:
+        watcher = self._watcher
+        tape, latest = watcher.local.recorder.tape, watcher.updates.latest
+        calls = [call for step in (*tape.earlier, tape.calls) for call in step]
+        called = [
+            m for c in calls if c.function.kind is Kind.MODULE for m in modules_in(c.args[:1])
+        ]
+        is_current = latest is None or latest.optimizer is None
+        by_hand = watcher.manual.parameters()
+        if not is_current:  # They may be an earlier trial's.
+            by_hand = [parameter for parameter in by_hand if not FRAMEWORK.has_nan(parameter)]
+        return Training(self._optimizers(), latest, by_hand, called)
+
+    def _optimizers(self) -> list[Any]:
+        return list(self._watcher.updates.ledgers.items())
+
+    def _epochs(self) -> EpochCounter:
+        return self._watcher.epochs
 
     @contextmanager
-    def _unwatched(self) -> Iterator[None]:
+    def _aside(self) -> Iterator[None]:
         with private.without_torch_function(), self._watcher.aside():
             yield
 
     def _leads(self) -> bool:
-        peers = self._watcher.peers
-        return peers.rank == 0 if peers else os.environ.get("RANK", "0") == "0"
+        if self._watcher.peers:  # The group may be gone by the time of the last checkpoint.
+            self._rank = self._watcher.peers.rank
+        return (FRAMEWORK.rank() if self._rank is None else self._rank) == 0
 
     def _is_sharded(self) -> bool:
-        ledgers = self._watcher.updates.ledgers.items()
-        return self._watcher.peers is not None and any(ledger.party for _, ledger in ledgers)
+        return any(ledger.party for _, ledger in self._optimizers())
 
-    def _loading(self, path: Callable[[str], str]) -> Iterator[str]:
-        names = find_names()
-        if self._is_sharded():
-            yield from sharded_state.loading(path, names, self._live_models(), self._optimizers())
-            return
-        yield "from safetensors.torch import load_file"
-        for name, ref in self._models.items():
-            variable = names.variable(ref()) or name
-            yield f"{variable}.load_state_dict(load_file({path(f'{name}.safetensors')}))"
-        if self._loose:
-            yield f"parameters = load_file({path('parameters.safetensors')})  # By name."
-        yield f"saved = torch.load({path('state.pt')})"
-        for number, (optimizer, _) in enumerate(self._watcher.updates.ledgers.items()):
-            variable = names.variable(optimizer) or "optimizer"
-            yield f'{variable}.load_state_dict(saved["optimizers"][{number}])'
-        yield 'torch.set_rng_state(saved["torch_rng"])'
+    def _exchange(self, topic: str, random: State) -> dict[int, State]:
+        peers, trained = self._watcher.peers, self._watcher.audit.trained_parameters()
+        is_together = peers and peers.sharing(trained)
+        return self._random_states.gather(topic, random) if is_together else {}
 
-    def _find_models(self) -> None:
-        """The outermost modules that hold what is being trained. This walks the heap."""
-        trained = {id(p): p for p in self._watcher.audit.trained_parameters()}
-        refs = [*self._models.values(), *self._loose.values()]
-        if trained.keys() == self._trained and all(ref() is not None for ref in refs):
-            return
-        self._trained, self._models, self._loose = set(trained), {}, {}
-        names = find_names()
-        found: list[nn.Module] = []
-        for root in names.roots():
-            if [trained.pop(id(p)) for p in root.parameters() if id(p) in trained]:
-                found.append(root)
-        for root in found:
-            name = re.sub(r"\W", "_", names.module(root)) if len(found) > 1 else "model"
-            self._models[unused(name, {"parameters": None, **self._models})] = weakref.ref(root)
-        for parameter in trained.values():
-            name = unused(names.variable(parameter) or "parameter", self._loose)
-            self._loose[name] = weakref.ref(parameter)
-
-    def _live_models(self) -> dict[str, nn.Module]:
-        return {name: model for name, ref in self._models.items() if (model := ref()) is not None}
-
-    def _optimizers(self) -> list[Any]:
-        return [optimizer for optimizer, _ in self._watcher.updates.ledgers.items()]
-
-    def _files(self) -> Files | None:
-        watcher, optimizers = self._watcher, self._optimizers()
-        summary = functools.partial(self._checkpoints.summary, watcher.epochs.number)
-        if watcher.policy.has_ruin:
-            return None
-        if self._is_sharded():
-            return {
-                "state.pt": self._write_with_shards,
-                **summary([sharded_state.FOLDER], optimizers, sharded_state.FORMAT),
-            }
-        trained = watcher.audit.trained_parameters()
-        if self._is_stopping and any(values.NAN in values.kinds_in(p) for p in trained):
-            return None
-        if not all(type(p) in values.PLAIN for p in trained):
-            raise Unsavable("the model is sharded or quantised")
-        self._find_models()
-        states = {name: model.state_dict() for name, model in self._live_models().items()}
-        if self._loose:
-            states["parameters"] = {name: ref() for name, ref in self._loose.items()}
-        files: Files = {
-            f"{name}.safetensors": functools.partial(write_state, state)
-            for name, state in states.items()
+    def _shards(self, inventory: Inventory, stems: dict[Item, str]) -> dict[Item, str]:
+        """What goes into them, under which key."""
+        models = {
+            item: stems[item]
+            for item in inventory.of_kind(MODEL)
+            if item.is_trained
+            or private.ranks_holding(list(parameters_in(FRAMEWORK, item.value).values()))
         }
-        rest = {"optimizers": [o.state_dict() for o in optimizers], **_random_state()}
-        return {
-            **files,
-            "state.pt": functools.partial(torch.save, rest),
-            **summary(files, optimizers),
+        modules = [item.value for item in models]
+        return models | {
+            item: f"optimizer_{number}"
+            for number, item in enumerate(inventory.of_kind(OPTIMIZER))
+            # Asking for an empty state would make PyTorch step.
+            if item.value.state and sharded_state.owner(item.value, modules) is not None
         }
 
-    def _write_with_shards(self, file: BinaryIO) -> None:
-        self._write_shards(os.path.dirname(file.name))
-        torch.save(_random_state(), file)
+    def _add_shards(self, contents: Contents, inventory: Inventory) -> list[Item]:
+        if not self._is_sharded():
+            return []
+        keys = self._shards(inventory, contents.stems)
+        for item, key in keys.items():
+            contents.objects[item]["shards"] = key
+        if SHARDS not in contents.files:
+            contents.before_state = functools.partial(self._write_beside, keys)
+        return list(keys)
 
-    def _assist(self) -> None:
-        if self._is_sharded() and not self._watcher.policy.has_ruin:
-            self._write_shards(None)
+    def _assist(self, inventory: Inventory) -> None:
+        if self._is_sharded():
+            stems = Contents(FRAMEWORK, inventory, (), {}).stems
+            self._write_beside(self._shards(inventory, stems), None)
 
-    def _write_shards(self, draft: str | None) -> None:
-        def gather() -> dict[str, Any]:
-            self._find_models()
-            return sharded_state.state_of(self._live_models(), self._optimizers())
-
-        assert self._watcher.peers
-        sharded_state.write_together(self._watcher.peers, draft, gather)
-
-
-def _random_state() -> dict[str, Any]:
-    """Of plain types only, so that `torch.load` opens it with `weights_only`."""
-    state = {"torch_rng": torch.get_rng_state(), **host_random_state()}
-    if private.cuda_in_use():
-        state["cuda_rng"] = torch.cuda.get_rng_state()
-    return state
+    def _write_beside(self, keys: dict[Item, str], file: BinaryIO | None) -> None:
+        objects = {key: item.value for item, key in keys.items()}
+        folder = os.path.dirname(file.name) if file else None
+        sharded_state.write_together(self._watcher.peers, folder, objects)

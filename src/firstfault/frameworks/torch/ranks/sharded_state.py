@@ -3,73 +3,99 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any
+import re
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any
 
-from torch import nn
+from torch import Tensor, nn
 
-from firstfault.frameworks.torch.names import Names
-from firstfault.frameworks.torch.ranks.peers import Peers
-from firstfault.frameworks.torch.recorder import parameters_of
 from firstfault.watched.muting import without_warnings
-from firstfault.watched.saving import Unsavable
+from firstfault.watched.state.contents import SHARDS
+from firstfault.watched.state.framework import Unsavable
 
-FOLDER = "sharded"
-FORMAT = 2
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.ranks.peers import Peers
 
 
-def state_of(models: Mapping[str, nn.Module], optimizers: list[Any]) -> dict[str, Any]:
+def owner(optimizer: Any, objects: Iterable[Any]) -> nn.Module | None:
+    own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
+    models = (value for value in objects if isinstance(value, nn.Module))
+    return next((model for model in models if own <= set(map(id, model.parameters()))), None)
+
+
+def state_of(objects: Mapping[str, Any]) -> dict[str, Any]:
+    """Of models, and of their optimizers."""
     from torch.distributed.checkpoint import state_dict
 
-    state: dict[str, Any] = {
-        name: state_dict.get_model_state_dict(model) for name, model in models.items()
+    return {
+        key: state_dict.get_optimizer_state_dict(model, value)
+        if not isinstance(value, nn.Module)
+        and (model := owner(value, objects.values())) is not None
+        else state_dict.get_model_state_dict(value)
+        for key, value in objects.items()
     }
-    for number, optimizer, name in _owners(models, optimizers):
-        state[f"optimizer_{number}"] = state_dict.get_optimizer_state_dict(models[name], optimizer)
-    return state
 
 
-def loading(
-    path: Callable[[str], str], names: Names, models: Mapping[str, nn.Module], optimizers: list[Any]
-) -> Iterator[str]:
-    """The lines that load a checkpoint, on any number of ranks."""
-    parts = [(name, "model", names.variable(model) or name) for name, model in models.items()]
-    for number, optimizer, name in _owners(models, optimizers):
-        pair = f"{names.variable(models[name]) or name}, {names.variable(optimizer) or 'optimizer'}"
-        parts.append((f"optimizer_{number}", "optimizer", pair))
-    yield "from torch.distributed.checkpoint import load, state_dict"
-    yield "saved = {}"
-    for key, kind, given in parts:
-        yield f'saved["{key}"] = state_dict.get_{kind}_state_dict({given})'
-    yield f"load(saved, checkpoint_id={path(FOLDER)})"
-    for key, kind, given in parts:
-        yield f'state_dict.set_{kind}_state_dict({given}, saved["{key}"])'
+def _saved(folder: str) -> Mapping[str, Any]:
+    from torch.distributed.checkpoint import FileSystemReader
+
+    return FileSystemReader(folder).read_metadata().state_dict_metadata
 
 
-def _owners(models: Mapping[str, nn.Module], optimizers: list[Any]) -> list[tuple[int, Any, str]]:
-    """Each optimizer's number and model. Asking for an empty state would make PyTorch step."""
-    return [
-        (number, optimizer, name)
-        for number, optimizer in enumerate(optimizers)
-        for name, model in models.items()
-        if optimizer.state
-        and set(map(id, model.parameters())).issuperset(map(id, parameters_of(optimizer)))
-    ]
+def models_in(folder: str) -> list[str]:
+    keys = dict.fromkeys(key.partition(".")[0] for key in _saved(folder))
+    return [key for key in keys if not re.fullmatch(r"optimizer_\d+", key)]
 
 
-def write_together(peers: Peers, draft: str | None, gather: Callable[[], dict[str, Any]]) -> None:
+def loading(folder: str, given: Mapping[str, tuple[str, Any]]) -> Callable[[], None]:
+    """What loads the shards, on any number of ranks."""
+    from torch.distributed.checkpoint import load, state_dict
+
+    saved, objects = _saved(folder), {}
+    for key, (name, value) in given.items():
+        shapes = {
+            path.removeprefix(f"{key}."): list(getattr(entry, "size", ()))
+            for path, entry in saved.items()
+            if path.startswith(f"{key}.")
+        }
+        if isinstance(value, nn.Module):
+            for path, tensor in state_dict.get_model_state_dict(value).items():
+                if isinstance(tensor, Tensor) and shapes.get(path) != list(tensor.shape):
+                    raise ValueError(
+                        f"`{name}.{path}` does not fit {folder}: it has the shape "
+                        f"{list(tensor.shape)}, and {shapes.get(path) or 'none'} was saved"
+                    )
+        elif owner(value, (other for _, other in given.values())) is None:
+            raise ValueError(f"`{name}` is sharded in {folder}; give its model too")
+        if shapes:  # An optimizer with no state was left out.
+            objects[key] = value
+
+    def load_all() -> None:
+        state = state_of(objects)
+        with without_warnings():
+            load(state, checkpoint_id=folder)
+        for key, value in objects.items():
+            if isinstance(value, nn.Module):
+                state_dict.set_model_state_dict(value, state[key])
+            elif (model := owner(value, objects.values())) is not None:
+                state_dict.set_optimizer_state_dict(model, value, state[key])
+
+    return load_all
+
+
+def write_together(peers: Peers | None, draft: str | None, objects: Mapping[str, Any]) -> None:
     """Rank 0 gives the folder. No rank enters the collectives unless all are ready to."""
     import torch.distributed.checkpoint as checkpoint
 
     def meet(subject: str, say: Any) -> dict[int, Any]:
-        said = peers.meet(peers.everyone, f"save/{subject}", say)
+        said = peers.meet(peers.everyone, f"save/{subject}", say) if peers else None
         if said is None:
             raise Unsavable("the ranks did not all reach it together")
         return said
 
     folder, state, problem = meet("folder", draft)[0], {}, None
     try:
-        state = gather()
+        state = state_of(objects)
         if not os.path.isdir(folder):
             problem = "the nodes do not share the folder"
     except Exception as error:
@@ -78,6 +104,6 @@ def write_together(peers: Peers, draft: str | None, gather: Callable[[], dict[st
         raise Unsavable(next(iter(problems.values())))
     try:
         with without_warnings():
-            checkpoint.save(state, checkpoint_id=os.path.join(folder, FOLDER))
+            checkpoint.save(state, checkpoint_id=os.path.join(folder, SHARDS))
     except checkpoint.CheckpointException:
         raise Unsavable("a rank could not write its shards") from None  # It is no `Exception`.
