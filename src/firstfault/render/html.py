@@ -19,6 +19,7 @@ from firstfault.render.markdown import flat
 from firstfault.render.summary import exception_of, summary
 from firstfault.render.terminal import printable
 from firstfault.storage.curves import Curve
+from firstfault.storage.metrics import BEFORE_CLIPPING
 
 _MOST_CURVES = 4
 _MOST_MARKS = 50
@@ -120,6 +121,8 @@ def _charts(run: Run) -> list[charts.Chart]:
         of = f", optimizer {curve.optimizer}" if len(run.curves) > 1 else ""
         loss = {"loss": _points(curve, "loss"), "average": _points(curve, "running_average")}
         norm = {"gradient norm": _points(curve, "gradient_norm")}
+        if not set(before := _points(curve, BEFORE_CLIPPING)) <= set(norm["gradient norm"]):
+            norm = {"before clipping": before, "after": norm["gradient norm"]}
         found.append(charts.chart(f"Loss{of}", "step", loss, marks))
         found.append(charts.chart(f"Gradient norm{of}", "step", norm, marks))
     return [chart for chart in found if chart]

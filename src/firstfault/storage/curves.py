@@ -10,6 +10,7 @@ from pathlib import Path
 
 from firstfault.errors import UsageError
 from firstfault.files import read_lines
+from firstfault.storage.metrics import BEFORE_CLIPPING
 
 COLUMNS = ("loss", "running_average", "gradient_norm")
 _MOST_BUCKETS = 512
@@ -65,6 +66,7 @@ def read_curves(folder: Path) -> list[Curve]:
         if rows.fieldnames and not {"step", *COLUMNS} <= set(rows.fieldnames):
             raise UsageError(f"{file} lacks the columns that firstfault writes; move it away")
         for row in rows:
+            row[BEFORE_CLIPPING] = row.get(BEFORE_CLIPPING) or ""  # Older files lack it.
             name, is_whole = row.get("optimizer") or "0", None not in (*row, *row.values())
             if is_whole and row["step"] and (name in curves or len(curves) < _MOST_CURVES):
                 curves.setdefault(name, Curve(name)).add(_bucket(row))
@@ -81,6 +83,8 @@ def _rounded(text: str) -> float:
 
 def _bucket(row: Mapping[str, str]) -> Bucket:
     step = int(float(row["step"]))
-    numbers = {column: _rounded(row[column]) for column in COLUMNS if row[column]}
+    numbers = {
+        column: _rounded(row[column]) for column in (*COLUMNS, BEFORE_CLIPPING) if row[column]
+    }
     finite = {column: (n, n) for column, n in numbers.items() if math.isfinite(n)}
     return Bucket(step, step, finite, step if len(finite) < len(numbers) else None)

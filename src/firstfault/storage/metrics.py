@@ -12,7 +12,11 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
-HEADER = "step,epoch,loss,running_average,epoch_average,gradient_norm,learning_rate,optimizer\n"
+BEFORE_CLIPPING = "gradient_norm_before_clipping"
+HEADER = (
+    "step,epoch,loss,running_average,epoch_average,gradient_norm,learning_rate,optimizer,"
+    f"{BEFORE_CLIPPING}\n"
+)
 RUNNING_STEPS = 100
 _FLUSH_SECONDS = 1.0
 _PROGRESS_SECONDS = 5.0
@@ -41,6 +45,9 @@ class _Series:
 class Metrics:
     def __init__(self, folder: str | None, show: Callable[..., None] | None) -> None:
         self.rows: list[tuple[int, int | None, Mapping[str, Any]]] = []  # Optimizer, epoch, record.
+        # By a record's id, for the updates whose gradients were clipped: it, and their norm before.
+        self.before_clipping: dict[int, tuple[object, float | None]] = {}
+        self.clippings: Any = None  # The calls since, once the program has made one.
         self.rank = 0
         self._folder = folder
         self._show = show
@@ -93,15 +100,14 @@ class Metrics:
         if loss is not None and math.isfinite(loss):
             series.recent.append(loss)
             series.total, series.count = series.total + loss, series.count + 1
+        norm = record["gradient_norm"]
+        _, before = self.before_clipping.pop(id(record), (record, norm))
         numbers = (
-            loss,
-            series.running_average,
-            series.epoch_average,
-            record["gradient_norm"],
-            record.get("rate"),
+            *(loss, series.running_average, series.epoch_average, norm, record.get("rate")),
+            *(series.number, None if norm is None else before),
         )
         cells = ",".join(["" if number is None else f"{number:.7g}" for number in numbers])
-        return f"{series.step},{'' if epoch is None else epoch},{cells},{series.number}\n"
+        return f"{series.step},{'' if epoch is None else epoch},{cells}\n"
 
 
 def _create(folder: str, first: int) -> str:

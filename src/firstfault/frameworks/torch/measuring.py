@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.ledger import Ledger, Update
 from firstfault.frameworks.torch.recorder import Recorder
+from firstfault.watched.unclipped import Call, Groups, calls_in, norm_before
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
@@ -31,6 +32,8 @@ class Questions(NamedTuple):
     buffers: list[tuple[nn.Module, str, Tensor]]
     baseline: tuple[int, int]
     extras: tuple[str, ...]
+    clipped: Groups | None  # Those with gradients, by the calls that clipped them.
+    unread: list[Call]
 
     def flat(self) -> list[Tensor]:
         return [scalar for group in self.scalars.values() for scalar in group]
@@ -68,6 +71,8 @@ def is_plainly_healthy(
     watcher: Watcher, recorder: Recorder, update: Update, parameters: list[Tensor]
 ) -> bool:
     """Settles nearly every update of a model on the CPU that has no buffers to check."""
+    if watcher.saver.draft:
+        watcher.saver.before_update()
     ledger = update.ledger
     is_unchanged = ledger.baseline == (len(parameters), watcher.parameters.writes)
     if not (ledger.on_host and is_unchanged) or recorder.trained or watcher.guard.pending:
@@ -86,6 +91,13 @@ def _is_finite(recorder: Recorder, update: Update, parameters: list[Tensor]) -> 
     if not math.isfinite(norm + loss):
         return False
     _record(recorder, update, loss, norm)
+    metrics, ledger = recorder.watcher.metrics, update.ledger
+    if metrics.clippings and metrics.clippings.noted:
+        groups = metrics.clippings.take([p for p in parameters if p.grad is not None])
+        for call in calls_in(groups):
+            call.norm = float(call.norm)  # A call may span devices.
+        before = norm_before(groups, norm, lambda group: host_norm(ledger, gradients_of(group)))
+        metrics.before_clipping[id(update.record)] = (update.record, before)
     return True
 
 
@@ -98,10 +110,15 @@ def ask(
     earlier: Sequence[Tensor],
 ) -> Questions:
     """Queue the work on the device. `extras` and `earlier` are single values to read as well."""
+    if watcher.saver.draft:
+        watcher.saver.before_update()
     baseline = (len(parameters), watcher.parameters.writes)
     with private.without_torch_function():
         graded = [p for p in parameters if p.grad is not None]
         buffers = [slot for habits in recorder.trained.values() for slot in habits.live_buffers()]
+        clippings = watcher.metrics.clippings
+        clipped = clippings.take(graded) if clippings and clippings.noted else {}
+        unread = [call for call in calls_in(clipped) if isinstance(call.norm, Tensor)]
         scalars = {
             "gradients": values.start_norms(gradients_of(graded)),
             "losses": [loss for loss, _ in recorder.losses],
@@ -111,8 +128,9 @@ def ask(
             "probes": [probe.largest for probe in watcher.suspicions.probes],
             "extras": [extra.reshape(()) for extra in extras.values()],
             "earlier": list(earlier),
+            "clipping": [call.norm for call in unread],
         }
-    return Questions(scalars, parameters, graded, buffers, baseline, tuple(extras))
+    return Questions(scalars, parameters, graded, buffers, baseline, tuple(extras), clipped, unread)
 
 
 def read(watcher: Watcher, questions: Questions) -> list[float]:
@@ -146,6 +164,14 @@ def conclude(
     pairs = zip(recorder.losses, losses, strict=True)
     reading.bad_loss = next((ref for (_, ref), value in pairs if not math.isfinite(value)), None)
     _record(recorder, update, sum(losses), norm if norms else None)
+    if questions.clipped != {} and len(norms) == len(questions.graded):
+        for call, number in zip(questions.unread, answers["clipping"], strict=True):
+            call.norm = number
+        own = dict(zip(map(id, questions.graded), norms, strict=True))
+        before = norm_before(
+            questions.clipped, norm, lambda group: math.hypot(*(own[id(p)] for p in group))
+        )
+        watcher.metrics.before_clipping[id(update.record)] = (update.record, before)
     if weights:
         update.ledger.baseline = questions.baseline
         _survey(watcher, update, questions.parameters, math.hypot(*weights))
