@@ -12,7 +12,7 @@ from typing import Any
 import paddle
 from paddle import Tensor, in_dynamic_mode, nn
 
-from firstfault.frameworks.paddle import kernels, private
+from firstfault.frameworks.paddle import kernels, loaders, private, unclipped
 from firstfault.frameworks.paddle.kernels import Kernel, Kind
 from firstfault.frameworks.paddle.tape import LayerCall
 from firstfault.frameworks.paddle.watcher import Watcher
@@ -46,6 +46,8 @@ def install(watcher: Watcher) -> None:
     _watch_layers(watcher)
     _watch_updates(watcher)
     _watch_loaders(watcher)
+    loaders.install(watcher)
+    unclipped.install(watcher)
     _watch_signals(watcher)
     for owner, name, listener in watcher.listeners():
         watcher.patches.wrap(owner, name, functools.partial(_telling, watcher, listener))

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any
 import paddle
 from paddle import Tensor
 
-from firstfault.frameworks.paddle import private, values
+from firstfault.frameworks.paddle import private, unclipped, values
 from firstfault.frameworks.paddle.ledger import Backup, Ledger, Update
 from firstfault.frameworks.paddle.tape import Call
 from firstfault.rules.words import LARGEST
@@ -217,6 +217,8 @@ class Updates:
 
     def _take_down(self, update: Update, norm: float) -> None:
         ledger, tape, record = update.ledger, self._recorder.tape, update.record
+        if self._watcher.saver.draft:
+            self._watcher.saver.before_update()
         cleared = self.cleared.get(id(update.parameters[0]), 0) if update.parameters else 0
         since, serials, losses = max(ledger.updated_as, cleared), set(), []
         for serial, loss, is_scaled in reversed(self._passes):
@@ -230,6 +232,7 @@ class Updates:
         update.is_whole = len(update.passes) == len(serials) and tape.lost_until <= since
         record["loss"] = sum(losses) if losses else record["loss"]
         record["gradient_norm"] = norm
+        unclipped.take_down(self._watcher, update, norm)
         if not update.evaluation:
             base = private.rate(update.optimizer)
             groups = [group["params"] for group in private.groups(update.optimizer)]

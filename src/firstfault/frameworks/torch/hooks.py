@@ -8,14 +8,14 @@ from __future__ import annotations
 import functools
 import sys
 import types
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from torch.compiler import is_dynamo_compiling
 
-from firstfault.frameworks.torch import loaders, private, stepping
+from firstfault.frameworks.torch import loaders, private, stepping, unclipped
 from firstfault.frameworks.torch.audit import hooks as audit_hooks
 from firstfault.frameworks.torch.functions import Function, Kind
 from firstfault.frameworks.torch.outermost import tape_call, tape_gradient_edit, tape_module
@@ -42,6 +42,7 @@ def install(watcher: Watcher) -> None:
         stepping.install,
         _scaler,
         _gradient_edits,
+        unclipped.install,
         _cached_memory,
     ):
         patch(watcher)
@@ -233,28 +234,31 @@ def _tape_clipping(watcher: Watcher, name: str) -> None:
     @replacing(nn.utils, name)
     @never_compiled
     def clip(parameters: Any, *args: Any, **kwargs: Any) -> Any:
-        if in_compiled_code() or watcher.local.recorder.depth:
+        if in_compiled_code():
             return original(parameters, *args, **kwargs)
         given = seen = parameters
-        if isinstance(parameters, types.GeneratorType):  # PyTorch warns of an empty one.
-            seen = []
-            parameters = _noting(parameters, seen)
-        elif isinstance(parameters, Iterator):
-            seen = parameters = list(parameters)
-        recorder = watcher.local.recorder
-        result = tape_gradient_edit(recorder, original, function, (parameters, *args), kwargs, seen)
-        if watcher.audit.is_due:
+        if isinstance(parameters, Iterator):
+            seen = list(parameters)
+            parameters = seen or given  # PyTorch warns of an empty generator.
+        recorder, shield, noted = watcher.local.recorder, watcher.process.shield, None
+        with shield:
+            limit = (args[0] if args else kwargs.get("max_norm")) if "norm" in name else None
+            noted = unclipped.Clipping(watcher, seen, limit)
+        if recorder.depth:
+            result = original(parameters, *args, **kwargs)
+        else:
+            result = tape_gradient_edit(
+                recorder, original, function, (parameters, *args), kwargs, seen
+            )
+        if noted:
+            with shield:
+                noted.end(result)
+        if watcher.audit.is_due and not recorder.depth:
             clipping, frame = watcher.audit.clipping, sys._getframe(1)
             watcher.audit.tell(
                 clipping, lambda: clipping.on_call(name, frame, given, seen, args, kwargs)
             )
         return result
-
-
-def _noting(parameters: Iterable[Tensor], seen: list[Tensor]) -> Iterator[Tensor]:
-    for parameter in parameters:
-        seen.append(parameter)
-        yield parameter
 
 
 def _cached_memory(watcher: Watcher) -> None:

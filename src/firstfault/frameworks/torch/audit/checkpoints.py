@@ -66,6 +66,8 @@ class Checkpoints(Check):
             return
         own = dict(model.named_parameters(remove_duplicate=False))
         missing = [key for key in result.missing_keys if key in own]
+        filled = (parameter for key, parameter in own.items() if key not in missing)
+        self.watcher.saver.on_load(filled, state.values())
         unexpected = {key: getattr(state.get(key), "shape", None) for key in result.unexpected_keys}
         self._note(
             "load_state_dict", site, model, missing, unexpected, len(state), self._loads_itself
@@ -80,6 +82,7 @@ class Checkpoints(Check):
         ]
         missing = sorted(key for key in (*info.get("missing_keys", ()), *resized) if key in own)
         unexpected = dict.fromkeys(sorted(info.get("unexpected_keys", ())))
+        self.watcher.saver.on_pretrained(p for key, p in own.items() if key not in missing)
         entries = len(own) - len(missing) + len(unexpected)
         self._note(
             "from_pretrained", sites.user_site(frame), model, missing, unexpected, entries, False
