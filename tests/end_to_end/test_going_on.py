@@ -264,7 +264,7 @@ class Net(lightning.LightningModule):
     def configure_optimizers(self):
         return torch.optim.SGD(self.parameters(), self.lr)
 net, loader = Net(), torch.utils.data.DataLoader(list(zip(x, y)), 16)
-trainer = lightning.Trainer(max_epochs=1, logger=False, enable_progress_bar=False, enable_checkpointing=False, enable_model_summary=False)
+trainer = lightning.Trainer(max_epochs=10, logger=False, enable_progress_bar=False, enable_checkpointing=False, enable_model_summary=False)
 try:
     found = Tuner(trainer).lr_find(net, loader, max_lr=1e3, num_training=40, early_stop_threshold=None, update_attr=False)
     trainer.fit(net, loader)

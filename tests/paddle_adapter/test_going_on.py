@@ -90,7 +90,7 @@ def test_skip_leaves_the_state_of_a_run_without_that_batch(tmp_path):
     assert states["by_step"] == states["by_minimize"] == states["without"] != []
     assert states["undone"] == states["clipped_without"]
     assert [finding["op"] for finding in batch.alarms("undone")] == ["sqrt"]
-    assert batch.status("hopeless") == STOPPED
+    assert (batch.status("hopeless"), batch.run.status) == (1, STOPPED)
     assert "Faults keep coming" in batch.alarms("hopeless")[0]["aftermath"]
 
 

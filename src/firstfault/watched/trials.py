@@ -14,6 +14,10 @@ from firstfault.watched.process import Process, raised_by_signal_handler
 BUDGET_S = 30.0
 
 
+class CannotTry(Exception):
+    """No fault of ours. Its message says why."""
+
+
 class OutOfTime(Exception):
     """The next replay would end after the budget for one finding."""
 
@@ -51,6 +55,8 @@ def besides_diagnosis(process: Process, subject: str) -> Iterator[None]:
         yield
     except OutOfTime:
         process.gap(f"{subject}, as experiments get {BUDGET_S:.0f} s")
+    except CannotTry as reason:
+        process.gap(f"{subject}, as {reason}")
     except Exception as error:
         if raised_by_signal_handler(error.__traceback__):
             raise

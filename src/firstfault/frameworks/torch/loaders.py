@@ -27,6 +27,7 @@ from firstfault.frameworks.torch import private, values
 from firstfault.frameworks.torch.audit import worker_streams
 from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.patching import put, replacing
+from firstfault.frameworks.torch.private import in_compiled_code, never_compiled
 from firstfault.observations.common import Sample, Shape
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
@@ -164,7 +165,11 @@ def install(watcher: Watcher) -> None:
             watcher.saver.before_pass(feed.data)
 
     @functools.wraps(initialise)
+    @never_compiled
     def __init__(self: Any, loader: Any, *args: Any, **kwargs: Any) -> None:
+        if in_compiled_code():  # With no feed, the other wrappers only call through too.
+            initialise(self, loader, *args, **kwargs)
+            return
         with shield:
             setattr(self, _FEED, feed := Feed(loader, self))
             announce(feed)
@@ -173,14 +178,18 @@ def install(watcher: Watcher) -> None:
     create_loader = DataLoader.__init__
 
     @replacing(DataLoader, "__init__")
+    @never_compiled
     def note_loader(self: Any, /, *args: Any, **kwargs: Any) -> None:
         create_loader(self, *args, **kwargs)
+        if in_compiled_code():
+            return
         with shield:
             loader_sites.put(self, sites.user_site(sys._getframe(1)))
 
     @functools.wraps(reset)
+    @never_compiled
     def _reset(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if feed := getattr(self, _FEED, None):
+        if not in_compiled_code() and (feed := getattr(self, _FEED, None)):
             feed.requested.clear()
             feed.epoch = None
             if not kwargs.get("first_iter"):  # Persistent workers begin another pass.
@@ -189,6 +198,7 @@ def install(watcher: Watcher) -> None:
         return reset(self, *args, **kwargs)
 
     @functools.wraps(next_index)
+    @never_compiled
     def _next_index(self: Any) -> Any:
         indices = next_index(self)
         if feed := getattr(self, _FEED, None):
@@ -212,7 +222,10 @@ def install(watcher: Watcher) -> None:
         watcher.epochs.on_batch(watcher.batches[-1])
 
     @functools.wraps(next_batch)
+    @never_compiled
     def __next__(self: Any) -> Any:
+        if in_compiled_code():
+            return next_batch(self)
         recorder = watcher.local.recorder
         place = recorder.enter()  # A data set's operations are many, and no part of the step.
         try:

@@ -242,7 +242,10 @@ class Recorder(TorchFunctionMode):
             return relay(func, args, kwargs)
         if kind is _READ and (self.watcher.guard.pending or self.watcher.latch.unchecked):
             self.watcher.before_read(args[0])
-        operation = self.observer and self.observer.begin(func, function, args, kwargs)
+        operation = None
+        if self.observer is not None:
+            with self.process.shield:
+                operation = self.observer.begin(func, function, args, kwargs)
         self.depth += 1
         try:
             result = relay(func, args, kwargs)

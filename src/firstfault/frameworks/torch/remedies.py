@@ -70,7 +70,7 @@ class Float32:
             hook.remove()
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        given = [*_tensors([args, kwargs]), *module.parameters()]
+        given = [*_tensors([args, kwargs]), *structure.parameters_in(module)]
         autocast = {t.device.type for t in given if _is_autocast(t.device.type)}
         narrow = next((tensor.dtype for tensor in given if tensor.dtype in _HALVES), None)
         undo = ExitStack()

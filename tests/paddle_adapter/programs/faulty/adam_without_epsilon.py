@@ -4,7 +4,7 @@ from toy import Net, batch
 
 model = Net()
 optimizer = paddle.optimizer.Adam(0.01, epsilon=0.0, parameters=model.parameters())
-# related: nonfinite/optimizer | `body.weight` | epsilon is 0 | put back
+# related: nonfinite/optimizer | `body.weight` | epsilon is 0
 # fixed: optimizer = paddle.optimizer.Adam(0.01, parameters=model.parameters())
 for _ in range(3):
     x, y = batch()

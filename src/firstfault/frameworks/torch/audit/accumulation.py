@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor
 
+from firstfault.frameworks.torch import structure
 from firstfault.frameworks.torch.audit.check import (
     Check,
     Step,
@@ -189,7 +190,7 @@ def _is_for_hooks(backward: Call, calls: list[Call]) -> bool:
 
 
 def _is_criterion(call: Call) -> bool:
-    return any(next(module.parameters(), None) is None for module in modules_in(call.args[:1]))
+    return any(not structure.has_parameters(module) for module in modules_in(call.args[:1]))
 
 
 def _reads_gradients(between: list[Call]) -> bool:

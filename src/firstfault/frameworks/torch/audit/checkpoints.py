@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch import private, structure, values
 from firstfault.frameworks.torch.audit.check import Check
 from firstfault.frameworks.torch.encoding import Ref
 from firstfault.frameworks.torch.provenance import INITIALISER
@@ -55,8 +55,10 @@ class Checkpoints(Check):
         self.watcher.epochs.settle()  # The epoch's weights are about to be replaced.
         state = args[1] if len(args) > 1 else kwargs.get("state_dict")
         is_direct = sites.is_users(frame) and isinstance(state, Mapping)
-        self._loads_itself = is_direct and self._is_own(dict(args[0].named_parameters()), state)
-        self._had_learnt = any(map(self.watcher.parameters.learnt.get, args[0].parameters()))
+        self._loads_itself = is_direct and self._is_own(structure.named_parameters(args[0]), state)
+        self._had_learnt = any(
+            map(self.watcher.parameters.learnt.get, structure.parameters_in(args[0]))
+        )
 
     def on_load(self, frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
         model, state = args[0], args[1] if len(args) > 1 else kwargs["state_dict"]
@@ -64,7 +66,7 @@ class Checkpoints(Check):
         self._counts[site] += 1
         if not is_sampled(self._counts[site], _FREE_LOADS):
             return
-        own = dict(model.named_parameters(remove_duplicate=False))
+        own = structure.named_parameters(model)
         missing = [key for key in result.missing_keys if key in own]
         filled = (parameter for key, parameter in own.items() if key not in missing)
         self.watcher.saver.on_load(filled, state.values())
@@ -74,7 +76,7 @@ class Checkpoints(Check):
         )
 
     def on_pretrained(self, frame: FrameType, model: nn.Module, info: Mapping[str, Any]) -> None:
-        own = dict(model.named_parameters(remove_duplicate=False))
+        own = structure.named_parameters(model)
         self._had_learnt = False
         resized = [
             entry[0] if isinstance(entry, tuple) else entry
@@ -91,7 +93,7 @@ class Checkpoints(Check):
     def on_model_call(self, call: Call, module: nn.Module) -> None:
         if not self._pending:
             return
-        used = {id(parameter) for parameter in module.parameters()}
+        used = {id(parameter) for parameter in structure.parameters_in(module)}
         for load in list(self._pending):
             alive = [parameter for ref in load.parameters if (parameter := ref()) is not None]
             load.calls += 1
@@ -120,7 +122,7 @@ class Checkpoints(Check):
         entries: int,
         is_own: bool,
     ) -> None:
-        own = dict(model.named_parameters(remove_duplicate=False))
+        own = structure.named_parameters(model)
         absent = set(missing)
         # Tied weights are loaded if either name is.
         loaded = {id(p): p for key, p in own.items() if key not in absent}
@@ -174,7 +176,10 @@ class Checkpoints(Check):
 
     def _is_fresh(self, model: nn.Module) -> bool:
         provenance = self.watcher.parameters
-        deeds = [(provenance.writing(p), provenance.learnt.get(p)) for p in model.parameters()]
+        deeds = [
+            (provenance.writing(p), provenance.learnt.get(p))
+            for p in structure.parameters_in(model)
+        ]
         return not any(learnt for _, learnt in deeds) and any(
             d and INITIALISER.fullmatch(d.op) for d, _ in deeds
         )
@@ -196,7 +201,9 @@ class Checkpoints(Check):
 
 
 def _shapes(model: nn.Module) -> list[Shape]:
-    return [() if nn.parameter.is_lazy(p) else tuple(p.shape) for p in model.parameters()]
+    return [
+        () if nn.parameter.is_lazy(p) else tuple(p.shape) for p in structure.parameters_in(model)
+    ]
 
 
 def _renamed(

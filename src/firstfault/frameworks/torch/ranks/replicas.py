@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
-from firstfault.frameworks.torch import private, randomness, values
+from firstfault.frameworks.torch import private, randomness, structure, values
 from firstfault.frameworks.torch.audit.check import find_names, labels
 from firstfault.frameworks.torch.encoding import modules_in
 from firstfault.frameworks.torch.functions import Kind
@@ -57,7 +57,9 @@ class _Part:
         self.places = {id(p): place for place, p in enumerate(members)}
         self.largest = max(p.numel() for p in members)
         self.wrapper_id = None if wrapper is None else id(wrapper)
-        self.inside = set(map(id, wrapper.module.modules())) if wrapper is not None else set()
+        self.inside = (
+            set(map(id, structure.modules_of(wrapper.module))) if wrapper is not None else set()
+        )
         self.weights = weights
         self.written_at = 0  # On the clock of `Provenance`.
         self.sites: dict[str, sites.Site | None] = {}
@@ -203,7 +205,11 @@ class Replicas:
             return
         rest = {id(parameter): parameter for parameter in parameters}
         for wrapper, wrapping in self._peers.wrappers.items():
-            held = [(n, p) for n, p in wrapper.module.named_parameters() if id(p) in rest]
+            held = [
+                (n, p)
+                for n, p in structure.named_parameters(wrapper.module).items()
+                if id(p) in rest
+            ]
             reduced = wrapping.reduced
             wrapped = [(n, p) for n, p in held if id(p) in reduced]
             added = [

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from torch import Tensor, nn
 
+from firstfault.frameworks.torch import structure
 from firstfault.watched.muting import without_warnings
 from firstfault.watched.state.contents import SHARDS
 from firstfault.watched.state.framework import Unsavable
@@ -20,7 +21,9 @@ if TYPE_CHECKING:
 def owner(optimizer: Any, objects: Iterable[Any]) -> nn.Module | None:
     own = {id(parameter) for group in optimizer.param_groups for parameter in group["params"]}
     models = (value for value in objects if isinstance(value, nn.Module))
-    return next((model for model in models if own <= set(map(id, model.parameters()))), None)
+    return next(
+        (model for model in models if own <= set(map(id, structure.parameters_in(model)))), None
+    )
 
 
 def state_of(objects: Mapping[str, Any]) -> dict[str, Any]:

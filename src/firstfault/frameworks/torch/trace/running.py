@@ -16,11 +16,12 @@ from firstfault.frameworks.torch.places import invoke
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.trace.operations import Operation, Value, answer_of, shape_of
 from firstfault.frameworks.torch.tracer import Tracer
+from firstfault.watched.trials import CannotTry
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
 
 
-class Unfit(Exception):
+class Unfit(CannotTry):
     """The trace cannot say what the program would have done. Its message says why."""
 
 
