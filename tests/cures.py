@@ -23,14 +23,10 @@ CURES = {
     "forward/both_logs_of_a_sigmoid": "in 2 places",
     "forward/compiled_model": "to the divisor",
     "forward/ctc_target_too_long": "criterion.zero_infinity = True",
-    "forward/distribution_rejects_it": ".clamp(min=1e-12).sqrt()",
     "forward/generate_with_cache": "firstfault.run_in_float32(model.transformer)",
-    "forward/gives_up_after_test": "Clamp the exponent",
     "forward/lightning_accumulates": "to the divisor",
-    "forward/long_evaluation_sum": "max(error[positive].numel(), 1)",
     "forward/mask_times_infinity": "hidden * (-1e9)",
     "forward/nan_becomes_index": "to the divisor",
-    "forward/penalty_kept_in_attribute": "sigma.clamp(min=1e-12)",
     "forward/stateful_and_random": "epsilon of 0.01",
     "forward/trainer_custom_loss": ".clamp(min=1)",
     "backward/faulty": "cosine.clamp(min=-0.999999, max=0.999999)",
@@ -42,7 +38,6 @@ CURES = {
     "backward/long_sentence_in_decoder": "state.register_hook",
     "backward/loop_written_by_hand": "state.register_hook",
     "backward/repeated_eigenvalues": "along the diagonal",
-    "backward/scaler_collapses": "+ 1e-12).pow",
     "buffer/faulty": "Drop each sample",
     "optimizer/faulty": "eps=0.0001",
     "optimizer/hand_written_rmsprop": "to the divisor",
@@ -54,18 +49,16 @@ CURES = {
     "length-sentinel/faulty": "to 16 tokens",
     "token-type/faulty": "token_type_ids=segments * 0",
     "vocabulary/faulty": "model.resize_token_embeddings(6)",
-    "vocabulary/ignored_label_as_input": "masked_fill(labels == -100, 0)",
     "label/faulty": "ratings[picked] - 1",
     "label/void_pixels": "CrossEntropyLoss(ignore_index=255)",
-    "out-of-range/faulty": "times.clamp(max=49)",
 }
-# These have their printed lines pasted in, and must then run to a finite end without firstfault.
-PASTED = {
-    *("input/faulty", "forward/faulty", "forward/both_logs_of_a_sigmoid", "backward/faulty"),
-    *("forward/ctc_target_too_long", "forward/all_keys_padded", "backward/long_sequence_in_rnn"),
-    *("backward/long_sentence_in_decoder", "backward/loop_written_by_hand", "optimizer/faulty"),
-    *("explosion/faulty", "label/faulty", "label/void_pixels", "out-of-range/faulty"),
-}
+# A verified fix is pasted in, and the program must then run to a finite end without firstfault.
+# Programs that take seconds to import are left to benchmarks/pasted_fixes.py.
+SLOW_TO_START = re.compile(r"transformers|lightning|torch\.compile|spawn")
+FINITE_WEIGHTS = """
+for _model in [value for value in globals().values() if isinstance(value, torch.nn.Module)]:
+    assert all(weight.isfinite().all() for weight in _model.state_dict().values())
+"""
 WITHOUT_CAPSULE = re.compile(
     r"(compiled|unlocated|signal|killed|out-of-memory)/|.*(as_max_length|bert_too_long|sinusoid_too_short)"
 )
@@ -97,11 +90,17 @@ def assert_cured(run, name):
             "cured": False,
             "result": "the gradient is not finite",
         }
-    if name in PASTED:
-        source = (run.folder / "train.py").read_text()
-        after = warm_plain(run.folder / "pasted", pasted(source, run.stderr))
-        assert after.status == 0, after.stderr
-        assert after.stdout and not re.search("nan|inf", after.stdout)
+    if fix["edits"] and not SLOW_TO_START.search((run.folder / "train.py").read_text()):
+        run_pasted(run)
+
+
+def run_pasted(run):
+    """The output of the program with its printed fix, which must end soundly."""
+    source = pasted((run.folder / "train.py").read_text(), run.stderr)
+    after = warm_plain(run.folder / "pasted", source + FINITE_WEIGHTS)
+    assert after.status == 0, after.stderr
+    assert not re.search(r"\b(nan|inf)\b|False", after.stdout)
+    return after.stdout
 
 
 def assert_capsule_replays(run, name):

@@ -29,6 +29,9 @@ FAULTY = {
         between="if epoch == 0: optimizer.add_param_group({'params': net[0].requires_grad_(True).parameters()})")),
     "never_wrapped": (DRIFT, "net = ", 0, "Wrap the model", script(wrap="model = net")),
     "loaded_on_one": (DRIFT, "load_state_dict", 0, "overwritten on rank 0", script(wrap="model = DDP(net)\nif rank == 0: net.load_state_dict({k: v * 2 for k, v in net.state_dict().items()})")),
+    "cast_after_wrapping": (DRIFT, "double()", 0, "gradients are not averaged", script(wrap="model = DDP(net)\nmodel.double().float()")),
+    "loaded_alike_and_bypassed": (DRIFT, "model.module(x)", 0, "bypasses", script(
+        wrap="model = DDP(net)\nnet.load_state_dict({k: v * 2 for k, v in net.state_dict().items()})", forward="loss = F.cross_entropy(model.module(x), y)")),
     "scheduled_on_one": (DRIFT, "schedule.step", 6, "0.005 on rank 0", script(
         optimizer="optimizer = torch.optim.Adam(model.parameters(), lr=0.01)\nschedule = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)",
         between="if rank == 0: schedule.step()")),

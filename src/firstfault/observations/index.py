@@ -67,6 +67,10 @@ class BadIndex:
     maker: Maker | None = None
     sample: Sample | None = None
     population: tuple[int, int, int] | None = None  # Low, high and count, beyond this batch.
+    is_whole: bool = False  # The population is all the data that the batch was taken from.
+    distinct: int = 0  # Values in the batch.
+    is_masked: bool = False  # The step compares a tensor with `value`, or has a loss ignore it.
+    has_sibling: bool = False  # A layer has as many outputs as the table has rows.
     config: Mapping[str, int] = field(default_factory=dict)
     tokenizer: Tokenizer | None = None
     sentinel: Sentinel | None = None

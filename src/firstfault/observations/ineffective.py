@@ -161,7 +161,9 @@ class Neglect(Enum):
     CREATED_LATER = auto()
     UNFROZEN_LATER = auto()
     UNREGISTERED = auto()
-    OTHER_MODEL = auto()
+    OWN_FROZEN = auto()  # Every parameter of the optimizer is frozen.
+    OTHER_MODEL = auto()  # The optimizer's get no gradient, and no module holds both kinds.
+    OTHER_PART = auto()  # The optimizer's are in the same model, and get no gradient.
     LEFT_OUT = auto()  # And they still have their initial values.
     UNKNOWN = auto()
 
@@ -174,6 +176,7 @@ class OrphanedParameters:
     elements: int
     neglect: Neglect
     holder: str | None  # The model that calls an unregistered layer.
+    held: tuple[str, ...] = ()  # What the optimizer has in their place.
     event_at: Location | None  # Where they were created or unfrozen.
     created_at: Location | None  # Of the optimizer.
     dialect: Dialect = TORCH

@@ -55,6 +55,16 @@ class ScoredProbabilities:
 
 
 @plain_data(frozen=True, kw_only=True)
+class UnboundedScores:
+    """A loss that takes probabilities raised on numbers outside 0 to 1."""
+
+    step: int
+    loss: Maker
+    is_target: bool
+    span: tuple[float, float]
+
+
+@plain_data(frozen=True, kw_only=True)
 class OuterBroadcast:
     step: int
     operation: Maker

@@ -30,6 +30,11 @@ class Operand:
     high: float | None = None
     name: str | None = None  # Of a parameter or buffer.
     maker: Maker | None = None
+    learned: bool = False  # A weight had a part in it.
+    raw: float | None = None  # `value` as it was in the data, before arithmetic with plain numbers.
+    alike: int = 1  # Elements that equal `value`,
+    others: tuple[float, float] | None = None  # and the range of the finite ones that do not.
+    terms: float = 0.0  # The largest magnitude that it was just summed from; rounding follows that.
 
 
 class Circumstance(Enum):
@@ -56,6 +61,7 @@ class Operation:
     exact: float | None = None  # The same element, computed in float64.
     circumstance: Circumstance | None = None
     ignore_index: int | None = None
+    used_by: str | None = None  # The next function that was given the value.
     module: str | None = None
     module_type: str | None = None
     call: int = 1  # Which call of the module this was.

@@ -86,9 +86,17 @@ class Initialise:
 
 @plain_data(frozen=True)
 class DropSamples:
-    """Those that hold a non-finite value or, with `limit`, one that is larger than that."""
+    """Those that hold a non-finite value, one that is larger than `limit`, or `marker`."""
 
     limit: float | None = None
+    marker: float | None = None
+
+
+@plain_data(frozen=True)
+class UseLogSoftmax:
+    """In place of `log`."""
+
+    dim: int
 
 
 @plain_data(frozen=True)
@@ -105,6 +113,7 @@ class ZeroIndices:
 @plain_data(frozen=True)
 class GrowTable:
     rows: int
+    is_least: bool = True  # Taken from the ids at hand, and not from a vocabulary's size.
 
 
 class IndexChange(Enum):
@@ -128,6 +137,7 @@ Remedy = (
     | LowerRate
     | Initialise
     | DropSamples
+    | UseLogSoftmax
     | Truncate
     | ZeroIndices
     | GrowTable

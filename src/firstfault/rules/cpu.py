@@ -149,7 +149,7 @@ def illegal_instruction(
         return words.sentences(needs, whereabouts(instruction.absent, cpu)), remedy or rebuild
     if instruction.absent is None:
         needs = f"{ran} needs {with_and(instruction.extensions) or 'no extension'}"
-        return f"{needs}. Most likely this CPU does not have it.", rebuild
+        return f"{needs}. This CPU's features were not recorded.", rebuild
     return (
         f"{ran} needs nothing that this CPU lacks, and was still refused.",
         "Look for a jump into data, or for a feature that the process must ask the kernel for.",

@@ -1,4 +1,4 @@
-"""A process that died, and its likely cause."""
+"""A process that died, and what is known of the cause."""
 
 from __future__ import annotations
 
@@ -115,7 +115,7 @@ def _killed(death: Death, who: str) -> tuple[str, str, str, str]:
     if death.kernel_killed:
         return (
             "crash/out-of-memory",
-            f"{who} was killed (SIGKILL), most likely for running out of memory",
+            f"{who} was killed (SIGKILL), and the kernel counted an out-of-memory kill",
             words.sentences(
                 "The kernel's out-of-memory killer acted during this run.", course, limit
             ),
@@ -131,7 +131,7 @@ def _killed(death: Death, who: str) -> tuple[str, str, str, str]:
             "memory watchdog or a person."
         )
     else:
-        sender = "Its sender cannot be known; the usual one is the out-of-memory killer."
+        sender = "Its sender is not known, and the kernel's out-of-memory count could not be read."
     fix = (
         _KEPT
         if growing
@@ -170,21 +170,25 @@ def _signal(death: Death, native: NativeFault | None) -> tuple[str, str]:
         return illegal_instruction(native.instruction, native.library, native.cpu)
     if signal == "SIGILL":
         return (
-            "The CPU met an instruction that it does not have. Most likely the library was built "
-            "for a newer CPU (AVX2, AVX-512), or it trapped on purpose.",
-            "Install a build of that library for this CPU.",
+            "The CPU met an instruction that it does not have; which one was not recorded.",
+            "If the library was built for a newer CPU (AVX2, AVX-512), install a build for this "
+            "one.",
         )
     if signal == "SIGFPE":
-        if native and native.code != _INTEGER_DIVISION:
+        if native is None:
+            return (
+                "Native code met an arithmetic trap; its kind was not recorded.",
+                "Check this call for an empty tensor or a zero argument.",
+            )
+        if native.code != _INTEGER_DIVISION:
             return (
                 "Floating-point traps are switched on in this process, and an operation "
                 "overflowed, divided by zero or made a NaN.",
                 "Find the library that calls `feenableexcept`, or check this line's values.",
             )
         return (
-            "Native code divided an integer by zero, or the most negative integer by -1. The "
-            "likely cause is a size, stride or divisor of 0.",
-            "Check this call for an empty tensor or a zero argument.",
+            "Native code divided an integer by zero, or the most negative integer by -1.",
+            "Check this call for an empty tensor, or a size, stride or divisor of 0.",
         )
     return _bad_access(signal, native)
 
@@ -195,14 +199,14 @@ def _bad_access(signal: str, native: NativeFault | None) -> tuple[str, str]:
     if signal == "SIGBUS":
         if region and region.path.startswith("/dev/shm"):
             return (
-                "A page of shared memory could not be backed; most likely /dev/shm is full.",
-                "Enlarge /dev/shm (`--shm-size` in Docker), or use fewer workers.",
+                "A page of shared memory in /dev/shm could not be backed.",
+                "If /dev/shm is full, enlarge it (`--shm-size` in Docker), or use fewer workers.",
             )
-        mapped = f"the memory-mapped file {file}" if file else "a memory-mapped file"
+        mapped = f"the memory-mapped file {file}" if file else "memory"
         return (
-            f"A page of {mapped} could not be read or written. Most likely the file was truncated "
-            "or rewritten while mapped, or its disk is full.",
-            "Do not rewrite a file that is mapped: write a new one and rename it, or load a copy.",
+            f"A page of {mapped} could not be read or written.",
+            "See whether a file is truncated or rewritten while mapped, or its disk is full. To "
+            "replace one, write a new file and rename it, or load a copy.",
         )
     if native is None or native.address is None:
         return (
@@ -213,9 +217,9 @@ def _bad_access(signal: str, native: NativeFault | None) -> tuple[str, str]:
     if region and native.writing and region.permissions.startswith("r-"):
         what = f"the read-only memory map of {file}" if file else "read-only memory"
         return (
-            f"Native code wrote to {what}. A tensor made with `from_numpy` or `frombuffer` shares "
-            "that memory, and an in-place operation writes to it.",
-            "Copy the data before changing it (`array.copy()`, `tensor.clone()`), or map the file "
+            f"Native code wrote to {what}.",
+            "A tensor made with `from_numpy` or `frombuffer` shares its source's memory. Copy it "
+            "before any in-place operation (`array.copy()`, `tensor.clone()`), or map the file "
             'with `mmap_mode="c"`.',
         )
     if native.address < _NULL_PAGE:
@@ -225,15 +229,14 @@ def _bad_access(signal: str, native: NativeFault | None) -> tuple[str, str]:
         )
     if native.near_stack_pointer:
         return (
-            "Native code ran off the end of the stack, most likely through very deep recursion.",
-            "Reduce the depth of the recursion or of the graph, or raise `ulimit -s`.",
+            "Native code ran off the end of the stack.",
+            "Look for very deep recursion or a very deep graph, or raise `ulimit -s`.",
         )
     state = "which is not mapped" if region is None else f"which is mapped {region.permissions[:3]}"
     return (
-        f"Native code {access} address {native.address:#x}, {state}. The likely cause is memory "
-        "that was freed or unmapped, or an index that nothing checked.",
-        "Check that the buffers behind this line's tensors are still open, and that its indices "
-        "are in range.",
+        f"Native code {access} address {native.address:#x}, {state}.",
+        "Check that the buffers behind this line's tensors were not freed or unmapped, and that "
+        "its indices are in range.",
     )
 
 

@@ -32,6 +32,20 @@ def current_loss(fault: NonfiniteFault) -> float | None:
     return current.loss if current else None
 
 
+def spares_loss(fault: NonfiniteFault) -> bool:
+    """Whether only the gradients are not finite."""
+    loss = current_loss(fault)
+    return bool(damage(fault)) and loss is not None and math.isfinite(loss)
+
+
+def follows_sound_steps(fault: NonfiniteFault) -> bool:
+    """Whether this is a step of a training in which other batches have been sound."""
+    if _current(fault) is None:
+        return False
+    figures = (r.gradient_norm if r.loss is None else r.loss for r in _earlier(fault))
+    return any(figure and math.isfinite(figure) for figure in figures)
+
+
 def damage(fault: NonfiniteFault) -> str | None:
     training = fault.training
     if not training or not training.bad_gradients:
@@ -192,11 +206,7 @@ def judge_divergence(fault: NonfiniteFault, birth: Operation) -> Finding | None:
     if story is None:
         return None
     inputs = fault.outlier.largest if fault.outlier else 0.0
-    scale = (
-        f"The inputs reach {number(inputs)}, which makes the steps larger."
-        if inputs >= _UNSCALED
-        else None
-    )
+    scale = f"The inputs reach {number(inputs)}." if inputs >= _UNSCALED else None
     return divergence_finding(training, words.sentences(story, scale, ending), birth, bool(scale))
 
 

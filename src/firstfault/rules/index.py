@@ -11,7 +11,9 @@ from firstfault.rules import words
 
 _TOKEN_TYPES = re.compile(r"token_type|segment|type_emb|type_id", re.IGNORECASE)
 _POSITIONS = re.compile(r"(^|[._])(pos|position\w*|wpe|pe)($|[._])|embed_positions", re.IGNORECASE)
-_MARKERS = (-1, -100, 255)
+_MARKERS = re.compile(r"-1|-100|255|65535|-9{2,}|9{3,}")
+_BINNING = re.compile(r"long|int|to|type|astype|cast|floor|trunc|bucketize|searchsorted")
+_FAR_OUT = 100  # Times the size. Grown so far, a table would be nearly all unused rows.
 # With fewer labels than this for each class, a missing 0 is as likely chance as numbering.
 _LABELS_PER_CLASS = 3
 
@@ -24,6 +26,7 @@ class Reason:
     fix: str
     longest_input: int | None = None
     length: int | None = None
+    vocabulary: int | None = None  # The tokenizer's size, where the table must have that.
 
 
 def reason_for(bad: BadIndex) -> Reason:
@@ -31,7 +34,40 @@ def reason_for(bad: BadIndex) -> Reason:
 
 
 def is_marker(bad: BadIndex) -> bool:
-    return bad.value in _MARKERS and (bad.value < 0 or bad.value > bad.size)
+    """A number that is often one, and that is the only one out of range on its side."""
+    if not _MARKERS.fullmatch(str(bad.value)) or _is_a_class(bad):
+        return False
+    if bad.value < 0:
+        return bad.value == min(bad.value, bad.low or 0)
+    return bad.size < bad.value == highest(bad)
+
+
+def highest(bad: BadIndex) -> int:
+    return max(bad.value, bad.high or 0, bad.population[1] if bad.population else 0)
+
+
+def is_far_out(bad: BadIndex) -> bool:
+    return highest(bad) > _FAR_OUT * bad.size
+
+
+def is_upper_edge(bad: BadIndex) -> bool:
+    """Numbers were sorted into cells, and one lay on the last cell's far edge."""
+    is_binned = bad.maker is not None and bool(_BINNING.fullmatch(bad.maker.op))
+    return is_binned and bad.high == bad.value == bad.size
+
+
+def _is_a_class(bad: BadIndex) -> bool:
+    """As with labels of -1 and 1, or of -1, 0 and 1."""
+    is_full = bad.distinct == bad.size > 1 and bad.high == 1
+    return bad.use is Use.CLASS and bad.value == -1 and is_full and bad.size <= 3
+
+
+def _extent(bad: BadIndex, noun: str) -> str:
+    low, _, seen = bad.population or (bad.low, bad.high, bad.counted)
+    where = "of the data" if bad.is_whole else "that were examined"
+    if low is None or not seen:
+        return f"The {noun} reach at least {highest(bad)}."
+    return f"The {seen:,} {noun} {where} run from {min(low, bad.value)} to {highest(bad)}."
 
 
 def judge_index(bad: BadIndex) -> Finding:
@@ -201,8 +237,8 @@ def _token_type(bad: BadIndex) -> Reason | None:
         "pair."
         if bad.size == 1
         else f"This model knows {bad.size} token types{setting}.",
-        "Leave out `token_type_ids` or set them to 0. To learn the types, grow the table to "
-        f"{needed} rows (`type_vocab_size={needed}`).",
+        "Leave out `token_type_ids` or set them to 0. To learn the types, grow the table to at "
+        f"least {needed} rows (`type_vocab_size={needed}`).",
     )
 
 
@@ -245,11 +281,9 @@ def _label(bad: BadIndex) -> Reason | None:
             f"If it marks positions to skip, pass `ignore_index={bad.value}`; if it is a class, "
             "renumber the labels from 0.",
         )
-    low, high, _ = bad.population or (bad.low, bad.high, 0)
-    high = max(high or bad.value, bad.value)
     setting = next(
         (
-            f" (`{n}` is {bad.size})"
+            f" `{n}` is {bad.size}."
             for n in ("num_labels", "vocab_size")
             if bad.config.get(n) == bad.size
         ),
@@ -258,9 +292,9 @@ def _label(bad: BadIndex) -> Reason | None:
     return Reason(
         "label",
         title,
-        None if low in (None, high) else f"The labels examined run from {low} to {high}{setting}.",
+        _extent(bad, "labels") + setting,
         f"Renumber the labels to 0 to {bad.size - 1}"
-        + (f", or give the model {high + 1} classes." if bad.value > 0 else "."),
+        + (f", or give the model at least {highest(bad) + 1} classes." if bad.value > 0 else "."),
     )
 
 
@@ -272,27 +306,35 @@ def _vocabulary(bad: BadIndex) -> Reason | None:
         return Reason(
             "vocabulary",
             f"id {bad.value} is negative in {table}",
-            "An embedding has no negative rows; such a value usually marks padding, an unknown "
-            "item or an ignored label.",
-            "Give that marker a row of its own, such as the padding id, before the lookup.",
+            "An embedding has no negative rows.",
+            "If it marks padding, an unknown item or an ignored label, give it a row of its own, "
+            "such as the padding id, before the lookup.",
         )
     is_words = bad.config.get("vocab_size", bad.size) == bad.size
     if tokenizer and tokenizer.token is not None and tokenizer.size > bad.size and is_words:
         return Reason(
             "vocabulary",
             f"the tokenizer has {tokenizer.size} tokens, but {table} has {bad.size} rows",
-            f"Id {bad.value} is the token {tokenizer.token!r}. Tokens were added to the "
-            "vocabulary, or the tokenizer belongs to another model.",
-            "Resize the embedding before building the optimizer:\n    "
-            "model.resize_token_embeddings(len(tokenizer))",
+            f"Id {bad.value} is the token {tokenizer.token!r}.",
+            "If this is the model's own tokenizer, with tokens added, resize the embedding before "
+            "building the optimizer:\n    model.resize_token_embeddings(len(tokenizer))",
+            vocabulary=tokenizer.size,
         )
-    high = max(bad.population[1] if bad.population else 0, bad.high or bad.value)
+    fix = (
+        f"Give the embedding at least {highest(bad) + 1} rows: size it from the largest id of all "
+        "the data, plus 1. Or renumber the ids from 0."
+    )
+    if is_marker(bad):
+        fix = f"If {bad.value} marks a missing or unknown item, map it to a row of its own. {fix}"
+    elif is_far_out(bad):
+        fix = "Renumber the ids from 0 without gaps, and size the embedding from their number."
+    if bad.has_sibling:
+        fix += f" A layer has {bad.size} outputs too; if it scores these ids, resize it as well."
     return Reason(
         "vocabulary",
         f"id {bad.value} is past the end of the embedding {table}",
-        starts_at_one(bad) or f"The vocabulary in use reaches at least id {high}.",
-        f"Give the embedding at least {high + 1} rows (the largest id plus 1), or renumber the "
-        "ids from 0.",
+        starts_at_one(bad) or _extent(bad, "ids"),
+        fix,
     )
 
 
@@ -304,14 +346,15 @@ def _other(bad: BadIndex) -> Reason:
     )
     if bad.cast_from_nonfinite:
         why = "That is the integer which a NaN or an infinity turns into."
-    elif bad.value == bad.size:
+    elif highest(bad) == bad.size:
         why = f"It is exactly one past the end: the last index is {bad.size - 1}."
-        fix = (
-            "If the upper edge belongs to the last cell, use "
-            f"`index.{bad.dialect.clamp}(max={bad.size - 1})`; if the indices start at 1, "
-            "subtract 1."
-        )
-    elif bad.value in _MARKERS:
+        fix = f"Make the index run from 0 to {bad.size - 1}; if it starts at 1, subtract 1."
+        if is_upper_edge(bad):
+            fix = (
+                "If the upper edge belongs to the last cell, use "
+                f"`index.{bad.dialect.clamp}(max={bad.size - 1})`."
+            )
+    elif is_marker(bad):
         why = (
             f"{bad.value} is a common marker for padding or an ignored label, which `{bad.op}` "
             "does not know."

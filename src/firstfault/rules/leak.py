@@ -35,7 +35,7 @@ def judge_tokens(seen: VisibleTokens) -> Finding | None:
         if probe.bottleneck or seen.matching < 0.95 * seen.scored:
             return None
         title = f"`{seen.model}` sees the future: each label is visible at the next position"
-        facts = f"{share} at the next position, and nothing hides that later token."
+        facts = f"{share} at the next position, and the model can read that later token."
         fix = (
             "Give every attention layer a causal mask, and check its direction. Recurrent layers "
             "must not be bidirectional, and convolutions must pad on the left only."
@@ -121,7 +121,7 @@ def judge_feature(seen: VisibleFeature) -> Finding | None:
         title = f"`{seen.model}` sees the future: each target is visible later in the input"
         facts = (
             f"In all {seen.rows} samples examined, the target is the input series, shifted, and "
-            "nothing hides its later positions."
+            "the model can read its later positions."
         )
         fix = (
             "Make the model causal: a causal mask, no bidirectional layer, and padding on the "

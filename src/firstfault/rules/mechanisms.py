@@ -23,6 +23,7 @@ class Mechanism:
     fix: str
     culprit: Operand | None = None  # The operand whose origin is worth showing.
     overflow: bool = False
+    verdict: str | None = None  # What lies behind the operand, where that is the real cause.
 
 
 def explain(operation: Operation) -> Mechanism:
@@ -66,6 +67,12 @@ def is_overflow(operation: Operation) -> bool:
     return math.isinf(operation.result.value) and (grows or is_large_power)
 
 
+def is_mean_of_nothing(operation: Operation) -> bool:
+    """One total of 0 over another, as in a masked mean that is written by hand."""
+    given = [operand.value for operand in operation.operands[:2]]
+    return operation.kernel == "div" and not operation.result.shape and given == [0, 0]
+
+
 def _limit(operation: Operation) -> float:
     return words.LARGEST.get(operation.result.dtype, math.inf)
 
@@ -104,11 +111,12 @@ def _circumstance(operation: Operation) -> Mechanism | None:
     match operation.circumstance:
         case Circumstance.ALL_LABELS_IGNORED:
             return Mechanism(
-                "the loss is averaged over no labels",
+                f"every label is {operation.ignore_index}, so the loss is averaged over no labels",
                 f"Every label in this batch is the ignore index, {operation.ignore_index}, so the "
-                "mean loss is 0 / 0.",
-                "Drop the samples that have no label left, or keep their labels from being "
-                "truncated or masked away.",
+                "mean loss is 0 / 0 and there is nothing to learn from.",
+                f"Where the labels are built, use {operation.ignore_index} only for positions that "
+                "must not be learnt, such as padding or a prompt. Drop a sample that has no label "
+                "left, as after truncation.",
             )
         case Circumstance.EMPTY:
             return Mechanism(
@@ -117,7 +125,8 @@ def _circumstance(operation: Operation) -> Mechanism | None:
                     f"`{op}` got {shape}, which has no elements, so it divides 0 by 0.",
                     _made_by(first),
                 ),
-                "Leave this term out when nothing is selected, or divide a sum by `max(count, 1)`.",
+                "Check what selects its elements. If a batch may rightly have none, leave the term "
+                "out of that batch.",
                 first,
             )
         case Circumstance.SINGLE_ELEMENT:
@@ -125,8 +134,8 @@ def _circumstance(operation: Operation) -> Mechanism | None:
                 f"`{op}` of a single element is NaN",
                 f"`{op}` got {shape} and reduces one element; the unbiased variance divides by n "
                 "- 1 = 0.",
-                f"Pass `{operation.dialect.biased_variance}`, or skip this when there is only one "
-                "element.",
+                "Check the dimension that it reduces. If a batch may rightly have one element, "
+                f"skip this there, or pass `{operation.dialect.biased_variance}`.",
                 first,
             )
         case Circumstance.MASKED_ROW:
@@ -134,8 +143,8 @@ def _circumstance(operation: Operation) -> Mechanism | None:
             return Mechanism(
                 f"{'attention' if 'attention' in op else f'`{op}`'} over a fully masked row is NaN",
                 "Every score in a row is masked with -inf, so its softmax is 0 / 0." + row,
-                "Leave at least one position of every row unmasked, or drop such rows before the "
-                "softmax.",
+                "Leave at least one position of every row unmasked where the mask is built, or "
+                "drop such rows before the softmax.",
                 first,
             )
         case Circumstance.UNINITIALISED:
@@ -175,13 +184,13 @@ def _domain(operation: Operation) -> Mechanism | None:
         headline = f"`{op}` of {problem}" if not within else f"`{op}` takes `{kernel}` of {problem}"
         return Mechanism(headline, words.sentences(why, _made_by(culprit), underflow), fix, culprit)
 
-    if kernel == "ctc_loss":
+    if kernel == "ctc_loss" and math.isinf(operation.result.value):
         return Mechanism(
             f"`{op}` has no possible alignment",
-            f"The loss is infinite{_where(operation)}: a target, with a blank between repeats, is "
-            "longer than its input.",
-            "Drop samples whose target does not fit the input length, or pass "
-            "`zero_infinity=True`.",
+            f"The loss is infinite{_where(operation)}, so no alignment of that target with its "
+            "input has a probability above 0.",
+            "Check the lengths: an input needs a step for each label, and one more between "
+            "repeats. Drop the samples that do not fit.",
         )
     if x is None or not math.isfinite(x):
         return None
@@ -226,7 +235,9 @@ def _domain(operation: Operation) -> Mechanism | None:
         return of(
             "a value that is not positive",
             number(exponent),
-            "Pass probabilities, not logarithms or logits, as the target.",
+            "Pass probabilities as the target; for logarithms, pass `log_target=True`."
+            if op == "kl_div"
+            else "Pass a positive second operand, such as a probability.",
             operation.operands[1],
         )
     return None
@@ -261,15 +272,19 @@ def _division(operation: Operation, numerator: float | None, divisor: Operand | 
         f"{number(operation.result.value)}{_where(operation)}."
     )
     made_by = (_made_by(divisor) or "").replace("That operand", "The divisor")
-    return Mechanism(
-        f"`{operation.op}` divides by zero",
-        words.sentences(why, made_by, _HALF_UNDERFLOW if is_half else None),
-        "Divide in float32, or raise the epsilon to 1e-4."
-        if is_half
-        else "Keep the divisor away from 0: add an epsilon such as 1e-8, or use "
-        f"`{operation.dialect.clamp_min}`.",
-        divisor,
+    fix = (
+        "Keep the divisor away from 0: add an epsilon such as 1e-8, or use "
+        f"`{operation.dialect.clamp_min}`."
     )
+    if is_half:
+        fix = "Divide in float32, or use an epsilon of at least 1e-4."
+    elif is_mean_of_nothing(operation):
+        fix = (
+            "Find out why both are 0, such as a mask that selects nothing. If a batch may rightly "
+            "be so, leave this term out of that batch."
+        )
+    why = words.sentences(why, made_by, _HALF_UNDERFLOW if is_half else None)
+    return Mechanism(f"`{operation.op}` divides by zero", why, fix, divisor)
 
 
 def _infinite_operand(operation: Operation) -> Mechanism | None:
@@ -423,8 +438,8 @@ def _derivative(operation: Operation) -> Mechanism:
         )
     elif any(name in op for name in ("svd", "eig")):
         fix = (
-            "The usual cause is repeated singular values or eigenvalues. Separate them with a "
-            "little noise on the diagonal, or avoid the vectors' gradient."
+            "Look for repeated singular values or eigenvalues, at which the vectors have no "
+            "gradient. Separate them with a little noise on the diagonal, or avoid that gradient."
         )
 
     is_masked = (

@@ -12,10 +12,13 @@ from firstfault.observations.misuse import (
     ScoredProbabilities,
     StaleGradients,
     TrainedInEvalMode,
+    UnboundedScores,
     ValidatedInTrainMode,
 )
 from firstfault.rules import words
 from firstfault.rules.words import number
+
+_ROUNDING = 1e-5  # Of a sum of float32 probabilities.
 
 
 def judge_stale(seen: StaleGradients) -> Finding:
@@ -137,19 +140,20 @@ def judge_probabilities(seen: ScoredProbabilities) -> Finding:
     if not wants_logarithms:
         effect = (
             f"It applies {'a sigmoid' if 'binary' in loss or 'margin' in loss else 'softmax'} "
-            "itself, a second time, which flattens the gradients."
+            f"itself{', a second time' if activation else ''}, which flattens the gradients."
         )
         if seen.classes:
             floor = math.log(1 + (seen.classes - 1) / math.e)
             effect += f" With {seen.classes} classes the loss cannot go below {number(floor)}."
-    fix = (
-        "Use `log_softmax`."
-        if wants_logarithms
-        else (
-            f"Pass the logits: leave out the {activation.op if activation else 'softmax'} before "
-            "the loss."
+    if activation is None:
+        fix = (
+            "Pass scores that are not normalised. If these are meant to be probabilities, use "
+            "`F.nll_loss` on their logarithm."
         )
-    )
+    elif wants_logarithms:
+        fix = f"Use `{'log_softmax' if activation.op == 'softmax' else 'F.logsigmoid'}` instead."
+    else:
+        fix = f"Pass the logits: leave out the {activation.op} before the loss."
     return words.warning(
         "misuse/probabilities",
         f"`{loss}` is given probabilities, and expects "
@@ -161,6 +165,27 @@ def judge_probabilities(seen: ScoredProbabilities) -> Finding:
         op=loss,
         module=seen.module,
         step=seen.step,
+    )
+
+
+def judge_unbounded(seen: UnboundedScores) -> Finding:
+    loss, (low, high) = seen.loss.op, seen.span
+    fix = f"Use `{loss}_with_logits` (`BCEWithLogitsLoss`), which applies the sigmoid itself."
+    if seen.is_target:
+        fix = "Map the labels to 0 and 1, and drop the samples whose label marks a missing one."
+    elif max(-low, high - 1) <= _ROUNDING:
+        fix = "That is within rounding, so bound the input to 0 to 1 before the loss."
+    what = "targets" if seen.is_target else "scores"
+    return words.warning(
+        "misuse/probabilities",
+        f"`{loss}` expects probabilities, and is given {what} outside 0 to 1",
+        f"Its {what} run from {low:.7g} to {high:.7g}.",
+        fix,
+        (seen.loss.location, "they are scored here"),
+        severity=Severity.ERROR,
+        op=loss,
+        step=seen.step,
+        evidence={"low": low, "high": high},
     )
 
 
@@ -255,7 +280,7 @@ def judge_stream(seen: RepeatedStream) -> Finding:
             "Each worker gets a copy of it in every epoch, and PyTorch seeds only the global "
             "generators."
             if seen.copied
-            else "The workers are given a fixed seed."
+            else "Something sets it to that state after PyTorch has seeded each worker."
         )
         cause = (
             f"{who} from the same state of {generator}, so they make the same random numbers. {why}"
@@ -270,14 +295,14 @@ def judge_stream(seen: RepeatedStream) -> Finding:
             "Call `sampler.set_epoch(epoch)` before each epoch." if seen.set_epoch else once,
         )
         cause = (
-            f"Two epochs both began with the samples {', '.join(map(str, seen.order))} and so on, "
-            f"so the shuffle's random generator starts from the same seed each time.{seeded}"
+            f"Two shuffled epochs both began with the samples {', '.join(map(str, seen.order))} "
+            f"and so on, as when its random generator gets the same seed each time.{seeded}"
         )
     else:
         title, fix = "training repeats the same random stream in every epoch", once
         cause = (
             f"At step {seen.step}, {generator} went through the same states as at an earlier "
-            f"step, so shuffling, dropout and noise repeat.{seeded}"
+            f"step, so any shuffling, dropout or noise that draws from it repeats.{seeded}"
         )
     return words.warning(
         "misuse/random-stream",

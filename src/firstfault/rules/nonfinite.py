@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import math
+import re
 from dataclasses import asdict, replace
 from typing import Any
 
 from firstfault.findings import Finding, Fix, Location, Severity
 from firstfault.observations.nonfinite import Circumstance, NonfiniteFault, Operation, Trail
-from firstfault.rules import explosion, mechanisms, words
+from firstfault.rules import explosion, mechanisms, operands, words
 from firstfault.rules.mechanisms import Mechanism
 from firstfault.rules.outside import judge_source
 from firstfault.rules.words import number
@@ -63,23 +64,21 @@ def is_worth_reporting(trail: Trail, kept: bool = False) -> bool:
 
 
 def _operation(fault: NonfiniteFault, trail: Trail, birth: Operation) -> Finding:
-    mechanism, turned, training = mechanisms.explain(birth), trail.turned, fault.training
-    loss = explosion.current_loss(fault)
-    spares_loss = (
-        bool(training and training.bad_gradients) and loss is not None and math.isfinite(loss)
-    )
+    turned, training, spares_loss = trail.turned, fault.training, explosion.spares_loss(fault)
+    # An element that the loss leaves out may hold anything.
+    mechanism = mechanisms.explain(birth) if spares_loss else operands.explain(birth, turned)
     in_backward = birth.backward or spares_loss
     in_update = birth.on_gradients and bool(training and training.optimizer is None)
     title = mechanism.headline + words.inside(birth.module, birth.module_type)
+    title += f": {mechanism.verdict}" if mechanism.verdict else ""
     fix, consequence = mechanism.fix, _turning(birth, turned)
     if birth.hand_written:
         title = f"{mechanism.headline} in the hand-written backward of `{birth.op}`"
     elif in_backward and not birth.backward and not birth.on_gradients:
         title += ", which spoils the gradient"
         consequence = (
-            "The loss does not use that element and stays finite, but backward multiplies it by "
-            "a gradient of 0, "
-            f"and 0 * {number(birth.result.value)} is NaN."
+            "The loss stays finite, but backward still computes with that element, and even "
+            f"0 * {number(birth.result.value)} is NaN."
         )
         fix = (
             f"`{birth.dialect.package}.where` and masks do not stop this; make the input of "
@@ -123,7 +122,7 @@ def _operation(fault: NonfiniteFault, trail: Trail, birth: Operation) -> Finding
         related=words.related(birth.location, candidates),
         fix=Fix(
             f"Lower the learning rate. If the fault stays: {fix[0].lower()}{fix[1:]}"
-            if jump
+            if jump and not mechanism.verdict
             else fix
         ),
     )
@@ -141,7 +140,10 @@ def _turning(birth: Operation, turned: Operation | None) -> str | None:
 
 
 def _library(birth: Operation) -> str | None:
-    return f"The operation is at {birth.library_line}." if birth.library_line else None
+    """Its line is in the evidence: it is not a place to change."""
+    if not birth.library_line:
+        return None
+    return f"The operation runs inside `{re.split(r'[^A-Za-z0-9_]', birth.library_line)[0]}`."
 
 
 def _outlier(fault: NonfiniteFault, mechanism: Mechanism | None) -> str | None:

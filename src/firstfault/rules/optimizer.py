@@ -41,8 +41,8 @@ def judge_update(update: SpoiledUpdate) -> Finding:
     if loses_eps:
         title = f"{training.optimizer}'s {name} is 0 in {bad.dtype}, and the update divides by zero"
         eps = (
-            f"{name} = {number(update.eps)} rounds to 0 in {bad.dtype}, and so does the square of "
-            "a small gradient."
+            f"{name} = {number(update.eps)} rounds to 0 in {bad.dtype}, so it does not keep the "
+            "divisor above 0."
         )
         fix = (
             f"Keep trained parameters in float32 and use {autocast}, or raise {name} to 1e-4 so "

@@ -8,13 +8,19 @@ from typing import NamedTuple
 from firstfault.findings import Finding, Fix, Location, Severity
 from firstfault.observations.dialect import Dialect
 from firstfault.observations.nonfinite import NonfiniteFault, Source, SourceKind
-from firstfault.rules import explosion, mechanisms, words
+from firstfault.rules import explosion, operands, words
 from firstfault.rules.words import number
 
 _GUARDS = {
     "div": "Keep the divisor away from 0, for example by adding 1e-8 to it.",
-    "log": "Keep the operand above 0, for example by clipping it at 1e-10.",
-    "sqrt": "Keep the operand from going below 0, for example by clipping it at 0.",
+    "log": (
+        "Look at the operand there: drop or fill in values that are negative or mark a gap. Only "
+        "for a real 0, use `log1p` or add an epsilon."
+    ),
+    "sqrt": (
+        "Look at the operand there: drop or fill in values that are plainly negative. Only one "
+        "that rounding took below 0 may be clipped."
+    ),
     "cast": "Use a type that holds these values, or scale them first.",
     "half": "Use a type that holds these values, or scale them first.",
 }
@@ -79,7 +85,7 @@ def _past_of_input(source: Source) -> _Past:
     tries = f" ({source.reload_tries} tries)" if source.reload_tries > 1 else ""
     again = f"Loading that sample again{tries}"
     if born := source.reloaded:
-        mechanism = mechanisms.explain(born)
+        mechanism = operands.explain(born)
         story = f"{again} showed the cause: {mechanism.headline}. {mechanism.why}"
         return _Past(story, mechanism.fix, born.location, None, born.op)
     if error := source.reload_numpy_error:
@@ -92,8 +98,8 @@ def _past_of_input(source: Source) -> _Past:
     story = None
     if source.stored_bad:
         story = (
-            "Loaded again, the sample is bad again and no operation makes it so: the value is in "
-            "the stored data."
+            "Loaded again, the sample is bad again, and no PyTorch operation or NumPy warning "
+            "shows it being made, as when it is in the stored data."
         )
     elif source.reload_tries:
         story = f"{again} gave finite values, so the cause depends on chance or on state."
@@ -173,8 +179,8 @@ def _past_of_state(source: Source, step: int, dialect: Dialect) -> _Past:
         return past
     if step and (writer := source.written_in_step):
         return _Past(
-            f"Each step writes to it with `{writer.op}`{words.line(writer.location)}, so an "
-            "earlier step most likely spoiled it there.",
+            f"Each step writes to it with `{writer.op}`{words.line(writer.location)}, after "
+            "reading it. The write that spoiled it was not seen.",
             "Check the values that this line writes, such as a mean over no samples.",
             writer.location,
             "it is written here",
@@ -208,12 +214,9 @@ def _state(fault: NonfiniteFault, source: Source) -> Finding:
             "to it since."
         )
     elif source.kind is SourceKind.PARAMETER:
-        when = "No update made it so."
+        when = "No update was seen to make it so."
     elif past.story is None:
-        when = (
-            "It was not seen to turn bad in a training step, so most likely it was created or "
-            "loaded that way."
-        )
+        when = "It was not seen to turn bad in a training step."
     leads = [] if past.story else _leads(source, past)
     location = past.location or source.used_at
     return Finding(

@@ -63,6 +63,16 @@ def with_trials(finding: Finding, plan: Plan, trials: Sequence[Trial]) -> Findin
     return replace(finding, fix=Fix(text, True, chosen.edits, tried))
 
 
+def with_edits(finding: Finding, edits: tuple[Edit, ...]) -> Finding:
+    """Lines that carry out the finding's advice, and were not tried."""
+    if finding.fix is None:
+        return finding
+    text, near = finding.fix.text, finding.location.file if finding.location else None
+    for edit in edits:
+        text = words.continued(text, _instruction(edit, near))
+    return replace(finding, fix=Fix(text, None, edits))
+
+
 def _is_tame(trial: Trial) -> bool:
     pairs = (trial.result.gradient_norm, trial.usual_norm), (trial.result.loss, trial.usual_loss)
     return all(abs(now or 0) <= (_TAME * usual if usual else _RUINOUS_SIZE) for now, usual in pairs)
@@ -79,6 +89,8 @@ def _shortfall(trial: Trial) -> str | None:
     if (result.gradient_norm or 0) > (_RUINOUS * usual if usual else _RUINOUS_SIZE):
         against = f"; {number(usual)} is usual" if usual else ""
         return f"the gradient norm is {number(result.gradient_norm)}{against}"
+    if result.gradient_norm == 0 and not usual:
+        return "no gradient is left to learn from"
     if abs(result.loss or 0) > _RUINOUS_SIZE:
         return f"the loss is {number(result.loss)}"
     first = result.first_loss

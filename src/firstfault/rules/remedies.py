@@ -34,11 +34,12 @@ from firstfault.observations.remedy import (
     Trial,
     Truncate,
     UnmaskEmptyRows,
+    UseLogSoftmax,
     WidenModule,
     WidenOperation,
     ZeroIndices,
 )
-from firstfault.rules import explosion, index, mechanisms, proof, words
+from firstfault.rules import explosion, index, mechanisms, operands, proof, words
 
 Ladder = tuple[Remedy, ...]
 
@@ -80,8 +81,28 @@ def for_step(fault: NonfiniteFault) -> Plan:
     too_late = [_NORM_CLIPPING] if has_gradients and birth.backward else []
     if trail.growth and trail.growth.repeated and birth.backward and mechanisms.is_overflow(birth):
         return Plan((*too_late, tuple(map(ClipError, _THRESHOLDS))))
+    stray = None if explosion.spares_loss(fault) else operands.stray_operand(birth, trail.turned)
+    if stray:
+        return _for_stray(birth, stray)
+    if _is_of_nothing(birth) and not explosion.follows_sound_steps(fault):
+        return Plan()  # Every batch may be like this, and a guard would hide that.
     ladders = [*for_operation(birth), *_wider(birth)]
     return Plan((*too_late, *ladders) if ladders else (), _treats_symptom(birth))
+
+
+def _for_stray(birth: Operation, stray: operands.Stray) -> Plan:
+    if stray.kind is operands.Kind.MARKER:
+        return Plan(((DropSamples(marker=stray.operand.raw),),), keeps_advice=True)
+    if stray.kind is not operands.Kind.UNBOUNDED:
+        return Plan()
+    dim = operands.log_softmax_dim(birth)
+    return Plan() if dim is None else Plan(((UseLogSoftmax(dim),),))
+
+
+def _is_of_nothing(birth: Operation) -> bool:
+    """A mean, a spread or a softmax with too little to work on."""
+    is_short = birth.circumstance or birth.kernel == "ctc_loss"
+    return bool(is_short or mechanisms.is_mean_of_nothing(birth)) and not birth.on_gradients
 
 
 def looser(last: Trial) -> Remedy | None:
@@ -125,7 +146,6 @@ def for_arithmetic(update: SpoiledUpdate) -> Plan:
 
 def for_index(bad: BadIndex) -> Plan:
     reason = index.reason_for(bad)
-    rows = max(bad.value, bad.high or 0, bad.population[1] if bad.population else 0) + 1
     if reason.longest_input is not None and reason.length is not None:
         is_sentinel = reason.rule == "length-sentinel"
         return Plan(((Truncate(reason.length, reason.longest_input),),), is_sentinel)
@@ -133,15 +153,25 @@ def for_index(bad: BadIndex) -> Plan:
         return Plan(((GrowTable(max(bad.value, bad.high or 0) + 1),), (ZeroIndices(),)))
     if index.starts_at_one(bad):
         return Plan(((IndexChange.SUBTRACT_ONE,),))
+    if reason.vocabulary:
+        return Plan(((GrowTable(max(reason.vocabulary, index.highest(bad) + 1), False),),))
     if index.is_marker(bad):
         if bad.use is Use.CLASS and bad.ignore_index is not None:
             return Plan(((PassArgument("ignore_index", bad.value),),), keeps_advice=True)
-        return Plan(((IndexChange.MARKER_TO_ZERO,),), keeps_advice=True)
-    if reason.rule == "vocabulary" and bad.value > 0:
-        return Plan(((GrowTable(max(rows, bad.tokenizer.size if bad.tokenizer else 0)),),))
-    if reason.rule == "out-of-range" and bad.high == bad.value == bad.size:
-        return Plan(((IndexChange.CLAMP,),), keeps_advice=True)
+        # Unless the program masks those positions, they would pass for a real 0.
+        return Plan(((IndexChange.MARKER_TO_ZERO,),) if bad.is_masked else (), keeps_advice=True)
+    if reason.rule == "vocabulary" and _has_known_size(bad):
+        return Plan(((GrowTable(index.highest(bad) + 1),),))
+    if reason.rule == "out-of-range" and index.is_upper_edge(bad):
+        return Plan(((IndexChange.CLAMP,),))
     return Plan()
+
+
+def _has_known_size(bad: BadIndex) -> bool:
+    """One batch gives only a lower bound, unless the table is just one row short."""
+    is_one_short = index.highest(bad) == bad.size and bad.counts_from is None
+    is_dense = bad.value > 0 and not index.is_far_out(bad)
+    return is_dense and (bad.is_whole or is_one_short) and not bad.has_sibling
 
 
 def _for_source(source: Source, step: int) -> Plan:

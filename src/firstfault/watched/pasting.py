@@ -10,7 +10,7 @@ from typing import Any
 
 from firstfault.findings import Edit
 from firstfault.watched import sites
-from firstfault.watched.source_file import SourceFile, Unpastable, binds
+from firstfault.watched.source_file import SourceFile, Unpastable, binds, name_of
 
 
 def edits_or_none(word: Callable[[], Edit]) -> tuple[Edit, ...]:
@@ -34,6 +34,19 @@ def filled(source: SourceFile, template: str, operands: Sequence[Any], call: str
         ):
             return plain
     return safe
+
+
+def with_rows(site: sites.Site | None, rows: int) -> Edit:
+    """The call of `Embedding` at this site, with another size."""
+    if site is None:
+        raise Unpastable
+    source = SourceFile(site.span().file)
+    node = source.operation(site.span(), "Embedding")
+    if not isinstance(node, ast.Call) or name_of(node) != "Embedding":
+        raise Unpastable
+    if node.args:
+        return source.replacing([source.change(node.args[0], str(rows))])
+    return source.replacing([source.keyword_change(node, "num_embeddings", str(rows))])
 
 
 def before_the_loop(

@@ -29,6 +29,8 @@ class Unpastable(Exception):
 
 class SourceFile:
     def __init__(self, path: str) -> None:
+        if sites.owner(path) != sites.USER:
+            raise Unpastable  # No fix edits a library.
         text = "".join(linecache.getlines(path)).removeprefix("\ufeff")
         try:
             self._tree = ast.parse(text)

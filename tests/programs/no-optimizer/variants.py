@@ -53,7 +53,7 @@ def when_unfrozen_later():
 
 def when_the_model_is_a_copy():
     original = network()
-    optimizer = torch.optim.Adam(original.parameters())  # expect: another model
+    optimizer = torch.optim.Adam(original.parameters())  # expect: no part of the model
     model = copy.deepcopy(original)
     for step in range(6):
         update(optimizer, error_of(model))
@@ -61,11 +61,28 @@ def when_the_model_is_a_copy():
 
 def when_the_decoder_is_forgotten():
     encoder, decoder = nn.Linear(4, 2), nn.Linear(2, 1)
-    optimizer = torch.optim.Adam(encoder.parameters())  # expect: initial values
+    optimizer = torch.optim.Adam(encoder.parameters())  # expect: since they were initialised
     for step in range(6):
         update(optimizer, error_of(lambda x: decoder(encoder(x))))
 
 
+def when_the_head_is_frozen_too():
+    model = network()
+    model[2].requires_grad_(False)
+    optimizer = torch.optim.Adam(model[2].parameters())  # expect: only frozen parameters
+    for step in range(6):
+        update(optimizer, error_of(model))
+
+
+def when_it_holds_a_head_that_is_not_called():
+    model = network()
+    optimizer = torch.optim.Adam(model[2].parameters())  # expect: of the same model
+    for step in range(6):
+        update(optimizer, error_of(lambda x: model[0](x)[:, :1]))
+
+
+when_the_head_is_frozen_too()
+when_it_holds_a_head_that_is_not_called()
 when_held_in_a_list()
 when_unfrozen_later()
 when_the_model_is_a_copy()

@@ -22,7 +22,7 @@ train(
 train(lambda z, y: F.nll_loss(z.softmax(dim=1), y))  # expect: log-probabilities
 train(
     lambda z, y: F.cross_entropy((z.softmax(dim=1) + z.flip(0).softmax(dim=1)) / 2, y)
-)  # expect: sum to 1
+)  # expect: not normalised
 train(
     lambda z, y: -torch.distributions.Categorical(logits=z.softmax(dim=1)).log_prob(y).mean()
 )  # expect: `softmax`

@@ -38,8 +38,8 @@ RULES = (
         summary="an allocation that failed, or a kill for lack of memory",
         details=(
             "The finding gives the step, the line, the size asked for, and whether memory had "
-            "been growing. Growth from step to step means that something is kept, often a loss "
-            "with its graph. Without growth, one step needs more than there is."
+            "been growing. Growth from step to step points to something that is kept, such as a "
+            "loss with its graph."
         ),
         faulty="losses.append(loss)",
         fixed="losses.append(loss.item())",

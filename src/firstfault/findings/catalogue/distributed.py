@@ -11,7 +11,8 @@ RULES = (
             "After every update, each rank notes the norm of each parameter. The finding gives "
             "the first step and parameter at which ranks differ, and what was seen there: a call "
             "that bypasses the wrapper, `no_sync` up to the update, a parameter outside the "
-            "wrapper, weights loaded on one rank, another learning rate, or a skipped step."
+            "wrapper, weights loaded on one rank, a cast after the wrapping, another learning "
+            "rate, or a skipped step."
         ),
         faulty="loss = criterion(model.module(x), y)",
         fixed="loss = criterion(model(x), y)",

@@ -48,7 +48,9 @@ RULES = (
         summary="an id past the end of an embedding table",
         details=(
             "The tokenizer has more tokens than the model has rows, because tokens were added or "
-            "it belongs to another model; or ids start at 1, or are not consecutive."
+            "it belongs to another model; or ids start at 1, or are not consecutive. The size "
+            "that is needed comes from the tokenizer or from all the data, where those are at "
+            "hand; one batch gives only a lower bound."
         ),
         faulty='tokenizer.add_tokens(["<image>"])',
         fixed='tokenizer.add_tokens(["<image>"])\nmodel.resize_token_embeddings(len(tokenizer))',

@@ -80,8 +80,8 @@ RULES = (
         needs=Needs.AUDIT,
         summary="a loss that is cut off from the model",
         details=(
-            "Backward runs and reaches no parameter at all. As a rule the loss was rebuilt from "
-            "numbers, and `requires_grad=True` silenced the error that said so."
+            "Backward runs and reaches no parameter at all. That happens when the loss is rebuilt "
+            "from numbers, and `requires_grad=True` silences the error that says so."
         ),
         faulty="loss = torch.tensor([term.item() for term in terms], requires_grad=True).mean()",
         fixed="loss = torch.stack(terms).mean()",
@@ -97,8 +97,8 @@ RULES = (
         summary="parameters that get gradients and belong to no optimizer",
         details=(
             "They were created or unfrozen after the optimizer was built, are held in a plain "
-            "list, belong to a copy of the model, or were left out and still have their initial "
-            "values."
+            "list, or were left out and still have their initial values; or the optimizer holds "
+            "only frozen parameters, or only another model's."
         ),
         faulty="optimizer = AdamW(model.parameters())\nmodel.head = nn.Linear(512, 10)",
         fixed="model.head = nn.Linear(512, 10)\noptimizer = AdamW(model.parameters())",

@@ -54,10 +54,11 @@ RULES = (
     Rule(
         id="misuse/probabilities",
         needs=Needs.AUDIT,
-        summary="probabilities passed to a loss that expects logits",
+        summary="probabilities passed to a loss that expects logits, or the reverse",
         details=(
             "The output of a softmax or a sigmoid goes into a loss that applies its own, or into "
-            "one that expects logarithms."
+            "one that expects logarithms. Or binary cross-entropy, which takes probabilities, "
+            "raises on scores or targets outside 0 to 1."
         ),
         faulty="loss = F.cross_entropy(logits.softmax(dim=1), labels)",
         fixed="loss = F.cross_entropy(logits, labels)",

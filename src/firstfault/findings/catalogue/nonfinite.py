@@ -28,13 +28,15 @@ RULES = (
             "gradient, a printed value or an exception: a logarithm of 0, a division by 0, a "
             "result too large for its type, a softmax over a wholly masked row, a mean over no "
             "labels. The value is followed back from the damage, so an earlier, harmless "
-            "infinity such as an attention mask is not blamed."
+            "infinity such as an attention mask is not blamed. If the operand lies well outside "
+            "the operation's domain, the finding says where it came from: a marker such as -999 "
+            "in the data, or a model's result that nothing bounds."
         ),
         faulty="loss = -(target * probability.log()).sum()",
         fixed="loss = -(target * logits.log_softmax(dim=-1)).sum()",
         limits=(
             "A fused kernel is one operation. A non-finite training loss whose gradients are "
-            "finite harms no weight, and is only a note."
+            "finite harms no weight, and is only a note unless every step has one."
         ),
     ),
     Rule(
@@ -60,7 +62,7 @@ RULES = (
         needs=Needs.MODEL,
         summary="a parameter that was non-finite before the step used it",
         details=(
-            "No update spoiled it. It was never initialised, came from a bad checkpoint, or was "
+            "No update was seen to spoil it. It may be uninitialised, from a bad checkpoint, or "
             "written by the program between two updates. The finding says when it was last seen "
             "finite, and which line created it or last wrote to it."
         ),
@@ -90,7 +92,7 @@ RULES = (
         needs=Needs.UPDATE,
         summary="an update that makes non-finite weights from finite gradients",
         details=(
-            "The optimizer's own arithmetic failed. Most often the parameters are float16, in "
+            "The optimizer's own arithmetic failed, as with float16 parameters, in "
             "which Adam's eps of 1e-8 and small squared gradients both round to 0. The update is "
             "repeated on a copy to find the operation."
         ),

@@ -19,6 +19,8 @@ from firstfault.rules.words import LARGEST
 from firstfault.watched import sites
 
 _FILLS = ("full", "fill", "where", "index_put", "assign")
+_SUMS = ("add", "sub", "div")
+_MOST_SUMS = 3  # As in `(squares - mean**2) / n + eps`.
 _ONE_OPERAND = ("to_copy", "logit", "softplus", "clip")  # What follows it is a setting.
 
 
@@ -66,6 +68,7 @@ class Births:
             exact=exact,
             circumstance=circumstance,
             on_gradients=_follows_backward(step),
+            used_by=_next_use(output, step.call.op),
             **self._place(step),
         )
 
@@ -122,15 +125,68 @@ class Births:
             numbers = item.tensor.numpy().astype("float64")
         low, high = values.finite_range(numbers)
         named = None if item.original is None else self._names.tensor(item.original)
+        value = None if element is None else values.at(numbers, element)
+        others = values.finite_range(numbers[numbers != value])
+        learned = _is_learned(item)
+        raw = None if learned or element is None else _raw(item)
         return Operand(
-            value=None if element is None else values.at(numbers, element),
+            value=value,
             dtype=values.dtype_of(item.tensor),
             shape=tuple(numbers.shape),
             low=low,
             high=high,
             name=named.name if named else None,
             maker=_true_maker(item).call.maker() if item.step else None,
+            learned=learned,
+            raw=None if raw is None or element is None else values.at(raw, element),
+            alike=int((numbers == value).sum()),
+            others=None if others[0] is None or others[1] is None else (others[0], others[1]),
+            terms=_terms(item, _MOST_SUMS),
         )
+
+
+def _is_learned(value: Value) -> bool:
+    """Whether a weight had a part in it."""
+    pending, seen = [value], {value}
+    while pending:
+        last = pending.pop()
+        if last.is_parameter or (last.step and _follows_backward(last.step)):
+            return True
+        parents = [
+            parent for parent in (last.step.inputs if last.step else ()) if parent not in seen
+        ]
+        seen.update(parents)
+        pending += parents
+    return False
+
+
+def _raw(value: Value) -> Any:
+    """Its elements as they were before any arithmetic with plain numbers."""
+    while value.step and value.step.call.kernel.is_elementwise:
+        given = [parent for parent in value.step.inputs if parent.tensor.shape]
+        if len(given) != 1:
+            break
+        value = given[0]
+    numbers = values.array(value.tensor)
+    return value.tensor.numpy() if numbers is None else numbers
+
+
+def _terms(value: Value, depth: int) -> float:
+    step = value.step
+    if not (depth and step and step.inputs and step.call.kernel.neutral in _SUMS):
+        return 0.0
+    return max(max(term.peak, _terms(term, depth - 1)) for term in step.inputs)
+
+
+def _next_use(value: Value, op: str) -> str | None:
+    while value.users:
+        user = value.users[0]
+        if user.call.op != op and user.call.kernel.kind is not Kind.VIEW:
+            return user.call.op
+        if not user.outputs:
+            break
+        value = user.outputs[0]
+    return None
 
 
 def _true_maker(value: Value) -> Step:

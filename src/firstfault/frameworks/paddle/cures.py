@@ -12,9 +12,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+import paddle
 from paddle import nn
 
-from firstfault.findings import Edit
+from firstfault.findings import Edit, Finding
 from firstfault.frameworks.paddle import kernels, remedies, values
 from firstfault.frameworks.paddle.graph import Graph, Step, Value
 from firstfault.frameworks.paddle.growth import FUSED_LOOP, Amplifier
@@ -23,8 +24,11 @@ from firstfault.frameworks.paddle.replay import Change
 from firstfault.frameworks.paddle.tape import Call
 from firstfault.observations import remedy as plans
 from firstfault.observations.dialect import PADDLE
-from firstfault.watched.pasting import before_the_loop, edits_or_none, filled
-from firstfault.watched.sites import Span
+from firstfault.observations.index import BadIndex
+from firstfault.rules.proof import with_edits
+from firstfault.rules.remedies import for_index
+from firstfault.watched.pasting import before_the_loop, edits_or_none, filled, with_rows
+from firstfault.watched.sites import Site, Span
 from firstfault.watched.source_file import SourceFile, Unpastable, literal, merged, name_of
 
 _SAFE_MEAN = "({0}.sum() / max({0}.size, 1))"
@@ -85,7 +89,7 @@ class _Chunked:
 @functools.cache
 def _compiled(template: str) -> Any:
     """Templates are our own text, and numbers."""
-    return eval(f"lambda operand: {template.format('operand')}", {})
+    return eval(f"lambda operand: {template.format('operand')}", {"paddle": paddle})
 
 
 def of_operations(remedy: plans.Remedy, steps: list[Step]) -> Treatment | None:
@@ -107,7 +111,13 @@ def _of_operation(remedy: plans.Remedy, step: Step) -> Treatment | None:
     call, kernel = step.call, step.call.kernel
     if kernels.neutral(call.op) != kernel.neutral or kernel.kind is not kernels.Kind.PLAIN:
         return None  # The kernel is one of several inside the function that the user wrote.
+    if call.library:
+        return None  # It is not the user's to change.
     match remedy:
+        case plans.UseLogSoftmax(dim):
+            summary = "take `log_softmax` of the scores, in place of `log`"
+            template = f"paddle.nn.functional.log_softmax({{0}}, {dim})"
+            return _rewritten(step, summary, 0, template, is_whole=True)
         case plans.Clamp(int(place), low, high):
             return _clamp(step, place, low, high)
         case plans.AddEpsilon(int(place), epsilon) if place < len(step.args):
@@ -154,6 +164,8 @@ def _rewritten(
         if not call.is_direct:
             raise Unpastable
         source = SourceFile(span.file)
+        if template.startswith("paddle.") and not source.imports("paddle"):
+            raise Unpastable
         node = source.operation(span, call.op)
         operand = _operand_node(source, node, call.op, place)
         text = filled(source, template, [operand])
@@ -179,6 +191,14 @@ def _operand_node(source: SourceFile, node: Any, op: str, place: int) -> Any:
     if place >= len(operands) or operands[place] is None:
         raise Unpastable
     return operands[place]
+
+
+def with_larger_table(finding: Finding, bad: BadIndex, created_at: Site | None) -> Finding:
+    """The line that sizes the embedding, where the ids show what size it needs."""
+    match for_index(bad).ladders:
+        case ((plans.GrowTable(rows),),):
+            return with_edits(finding, edits_or_none(lambda: with_rows(created_at, rows)))
+    return finding
 
 
 def error_clipping(

@@ -7,14 +7,17 @@ import math
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from paddle import Tensor
+from paddle import Tensor, nn
 
 from firstfault.findings import Finding
 from firstfault.frameworks.paddle import private, values
+from firstfault.frameworks.paddle.kernels import Kind
 from firstfault.frameworks.paddle.recorder import Failure
 from firstfault.frameworks.paddle.tape import Call
 from firstfault.observations.index import BadIndex, Use
+from firstfault.observations.misuse import UnboundedScores
 from firstfault.rules.index import judge_index
+from firstfault.rules.misuse import judge_unbounded
 from firstfault.watched import sites
 
 if TYPE_CHECKING:
@@ -36,6 +39,8 @@ _ALONG_AXIS = {
     "scatter": None,
     "index_sample": None,
 }
+_SELECTIONS = ("gather", "index_select")
+_FEWEST_BATCHES = 4  # One batch may hold an anchor, a positive and a negative.
 _BASIC = frozenset(map(type, (0, slice(0), None, ...)))
 _SMALLEST_INTEGERS = (-(2**63), -(2**31))
 
@@ -89,10 +94,18 @@ class Lookups:
                 finding = self._judge(failure.call, lookup, numbers, mask, frames)
                 self._watcher.verdicts.publish(finding, aftermath)
                 return True
+        if failure.call.kernel.name == "bce_loss":
+            low, high = values.finite_range(values.array(failure.args[0]))
+            if low is not None and high is not None and (low < 0 or high > 1):
+                loss, step = failure.call.maker(), self._watcher.step
+                seen = UnboundedScores(step=step, loss=loss, is_target=False, span=(low, high))
+                self._watcher.verdicts.publish(judge_unbounded(seen), aftermath)
+                return True
         return False
 
     def _judge(self, call: Call, lookup: Lookup, numbers: Any, mask: Any, frames: Any) -> Finding:
         from firstfault.frameworks.paddle.births import place_of
+        from firstfault.frameworks.paddle.cures import with_larger_table
         from firstfault.frameworks.paddle.names import Names
 
         watcher, names, element = self._watcher, Names(frames), values.first_true(mask)
@@ -100,29 +113,48 @@ class Lookups:
         counted = numbers[numbers != lookup.ignored]
         maker = tape.maker_of(lookup.index) if isinstance(lookup.index, Tensor) else None
         is_own = maker is not None and maker.site is call.site  # A reshape inside the function.
-        return judge_index(
-            BadIndex(
-                step=watcher.step,
-                use=lookup.use,
-                value=value,
-                size=lookup.size,
-                element=element,
-                shape=tuple(numbers.shape),
-                count=int(mask.sum()),
-                low=int(counted.min()),
-                high=int(counted.max()),
-                counted=int(counted.size),
-                dim=lookup.dim,
-                ignore_index=lookup.ignored if lookup.use is Use.CLASS else None,
-                table=None if table is None or lookup.use is Use.CLASS else names.label(table),
-                table_shape=() if table is None else tuple(table.shape),
-                table_created_at=sites.location_of(self._creation(table)),
-                counts_from=_counts_from(numbers),
-                maker=maker.maker() if maker and not is_own else None,
-                cast_from_nonfinite=value in _SMALLEST_INTEGERS,
-                **place_of(call, names),
-            )
+        data = None if lookup.use is Use.OTHER else self._data_behind(lookup, numbers.size)
+        bad = BadIndex(
+            step=watcher.step,
+            use=lookup.use,
+            value=value,
+            size=lookup.size,
+            element=element,
+            shape=tuple(numbers.shape),
+            count=int(mask.sum()),
+            low=int(counted.min()),
+            high=int(counted.max()),
+            counted=int(counted.size),
+            distinct=len(set(counted.tolist())),
+            population=data,
+            is_whole=data is not None,
+            dim=lookup.dim,
+            ignore_index=lookup.ignored if lookup.use is Use.CLASS else None,
+            table=None if table is None or lookup.use is Use.CLASS else names.label(table),
+            table_shape=() if table is None else tuple(table.shape),
+            table_created_at=sites.location_of(self._creation(table)),
+            counts_from=_counts_from(numbers),
+            maker=maker.maker() if maker and not is_own else None,
+            cast_from_nonfinite=value in _SMALLEST_INTEGERS,
+            has_sibling=lookup.use is Use.EMBEDDING and _has_outputs(names.roots, lookup.size),
+            **place_of(call, names),
         )
+        return with_larger_table(judge_index(bad), bad, self._creation(table))
+
+    def _data_behind(self, lookup: Lookup, size: int) -> tuple[int, int, int] | None:
+        """Low, high and count, if the indices were selected from a much larger tensor."""
+        tape = self._watcher.recorder.tape
+        slot = tape.find(lookup.index) if isinstance(lookup.index, Tensor) else None
+        for call in reversed(tape.select([], [slot]) if slot else []):
+            selects = call.kernel.kind is Kind.VIEW or call.kernel.name in _SELECTIONS
+            if slot and slot in call.outputs and selects and call.inputs:
+                slot = call.inputs[0]
+        data = None if slot is None else slot.ref()
+        numbers = None if data is None else lookup._replace(index=data).numbers()
+        if numbers is None or numbers.size < _FEWEST_BATCHES * size:
+            return None
+        counted = numbers[numbers != lookup.ignored]
+        return int(counted.min()), int(counted.max()), int(counted.size)
 
     def _creation(self, table: Tensor | None) -> sites.Site | None:
         """For class scores, that of the last weight that they passed through."""
@@ -140,6 +172,11 @@ class Lookups:
                 return created[0] if created and set(weight.shape) & set(table.shape[1:]) else None
         maker = tape.maker_of(table)
         return maker.site if maker else None
+
+
+def _has_outputs(models: Sequence[Any], size: int) -> bool:
+    layers = (layer for model in models for layer in model.sublayers(include_self=True))
+    return any(isinstance(layer, nn.Linear) and layer.weight.shape[1] == size for layer in layers)
 
 
 def _place(call: Call) -> object:

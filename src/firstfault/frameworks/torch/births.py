@@ -6,7 +6,7 @@ import math
 import re
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -26,6 +26,16 @@ _ELEMENTWISE = (*_COPIES, "copy_", "masked_fill", "masked_fill_", "where")
 _SPREADS = re.compile(r"(var|std)(_mean)?")
 _MOST_OPERANDS = 3
 _LARGEST_RECOMPUTED = 2**25
+
+
+class Past(NamedTuple):
+    """Where an operand came from. The fields are those of `Operand`."""
+
+    name: str | None
+    maker: Maker | None
+    learned: bool
+    raw: Tensor | None
+    terms: float
 
 
 class Step:
@@ -111,7 +121,7 @@ def describe(
     step: Step,
     output: Tensor,
     mask: Tensor,
-    about: Callable[[Tensor], tuple[str | None, Maker | None]],
+    about: Callable[[Tensor], Past],
     names: Names,
 ) -> Operation:
     result, place = values.bad_value(output, mask), step.place
@@ -125,14 +135,14 @@ def describe(
         ):
             earlier = step.before.get(id(argument), argument)
             at = result.element if step.is_elementwise else None
-            operands.append(_operand(earlier, at, result.shape, *about(argument)))
+            operands.append(_operand(earlier, at, result.shape, about(argument)))
         elif (
             step.is_elementwise
             and isinstance(argument, Tensor)
             and argument.dtype is not torch.bool
         ):
             operands.append(
-                _operand(argument.double(), result.element, result.shape, *about(argument))
+                _operand(argument.double(), result.element, result.shape, about(argument))
             )
         elif type(argument) is float or (type(argument) is int and step.is_elementwise):
             operands.append(Operand(value=float(argument)))
@@ -158,24 +168,30 @@ def describe(
     )
 
 
-def _operand(
-    tensor: Tensor, element: Shape | None, shape: Shape, name: str | None, maker: Maker | None
-) -> Operand:
+def _operand(tensor: Tensor, element: Shape | None, shape: Shape, past: Past) -> Operand:
     local = values.floats(tensor)
     assert local is not None
     finite = local[local.isfinite()]
-    value = None
+    value = raw = None
     if element is not None:
         with suppress(RuntimeError):
             value = local.broadcast_to(shape)[element].item()
+            if past.raw is not None and past.raw.shape == local.shape:
+                raw = float(past.raw.broadcast_to(shape)[element])
+    others = finite if value is None else finite[finite != value]
     return Operand(
         value=value,
         dtype=values.dtype_name(local.dtype),
         shape=tuple(local.shape),
         low=finite.min().item() if finite.numel() else None,
         high=finite.max().item() if finite.numel() else None,
-        name=name,
-        maker=maker,
+        name=past.name,
+        maker=past.maker,
+        learned=past.learned,
+        raw=raw,
+        alike=finite.numel() - others.numel(),
+        others=(others.min().item(), others.max().item()) if others.numel() else None,
+        terms=past.terms,
     )
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 import re
 import sys
 import time
@@ -15,6 +16,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils.data import TensorDataset, default_collate
 
 from firstfault.findings import Finding
 from firstfault.frameworks.torch import lookups, private, text_models, values
@@ -50,6 +52,8 @@ _MOVES = re.compile(
     r"|to|long|int|cpu|cuda|pin_memory"
 )
 _LABELS_SAMPLED = 2048
+_LAST_FIRST_POSITION = 2  # RoBERTa's. Ids that count up from further on are sorted data.
+_FEWEST_BATCHES = 4  # One batch may hold an anchor, a positive and a negative.
 
 
 @dataclass(frozen=True)
@@ -223,6 +227,10 @@ def _describe(watcher: Watcher, names: Names, tracer: Tracer, violation: Violati
         low=int(counted.min()),
         high=int(counted.max()),
         counted=counted.numel(),
+        distinct=len(counted.unique()),
+        is_masked=any(_masks(call, value) for call in watcher.local.recorder.tape.calls),
+        has_sibling=lookup.use is Use.EMBEDDING
+        and any(isinstance(m, nn.Linear) and m.out_features == lookup.size for m in names.modules),
         dim=lookup.dim,
         sliced=lookup.clipped,
         first_position=0 if padding is None else padding + 1,
@@ -247,6 +255,12 @@ def _describe(watcher: Watcher, names: Names, tracer: Tracer, violation: Violati
         or bool(tracer.taint.cast_to_integer and abs(value) > 2**60),
         **place.describe(names),
     )
+
+
+def _masks(call: Call, value: int) -> bool:
+    keywords = call.kwargs if type(call.kwargs) is dict else {}
+    given = call.args if call.function.name in ("eq", "ne") else [keywords.get("ignore_index")]
+    return any(type(number) is int and number == value for number in given)
 
 
 def _variable(names: Names, table: Tensor | None) -> str | None:
@@ -306,6 +320,7 @@ def _counts_from(index: Tensor, element: Shape, padding: int | None) -> int | No
 def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay) -> BadIndex:
     """Look for the bad value in the data that entered the step."""
     recorder = watcher.local.recorder
+    is_position = fault.counts_from is not None and fault.counts_from <= _LAST_FIRST_POSITION
     holders = []
     for ref in {id(r): r for call in replay.calls for r in call.inputs}.values():
         tensor = replay.made(ref)
@@ -313,17 +328,13 @@ def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay) -> BadIndex:
             holders.append((ref, tensor))
     for ref, tensor in holders:
         batch = batch_of(watcher, recorder, ref)
-        if batch and fault.counts_from is None and (matches := tensor == fault.value).any():
+        if batch and not is_position and (matches := tensor == fault.value).any():
             position = batch.position_of(tuple(tensor.shape), values.first_true(matches))
-            population = (
-                _labels_of_loader(batch, batch.field_of(ref), fault)
-                if fault.use is not Use.OTHER
-                else None
-            )
+            if fault.use is not Use.OTHER:
+                fault = _with_loader(fault, batch, batch.field_of(ref))
             return replace(
                 fault,
                 sample=batch.sample(position),
-                population=population,
                 maker=None if fault.maker and fault.maker.op == "to" else fault.maker,
             )
     containing = [
@@ -331,7 +342,7 @@ def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay) -> BadIndex:
         for ref, t in holders
         if t.dtype is not torch.bool and (t == fault.value).any() and _is_carried(ref, replay.calls)
     ]
-    if not containing or fault.counts_from is not None:
+    if not containing or is_position:
         return fault
     ref, largest = max(containing, key=lambda pair: pair[1].numel())
     live = ref()
@@ -339,7 +350,8 @@ def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay) -> BadIndex:
         largest = base
     if fault.maker is None and (call := recorder.tape.maker_of(ref)):
         fault = replace(fault, maker=Maker(call.function.name, sites.location_of(call.site)))
-    return replace(fault, population=_extent([largest], fault))
+    is_whole = largest.numel() >= _FEWEST_BATCHES * math.prod(fault.shape)
+    return replace(fault, population=_extent([largest], fault), is_whole=is_whole)
 
 
 def _is_carried(ref: Ref, calls: list[Call]) -> bool:
@@ -357,19 +369,21 @@ def _is_carried(ref: Ref, calls: list[Call]) -> bool:
     return False
 
 
-def _labels_of_loader(
-    batch: Batch, field: int | None, fault: BadIndex
-) -> tuple[int, int, int] | None:
-    """One batch can lack a 0 by chance, so look at samples from across the data set."""
+def _with_loader(fault: BadIndex, batch: Batch, field: int | None) -> BadIndex:
+    """One batch can lack a 0 or the largest id, so look at samples from across the data set."""
     dataset, deadline, seen = batch.feed.dataset(), time.monotonic() + RELOAD_SECONDS / 2, []
     if field is None or not batch.indices or not hasattr(dataset, "__len__"):
-        return None
+        return fault
+    if type(dataset) is TensorDataset and batch.feed.collate is default_collate:
+        return replace(fault, population=_extent([dataset.tensors[field]], fault), is_whole=True)
+    is_whole = False
     with suppress(Exception):
         for index in range(0, len(dataset), max(1, len(dataset) // _LABELS_SAMPLED)):
             seen.append(values.tensors_in(batch.feed.load([index]))[field])
             if time.monotonic() > deadline:
                 break
-    return _extent(seen, fault) if seen else None
+        is_whole = len(seen) == len(dataset)
+    return replace(fault, population=_extent(seen, fault), is_whole=is_whole) if seen else fault
 
 
 def _extent(tensors: list[Tensor], fault: BadIndex) -> tuple[int, int, int] | None:

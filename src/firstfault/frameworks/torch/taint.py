@@ -10,6 +10,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -22,11 +23,13 @@ from firstfault.frameworks.torch.growth import Link
 from firstfault.frameworks.torch.names import Named, Names
 from firstfault.frameworks.torch.places import Place
 from firstfault.frameworks.torch.values import INF, MINUS_INF, NAN
-from firstfault.observations.common import Maker, Shape
+from firstfault.observations.common import Shape
 from firstfault.observations.nonfinite import BadValue, Circumstance, Operation
 
 _LONGEST_CHAIN = 100_000
 _LONGEST_PATH = 24
+_SUMS = ("add", "sub", "rsub", "add_", "sub_", "div")
+_MOST_SUMS = 3  # As in `(squares - mean**2) / n + eps`.
 
 
 class Rank(IntEnum):
@@ -80,6 +83,8 @@ class Memory:
     origins: dict[str, Origin] = field(default_factory=dict)
     from_model: bool = False
     from_backward: bool = False
+    learned: bool = False  # Unlike `from_model`, only if a weight had a part in it.
+    raw: Tensor | None = None  # The data that it was computed from, element by element.
     all_ignored: int | None = None  # Comes from a loss whose every label was this ignore index.
     uninitialised: bool = False
     link: Link | None = None
@@ -168,8 +173,12 @@ class Taint:
         from_model = place.module is not None or any(
             m.from_model or t.requires_grad for t, m in floating
         )
+        learned = place.backward or any(self._is_learned(t, m) for t, m in floating)
+        given = [(t, m) for t, m in inputs if t.dim() and step.reads(t)]
+        is_mapped = step.is_elementwise and len(given) == 1 and not (learned or written)
+        raw = _raw(*given[0]) if is_mapped else None
         outputs = {id(t): t for t in (*values.tensors_in(result), *written)}
-        updates = []
+        updates, changed = [], []
         for output in outputs.values():
             memory = self.memory(output)
             is_written = any(output is tensor for tensor in written)
@@ -177,6 +186,7 @@ class Taint:
                 continue  # A view in all but name.
             memory.owned |= not is_written
             memory.from_backward = place.backward or any(m.from_backward for _, m in floating)
+            changed.append((memory, learned or (memory.learned and not step.fills(output))))
             inherited = (m.all_ignored for _, m in floating if m.all_ignored is not None)
             memory.all_ignored = next(inherited, step.all_ignored())
             is_copy = step.is_plain_copy and inputs
@@ -210,6 +220,8 @@ class Taint:
                     depth % _LONGEST_CHAIN,
                 )
                 updates.append((memory, origins, link, step.fills(output) or not is_written))
+        for memory, is_learned in changed:  # Only now, so that an operand is described as it was.
+            memory.learned, memory.raw = is_learned, raw
         for memory, origins, link, replaced in updates:
             memory.origins = origins if replaced else {**memory.origins, **origins}
             memory.link, memory.from_model = (
@@ -221,6 +233,12 @@ class Taint:
         if memory.named is None and not memory.owned:
             memory.named = self._names(None).tensor(tensor)
         return memory.named
+
+    def _is_learned(self, tensor: Tensor, memory: Memory) -> bool:
+        if memory.learned or tensor.requires_grad:
+            return True
+        named = self._named(tensor, memory)
+        return bool(named and named.role == "parameter")
 
     @staticmethod
     def _loudest(inputs: list[tuple[Tensor, Memory]], place: Place) -> Link | None:
@@ -286,14 +304,8 @@ class Taint:
         inputs: list[tuple[Tensor, Memory]],
         chain: Link | None,
     ) -> Origin:
-        def about(tensor: Tensor) -> tuple[str | None, Maker | None]:
-            memory = self.memory(tensor)
-            named = memory and self._named(tensor, memory)
-            mask_origin = memory and memory.origins.get(MINUS_INF)
-            maker = (mask_origin and mask_origin.place) or (memory and memory.maker)
-            return named.name if named else None, maker.maker() if maker and not named else None
-
-        birth = births.describe(step, output, mask, about, self._names(step.place.module))
+        past = partial(self._past, before=step.before)
+        birth = births.describe(step, output, mask, past, self._names(step.place.module))
         birth = replace(birth, on_gradients=any(memory.from_backward for _, memory in inputs))
         ignored = (
             inputs[0][1].all_ignored
@@ -310,6 +322,22 @@ class Taint:
         elif step.kernel.startswith("log") and birth.result.value < 0:
             rank = Rank.LOG_OF_ZERO
         return Origin(rank, next(self._serials), birth=birth, chain=chain, place=step.place)
+
+    def _past(self, tensor: Tensor, before: dict[int, Tensor]) -> births.Past:
+        memory = self.memory(tensor) or Memory(None)
+        named, mask_origin = self._named(tensor, memory), memory.origins.get(MINUS_INF)
+        maker = (mask_origin and mask_origin.place) or memory.maker
+        terms, link = 0.0, memory.link
+        for _ in range(_MOST_SUMS):
+            if link and link.parent and link.kernel in _SUMS:
+                terms, link = max(terms, link.parent.peak), link.parent
+        return births.Past(
+            name=named.name if named else None,
+            maker=maker.maker() if maker and not named else None,
+            learned=self._is_learned(tensor, memory),
+            raw=_raw(before.get(id(tensor), tensor), memory),
+            terms=terms,
+        )
 
     def _origin(
         self,
@@ -355,9 +383,17 @@ class Taint:
         return origin
 
 
+def _raw(tensor: Tensor, memory: Memory) -> Tensor | None:
+    if memory.raw is not None and memory.raw.shape == tensor.shape:
+        return memory.raw
+    return tensor if values.is_dense(tensor) else None
+
+
 def _passing(origin: Origin, mark: Mark, place: Place) -> Origin:
     """The origin, with this place on its path if it is a new one."""
-    path = origin.path
+    path, birth = origin.path, origin.birth
+    if birth and birth.used_by is None and place.op != birth.op:
+        origin = replace(origin, birth=replace(birth, used_by=place.op))
     if origin.mark and any(place.is_like(other) for other in reversed(path)):
         return origin
     path = (*path[: _LONGEST_PATH - 1], place)  # A full path keeps its start and its end.

@@ -207,18 +207,20 @@ def _reason(
     backward: Place = (at("backward"), "backward is called here")
     optimizer: Place = (at("optimizer"), "the optimizer is set up here")
     holding = parting.replicas[0].holding
-    if writers := parting.ranks_with(Seen.WRITTEN):
+    # With unequal gradients, only weights that differed before the update show what a write did.
+    writers = parting.ranks_with(Seen.WRITTEN)
+    if writers and (is_synced or parting.from_start):
         return (
             f"weights are overwritten on {named(writers)}",
-            "They are written after the replicas were made equal. Only gradients are synchronised "
-            "from then on, so the difference stays.",
+            "They are written after the replicas were made equal, and nothing makes them equal "
+            "again.",
             "Load or initialise the weights before wrapping the model, or alike on every rank.",
             [(at("write"), "written here"), wrapper],
         )
     if is_synced and parting.from_start:
         return (
             "they start from different weights",
-            "The gradients are synchronised, but the initial weights never were.",
+            "The gradients are equal, but the initial weights were not.",
             "Broadcast the parameters from rank 0 before training, or use one seed.",
             [(at("created"), "initialised here"), optimizer, wrapper],
         )
@@ -241,8 +243,8 @@ def _reason(
     if is_synced:
         return (
             "equal gradients lead to different updates",
-            "The gradients and the rate are equal, so the optimizer's state or settings differ, or "
-            "the weights were changed through `.data`.",
+            "The gradients and the rate are equal. The optimizer's state and other settings, and "
+            "writes through `.data`, were not compared.",
             "Load the optimizer's state, and apply any change to the weights, on every rank.",
             [(at("update"), "the replicas part here"), optimizer, wrapper],
         )
@@ -283,6 +285,15 @@ def _reason(
                 (at("update"), "the update is made here"),
                 backward,
             ],
+        )
+    if writers:
+        return (
+            "gradients are not averaged after a change to the wrapped model",
+            f"The parameters were written to on {named(writers)} after the wrapper was made. The "
+            "gradients that the optimizer then read differ, which averaged ones do not.",
+            "Cast, move and load the model before wrapping it in `DistributedDataParallel`: a "
+            "change of type or device takes the wrapper's hooks off the gradients.",
+            [(at("write"), "written here"), wrapper, backward],
         )
     return (
         "the ranks update from different gradients",

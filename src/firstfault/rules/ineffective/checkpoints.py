@@ -20,16 +20,16 @@ def judge_load(load: CheckpointLoad) -> Finding | None:
             f"runs{words.line(load.replaced_at)} still has its initial weights."
         )
         fix = (
-            "Keep the model that was loaded; `from_pretrained` returns a new one, so assign its "
-            "result."
+            "`from_pretrained` returns a new model: assign its result, and run that."
+            if load.function == "from_pretrained"
+            else "Run the model that was loaded, or load the weights into the one that runs."
         )
         other = (load.replaced_at, "this model was never loaded")
     elif load.own_tensors:
         title = "the checkpoint is the model's own weights, so loading it changes nothing"
         cause = (
-            f"All {load.parameters} tensors given to {call} share their memory with {model}. "
-            "`state_dict()` makes no copy, and a filter whose keys match nothing leaves it as it "
-            "was."
+            f"All {load.parameters} tensors given to {call} share their memory with {model}; "
+            "`state_dict()` makes no copy."
         )
         fix = (
             "Keep `copy.deepcopy(model.state_dict())`; or, if keys are filtered, check that any "
@@ -54,7 +54,7 @@ def judge_load(load: CheckpointLoad) -> Finding | None:
         )
         fix = (
             "Rename the keys to the model's, and check the missing and unexpected keys that the "
-            "load reports; `strict=False` hides them."
+            "load reports, which `strict=False` lets pass."
         )
     elif load.overwritten_by and load.reinitialised >= _MOST_REINITIALISED * load.matrices:
         by = load.overwritten_by

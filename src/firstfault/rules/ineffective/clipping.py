@@ -77,7 +77,7 @@ def _misplaced(update: ClippedUpdate) -> tuple[str, str, str]:
             why = "The call comes after the update has used the gradients."
             return "gradients are clipped only after the update", why, _IN_ORDER
         case ClipOrder.BEFORE_BACKWARD:
-            why = "The call comes before backward, when there are no gradients yet."
+            why = "The call comes before backward has made this update's gradients."
             return "gradients are clipped before backward has made them", why, _IN_ORDER
         case ClipOrder.BETWEEN_PASSES:
             why = "Another backward pass adds to the gradients after the call, before the update."

@@ -103,7 +103,10 @@ def judge_missing(seen: MissingGradients) -> Finding:
             )
     elif cause is None and seen.all_zero:
         is_proved = 2 * count > seen.trainable
-        fix = "Check for weights that all start at 0, and for activations that are never on."
+        fix = (
+            "Check for weights that all start at 0, for activations that are never on, and for a "
+            "mask or ignore index that leaves out every sample."
+        )
     elif cause is None:
         why, fix = (
             "the loss did not use them",

@@ -13,6 +13,7 @@ from firstfault.rules import words
 from firstfault.rules.words import number
 
 _ADD_THEM = "Give them to the optimizer; if they are meant to stay fixed, set `{dialect.freeze}`."
+_OF_THE_MODEL = (Neglect.CREATED_LATER, Neglect.UNFROZEN_LATER, Neglect.UNREGISTERED)
 _NEGLECT = {
     Neglect.CREATED_LATER: (
         "They were created{event}, after the optimizer was built{built}.",
@@ -26,18 +27,30 @@ _NEGLECT = {
     ),
     Neglect.UNREGISTERED: (
         "`{holder}` uses them, but they are not registered in it, so `parameters()` and "
-        "`state_dict()` leave them out. A plain list or dict does not register layers.",
+        "`state_dict()` leave them out.",
         "created here",
-        "Hold layers in {dialect.register_layers}.",
+        "Hold layers in {dialect.register_layers}. A plain list or dict does not register them.",
+    ),
+    Neglect.OWN_FROZEN: (
+        "The optimizer built{built} holds only frozen parameters{held}, so nothing is trained.",
+        "created here",
+        "Set `{dialect.unfreeze}` on the parameters that should train, and give the optimizer "
+        "those.",
+    ),
+    Neglect.OTHER_PART: (
+        "The optimizer built{built} holds other parameters of the same model{held}, and backward "
+        "reaches none of them.",
+        "created here",
+        "Give the optimizer the parameters that the loss is computed from.",
     ),
     Neglect.OTHER_MODEL: (
-        "The optimizer built{built} holds other parameters, which get no gradient: those of "
-        "another model, or of an earlier copy.",
+        "The optimizer built{built} holds other parameters{held}. They get no gradient, and are "
+        "no part of the model that does.",
         "created here",
         "Build the optimizer from the model that is trained, after it is last replaced or copied.",
     ),
     Neglect.LEFT_OUT: (
-        "They were never loaded or trained, so they keep their initial values.",
+        "They were not seen to be loaded or trained since they were initialised.",
         "created here",
         _ADD_THEM,
     ),
@@ -48,10 +61,13 @@ _NEGLECT = {
 def judge_orphans(seen: OrphanedParameters) -> Finding:
     why, role, fix = _NEGLECT[seen.neglect]
     why = why.format(
-        event=words.line(seen.event_at), built=words.line(seen.created_at), holder=seen.holder
+        event=words.line(seen.event_at),
+        built=words.line(seen.created_at),
+        holder=seen.holder,
+        held=f" ({words.listed(seen.held)})" if seen.held else "",
     )
     places = [(seen.event_at, role), (seen.created_at, "the optimizer is built here")]
-    is_about_optimizer = seen.neglect in (Neglect.OTHER_MODEL, Neglect.LEFT_OUT, Neglect.UNKNOWN)
+    is_about_optimizer = seen.neglect not in _OF_THE_MODEL
     one = len(seen.names) == 1
     return words.warning(
         "ineffective/no-optimizer",

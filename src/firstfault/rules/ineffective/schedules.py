@@ -136,7 +136,9 @@ def _never_stepped(run: ScheduleRun) -> Reason | None:
     if run.rate_changed or not run.updates or not (is_overdue or (run.finished and is_due)):
         return None
     target = (
-        f", where its warm-up starts; the target is {number(run.target)}" if is_held_back else ""
+        f", where the schedule starts; its warm-up's target is {number(run.target)}"
+        if is_held_back
+        else ""
     )
     return (
         "the learning-rate schedule is never stepped",
@@ -162,7 +164,9 @@ def _too_rarely(run: ScheduleRun) -> Reason | None:
             "Call `scheduler.step()` after every `optimizer.step()`; "
             f"{run.dialect.step_per_update}."
         )
-        title = "a learning-rate schedule written in updates is stepped once per epoch"
+        title = "a learning-rate schedule written in updates is stepped " + (
+            "once per epoch" if any(abs(run.steps - n) <= 1 for n in run.epochs) else "too rarely"
+        )
         if run.per_batch:
             return (
                 title,

@@ -51,9 +51,12 @@ class Orphans(Check):
         own = set(map(id, private.parameters(update.optimizer)))
         root = next((r for r in names.roots if any(p is orphans[0] for p in r.parameters())), None)
         neglect, holder = Neglect.UNKNOWN, None
-        if not update.parameters:
-            neglect = Neglect.OTHER_MODEL
-        elif root is not None and not own.isdisjoint(map(id, root.parameters())):
+        is_beside = root is not None and not own.isdisjoint(map(id, root.parameters()))
+        if all(parameter.stop_gradient for parameter in private.parameters(update.optimizer)):
+            neglect = Neglect.OWN_FROZEN
+        elif not update.parameters:
+            neglect = Neglect.OTHER_PART if is_beside else Neglect.OTHER_MODEL
+        elif is_beside:
             is_later = created is not None and created[1] >= ledger.created_as
             neglect = Neglect.CREATED_LATER if is_later else neglect
         elif names.variable(root) is None and self.watcher.last_write(orphans[0]) is None:

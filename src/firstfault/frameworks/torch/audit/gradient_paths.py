@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
@@ -124,6 +125,8 @@ class GradientPaths(Check):
             return None
         if step.passes and (step.reached is None or (not trainable and others)):
             return None
+        if node is None and not math.isfinite(step.update.record.get("loss") or 0):
+            return None  # The loss is the fault, and the nonfinite rules say why.
         lost = lost or missing
         names, module = find_names(), node.module if node else None
         if not (node or is_all or any(map(names.label, lost))):

@@ -135,7 +135,11 @@ class Orphans(Check):
             event = birth = provenance.birth(named.module, named.attribute) if named else None
             is_untrained = self._is_untrained(orphan, birth, names)
             if trains_none and not any(step.norms.values()):
-                neglect = Neglect.OTHER_MODEL
+                neglect = Neglect.OTHER_PART if id(orphan) in beside else Neglect.OTHER_MODEL
+                if not any(parameter.requires_grad for parameter in step.parameters):
+                    neglect = Neglect.OWN_FROZEN
+                elif id(orphan) in beside and birth and birth.time > built:
+                    neglect = Neglect.CREATED_LATER
             elif id(orphan) in beside and birth and birth.time > built:
                 neglect = Neglect.CREATED_LATER
             elif id(orphan) in beside and unfreezing and unfreezing.time > built:
@@ -157,6 +161,7 @@ class Orphans(Check):
             elements=sum(parameter.numel() for parameter in chosen),
             neglect=neglect,
             holder=None if holder is None else names.module(holder),
+            held=tuple(filter(None, map(names.label, step.parameters))) if trains_none else (),
             event_at=sites.location_of(event.site) if event else None,
             created_at=step.created_at,
         )

@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-import ast
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from firstfault.findings import Edit
 from firstfault.frameworks.torch.cure import numeric, pasting
 from firstfault.frameworks.torch.cure.changes import Address, Grow, Treatment
 from firstfault.frameworks.torch.cure.numeric import Expression
@@ -22,7 +20,7 @@ from firstfault.frameworks.torch.tape import Call
 from firstfault.observations import remedy as remedies
 from firstfault.observations.index import BadIndex
 from firstfault.observations.remedy import IndexChange, Remedy
-from firstfault.watched.source_file import SourceFile, Unpastable, name_of
+from firstfault.watched.pasting import with_rows
 
 
 class IndexRemedies:
@@ -60,8 +58,8 @@ class IndexRemedies:
                 )
             case remedies.ZeroIndices() if argument and argument in dict(self._inputs):
                 return self._on_inputs(f"set `{argument}` to 0", {argument: "({0} * 0)"}, True)
-            case remedies.GrowTable(rows):
-                return self._grown(rows)
+            case remedies.GrowTable(rows, is_least):
+                return self._grown(rows, is_least)
             case IndexChange() if expression and expression.seen:
                 return self._on_index(remedy, expression, expression.seen)
         return numeric.of_operation(remedy, expression) if expression else None
@@ -109,7 +107,7 @@ class IndexRemedies:
             expression.rewritten(summary, operands=dict.fromkeys(keys, template)) if keys else None
         )
 
-    def _grown(self, rows: int) -> Treatment | None:
+    def _grown(self, rows: int, is_least: bool) -> Treatment | None:
         names, name = self._names, self._bad.twin_table or self._bad.table
         tables = (
             m for m in names.modules if isinstance(m, nn.Embedding) and names.module(m) == name
@@ -117,10 +115,11 @@ class IndexRemedies:
         table = next(tables, None)
         if table is None:
             return None
-        summary = f"grow the embedding `{name}` to {rows} rows"
+        summary = f"grow the embedding `{name}` to {'at least ' * is_least}{rows} rows"
         model = next((root for root in names.roots() if _resizes(root, table)), None)
         if model is None:
-            edits = pasting.edits_or_none(lambda: self._constructor(table, rows))
+            deed = self._provenance.birth(table, "weight")
+            edits = pasting.edits_or_none(lambda: with_rows(deed.site if deed else None, rows))
             return Treatment(summary, Grow(Address(table), rows), edits)
         edits = pasting.edits_or_none(
             lambda: pasting.of_set_up(
@@ -129,18 +128,6 @@ class IndexRemedies:
         )
         summary += " with `resize_token_embeddings`"
         return Treatment(summary, Grow(Address(table), rows, Address(model)), edits)
-
-    def _constructor(self, table: nn.Embedding, rows: int) -> Edit:
-        deed = self._provenance.birth(table, "weight")
-        if deed is None or deed.site is None:
-            raise Unpastable
-        source = SourceFile(deed.site.span().file)
-        node = source.operation(deed.site.span(), "Embedding")
-        if not isinstance(node, ast.Call) or name_of(node) != "Embedding":
-            raise Unpastable
-        if node.args:
-            return source.replacing([source.change(node.args[0], str(rows))])
-        return source.replacing([source.keyword_change(node, "num_embeddings", str(rows))])
 
 
 def _is_mask(part: Any) -> bool:

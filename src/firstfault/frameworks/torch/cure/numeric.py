@@ -48,8 +48,10 @@ class Expression:
 
     @classmethod
     def at(cls, place: Place, op: str, names: Names) -> Expression | None:
-        site = place.library or next(iter(place.lines), None)
-        return cls(place, Rewrite(site.span(), op, seen=[]), names) if site else None
+        """None inside a library, which is not the user's to change."""
+        if place.library or not place.lines:
+            return None
+        return cls(place, Rewrite(place.lines[0].span(), op, seen=[]), names)
 
     @property
     def seen(self) -> Seen | None:
@@ -68,8 +70,10 @@ class Expression:
         edits = pasting.edits_or_none(
             lambda: pasting.of_rewrite(rewrite, seen, self.place, self.names)
         )
+        if not edits and pasting.is_in_library(rewrite, self.place, self.names):
+            return None
         where = "" if edits else f" (reached from line {rewrite.span.line})"
-        return Treatment(summary + (where if self.place.library is None else ""), rewrite, edits)
+        return Treatment(summary + where, rewrite, edits)
 
 
 def of_operations(remedy: Remedy, expressions: Sequence[Expression]) -> Treatment | None:
@@ -121,7 +125,10 @@ def of_operation(remedy: Remedy, expression: Expression) -> Treatment | None:
             ramp = f"{{0}}.new_full({{0}}.shape[-1:], {literal(gap)}).cumsum(0).diag()"
             summary = f"part repeated values by adding steps of {literal(gap)} along the diagonal"
             return expression.rewritten(summary, operands={0: f"({{0}} + {ramp})"})
-        case remedies.WidenOperation(dtype) if expression.place.library is None:
+        case remedies.UseLogSoftmax(dim):
+            summary = "take `log_softmax` of the scores, in place of `log`"
+            return expression.rewritten(summary, result=f"{{0}}.log_softmax({dim})")
+        case remedies.WidenOperation(dtype):
             return _widen(expression, seen, dtype)
     return None
 

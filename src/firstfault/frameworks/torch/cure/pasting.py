@@ -62,6 +62,16 @@ def of_rewrite(rewrite: Rewrite, seen: Seen, place: Place, names: Names) -> Edit
     return source.replacing(changes)
 
 
+def is_in_library(rewrite: Rewrite, place: Place, names: Names) -> bool:
+    """Whether the user's line only calls something, which is not theirs, that does this."""
+    try:
+        source = SourceFile(rewrite.span.file)
+        node = source.operation(rewrite.span, rewrite.op)
+    except Unpastable:
+        return sites.owner(rewrite.span.file) != sites.USER
+    return isinstance(node, ast.Call) and not _is_written(node, rewrite, place, names)
+
+
 def of_inputs(span: Span, model: nn.Module, templates: Mapping[Key, str], names: Names) -> Edit:
     source = SourceFile(span.file)
     node = source.operation(span)
@@ -156,10 +166,14 @@ def operand_nodes(node: Any, function: Any, args: Sequence[Any]) -> list[Any]:
 
 def _operation(source: SourceFile, rewrite: Rewrite, place: Place, names: Names) -> Any:
     node = source.operation(rewrite.span, rewrite.op)
+    if not _is_written(node, rewrite, place, names):
+        raise Unpastable
+    return node
+
+
+def _is_written(node: Any, rewrite: Rewrite, place: Place, names: Names) -> bool:
     layers = [place.module, *(m for m in names.modules if _holds_attention(m, place.module))]
-    if _is_named(node, rewrite.op) or any(calls_module(node, m, names) for m in layers):
-        return node
-    raise Unpastable
+    return _is_named(node, rewrite.op) or any(calls_module(node, m, names) for m in layers)
 
 
 def _is_named(node: Any, op: str) -> bool:

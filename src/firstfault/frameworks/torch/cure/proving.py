@@ -130,8 +130,8 @@ class _Speller:
                 return numeric.error_clipping(traced.amplifier, threshold, names)
             case remedies.WidenModule(levels) if origin.place:
                 return numeric.wider_module(origin.place.module, levels, names)
-            case remedies.DropSamples(limit):
-                return samples.dropping(self._entries, limit, names, self._reaches_loss)
+            case remedies.DropSamples():
+                return samples.dropping(self._entries, remedy, names, self._reaches_loss)
             case remedies.Initialise(bound) if origin.found:
                 named = names.tensor(origin.found.tensor)
                 return numeric.initialisation(named, bound, self._provenance)

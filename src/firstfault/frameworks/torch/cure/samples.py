@@ -21,7 +21,8 @@ from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.remedies import sound_rows
 from firstfault.frameworks.torch.replay import Replay
 from firstfault.frameworks.torch.tape import Call
-from firstfault.watched.source_file import SourceFile, Unpastable, binds, name_of
+from firstfault.observations.remedy import DropSamples
+from firstfault.watched.source_file import SourceFile, Unpastable, binds, literal, name_of
 
 _KEEPS_ROWS = re.compile(r"to|cuda|cpu|float|long|contiguous|(un)?squeeze")
 
@@ -32,15 +33,23 @@ class Entry(NamedTuple):
     call: Call
     ref: Ref
     tensor: Tensor
+    earlier: Entry | None = None  # The same rows, before the operation that made these.
+
+    def holding(self, marker: float) -> Entry | None:
+        entry: Entry | None = self
+        while entry and not (entry.tensor == marker).any():
+            entry = entry.earlier
+        return entry
 
 
 def entries_of(replay: Replay) -> list[Entry]:
     derived: set[int] = set()
+    earlier: dict[int, Entry] = {}
     found = []
     for call in replay.calls:
         given = [(ref, t) for ref in call.inputs if (t := replay.made(ref)) is not None]
         data = [
-            Entry(call, ref, tensor.detach())
+            Entry(call, ref, tensor.detach(), earlier.get(id(ref)))
             for ref, tensor in given
             if id(ref) not in derived and not values.is_trained_leaf(tensor)
         ]
@@ -49,18 +58,28 @@ def entries_of(replay: Replay) -> list[Entry]:
             derived.update(map(id, (*call.outputs, *call.writes)))
             if call.function.kind not in GRADIENT_KINDS:
                 found += [e for e in data if values.is_dense(e.tensor) and e.tensor.dim()]
+        elif len(data) == len(call.outputs) == 1 and not call.writes:
+            made, rows = replay.made(call.outputs[0]), data[0].tensor
+            is_dense = made is not None and values.is_dense(made) and values.is_dense(rows)
+            if made is not None and is_dense and made.shape[:1] == rows.shape[:1]:
+                earlier[id(call.outputs[0])] = data[0]
     return found
 
 
 def dropping(
-    entries: list[Entry], limit: float | None, names: Names, reaches_loss: bool
+    entries: list[Entry], flaw: DropSamples, names: Names, reaches_loss: bool
 ) -> Treatment | None:
     """Short of a loss, the replay has not met the targets, which would have to be cut too."""
-    sound = {
-        id(entry): sound_rows(entry.tensor, limit or math.inf).cpu()
-        for entry in entries
-        if entry.tensor.is_floating_point()
-    }
+    if flaw.marker is None:
+        floats = (entry for entry in entries if entry.tensor.is_floating_point())
+        sound = {id(e): sound_rows(e.tensor, flaw.limit or math.inf).cpu() for e in floats}
+    else:
+        marker = float(literal(flaw.marker))
+        entries = [entry.holding(marker) or entry for entry in entries]
+        marked = (entry for entry in entries if entry.holding(marker))
+        sound = {
+            id(e): (e.tensor != marker).reshape(len(e.tensor), -1).all(1).cpu() for e in marked
+        }
     spoiled = [entry for entry in entries if id(entry) in sound and not sound[id(entry)].all()]
     if len({len(entry.tensor) for entry in spoiled}) != 1:
         return None
@@ -72,13 +91,14 @@ def dropping(
     change = KeepRows(
         tuple(keep.nonzero().flatten().tolist()), frozenset((id(e.call), id(e.ref)) for e in batch)
     )
-    flaw = "a non-finite value" if limit is None else f"a value beyond {limit:g}"
-    summary = f"drop each sample that holds {flaw} ({dropped} of these {len(keep)})"
-    edits = pasting.edits_or_none(lambda: _lines(batch, spoiled, limit, names))
+    held = "a non-finite value" if flaw.limit is None else f"a value beyond {flaw.limit:g}"
+    held = held if flaw.marker is None else literal(flaw.marker)
+    summary = f"drop each sample that holds {held} ({dropped} of these {len(keep)})"
+    edits = pasting.edits_or_none(lambda: _lines(batch, spoiled, flaw, names))
     return Treatment(summary, change, edits if reaches_loss else (), lasts=False)
 
 
-def _lines(batch: list[Entry], spoiled: list[Entry], limit: float | None, names: Names) -> Edit:
+def _lines(batch: list[Entry], spoiled: list[Entry], flaw: DropSamples, names: Names) -> Edit:
     files = {entry.call.site.span().file if entry.call.site else None for entry in batch}
     if len(files) > 1 or (file := files.pop()) is None:
         raise Unpastable
@@ -89,14 +109,15 @@ def _lines(batch: list[Entry], spoiled: list[Entry], limit: float | None, names:
     variables = {source.text(node): node for node in nodes.values()}
     statement = _first_use(source, list(nodes.values()))
     keep = "sound_samples" if binds(source.scope(statement), "keep") else "keep"
-    tests = dict.fromkeys(_test(source.text(nodes[id(e)]), limit) for e in spoiled)
+    tests = dict.fromkeys(_test(source.text(nodes[id(e)]), flaw) for e in spoiled)
     selected = ", ".join(f"{name}[{keep}]" for name in variables)
     lines = [f"{keep} = {' & '.join(tests)}", f"{', '.join(variables)} = {selected}"]
     return source.adding("before", statement, lines)
 
 
-def _test(name: str, limit: float | None) -> str:
-    test = f"{name}.isfinite()" if limit is None else f"({name}.abs() <= {limit:g})"
+def _test(name: str, flaw: DropSamples) -> str:
+    test = f"{name}.isfinite()" if flaw.limit is None else f"({name}.abs() <= {flaw.limit:g})"
+    test = test if flaw.marker is None else f"({name} != {literal(flaw.marker)})"
     return f"{test}.reshape(len({name}), -1).all(1)"
 
 
