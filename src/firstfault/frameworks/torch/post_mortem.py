@@ -7,7 +7,7 @@ import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
-from firstfault.frameworks.torch import index_diagnosis
+from firstfault.frameworks.torch import index_diagnosis, unbounded_scores
 from firstfault.frameworks.torch.functions import GRADIENT_KINDS
 from firstfault.frameworks.torch.investigation import (
     Diagnosis,
@@ -18,6 +18,7 @@ from firstfault.frameworks.torch.investigation import (
 from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.tape import Call, dependencies
 from firstfault.rules.index import judge_sentinel
+from firstfault.rules.misuse import judge_unbounded
 from firstfault.watched import sites
 from firstfault.watched.endings import causes, message_of
 from firstfault.watched.verdicts import tested_nearby
@@ -56,6 +57,9 @@ def examine(watcher: Watcher, error: BaseException) -> None:
                 return
         if use := index_diagnosis.diagnose_sentinel(watcher, cause):
             watcher.verdicts.publish(judge_sentinel(use), aftermath)
+            return
+        if scores := unbounded_scores.behind(cause, watcher.step):
+            watcher.verdicts.publish(judge_unbounded(scores), aftermath)
             return
         if found := _diagnose_value(watcher, recorder, cause, call):
             watcher.verdicts.publish(found.finding, aftermath, found.birth)
