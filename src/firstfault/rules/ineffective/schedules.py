@@ -136,9 +136,7 @@ def _never_stepped(run: ScheduleRun) -> Reason | None:
     if run.rate_changed or not run.updates or not (is_overdue or (run.finished and is_due)):
         return None
     target = (
-        f", where the schedule starts; its warm-up's target is {number(run.target)}"
-        if is_held_back
-        else ""
+        f", where its warm-up starts; the target is {number(run.target)}" if is_held_back else ""
     )
     return (
         "the learning-rate schedule is never stepped",
@@ -165,7 +163,9 @@ def _too_rarely(run: ScheduleRun) -> Reason | None:
             f"{run.dialect.step_per_update}."
         )
         title = "a learning-rate schedule written in updates is stepped " + (
-            "once per epoch" if any(abs(run.steps - n) <= 1 for n in run.epochs) else "too rarely"
+            "once per epoch"
+            if any(abs(run.steps - n) <= 1 for n in run.epochs)
+            else "too rarely, as if once per epoch"
         )
         if run.per_batch:
             return (
