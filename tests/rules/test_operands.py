@@ -10,10 +10,10 @@ from firstfault.rules.remedies import for_step
 KERNELS = st.sampled_from(["log", "sqrt", "rsqrt", "log10"])
 
 
-def remedies(kernel, value, high=50.0, **facts):
+def remedies(kernel, value, high=50.0, result=math.nan, **facts):
     operand = Operand(value=value, dtype="float32", shape=(32,), low=value, high=high, **facts)
-    result = BadValue(value=math.nan, dtype="float32", shape=(32,), element=(3,), count=1)
-    birth = Operation(op=kernel, kernel=kernel, result=result, operands=(operand,))
+    bad = BadValue(value=result, dtype="float32", shape=(32,), element=(3,), count=1)
+    birth = Operation(op=kernel, kernel=kernel, result=bad, operands=(operand,))
     plan = for_step(NonfiniteFault(step=0, trail=Trail(birth=birth), noticed_at=None))
     return [remedy for ladder in plan.ladders for remedy in ladder]
 
@@ -30,6 +30,14 @@ def test_rounding_of_a_difference_is_clamped_at_any_scale(kernel, terms, share, 
     tried = remedies(kernel, -terms * share, terms=terms, learned=learned)
 
     assert tried and all(isinstance(remedy, Clamp) for remedy in tried)
+
+
+def test_zero_among_values_that_reach_down_to_it_gets_an_epsilon():
+    for least, most in (0.05, 1.0), (3.0, 100.0):
+        tried = remedies("log", 0.0, most, result=-math.inf, raw=0.0, others=(least, most))
+
+        assert isinstance(tried[0], AddEpsilon)
+    assert remedies("log", 0.0, result=-math.inf, raw=0.0, others=(20.0, 50.0)) == []
 
 
 @given(KERNELS, st.integers(-(10**6), -1), st.floats(1, 1e9))

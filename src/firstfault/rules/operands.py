@@ -28,7 +28,8 @@ _ROUNDING = {"float16": 4e-3, "bfloat16": 3e-2}  # Four units in the last place.
 _ROUNDING_OTHERWISE = 1e-5  # Eighty of float32's, as a long sum gathers.
 _LEARNED_SLACK = 0.01  # Of its range: a layer may have run in bfloat16, whose unit is 0.008.
 _GAP = 0.01  # Of their range. Values that fade out towards 0 come closer than this.
-_SMALLEST_HIGH_MARKER = 99
+_GAP_IN_SPACINGS = 2  # An even spread that starts at 0 leaves a gap of about one.
+_SMALLEST_HIGH_MARKER = 99  # Below this, a positive number is an ordinary value.
 _SELECTIONS = re.compile(r"index(_select|_put)?|gather|cat|stack|to|float|cast|astype|(to_)?tensor")
 _LOG_SOFTMAX_DIMS = {"nll_loss": 1, "kl_div": -1, "ctc_loss": -1}
 
@@ -127,7 +128,12 @@ def _stands_apart(operand: Operand, low: float, high: float) -> bool:
 
 def _is_far_from_zero(operand: Operand) -> bool:
     is_given = operand.maker is None or _SELECTIONS.fullmatch(operand.maker.op)
-    return bool(is_given and operand.others and operand.others[0] >= _GAP * operand.others[1])
+    if not (is_given and operand.others):
+        return False
+    least, most = operand.others
+    spacing = (most - least) / max(1, math.prod(operand.shape) - operand.alike)
+    # Among shares and probabilities, 0 is an ordinary value.
+    return most > 1 and least >= max(_GAP * most, _GAP_IN_SPACINGS * spacing)
 
 
 def _span(low: float | None, high: float | None) -> str:
