@@ -131,7 +131,7 @@ def test_program_goes_on_when_our_code_fails(tmp_path, victim):
 def test_check_that_fails_is_switched_off_and_the_others_go_on(tmp_path):
     sabotage = (
         "import torch\nfrom firstfault.frameworks.torch.audit import losses\n"
-        "losses.Broadcasts.on_flow = lambda *args: 1 / 0\n"
+        "losses.Broadcasts.on_trace = lambda *args: 1 / 0\n"
     )
 
     run = watch(tmp_path, sabotage + (PROGRAMS / "clipping/faulty.py").read_text())

@@ -81,7 +81,7 @@ RULES = (
             "Buffers are written during forward, so skipping the update does not protect them, "
             "and training does not read BatchNorm's. The training loss stays healthy while "
             "evaluation and every saved model are ruined. The finding names the step and the "
-            "value that spoiled the buffer. The program is not stopped."
+            "value that spoiled the buffer. No update is stopped for it."
         ),
         faulty="loss = model(batch)  # In train mode.\nif not loss.isfinite():\n    continue",
         fixed="if not batch.isfinite().all():\n    continue\nloss = model(batch)",
@@ -131,7 +131,7 @@ RULES = (
             "for the operation."
         ),
         limits=(
-            "It is looked for only in a program that is being stopped, and only in PyTorch. If the "
+            "It is looked for only under `--on-fault stop`, and only in PyTorch. If the "
             "fault needs the compiled code's own random numbers, it is `nonfinite/unlocated`. "
             "`compare` uses the default compiler and settings."
         ),
@@ -144,7 +144,8 @@ RULES = (
             "The value is real, but replaying the step did not make it again, or it came from "
             "code that is not taped. The finding says which, and gives the earliest call whose "
             "result is still alive and bad. Run again with `--deep-from STEP`, which checks each "
-            "operation as it runs."
+            "operation as it runs. In a long sweep, one finding of this rule counts the faults "
+            "that were not diagnosed."
         ),
         limits="`--deep` is many times slower, and runs compiled code eagerly.",
     ),

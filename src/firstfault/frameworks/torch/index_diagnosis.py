@@ -12,7 +12,7 @@ from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -23,7 +23,7 @@ from firstfault.frameworks.torch import lookups, private, text_models, values
 from firstfault.frameworks.torch.capsule.making import with_index_capsule
 from firstfault.frameworks.torch.cure.proving import prove_index
 from firstfault.frameworks.torch.encoding import Ref
-from firstfault.frameworks.torch.forks import isolated
+from firstfault.frameworks.torch.forks import isolated, on_host, told_how
 from firstfault.frameworks.torch.functions import Kind
 from firstfault.frameworks.torch.loaders import Batch
 from firstfault.frameworks.torch.names import Names
@@ -66,42 +66,65 @@ class Found:
     def but(self, **changes: Any) -> Found:
         return replace(self, bad=replace(self.bad, **changes))
 
-    def finding(self, watcher: Watcher) -> Finding:
+    def verdict(self, watcher: Watcher) -> Verdict:
         """With the remedies tried, and a capsule."""
         finding, scene, place = judge_index(self.bad), self.scene, self.violation.place
-        if watcher.verdicts.has_published(finding.id):
-            return finding
-        if scene:
-            with suppress(IsolationError):
-                finding = isolated(
-                    watcher,
-                    partial(prove_index, watcher, finding, self.bad, scene, place, self.names),
-                )
-        return with_index_capsule(watcher, finding, self.violation, self.names)
+        if not watcher.verdicts.has_published(finding.id):
+            if scene:
+                finding = prove_index(watcher, finding, self.bad, scene, place, self.names)
+            finding = with_index_capsule(watcher, finding, self.violation, self.names)
+        return Verdict(told_how(watcher, finding), self.bad.cast_from_nonfinite)
 
 
-def diagnose_exception(watcher: Watcher, error: BaseException, call: Call | None) -> Found | None:
+class Verdict(NamedTuple):
+    finding: Finding
+    cast_from_nonfinite: bool
+
+
+def diagnose_exception(watcher: Watcher, error: BaseException, call: Call | None) -> Verdict | None:
     frames = [entry.tb_frame for entry in sites.traceback_entries(error.__traceback__)]
     batch = next((b for b in watcher.batches if b.error_id == id(error) and b.indices), None)
     if not call and not batch and not _functional_frame(frames):
         return None
     names = Names(frames)
-    fault = _in_replay(watcher, names, [call], message_of(error)) if call else None
-    if fault is None and batch:
-        return _in_data_set(watcher, names, batch)
-    fault = fault or _in_frames(watcher, names, frames)
-    places = list(dict.fromkeys(sites.user_locations(error.__traceback__)))
-    location = fault.bad.location if fault else None
-    if fault and places and (location is None or location in places):
-        places = places[places.index(location) :] if location else places
-        return fault.but(location=places[0], callers=tuple(places[1:3]))
-    return fault
+
+    def in_step() -> Found | None:
+        fault = _in_replay(watcher, names, [call], message_of(error)) if call else None
+        if fault is None and not batch:
+            fault = _in_frames(watcher, names, frames)
+        places = list(dict.fromkeys(sites.user_locations(error.__traceback__)))
+        location = fault.bad.location if fault else None
+        if fault and places and (location is None or location in places):
+            places = places[places.index(location) :] if location else places
+            return fault.but(location=places[0], callers=tuple(places[1:3]))
+        return fault
+
+    verdict = _aside(watcher, isolated, in_step) if call or not batch else None
+    if verdict is None and batch:
+        return _aside(watcher, on_host, partial(_in_data_set, watcher, names, batch))
+    return verdict
 
 
-def diagnose_clamped(watcher: Watcher, step: int) -> Found | None:
+def diagnose_clamped(watcher: Watcher, step: int) -> Verdict | None:
     calls = [call for call in watcher.local.recorder.tape.calls if not call.error_id]
-    fault = _in_replay(watcher, Names(sites.frames_from(sys._getframe())), calls, "")
-    return fault.but(step=step) if fault else None
+
+    def in_step() -> Found | None:
+        fault = _in_replay(watcher, Names(sites.frames_from(sys._getframe())), calls, "")
+        return fault.but(step=step) if fault else None
+
+    return _aside(watcher, isolated, in_step)
+
+
+def _aside(
+    watcher: Watcher,
+    run: Callable[[Watcher, Callable[[], Verdict | None]], Verdict | None],
+    find: Callable[[], Found | None],
+) -> Verdict | None:
+    try:
+        return run(watcher, lambda: found.verdict(watcher) if (found := find()) else None)
+    except IsolationError as error:
+        watcher.process.gap(f"the index behind an exception, as {error}")
+        return None
 
 
 def diagnose_sentinel(watcher: Watcher, error: BaseException) -> SentinelUse | None:
@@ -331,7 +354,10 @@ def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay) -> BadIndex:
         if batch and not is_position and (matches := tensor == fault.value).any():
             position = batch.position_of(tuple(tensor.shape), values.first_true(matches))
             if fault.use is not Use.OTHER:
-                fault = _with_loader(fault, batch, batch.field_of(ref))
+                with suppress(IsolationError):
+                    fault = on_host(
+                        watcher, partial(_with_loader, fault, batch, batch.field_of(ref))
+                    )
             return replace(
                 fault,
                 sample=batch.sample(position),

@@ -179,7 +179,7 @@ class IndexGuard:
             location=sites.location_of(clamp.site),
             reproduced=False,
         )
-        finding = found.finding(self._watcher) if found else judge_index(unreplayed)
+        finding = found.finding if found else judge_index(unreplayed)
         self.pending, self._finding_at[place] = [], finding.id
         then = "IndexError was raised before any update" if raising else "the program then ended"
         self._watcher.verdicts.publish(finding, f"The index never reached the kernel; {then}.")

@@ -50,9 +50,9 @@ def examine(watcher: Watcher, error: BaseException) -> None:
         if isinstance(cause, IndexError) or _OF_INDEX.search(message):
             bad_index = index_diagnosis.diagnose_exception(watcher, cause, call)
             if bad_index and not (
-                bad_index.bad.cast_from_nonfinite and _nonfinite_index(watcher, cause, call)
+                bad_index.cast_from_nonfinite and _nonfinite_index(watcher, cause, call)
             ):
-                watcher.verdicts.publish(bad_index.finding(watcher), aftermath)
+                watcher.verdicts.publish(bad_index.finding, aftermath)
             if bad_index:
                 return
         if use := index_diagnosis.diagnose_sentinel(watcher, cause):

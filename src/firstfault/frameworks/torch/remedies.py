@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from firstfault.frameworks.torch import structure
+
 _HALVES = (torch.float16, torch.bfloat16)
 _CHUNK_STEPS = 8
 

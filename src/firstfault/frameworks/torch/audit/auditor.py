@@ -33,7 +33,7 @@ from firstfault.frameworks.torch.ledger import Update
 from firstfault.frameworks.torch.module_habits import Habits
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.frameworks.torch.tape import Call
-from firstfault.frameworks.torch.trace.graph import Flow
+from firstfault.frameworks.torch.trace.graph import Trace
 from firstfault.watched.audit_schedule import AuditSchedule, is_sampled, taking_turns
 from firstfault.watched.process import Shield, is_for_the_program
 from firstfault.watched.sites import Site
@@ -41,13 +41,13 @@ from firstfault.watched.sites import Site
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.watcher import Watcher
 
-_FREE_FLOWS = 64
-_FLOWS_AFTER_A_CHANGE = 4
-_EVALUATION_CALLS = 8  # From one line; then a flow has seen enough of an evaluation.
+_FREE_TRACES = 64
+_TRACES_AFTER_A_CHANGE = 4
+_EVALUATION_CALLS = 8  # From one line; then a trace has seen enough of an evaluation.
 _MOST_CONTEXTS = 256
 _REVISED = "This replaces the earlier finding, with the figures of a later step."
 _MOST_PASSES = 32  # Of backward, per update.
-_PASSES_PER_FLOW = 16
+_PASSES_PER_TRACE = 16
 
 
 class Auditor:
@@ -61,7 +61,7 @@ class Auditor:
         self.last_clearing: Site | None = None
         self.busy: set[int] = set()  # The checks for which a patched call is running.
         self.is_finishing = False
-        self.follows_leak = False  # Its figures are still to come, so every audit needs a flow.
+        self.follows_leak = False  # Its figures are still to come, so every audit needs a trace.
         self.is_due = True
         self.wants_calls = True  # To hear of every model call, and not only of new kinds.
         self.observer: Observer | None = None
@@ -84,8 +84,8 @@ class Auditor:
         self._checked: set[str] = set()
         self._met: set[tuple[int, object]] = set()
         self._inherited = False
-        self._flows = 0
-        self._flows_left = _FLOWS_AFTER_A_CHANGE
+        self._traces = 0
+        self._traces_left = _TRACES_AFTER_A_CHANGE
         self._asks, self._asked_at = 0, -1
         self._passes: list[Call] = []
         self._reached: dict[int, Any] | None = None
@@ -136,20 +136,20 @@ class Auditor:
         if self._checks and self.schedule.changed(self._optimizers, is_new_run=is_new_run):
             self.is_due = True
             self.await_model_call()
-            self._flows_left = _FLOWS_AFTER_A_CHANGE * self._optimizers
+            self._traces_left = _TRACES_AFTER_A_CHANGE * self._optimizers
             if is_new_run:
                 self._met.clear()
                 self._each(lambda check: check.on_new_run())
 
     def look_again(self) -> None:
-        """A suspicion wants another flow. One that never settles gets them ever more rarely."""
+        """A suspicion wants another trace. One that never settles gets them ever more rarely."""
         if self._asked_at != self.schedule.updates:
             self._asked_at, self._asks = self.schedule.updates, self._asks + 1
-            if is_sampled(self._asks, _FREE_FLOWS):
+            if is_sampled(self._asks, _FREE_TRACES):
                 self.schedule.stay()
                 self.is_due = True
                 self.await_model_call()
-                self._flows_left = max(self._flows_left, self._optimizers)
+                self._traces_left = max(self._traces_left, self._optimizers)
 
     def await_model_call(self) -> None:
         self.wants_calls = bool(self._checks)
@@ -177,29 +177,29 @@ class Auditor:
             lambda check: check.on_model_call(call, module), [self.switches, self.checkpoints]
         )
         if self.observer is None:
-            self._flows += is_new
+            self._traces += is_new
             if is_new and call.grad and self.schedule.updates:
                 self.changed()
-            if (is_new and is_sampled(self._flows, _FREE_FLOWS)) or (
-                call.grad and self._wants_flow()
+            if (is_new and is_sampled(self._traces, _FREE_TRACES)) or (
+                call.grad and self._wants_trace()
             ):
-                self._begin_flow()
-        if self.observer is None and self._wants_flow():
+                self._begin_trace()
+        if self.observer is None and self._wants_trace():
             self.await_model_call()
 
     def after_call(self, scores: list[Score]) -> None:
-        """An outermost call has returned, and the flow has it."""
+        """An outermost call has returned, and the trace has it."""
         assert self.observer
-        flow = self.observer.flow
-        for score in scores if scores and not self._shows_ruin(flow) else ():
-            self._each(lambda check: check.on_score(flow, score))  # noqa: B023
-        call, is_long = flow.call, False
+        trace = self.observer.trace
+        for score in scores if scores and not self._shows_ruin(trace) else ():
+            self._each(lambda check: check.on_score(trace, score))  # noqa: B023
+        call, is_long = trace.call, False
         if call and call.training is not None and not call.grad:
-            flow.calls_at[call.site] += 1
-            is_long = flow.calls_at[call.site] > _EVALUATION_CALLS
-        if flow.is_full or is_long or len(flow.backwards) > _PASSES_PER_FLOW:
-            self._flows_left -= not is_long
-            self._end_flow(None)
+            trace.calls_at[call.site] += 1
+            is_long = trace.calls_at[call.site] > _EVALUATION_CALLS
+        if trace.is_full or is_long or len(trace.backwards) > _PASSES_PER_TRACE:
+            self._traces_left -= not is_long
+            self._end_trace(None)
 
     def before_backward(self, recorder: Recorder, call: Call, roots: Any) -> None:
         self.backward_passes += call.function.name == "backward"
@@ -232,7 +232,7 @@ class Auditor:
             )
         if step:
             self._each(lambda check: check.before_update(step))
-            self._end_flow(step)
+            self._end_trace(step)
 
     def after_update(self, recorder: Recorder, update: Update) -> None:
         if recorder is not self.recorder:
@@ -250,16 +250,16 @@ class Auditor:
                     habits.contexts = {context for context in habits.contexts if context[1]}
                 self.recorder.routines.clear()
         if self.observer:
-            self._end_flow(None)
+            self._end_trace(None)
         was_due = self.is_due
         self.schedule.advance(self._optimizers)
         if self.schedule.is_due and self._checks:
             self.is_due = True
             if not was_due:
-                wants_flows = self.schedule.is_thorough or self.follows_leak
-                self._flows_left = self._optimizers if wants_flows else 0
-            if self._wants_flow():
-                self._begin_flow()
+                wants_traces = self.schedule.is_thorough or self.follows_leak
+                self._traces_left = self._optimizers if wants_traces else 0
+            if self._wants_trace():
+                self._begin_trace()
         elif was_due:
             self.is_due = False
             self._each(lambda check: check.on_rest())
@@ -267,12 +267,12 @@ class Auditor:
     def finish(self, ended_well: bool) -> None:
         self.is_finishing = ended_well
         if self.observer:
-            self._end_flow(None)
+            self._end_trace(None)
         if ended_well and not self._inherited:
             self._each(lambda check: check.finish())
 
     def forget_tensors(self) -> None:
-        self._drop_flow()
+        self._drop_trace()
         self._passes, self._reached, self._is_too_deep = [], None, False
         for check in self._checks:
             check.forget_tensors()
@@ -296,34 +296,34 @@ class Auditor:
         if not self._checks:
             self.retire()
 
-    def _wants_flow(self) -> bool:
-        return self.is_due and self._flows_left > 0
+    def _wants_trace(self) -> bool:
+        return self.is_due and self._traces_left > 0
 
-    def _begin_flow(self) -> None:
+    def _begin_trace(self) -> None:
         if self.recorder.tracer is None and not self.watcher.deep:
             self.observer = self.recorder.observer = Observer(self, self.recorder)
             self.recorder.routines.clear()
 
-    def _end_flow(self, step: Step | None) -> None:
+    def _end_trace(self, step: Step | None) -> None:
         if observer := self.observer:
-            self._flows_left -= step is not None
-            if not self._shows_ruin(observer.flow):
-                self._each(lambda check: check.on_flow(observer.flow, step))
-            self._drop_flow()
-            if self._wants_flow():
+            self._traces_left -= step is not None
+            if not self._shows_ruin(observer.trace):
+                self._each(lambda check: check.on_trace(observer.trace, step))
+            self._drop_trace()
+            if self._wants_trace():
                 self.await_model_call()
 
-    def _shows_ruin(self, flow: Flow) -> bool:
+    def _shows_ruin(self, trace: Trace) -> bool:
         """What a ruined model computes says nothing of the program."""
         policy = self.watcher.policy
         if not policy.ruins.ever:
             return False
         with self.watcher.aside():
-            return policy.inheritance.is_in(filter(None, {node.call: 0 for node in flow.nodes}))
+            return policy.inheritance.is_in(filter(None, {node.call: 0 for node in trace.nodes}))
 
-    def _drop_flow(self) -> None:
+    def _drop_trace(self) -> None:
         if self.observer:
-            self.observer.flow.discard()
+            self.observer.trace.discard()
         self.observer = self.recorder.observer = None
 
     def _each(self, event: Callable[[Check], None], chosen: list[Check] | None = None) -> None:

@@ -12,7 +12,7 @@ from firstfault.frameworks.torch.audit.check import Check, find_names
 from firstfault.frameworks.torch.audit.experiment import Bench, Reading, differs
 from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.audit.token_leaks import next_token_axis
-from firstfault.frameworks.torch.trace.graph import Flow, LayerCall, ModelInput, Node, ancestors
+from firstfault.frameworks.torch.trace.graph import LayerCall, ModelInput, Node, Trace, ancestors
 from firstfault.observations.common import Maker, Shape
 from firstfault.observations.misuse import MixedBatch
 from firstfault.rules.misuse import judge_mixing
@@ -32,7 +32,7 @@ class _Samples:
 class BatchAxis(Check):
     rules = ("misuse/batch-axis",)
 
-    def on_score(self, flow: Flow, score: Score) -> None:
+    def on_score(self, trace: Trace, score: Score) -> None:
         if (
             score.target is None
             or not score.is_loss
@@ -41,7 +41,7 @@ class BatchAxis(Check):
             return
         feeding = ancestors([score.node])
         calls = {node.call for node in feeding}
-        given = (self._samples(g, score) for g in flow.model_inputs if g.call in calls)
+        given = (self._samples(g, score) for g in trace.model_inputs if g.call in calls)
         samples, shape = next(filter(None, given), None), score.predicted.shape
         # A square of scores compares every sample with every other, as contrastive losses do.
         if (
@@ -52,13 +52,13 @@ class BatchAxis(Check):
         ):
             return
         self.auditor.checked("misuse/batch-axis")
-        layer = next((c for c in flow.sequence_layers if _runs_along(c, samples)), None)
-        suspects = [n for n in flow.nodes if n in feeding and _may_mix(n, samples.count)][
+        layer = next((c for c in trace.sequence_layers if _runs_along(c, samples)), None)
+        suspects = [n for n in trace.nodes if n in feeding and _may_mix(n, samples.count)][
             :_MOST_SUSPECTS
         ]
         if layer is None and not suspects:
             return
-        bench = Bench(self.watcher, flow, score.node, suspects)
+        bench = Bench(self.watcher, trace, score.node, suspects)
         outcome = bench.conduct(
             "whether samples affect each other",
             lambda: _try(bench, score, samples, suspects),

@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from firstfault.frameworks.torch.audit.auditor import Auditor
     from firstfault.frameworks.torch.audit.scores import Score
     from firstfault.frameworks.torch.names import Names
-    from firstfault.frameworks.torch.trace.graph import Flow
+    from firstfault.frameworks.torch.trace.graph import Trace
 
 
 @dataclass
@@ -30,7 +30,7 @@ class Step:
     parameters: list[Tensor]
     norms: dict[int, float]  # Of the gradients that there are, by the parameter's id.
     passes: list[Call]  # Of backward, since the last update by any optimizer.
-    reached: dict[int, Tensor] | None  # The leaves of those passes, if a flow saw them.
+    reached: dict[int, Tensor] | None  # The leaves of those passes, if a trace saw them.
 
     @property
     def ledger(self) -> Ledger:
@@ -61,7 +61,7 @@ class Check:
     def on_model_call(self, call: Call, module: nn.Module) -> None:
         """While an audit is due, or after `Auditor.await_model_call`."""
 
-    def on_score(self, flow: Flow, score: Score) -> None:
+    def on_score(self, trace: Trace, score: Score) -> None:
         """As soon as the outermost call that computed it has returned."""
 
     def before_backward(self, call: Call) -> None: ...
@@ -72,8 +72,8 @@ class Check:
 
     def after_update(self, update: Update) -> None: ...
 
-    def on_flow(self, flow: Flow, step: Step | None) -> None:
-        """A flow has ended: at an update, or in an evaluation."""
+    def on_trace(self, trace: Trace, step: Step | None) -> None:
+        """A trace has ended: at an update, or in an evaluation."""
 
     def on_new_run(self) -> None:
         """There is a new optimizer, and the same lines may now run another model."""

@@ -1,4 +1,4 @@
-"""The operations of a flow at which a value loses its gradient."""
+"""The operations of a trace at which a value loses its gradient."""
 
 from __future__ import annotations
 

@@ -17,7 +17,7 @@ from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.replay import tracing
 from firstfault.frameworks.torch.sandbox import Sandbox
 from firstfault.frameworks.torch.trace.calls import is_close, sample_of
-from firstfault.frameworks.torch.trace.graph import Flow, ModelInput, Node, ancestors
+from firstfault.frameworks.torch.trace.graph import ModelInput, Node, Trace, ancestors
 from firstfault.frameworks.torch.trace.operations import Operation, Value
 from firstfault.frameworks.torch.trace.running import (
     Run,
@@ -78,11 +78,13 @@ def as_in_evaluation(node: Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 class Bench:
-    def __init__(self, watcher: Watcher, flow: Flow, goal: Node, also: Iterable[Node] = ()) -> None:
-        self._watcher, self._flow, self._goal = watcher, flow, goal
+    def __init__(
+        self, watcher: Watcher, trace: Trace, goal: Node, also: Iterable[Node] = ()
+    ) -> None:
+        self._watcher, self._trace, self._goal = watcher, trace, goal
         self._wanted = {goal, *also}
         self._reads = {node for node in ancestors([goal]) if node.function.kind is Kind.READ}
-        self._nodes = _needed_for(flow, self._wanted | self._reads, goal)
+        self._nodes = _needed_for(trace, self._wanted | self._reads, goal)
         self._last_use = {v: node for node in self._nodes for v in node.operation.operands}
 
     def conduct(
@@ -153,7 +155,7 @@ class Bench:
         return Reading(node, operands, made)
 
     def _check_runnable(self) -> None:
-        if self._flow.is_sharded:
+        if self._trace.is_sharded:
             raise Unfit("the model is sharded")
         for node in self._nodes:
             if node.function.kind is Kind.GET_GRAD or node.name == "backward":
@@ -162,13 +164,13 @@ class Bench:
                 raise Unfit("a second run would reseed cuDNN's dropout")
 
 
-def _needed_for(flow: Flow, roots: set[Node], last: Node) -> list[Node]:
+def _needed_for(trace: Trace, roots: set[Node], last: Node) -> list[Node]:
     """What they depend on, with what was written into that, and what may have steered a module."""
     chosen: list[Node] = []
     needed: set[Value] = set()
     memory: set[int] = set()
     calls = {node.call for node in ancestors(roots)}
-    for node in reversed(flow.nodes[: last.number + 1]):
+    for node in reversed(trace.nodes[: last.number + 1]):
         operation = node.operation
         if (
             node in roots

@@ -17,7 +17,7 @@ from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.audit.token_leaks import has_bottleneck
 from firstfault.frameworks.torch.encoding import modules_in
 from firstfault.frameworks.torch.tape import dependencies
-from firstfault.frameworks.torch.trace.graph import REARRANGES, Flow, ModelInput, Node, ancestors
+from firstfault.frameworks.torch.trace.graph import REARRANGES, ModelInput, Node, Trace, ancestors
 from firstfault.observations.leak import Probe, VisibleFeature
 from firstfault.rules.leak import is_learnt, judge_feature
 from firstfault.watched import sites
@@ -53,7 +53,7 @@ class FeatureLeaks(Check):
     def on_new_run(self) -> None:
         self._watches.clear()
 
-    def on_score(self, flow: Flow, score: Score) -> None:
+    def on_score(self, trace: Trace, score: Score) -> None:
         target = score.target
         if target is None or not score.is_loss or not target.dim() or score.weights is not None:
             return
@@ -62,7 +62,7 @@ class FeatureLeaks(Check):
         if any(map(_samples, feeding)):
             return
         calls = {node.call for node in feeding}
-        for given in flow.model_inputs:
+        for given in trace.model_inputs:
             copy = given.copy
             fits = copy.is_floating_point() and copy.dim() > 1 and len(copy) == len(target)
             if (
@@ -70,9 +70,9 @@ class FeatureLeaks(Check):
                 and given.call in calls
                 and copy[0].numel() <= _MOST_FEATURES >= target[0].numel()
             ):
-                self._examine(flow, score, given, target)
+                self._examine(trace, score, given, target)
 
-    def on_flow(self, flow: Flow, step: Step | None) -> None:
+    def on_trace(self, trace: Trace, step: Step | None) -> None:
         suspects, self._suspects = self._suspects, []
         # An autoencoder may have a loss for each column.
         if len({seen.element for _, seen in suspects}) != 1:
@@ -85,7 +85,7 @@ class FeatureLeaks(Check):
             self._reported[key] = replace(earlier, probe=seen.probe, probed_at=seen.step)
             self.auditor.say(judge_feature(self._reported[key]), revised=True)
 
-    def _examine(self, flow: Flow, score: Score, given: ModelInput, target: Tensor) -> None:
+    def _examine(self, trace: Trace, score: Score, given: ModelInput, target: Tensor) -> None:
         key = (
             score.node.site,
             score.node.grad_enabled,
@@ -94,7 +94,7 @@ class FeatureLeaks(Check):
             target.shape[1:],
             sum(
                 n.site is score.node.site and n.kept is not None
-                for n in flow.nodes[: score.node.number]
+                for n in trace.nodes[: score.node.number]
             ),
         )
         if key not in self._watches and len(self._watches) >= _MOST_ROWS:
@@ -120,7 +120,7 @@ class FeatureLeaks(Check):
         ):
             return
         column, feature = pairs[len(pairs) // 2]
-        bench = Bench(self.watcher, flow, score.node)
+        bench = Bench(self.watcher, trace, score.node)
         probe = bench.conduct(
             "whether the target is among the features",
             lambda: _probe(bench, score, given, column, feature, bool(shift)),

@@ -15,7 +15,7 @@ from firstfault.frameworks.torch.audit import cuts
 from firstfault.frameworks.torch.audit.check import Check, Step, find_names, labels
 from firstfault.frameworks.torch.functions import Kind
 from firstfault.frameworks.torch.ledger import Ledger
-from firstfault.frameworks.torch.trace.graph import Flow, Node, ancestors
+from firstfault.frameworks.torch.trace.graph import Node, Trace, ancestors
 from firstfault.observations.ineffective import Break, Cut, MissingGradients
 from firstfault.rules.ineffective.gradients import is_plain_to_see, judge_missing
 from firstfault.watched import sites
@@ -61,7 +61,7 @@ class GradientPaths(Check):
         elif record.pending and judge_missing(record.pending).severity is Severity.WARNING:
             self.auditor.schedule.stay()  # A warning needs every update to have been seen.
 
-    def on_flow(self, flow: Flow, step: Step | None) -> None:
+    def on_trace(self, trace: Trace, step: Step | None) -> None:
         record = self._records.get(step.ledger) if step else None
         if step is None or record is None or step.ledger in self._said:
             return
@@ -73,7 +73,7 @@ class GradientPaths(Check):
             return
         trainable = [p for p in step.parameters if p.requires_grad]
         missing = [p for p in trainable if self._is_missing(record, p)]
-        seen = self._examine(flow, step, trainable, missing) if missing or not trainable else None
+        seen = self._examine(trace, step, trainable, missing) if missing or not trainable else None
         if seen and is_plain_to_see(seen[0]):
             self._say(step.ledger, replace(seen[0], updates=record.updates))
         elif seen:
@@ -106,21 +106,21 @@ class GradientPaths(Check):
         return parameter.grad is not None or self.auditor.movement.is_still(parameter)
 
     def _examine(
-        self, flow: Flow, step: Step, trainable: list[Tensor], missing: list[Tensor]
+        self, trace: Trace, step: Step, trainable: list[Tensor], missing: list[Tensor]
     ) -> tuple[MissingGradients, list[Tensor]] | None:
         reached, is_all = step.reached or {}, len(missing) == len(trainable)
         if is_all and any(id(p) in reached for p in missing) and not step.norms:
             return None  # It arrived, and was cleared.
         others = [leaf for leaf in reached.values() if isinstance(leaf, nn.Parameter)]
         optimised = set(map(id, self.auditor.trained_parameters()))
-        node, lost = _strongest_cut(flow, missing, reached)
+        node, lost = _strongest_cut(trace, missing, reached)
         cause = cuts.describe(node) if node else None
-        if node is None and (dropped := _dropped_result(flow, missing)):
+        if node is None and (dropped := _dropped_result(trace, missing)):
             node, lost = dropped
             cause = Break(cut=Cut.RESULT_DROPPED, maker=node.maker())
         if node is None and is_all and any(id(leaf) not in optimised for leaf in others):
             return None  # Another model is being trained, and `Orphans` says so.
-        has_loss = any(n.live and not n.shape for n in flow.nodes)
+        has_loss = any(n.live and not n.shape for n in trace.nodes)
         if not step.passes and not (is_all and has_loss and not self.auditor.backward_passes):
             return None
         if step.passes and (step.reached is None or (not trainable and others)):
@@ -140,7 +140,7 @@ class GradientPaths(Check):
             and replace(cause, module=names.module(module) if module is not None else None),
             called_backward=bool(step.passes),
             loss_is_cut=bool(step.passes) and is_all and not others,
-            singled_out=_is_singled_out(flow, step, lost),
+            singled_out=_is_singled_out(trace, step, lost),
             all_zero=all(id(p) in reached for p in lost),
             backward_at=sites.location_of(step.passes[-1].site) if step.passes else None,
             update_at=step.location,
@@ -150,15 +150,15 @@ class GradientPaths(Check):
 
 
 def _strongest_cut(
-    flow: Flow, missing: list[Tensor], reached: dict[int, Tensor]
+    trace: Trace, missing: list[Tensor], reached: dict[int, Tensor]
 ) -> tuple[Node | None, list[Tensor]]:
     """Of the operations that the loss depends on, the one that stops most of these gradients."""
     wanted = {id(parameter): parameter for parameter in missing}
-    feeding = ancestors(flow.backwards)
+    feeding = ancestors(trace.backwards)
     carried: dict[Node, frozenset[int]] = {}
     stopped: dict[object, tuple[Node, set[int]]] = {}
-    for node in flow.nodes:
-        if node not in feeding or node in flow.backwards[-1:]:
+    for node in trace.nodes:
+        if node not in feeding or node in trace.backwards[-1:]:
             continue
         own = frozenset(id(edge.ref()) for edge in node.inputs if edge.parameter) & wanted.keys()
         upstream = (carried.get(edge.node) for edge in node.inputs if edge.live and edge.node)
@@ -181,11 +181,11 @@ def _strongest_cut(
     return best[0], [parameter for key, parameter in wanted.items() if key in best[1]]
 
 
-def _dropped_result(flow: Flow, missing: list[Tensor]) -> tuple[Node, list[Tensor]] | None:
+def _dropped_result(trace: Trace, missing: list[Tensor]) -> tuple[Node, list[Tensor]] | None:
     """A layer that a model calls, and whose result it neither uses nor returns."""
     wanted = {id(parameter): parameter for parameter in missing}
-    uses = Counter(id(e.ref()) for node in flow.nodes for e in node.inputs if e.parameter)
-    for node in flow.nodes:
+    uses = Counter(id(e.ref()) for node in trace.nodes for e in node.inputs if e.parameter)
+    for node in trace.nodes:
         keys = [id(edge.ref()) for edge in node.inputs if edge.parameter]
         is_dropped = node.live and not node.users and not node.returned and node.module is not None
         is_users = node.site and node.call and node.site is not node.call.site
@@ -193,18 +193,18 @@ def _dropped_result(flow: Flow, missing: list[Tensor]) -> tuple[Node, list[Tenso
             is_dropped
             and is_users
             and node.function.kind is Kind.PURE
-            and any(k in wanted and uses[k] == len(flow.backwards) for k in keys)
+            and any(k in wanted and uses[k] == len(trace.backwards) for k in keys)
         ):
             return node, [wanted[key] for key in keys if key in wanted]
     return None
 
 
-def _is_singled_out(flow: Flow, step: Step, lost: list[Tensor]) -> bool:
+def _is_singled_out(trace: Trace, step: Step, lost: list[Tensor]) -> bool:
     """Whether the program has gone out of its way to train these."""
     keys = set(map(id, lost))
     groups = [set(map(id, group["params"])) for group in step.optimizer.param_groups]
     if any(group and group <= keys for group in groups):
         return True
-    users = [n for n in flow.nodes if any(e.parameter and id(e.ref()) in keys for e in n.inputs)]
-    stretch = flow.nodes[users[0].number : users[-1].number + 1] if users else []
+    users = [n for n in trace.nodes if any(e.parameter and id(e.ref()) in keys for e in n.inputs)]
+    stretch = trace.nodes[users[0].number : users[-1].number + 1] if users else []
     return any(edge.parameter and not edge.live for node in stretch for edge in node.inputs)

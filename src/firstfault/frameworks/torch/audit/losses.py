@@ -14,8 +14,8 @@ from firstfault.frameworks.torch.functions import Kind
 from firstfault.frameworks.torch.trace.graph import (
     REARRANGES,
     Edge,
-    Flow,
     Node,
+    Trace,
     ancestors,
     chain,
     origin,
@@ -47,7 +47,7 @@ _BROADCASTING = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson
 class Probabilities(Check):
     rules = ("misuse/probabilities",)
 
-    def on_score(self, flow: Flow, score: Score) -> None:
+    def on_score(self, trace: Trace, score: Score) -> None:
         node = score.node
         wrong = _SQUASHED_BEFORE.get(node.name)
         if wrong is None:
@@ -65,10 +65,10 @@ class Probabilities(Check):
         elif node.name == "cross_entropy" and _sums_to_one(score.prediction):
             self._say(node, None, classes)
 
-    def on_flow(self, flow: Flow, step: Step | None) -> None:
-        for node in flow.nodes:
+    def on_trace(self, trace: Trace, step: Step | None) -> None:
+        for node in trace.nodes:
             source = origin(node.inputs[0]) if node.name in _NORMALISES and node.live else None
-            if source and source.name == "softmax" and node in ancestors(flow.backwards):
+            if source and source.name == "softmax" and node in ancestors(trace.backwards):
                 self._say(
                     node, source, source.shape[source.dim] if source.dim is not None else None
                 )
@@ -98,11 +98,11 @@ def _sums_to_one(scores: Tensor | None) -> bool:
 class Broadcasts(Check):
     rules = ("misuse/broadcast",)
 
-    def on_flow(self, flow: Flow, step: Step | None) -> None:
-        if any(node.from_model and not node.shape for node in flow.nodes):
+    def on_trace(self, trace: Trace, step: Step | None) -> None:
+        if any(node.from_model and not node.shape for node in trace.nodes):
             self.auditor.checked("misuse/broadcast")
-        outers = [node for node in flow.nodes if _is_outer(node)]
-        feeding = ancestors(flow.backwards) if outers else set()
+        outers = [node for node in trace.nodes if _is_outer(node)]
+        feeding = ancestors(trace.backwards) if outers else set()
         # Whoever compares a tensor with itself, pair by pair, is after all pairs.
         if any(_is_pairwise(node) for node in outers):
             return

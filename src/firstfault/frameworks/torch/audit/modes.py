@@ -15,7 +15,7 @@ from firstfault.frameworks.torch.audit.check import Check, Step, Streaks, find_n
 from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.encoding import modules_in
 from firstfault.frameworks.torch.tape import Call
-from firstfault.frameworks.torch.trace.graph import Flow, Node, ancestors, drops, keeps_statistics
+from firstfault.frameworks.torch.trace.graph import Node, Trace, ancestors, drops, keeps_statistics
 from firstfault.observations.misuse import TrainedInEvalMode, ValidatedInTrainMode
 from firstfault.rules.misuse import judge_training_mode, judge_validation_mode
 from firstfault.watched import sites
@@ -92,12 +92,12 @@ class TrainingMode(Check):
         self._streaks = Streaks()
         self._trained: IdentityMap[int] = IdentityMap()  # In train mode, and by which optimizer.
 
-    def on_flow(self, flow: Flow, step: Step | None) -> None:
-        if step is None or not flow.backwards:
+    def on_trace(self, trace: Trace, step: Step | None) -> None:
+        if step is None or not trace.backwards:
             return
         self.auditor.checked("misuse/eval-mode")
-        sensitive = [node for node in flow.nodes if node.training is not None]
-        feeding = ancestors(flow.backwards) if sensitive else set()
+        sensitive = [node for node in trace.nodes if node.training is not None]
+        feeding = ancestors(trace.backwards) if sensitive else set()
         calls = {
             node.call: None for node in sensitive if node in feeding and node.live and node.call
         }
@@ -168,7 +168,7 @@ class ValidationMode(Check):
     def on_new_run(self) -> None:
         self._settled.clear()
 
-    def on_score(self, flow: Flow, score: Score) -> None:
+    def on_score(self, trace: Trace, score: Score) -> None:
         culprit = score.predicted.node.noisy if score.predicted.node else None
         call = culprit.call if culprit else None
         if not score.node.live:
@@ -193,7 +193,7 @@ class ValidationMode(Check):
         is_layer_on = not call.training and layer is not None and layer.training
         if is_asked_for or is_layer_on or (score.node.live and not call.grad):
             return
-        figures = None if call.grad else self._measure(flow, score)
+        figures = None if call.grad else self._measure(trace, score)
         seen = ValidatedInTrainMode(
             step=self.watcher.step,
             model="",
@@ -208,24 +208,24 @@ class ValidationMode(Check):
         )
         self._suspect = _Suspect(seen, score.node, culprit)
 
-    def on_flow(self, flow: Flow, step: Step | None) -> None:
+    def on_trace(self, trace: Trace, step: Step | None) -> None:
         suspect, self._suspect = self._suspect, None
-        feeding = ancestors(flow.backwards)
+        feeding = ancestors(trace.backwards)
         trained_on = {node.call for node in feeding if node.call and node.call.training is not None}
         self._settled.update((call.site, True) for call in trained_on if call.grad)
         call = suspect.culprit.call if suspect else None
         if suspect is None or call is None or (call.site, call.grad) in self._settled:
             return
         is_over = (
-            flow.backwards if step else self.auditor.is_finishing and self.auditor.backward_passes
+            trace.backwards if step else self.auditor.is_finishing and self.auditor.backward_passes
         )
         if call.grad and (not is_over or len(self.watcher.updates.ledgers) > 1):
             return  # Its backward pass may be yet to come.
         self._settled.add((call.site, call.grad))
         is_estimate = any(
-            n.name in _SPREADS and n.noisy and n.module_ref is None for n in flow.nodes
+            n.name in _SPREADS and n.noisy and n.module_ref is None for n in trace.nodes
         )
-        if call in trained_on or is_estimate or self._repeats_input(flow, call):
+        if call in trained_on or is_estimate or self._repeats_input(trace, call):
             return
         models, layer = modules_in(call.args[:1]), suspect.culprit.module
         names = find_names()
@@ -239,7 +239,7 @@ class ValidationMode(Check):
     def forget_tensors(self) -> None:
         self._suspect = None
 
-    def _repeats_input(self, flow: Flow, call: Call) -> bool:
+    def _repeats_input(self, trace: Trace, call: Call) -> bool:
         """Dropout is sampled on purpose, or the batch is one that was just trained on."""
         tape = self.auditor.recorder.tape
         data = {id(ref) for ref in call.inputs[:1]}
@@ -252,13 +252,13 @@ class ValidationMode(Check):
             return True
         copies = [
             given.copy
-            for given in flow.model_inputs
+            for given in trace.model_inputs
             if given.call.site is call.site and not given.place
         ]
         return any(a.shape == b.shape and a.equal(b) for a, b in itertools.pairwise(copies))
 
-    def _measure(self, flow: Flow, score: Score) -> tuple[float, float] | None:
-        bench = experiment.Bench(self.watcher, flow, score.node)
+    def _measure(self, trace: Trace, score: Score) -> tuple[float, float] | None:
+        bench = experiment.Bench(self.watcher, trace, score.node)
 
         def figure(switch: experiment.Switch) -> float:
             return bench.run(switch=switch)[score.node].figure

@@ -1,4 +1,4 @@
-"""Feeds the flow with the program's operations, on the main thread, while an audit lasts."""
+"""Feeds the trace with the program's operations, on the main thread, while an audit lasts."""
 
 from __future__ import annotations
 
@@ -23,7 +23,7 @@ from firstfault.frameworks.torch.python_functions import caller_of_mode
 from firstfault.frameworks.torch.recorder import Recorder
 from firstfault.frameworks.torch.tape import Call
 from firstfault.frameworks.torch.trace.calls import TracedCall, sample_of
-from firstfault.frameworks.torch.trace.graph import Flow, LayerCall, Node, depends_on_mode
+from firstfault.frameworks.torch.trace.graph import LayerCall, Node, Trace, depends_on_mode
 from firstfault.frameworks.torch.trace.operations import Operation
 from firstfault.frameworks.torch.trace.reruns import entries_of
 from firstfault.frameworks.torch.trace.script import call_module
@@ -51,7 +51,7 @@ class Observer(TorchFunctionMode):
     """On the mode stack only inside an outermost module call; the recorder passes on the rest."""
 
     def __init__(self, auditor: Auditor, recorder: Recorder) -> None:
-        self.flow = Flow()
+        self.trace = Trace()
         self._auditor = auditor
         self._recorder = recorder
         self._keeps_calls = not can_isolate(auditor.watcher)
@@ -76,22 +76,22 @@ class Observer(TorchFunctionMode):
     def begin(self, callee: Any, function: Function, args: Any, kwargs: Any) -> Operation | None:
         with self._auditor.shield, _unobserved():
             if self._is_watching():
-                return self.flow.script.begin(callee, function, args, kwargs)
+                return self.trace.script.begin(callee, function, args, kwargs)
         return None
 
     def loose(self, call: Call, operation: Operation, args: Any, kwargs: Any, result: Any) -> None:
         with self._auditor.shield:
-            self.flow.call = call
+            self.trace.call = call
             self._record(operation, call.site, args, kwargs, result)
             self._after_outermost()
 
     def outermost(self, call: Call, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         is_module, is_visible = call.function.kind is Kind.MODULE, not call.function.is_compiled
         with self._auditor.shield, _unobserved():
-            self.flow.call, first = call, len(self.flow.script.lines)
+            self.trace.call, first = call, len(self.trace.script.lines)
             if is_module:
                 if structure.has_parameters(args[0]):
-                    self.flow.note_inputs(call)
+                    self.trace.note_inputs(call)
                 is_visible = not any(map(private.is_compiled, structure.modules_of(args[0])))
             if is_visible:
                 private.insert_function_mode(self, private.place_under_users_modes())
@@ -111,23 +111,23 @@ class Observer(TorchFunctionMode):
         return result
 
     def module(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
-        flow, module, is_entered, result = self.flow, args[0], False, None
+        trace, module, is_entered, result = self.trace, args[0], False, None
         with self._auditor.shield, _unobserved():
             if (
                 isinstance(module, SEQUENCE_LAYERS)
-                and len(flow.sequence_layers) < _MOST_LAYER_CALLS
+                and len(trace.sequence_layers) < _MOST_LAYER_CALLS
             ):
                 given = args[1] if len(args) > 1 else next(iter(kwargs.values()), None)
                 if type(given) is Tensor and not given.is_nested:
                     site = sites.user_site(sys._getframe())
-                    flow.sequence_layers.append(
+                    trace.sequence_layers.append(
                         LayerCall(weakref.ref(module), tuple(given.shape), site)
                     )
             if self._is_watching():
-                flow.script.enter(module, args[1:], kwargs)
-                flow.is_sharded |= private.would_gather(module)
+                trace.script.enter(module, args[1:], kwargs)
+                trace.is_sharded |= private.would_gather(module)
                 is_entered = True
-        flow.modules.append(weakref.ref(module))
+        trace.modules.append(weakref.ref(module))
         try:
             if isinstance(module, torch.jit.ScriptModule):
                 result = self.unseen(run, type(module).__name__, args, kwargs)
@@ -138,31 +138,31 @@ class Observer(TorchFunctionMode):
                     self._note_result(module, args, kwargs, result)
             return result
         finally:
-            flow.modules.pop()
+            trace.modules.pop()
             if is_entered:
                 with self._auditor.shield, _unobserved():
-                    flow.script.leave(result)
+                    trace.script.leave(result)
 
     def custom_function(self, run: Callable[[], Any], name: str, args: Any) -> Any:
         if name == private.CHECKPOINT_STUB:
             return run()
-        flow, outer, first = self.flow, self.flow.within, len(self.flow.nodes)
+        trace, outer, first = self.trace, self.trace.within, len(self.trace.nodes)
         with self._auditor.shield:
             site = sites.user_site(sys._getframe())
-            flow.within = outer or Maker(name, sites.location_of(site))
-            flow.script.note_custom_function(name)
+            trace.within = outer or Maker(name, sites.location_of(site))
+            trace.script.note_custom_function(name)
         try:
             result = run()
         finally:
-            flow.within = outer
+            trace.within = outer
         with self._auditor.shield, _unobserved():
             if self._is_watching():
                 # Its forward has been taken down; autograd hands an operand back as a view of it.
-                inner = [value.ref() for n in flow.nodes[first:] for value in n.operation.results]
+                inner = [value.ref() for n in trace.nodes[first:] for value in n.operation.results]
                 known = [t for t in (*values.tensors_in(args), *inner) if t is not None]
                 sources = [_same_as(made, known) for made in values.tensors_in(result)]
                 callee = _themselves if all(t is not None for t in sources) else None
-                operation = flow.script.begin(callee, Function(name, Kind.OPAQUE), sources, {})
+                operation = trace.script.begin(callee, Function(name, Kind.OPAQUE), sources, {})
                 self._record_opaque(operation, site, [args, result], result)
         return result
 
@@ -188,14 +188,14 @@ class Observer(TorchFunctionMode):
 
     def _is_watching(self) -> bool:
         recorder = self._recorder
-        return recorder.observer is self and not self.flow.is_full and not recorder.stands_aside()
+        return recorder.observer is self and not self.trace.is_full and not recorder.stands_aside()
 
     def _record(
         self, operation: Operation, site: sites.Site | None, args: Any, kwargs: Any, result: Any
     ) -> None:
         with _unobserved():
-            self.flow.script.end(operation, args, kwargs, result)
-            node = self.flow.record(operation, site, args, kwargs, result)
+            self.trace.script.end(operation, args, kwargs, result)
+            node = self.trace.record(operation, site, args, kwargs, result)
             scored = self._scores_at
             if (
                 node.from_model
@@ -211,8 +211,8 @@ class Observer(TorchFunctionMode):
     def _record_opaque(
         self, operation: Operation, site: sites.Site | None, operands: Any, result: Any
     ) -> Node:
-        self.flow.script.end(operation, (), {}, result)
-        return self.flow.record(operation, site, values.tensors_in(operands), None, result)
+        self.trace.script.end(operation, (), {}, result)
+        return self.trace.record(operation, site, values.tensors_in(operands), None, result)
 
     def _record_whole(self, operation: Operation, args: Any, kwargs: Any, result: Any) -> None:
         modules = modules_in(args)
@@ -231,20 +231,20 @@ class Observer(TorchFunctionMode):
 
     def _note_result(self, module: nn.Module, args: Any, kwargs: Any, result: Any) -> None:
         outputs, given = values.tensors_in(result), values.tensors_in([args[1:], kwargs])
-        makers = [self.flow.maker_of(output) for output in outputs]
+        makers = [self.trace.maker_of(output) for output in outputs]
         if outputs and not any(makers) and not any(o is g for o in outputs for g in given):
             function = Function(type(module).__name__, Kind.OPAQUE)  # Written in C++, say.
             self._record_whole(
-                self.flow.script.begin(None, function, args, kwargs), args, kwargs, result
+                self.trace.script.begin(None, function, args, kwargs), args, kwargs, result
             )
         for maker in filter(None, makers):
-            maker.returned |= maker.module is not module or len(self.flow.modules) == 1
+            maker.returned |= maker.module is not module or len(self.trace.modules) == 1
 
     def _keep(self, call: Call, first: int, result: Any) -> None:
         """At a fault, this may spare the program a second run of its `forward`."""
-        script, refs = self.flow.script, entries_of(call)
+        script, refs = self.trace.script, entries_of(call)
         given: list[Tensor] = [tensor for ref in refs if (tensor := ref()) is not None]
-        if self.flow.is_sharded or len(given) < len(refs):
+        if self.trace.is_sharded or len(given) < len(refs):
             return
         entries, step = [*map(script.value_of, given)], self._auditor.watcher.step
         if traced := TracedCall.since(first, script, entries, result, step):

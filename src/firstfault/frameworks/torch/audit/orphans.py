@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import values
+from firstfault.frameworks.torch import structure, values
 from firstfault.frameworks.torch.audit.check import Check, Step, find_names, labels
 from firstfault.frameworks.torch.encoding import Ref, modules_in
 from firstfault.frameworks.torch.provenance import INITIALISER, Deed
-from firstfault.frameworks.torch.trace.graph import Flow, Node, ancestors
+from firstfault.frameworks.torch.trace.graph import Node, Trace, ancestors
 from firstfault.observations.ineffective import Neglect, OrphanedParameters
 from firstfault.rules.ineffective.parameters import judge_orphans
 from firstfault.watched import sites
@@ -54,7 +54,7 @@ class Orphans(Check):
         if any(pending.seen.neglect is Neglect.LEFT_OUT for pending in self._pending):
             self.auditor.schedule.stay()  # The model may be gone by the end of the run.
 
-    def on_flow(self, flow: Flow, step: Step | None) -> None:
+    def on_trace(self, trace: Trace, step: Step | None) -> None:
         if step is None or step.optimizer is None or step.reached is None:
             return
         self.auditor.checked("ineffective/no-optimizer")
@@ -71,7 +71,7 @@ class Orphans(Check):
         for leaf in known:
             self._judged.put(leaf, True)
         still = list(filter(self.auditor.movement.is_still, known))
-        if still and (found := self._examine(flow, step, still)):
+        if still and (found := self._examine(trace, step, still)):
             seen, chosen = found
             since = self.auditor.schedule.updates - max(ages)
             self._pending.append(pending := _Pending(seen, [*map(weakref.ref, chosen)], since))
@@ -115,7 +115,7 @@ class Orphans(Check):
         return now - first
 
     def _examine(
-        self, flow: Flow, step: Step, orphans: list[Tensor]
+        self, trace: Trace, step: Step, orphans: list[Tensor]
     ) -> tuple[OrphanedParameters, list[Tensor]] | None:
         names, provenance = find_names(), self.watcher.parameters
         # A plain tensor that no module holds is an input whose gradient the program wants.
@@ -123,9 +123,9 @@ class Orphans(Check):
         if not orphans:
             return None
         own, built = set(map(id, step.parameters)), step.ledger.created_as
-        families = (set(map(id, module.parameters())) for module in names.modules)
+        families = (set(map(id, structure.parameters_in(module))) for module in names.modules)
         beside = set[int]().union(*(family for family in families if family & own))
-        holders, targets = _holders(flow, orphans, own), _only_in_targets(flow)
+        holders, targets = _holders(trace, orphans, own), _only_in_targets(trace)
         trains_none = not any(
             id(p) in (step.reached or {}) for p in self.auditor.trained_parameters()
         )
@@ -182,28 +182,28 @@ class Orphans(Check):
         return bool(written or _BLANK.match(birth.op) or parameter.numel() <= _LARGEST_SETTING)
 
 
-def _holders(flow: Flow, orphans: list[Tensor], own: set[int]) -> dict[int, nn.Module]:
+def _holders(trace: Trace, orphans: list[Tensor], own: set[int]) -> dict[int, nn.Module]:
     """For each orphan, a model that is being trained, uses it, and does not list it."""
     wanted, found = set(map(id, orphans)), {}
     listed: dict[int, set[int]] = {}
-    for node in flow.nodes:
+    for node in trace.nodes:
         keys = {id(edge.ref()) for edge in node.inputs if edge.live and edge.node is None} & wanted
         for model in modules_in(node.call.args[:1]) if keys and node.call else ():
             members = listed.get(id(model)) or listed.setdefault(
-                id(model), set(map(id, model.parameters()))
+                id(model), set(map(id, structure.parameters_in(model)))
             )
             if members & own:
                 found.update(dict.fromkeys(keys - members, model))
     return found
 
 
-def _only_in_targets(flow: Flow) -> set[int]:
+def _only_in_targets(trace: Trace) -> set[int]:
     """A teacher that was not put under `no_grad` costs time, and nothing else."""
 
     def compares(node: Node) -> bool:
         is_difference = node.name == "sub" and node.module_ref is None
         return node.function.is_loss or (is_difference and all(e.live for e in node.inputs))
 
-    losses = [node for node in flow.nodes if len(node.inputs) > 1 and compares(node)]
+    losses = [node for node in trace.nodes if len(node.inputs) > 1 and compares(node)]
     first, second = (ancestors(node.inputs[side].node for node in losses) for side in (0, 1))
     return {id(edge.ref()) for node in second - first for edge in node.inputs if edge.parameter}

@@ -13,7 +13,7 @@ from firstfault.findings import Location
 from firstfault.frameworks.torch.audit import cuts, iterators
 from firstfault.frameworks.torch.audit.check import Check, Step, Streaks
 from firstfault.frameworks.torch.functions import Kind
-from firstfault.frameworks.torch.trace.graph import REARRANGES, Edge, Flow, Node, ancestors
+from firstfault.frameworks.torch.trace.graph import REARRANGES, Edge, Node, Trace, ancestors
 from firstfault.observations.ineffective import Break, Cut, DeadTerm, UnusedDecay
 from firstfault.rules.ineffective.penalties import judge_decay, judge_term
 from firstfault.watched import bytecode, sites
@@ -95,24 +95,24 @@ class Penalties(Check):
         term = self._over_iterator.get(iterator)
         return term.iterated_at if term else None
 
-    def on_flow(self, flow: Flow, step: Step | None) -> None:
-        if step is None or not flow.backwards:
+    def on_trace(self, trace: Trace, step: Step | None) -> None:
+        if step is None or not trace.backwards:
             return
         self.auditor.checked("ineffective/penalty")
         for iterator, empty in self._over_iterator.items():
             if iterator not in self._claimed:
                 self.auditor.say(judge_term(empty))
         found: dict[object, DeadTerm] = {}
-        for backward in flow.backwards:
+        for backward in trace.backwards:
             if backward.name == "backward" and backward.inputs and backward.inputs[0].live:
                 sums = list(_sums(backward.inputs[0]))
                 for node in sums:
                     blank = DeadTerm(
                         step=step.update.step, added_at=node.location, backward_at=backward.location
                     )
-                    if term := self._dead_term(flow, node, sums, blank):
+                    if term := self._dead_term(trace, node, sums, blank):
                         found[node.site] = term
-                found.update(_left_out(flow, backward, step))
+                found.update(_left_out(trace, backward, step))
         for site, term in found.items():
             streak = self._streaks.count(site)
             if streak == _IN_A_ROW and any(step.norms.values()):
@@ -121,12 +121,12 @@ class Penalties(Check):
                 self.auditor.look_again()
 
     def _dead_term(
-        self, flow: Flow, node: Node, sums: list[Node], blank: DeadTerm
+        self, trace: Trace, node: Node, sums: list[Node], blank: DeadTerm
     ) -> DeadTerm | None:
         if node.constant == 0:
             self._look_for_iterator(node, blank)
         elif node.constant is not None:
-            return self._python_number(flow, node, blank)
+            return self._python_number(trace, node, blank)
         for edge in node.inputs:
             if edge.live or edge.node is None or not edge.node.from_model:
                 continue
@@ -141,10 +141,10 @@ class Penalties(Check):
                     return replace(blank, cause=cuts.describe(stop), of_weights=of_weights)
         return None
 
-    def _python_number(self, flow: Flow, node: Node, blank: DeadTerm) -> DeadTerm | None:
+    def _python_number(self, trace: Trace, node: Node, blank: DeadTerm) -> DeadTerm | None:
         """A number that keeps a fixed ratio to values which were read from the model."""
         reads = [
-            n for n in flow.nodes[: node.number] if n.function.kind is Kind.READ and n.constant
+            n for n in trace.nodes[: node.number] if n.function.kind is Kind.READ and n.constant
         ]
         by_line: dict[object, list[Node]] = {}
         for read in reads:
@@ -253,7 +253,7 @@ def _is_accident(node: Node) -> bool:
     return cut in (Cut.NO_CREATE_GRAPH, Cut.LEFT_TORCH, Cut.DISCRETE)
 
 
-def _left_out(flow: Flow, backward: Node, step: Step) -> dict[object, DeadTerm]:
+def _left_out(trace: Trace, backward: Node, step: Step) -> dict[object, DeadTerm]:
     """The loss plus a penalty on the weights, where backward ran on the loss alone."""
     loss = backward.inputs[0].node
     if loss is None or (
@@ -261,7 +261,7 @@ def _left_out(flow: Flow, backward: Node, step: Step) -> dict[object, DeadTerm]:
     ):
         return {}
     sums = [user for user in loss.users if _SUMS.fullmatch(user.name)]
-    feeding = ancestors(flow.backwards) if sums else set()
+    feeding = ancestors(trace.backwards) if sums else set()
     for node in (node for node in sums if node not in feeding):
         for edge in node.inputs:
             behind = ancestors([edge.node]) if edge.live and edge.node is not loss else set()

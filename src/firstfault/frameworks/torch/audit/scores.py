@@ -1,4 +1,4 @@
-"""The places in a flow where a model's prediction meets its target."""
+"""The places in a trace where a model's prediction meets its target."""
 
 from __future__ import annotations
 

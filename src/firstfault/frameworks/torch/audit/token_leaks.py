@@ -18,7 +18,7 @@ from firstfault.frameworks.torch.audit.check import Check, find_names
 from firstfault.frameworks.torch.audit.experiment import Bench, differs
 from firstfault.frameworks.torch.audit.scores import Score, rows_of
 from firstfault.frameworks.torch.encoding import modules_in
-from firstfault.frameworks.torch.trace.graph import Flow, ModelInput, Node, ancestors, chain
+from firstfault.frameworks.torch.trace.graph import ModelInput, Node, Trace, ancestors, chain
 from firstfault.observations.leak import Probe, VisibleTokens
 from firstfault.rules.leak import is_learnt, judge_tokens
 from firstfault.watched import sites
@@ -75,14 +75,14 @@ class TokenLeaks(Check):
     def on_new_run(self) -> None:
         self._watches.clear()
 
-    def on_score(self, flow: Flow, score: Score) -> None:
+    def on_score(self, trace: Trace, score: Score) -> None:
         key = (score.node.site, score.node.grad_enabled, score.weights is None)
         watch, now = self._watches.setdefault(key, _Watch()), self.auditor.schedule.updates
         if not score.classifies or now < watch.next_try:
             return
         feeding = ancestors([score.node])
         calls = {node.call for node in feeding}
-        inputs = [g for g in flow.model_inputs if g.call in calls and g.name != "labels"]
+        inputs = [g for g in trace.model_inputs if g.call in calls and g.name != "labels"]
         found = [best for given in inputs if (best := _best_alignment(given, score))]
         if not found:
             return
@@ -92,7 +92,7 @@ class TokenLeaks(Check):
             self._learn_mask(alignment)
         verdicts = []
         for alignment in (a for a in found if a.share >= _LEAST_MATCH):
-            bench = Bench(self.watcher, flow, score.node)
+            bench = Bench(self.watcher, trace, score.node)
             models = modules_in(alignment.given.call.args[:1])
             mask_token = self._mask_tokens.get(models[0]) if models else None
             probe = bench.conduct(
@@ -104,7 +104,7 @@ class TokenLeaks(Check):
                 return  # A causal decoder gets these labels; other inputs are there to be copied.
             if probe and models:
                 verdicts.append(
-                    (models[0], self._describe(flow, score, alignment, models[0], probe))
+                    (models[0], self._describe(trace, score, alignment, models[0], probe))
                 )
         for model, seen in verdicts:
             if judge_tokens(seen):
@@ -141,7 +141,7 @@ class TokenLeaks(Check):
                 self._mask_tokens.put(model, token)
 
     def _describe(
-        self, flow: Flow, score: Score, alignment: Alignment, model: nn.Module, probe: Probe
+        self, trace: Trace, score: Score, alignment: Alignment, model: nn.Module, probe: Probe
     ) -> VisibleTokens:
         tokens = alignment.tokens[:, : alignment.scored.shape[1]]
         hidden = tokens[alignment.scored & ~alignment.matching]
@@ -150,7 +150,7 @@ class TokenLeaks(Check):
         )
         feeding = ancestors([score.node])
         mixer = next(
-            (n for n in flow.nodes if n in feeding and _MIXES.fullmatch(n.name) and n.module_ref),
+            (n for n in trace.nodes if n in feeding and _MIXES.fullmatch(n.name) and n.module_ref),
             None,
         )
         return VisibleTokens(

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from firstfault.frameworks.torch import structure
 from firstfault.frameworks.torch.cure import numeric, pasting
 from firstfault.frameworks.torch.cure.changes import Address, Grow, Treatment
 from firstfault.frameworks.torch.cure.numeric import Expression
@@ -138,6 +139,6 @@ def _resizes(model: Any, table: nn.Embedding) -> bool:
     is_resizable = hasattr(type(model), "resize_token_embeddings")
     return (
         is_resizable
-        and any(m is table for m in model.modules())
+        and any(m is table for m in structure.modules_of(model))
         and model.get_input_embeddings() is table
     )

@@ -10,7 +10,7 @@ from typing import Any
 from torch import nn
 
 from firstfault.findings import Edit
-from firstfault.frameworks.torch import private
+from firstfault.frameworks.torch import private, structure
 from firstfault.frameworks.torch.cure.rewriting import Key, Rewrite, Seen, is_method, is_reflected
 from firstfault.frameworks.torch.names import Names
 from firstfault.frameworks.torch.places import Place
@@ -117,7 +117,9 @@ def of_set_up(module: nn.Module, names: Names, lines: Callable[[str], Sequence[s
     def reach(name: str, root: Any) -> str | None:
         if not issubclass(type(root), nn.Module):
             return None
-        path = next((path for path, other in root.named_modules() if other is module), None)
+        path = next(
+            (path for path, other in structure.named_modules(root) if other is module), None
+        )
         return None if path is None else _expression(name, root, path)
 
     return before_the_loop(names.frames, reach, lines)
@@ -185,13 +187,13 @@ def _is_named(node: Any, op: str) -> bool:
 def _holds_attention(module: nn.Module, inner: nn.Module | None) -> bool:
     """PyTorch's Transformer layers pass their padding masks on as they are."""
     is_stock = type(module).__module__ == nn.Transformer.__module__
-    return is_stock and any(other is inner for other in module.modules())
+    return is_stock and any(other is inner for other in structure.modules_of(module))
 
 
 def _is_simple_layer(module: nn.Module | None) -> bool:
     """One that hands its arguments, in their order, to one function."""
     is_stock = module is not None and type(module).__module__.startswith("torch.nn.")
-    return is_stock and module is not None and not any(module.children())
+    return is_stock and module is not None and not private.children_of(module)
 
 
 def _pick(node: Any, operands: list[Any], key: Key) -> Any:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from firstfault.findings import Edit
-from firstfault.frameworks.torch import values
+from firstfault.frameworks.torch import structure, values
 from firstfault.frameworks.torch.cure import pasting
 from firstfault.frameworks.torch.cure.changes import KeepRows, Treatment
 from firstfault.frameworks.torch.cure.rewriting import is_reflected
@@ -53,7 +53,7 @@ def entries_of(replay: Replay) -> list[Entry]:
             for ref, tensor in given
             if id(ref) not in derived and not values.is_trained_leaf(tensor)
         ]
-        is_model = any(next(m.parameters(), None) is not None for m in modules_in(call.args[:1]))
+        is_model = any(structure.has_parameters(m) for m in modules_in(call.args[:1]))
         if is_model or len(data) < len(given) or call.function.kind is Kind.GET_GRAD:
             derived.update(map(id, (*call.outputs, *call.writes)))
             if call.function.kind not in GRADIENT_KINDS:

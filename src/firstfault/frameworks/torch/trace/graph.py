@@ -45,7 +45,7 @@ _MODE_SENSITIVE = re.compile(r"(feature_)?(alpha_)?dropout(\dd)?_?|batch_norm")
 class Edge(NamedTuple):
     """An operand, as it was when it was used."""
 
-    node: Node | None  # None for a tensor from outside the flow.
+    node: Node | None  # None for a tensor from outside the trace.
     value: Value
     shape: Shape
     live: bool  # It required a gradient.
@@ -121,7 +121,7 @@ class LayerCall(NamedTuple):
     site: sites.Site | None
 
 
-class Flow:
+class Trace:
     def __init__(self) -> None:
         self.nodes: list[Node] = []
         self.script = Script()
