@@ -52,6 +52,13 @@ def test_format_3_fills_objects_and_parts_of_models():
     assert torch.get_rng_state().equal(torch.load(STORED / "state.pt")["torch_rng"])
 
 
+def test_resuming_without_a_saved_object_is_warned_of():
+    with pytest.warns(UserWarning, match="also holds average, which") as caught:
+        firstfault.restore(STORED, **training())
+
+    assert caught[0].filename == __file__
+
+
 def test_format_1_takes_any_names():
     net = nn.Sequential(nn.Embedding(9, 4), nn.BatchNorm1d(4), nn.Linear(4, 9))
     net[2].weight = net[0].weight

@@ -232,3 +232,47 @@ def test_paddle_gets_the_same_causes(tmp_path, subtests):
             (finding,) = batch.findings(name)
             assert words in text_of(finding)
             assert finding["fix"]["verified"] is verified
+
+
+COLUMNS = """
+import torch, torch.nn.functional as F
+torch.manual_seed(0)
+x, other, labels = torch.rand(64, 4) + 1, torch.arange(64) % 10, torch.arange(64) % 2
+{spoil}
+table, model = torch.nn.Embedding(10, 4), torch.nn.Linear(4, 2)
+optimizer = torch.optim.SGD([*table.parameters(), *model.parameters()], 0.01)
+data = torch.utils.data.TensorDataset(x, other, labels, torch.arange(64))
+for inputs, tokens, targets, numbers in torch.utils.data.DataLoader(data, 8):
+    optimizer.zero_grad()
+    scores = model(inputs.log() + table(tokens))
+    F.cross_entropy(scores, targets).backward()
+    optimizer.step()
+    print((numbers * (scores.argmax(1) == targets)).sum())
+"""
+
+
+def test_bad_label_is_not_found_in_another_column(tmp_path):
+    found = warm_watch(tmp_path, COLUMNS.format(spoil="labels[35] = 2")).finding
+
+    assert "sample 35 " in found["cause"] and "0 to 9" not in found["cause"]
+
+
+def test_dropping_samples_cuts_the_whole_batch(tmp_path):
+    found = warm_watch(tmp_path, COLUMNS.format(spoil="x[35, 1] = -999")).finding
+
+    assert found["fix"]["verified"] and "numbers[keep]" in found["fix"]["edits"][0]["lines"][-1]
+
+
+def test_infinity_that_is_written_into_an_input_is_no_mask(tmp_path):
+    source = """
+        import torch
+        torch.manual_seed(0)
+        model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.ReLU(), torch.nn.Linear(8, 1))
+        x = torch.ones(8, 4)
+        x[0, 0] = float("inf")
+        model(x).square().mean().backward()
+        torch.optim.SGD(model.parameters()).step()
+    """
+    found = warm_watch(tmp_path, source).finding
+
+    assert (found["rule"], found["title"]) == ("nonfinite/input", "input holds inf")

@@ -48,12 +48,12 @@ for _ in range(8):
     assert summary(run) == [
         ("nonfinite/explosion", "error", 0),
         ("nonfinite/explosion", "error", 2),
-        ("nonfinite/explosion", "warning", 4),
+        ("nonfinite/explosion", "error", 4),
         ("ineffective/clipping", "warning", None),
     ]
     first, second, reloaded, _ = run.report["findings"]
     assert "rate was 5" in first["cause"] and "rate was 2" in second["cause"]
-    assert "recovered: it put finite weights back" in reloaded["aftermath"]
+    assert "recovered" not in reloaded["aftermath"]
     assert "`--on-fault stop`, `skip` or `repair`" in first["aftermath"].splitlines()[1]
     assert ", trial 2, step" in run.stderr
     assert len(list((run.folder / "out").glob("last-clean*"))) == 3
@@ -111,7 +111,7 @@ BOTH = "optimizer.load_state_dict(kept[1])"
     ("bad_steps", "and_then", "severities", "words"),
     [
         ([5, 6, 11], BOTH, ["note"], "trained on with finite weights from step 12"),
-        ([5, 17], BOTH, ["error"], "recovered once, but not each time"),
+        ([5, 17], BOTH, ["error"], "recovered once, but not for good"),
         ([14], "pass", ["warning", "error"], "put finite weights back"),
     ],
     ids=["always", "not the last time", "without its optimizer"],
@@ -125,7 +125,33 @@ def test_recovery_is_reported(tmp_path, bad_steps, and_then, severities, words):
     assert [finding["severity"] for finding in run.report["findings"]] == severities
     assert (first["rule"], first["count"]) == ("nonfinite/input", len(bad_steps))
     assert words in first["aftermath"]
-    assert "firstfault: recovered: the program put finite weights back" in run.stderr
+    assert "firstfault: recovered for now: the program put finite weights back" in run.stderr
+
+
+@pytest.mark.parametrize(
+    ("again", "leave", "severity"),
+    [
+        ("model.load_state_dict(start)", "pass", "error"),
+        ("for layer in model: layer.reset_parameters()", "pass", "error"),
+        ("model.load_state_dict(start)", "break", "warning"),
+        ("model.load_state_dict(best)", "pass", "warning"),
+    ],
+    ids=["fold from a copy", "fold from scratch", "retry", "from the best weights"],
+)
+def test_next_fold_is_no_recovery(tmp_path, again, leave, severity):
+    source = f"""
+model = fresh()
+start = copy.deepcopy(model.state_dict())
+optimizer = torch.optim.Adam(model.parameters())
+for number in range(10):
+    if number == 2:
+        best = copy.deepcopy(model.state_dict())
+    if not step(model, optimizer, spoiled if number == 4 else x) < 1e9:
+        {leave}
+{again}
+train(1e-3, model)
+"""
+    assert summary(warm_watch(tmp_path, HEAD + source)) == [("nonfinite/input", severity, 0)]
 
 
 def test_range_test_that_diverges_on_purpose_is_no_alarm(tmp_path):
@@ -215,6 +241,35 @@ def test_stop_hangs_nobody(tmp_path, way):
     assert (run.status, run.stdout) == (STOPPED, "")
     assert "FaultError: " + run.finding["title"] in run.stderr
     assert run.finding["trial"] == (None if "child" in way else 1)
+
+
+def test_program_that_goes_on_after_a_stopped_thread_is_not_interrupted(tmp_path):
+    source = """
+import threading, time
+(thread := threading.Thread(target=train, args=(5.0,))).start()
+thread.join()
+time.sleep(6.5)
+print("done")
+"""
+    run = watch(tmp_path, HEAD + source, "--on-fault", "stop")
+
+    assert (run.status, run.stdout) == (STOPPED, "done\n")
+
+
+@pytest.mark.parametrize(("killer", "status"), [("os.kill(child.pid, 9)", 1), ("child.kill()", 0)])
+def test_training_child_that_is_killed_fails_the_gate(tmp_path, killer, status):
+    source = f"""
+import multiprocessing, os, time
+has_trained = multiprocessing.Event()
+child = multiprocessing.Process(target=lambda: (train(1e-3), has_trained.set(), time.sleep(200)))
+child.start()
+has_trained.wait()
+{killer}
+child.join()
+"""
+    run = warm_watch(tmp_path, HEAD + source, "--fail-on", "error")
+
+    assert (run.status, "no fault found" in run.stderr) == (status, not status)
 
 
 def test_program_may_catch_a_stop_and_go_on(tmp_path):

@@ -118,6 +118,7 @@ class Collector:
         self.failed_checks: dict[str, dict[str, str]] = {}
         self.stopping: set[str] = set()  # The ids of the findings that stopped the program.
         self.killed_children: set[int] = set()
+        self.lost_children: set[int] = set()  # Killed too, but the program may have meant it.
         self.child_statuses: dict[int, int] = {}  # As torchrun saw them, by pid.
         self.interventions: list[Intervention] = []
         self.stopped = False
@@ -158,6 +159,9 @@ class Collector:
             self.updates + sum(pulse.updates for pulse in running),
             self.model_calls + sum(pulse.model_calls for pulse in running),
         )
+
+    def running_pids(self) -> list[int]:
+        return [record.pid for record in self._live.values() if not record.ended]
 
     def has_ended(self, pid: int) -> bool:
         """Whether the last Python that had this pid ran its exit handlers."""
@@ -285,6 +289,8 @@ class Collector:
                 record.exception = event
             case "child-killed":
                 self.killed_children.add(event["pid"])
+            case "child-lost":
+                self.lost_children.add(event["pid"])
             case "child-failed":
                 self.child_statuses[event["pid"]] = event["status"]
             case "exit":

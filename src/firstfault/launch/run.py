@@ -17,6 +17,7 @@ from firstfault.launch.child import Child, Ending
 from firstfault.launch.collector import Collector
 from firstfault.launch.redaction import redact, redact_finding
 from firstfault.launch.silencing import Silencer
+from firstfault.launch.standstill import Standstill
 from firstfault.launch.unfinished import Unfinished
 from firstfault.launch.unwatched import Unwatched
 from firstfault.native.crash_files import signal_name
@@ -25,7 +26,6 @@ from firstfault.watched import sites
 from firstfault.watched.settings import STOPPED_STATUS, Settings
 
 _POLL_S = 0.25
-_IDLE_POLLS = 20
 
 
 def follow(
@@ -122,18 +122,13 @@ def _supervise(child: Child, collector: Collector, look: Callable[[], None]) -> 
     finished = threading.Event()
 
     def poll() -> None:
-        idle_polls, work = 0, -1
+        standstill = Standstill(collector)
         while not finished.wait(_POLL_S):
             try:
                 look()
             except Exception as error:  # Later events must still be read.
                 collector.note_failure("some of what the program did", "launcher", error)
-            # A stop may end only one thread or child, and the rest wait for that one for ever.
-            if not collector.stop_went_uncaught:
-                continue
-            earlier, work = work, collector.work_so_far
-            idle_polls = idle_polls + 1 if work == earlier else 0
-            if idle_polls == _IDLE_POLLS:
+            if collector.stop_went_uncaught and standstill.has_just_set_in():
                 is_ignored = signal.getsignal(signal.SIGINT) is signal.SIG_IGN  # As in `job &`.
                 child.send(signal.SIGTERM if is_ignored else signal.SIGINT)
 

@@ -75,6 +75,7 @@ _SHORT_OPTION = re.compile(r"(?<![\w-])-p +(?![\d:.-]+(?:\s|$))([^\s/]+)(?!\S)")
 _TOKEN = re.compile(r"""[^\s"'`{}\[\](),;=:|<>\\]+""")
 _RUN = re.compile(r"[\w+/.~-]+", re.ASCII)
 _NO_WORD = re.compile(r"\w[!#^&?$]+\w")
+_MIXED = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)")
 _FOLDER = re.compile(r"[a-z_.~-]*\d{0,3}")
 _SHORTEST_IN_MESSAGE, _SHORTEST_IN_CODE = 8, 12  # Code has such strings as "bhqd,bhkd->bhqk".
 
@@ -137,7 +138,8 @@ def in_code(text: str) -> Iterator[Span]:
         inside = _named_in_text(text[start:end], Secrecy.SURE)
         yield from (Span(start + first, start + last) for first, last in inside)
         for run in _RUN.finditer(text, start, end):
-            yield from _odd(run, _SHORTEST_IN_CODE)
+            is_mixed = _MIXED.match(run[0])
+            yield from _odd(run, _SHORTEST_IN_MESSAGE if is_mixed else _SHORTEST_IN_CODE)
 
 
 def logins_in(text: str) -> Iterator[Span]:

@@ -17,6 +17,7 @@ _LIBRARIES = {b"/libtorch_python.so": "PyTorch", b"/libpaddle.so": "Paddle"}
 _HELPERS = (b"/torch/_inductor/", b"cdll.LoadLibrary(")
 _ONLY_FORKED = 0x40  # PF_FORKNOEXEC: it has our hooks if its parent had.
 _OUTLIVED = "the rest of a training that was still going when the command ended"
+_KILLED = "the rest of a training whose process was killed by SIGKILL"
 
 
 class _Stat(NamedTuple):
@@ -62,9 +63,13 @@ class Unwatched:
 
     def conclude(self, collector: Collector, ending: Ending) -> None:
         """As after `python train.py &`. A command that failed passes no gate anyway."""
-        training = (r for r in collector.records if r.has_worked and not (r.ended or r.worker))
-        if not ending.returncode and any(resident_bytes(record.pid) for record in training):
+        if ending.returncode:
+            return
+        training = [r.pid for r in collector.records if r.has_worked and not (r.ended or r.worker)]
+        if any(map(resident_bytes, training)):
             collector.unwatched.append(_OUTLIVED)
+        if collector.lost_children.intersection(training):
+            collector.unwatched.append(_KILLED)
 
     def _find_family(self) -> None:
         pids: set[int] = set()

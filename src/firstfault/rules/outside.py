@@ -105,7 +105,7 @@ def _past_of_input(source: Source) -> _Past:
         story = f"{again} gave finite values, so the cause depends on chance or on state."
     elif source.maker:
         story = (
-            "It was last written by "
+            "The tensor comes from "
             f"`{source.maker.op}`{words.line(source.maker.location, source.used_at)}."
         )
     lead = source.early_birth or source.numpy_warning

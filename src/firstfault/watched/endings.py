@@ -93,7 +93,13 @@ class Endings:
     def _watch_children(self) -> None:
         """A multiprocessing child prints its own traceback and may leave without atexit."""
         base: Any = sys.modules["multiprocessing.process"].BaseProcess
-        bootstrap, kill = base._bootstrap, base.kill
+        bootstrap, kill, join = base._bootstrap, base.kill, base.join
+
+        @functools.wraps(join)
+        def join_and_look(child: Any, timeout: float | None = None) -> None:
+            join(child, timeout)
+            if child.exitcode == -_SIGKILL and child.pid not in self._killed_on_purpose:
+                self._process.channel.send("child-lost", pid=child.pid)
 
         @functools.wraps(kill)
         def kill_on_purpose(child: Any) -> None:
@@ -120,7 +126,7 @@ class Endings:
             finally:
                 self._end()
 
-        base._bootstrap, base.kill = _bootstrap, kill_on_purpose
+        base._bootstrap, base.kill, base.join = _bootstrap, kill_on_purpose, join_and_look
 
     def _note_stop(self, error: Exception) -> None:
         """It has ended a thread or a child that never answers now, and others may wait for it."""
@@ -222,6 +228,7 @@ class Endings:
             self._report_killed_children()
             self._scenes.at_end()
         process.channel.send("end")
+        sites.drop_relays()
 
     def _report_killed_children(self) -> None:
         """Only now: a dying child's pipes break, and raise, before its status can be had."""

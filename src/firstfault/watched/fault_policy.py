@@ -5,14 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from firstfault.findings import Finding, Fix, Severity
 from firstfault.watched import sites
 from firstfault.watched.audit_schedule import is_sampled
 from firstfault.watched.history import History
 from firstfault.watched.process import Process
-from firstfault.watched.ruins import Ruins
+from firstfault.watched.ruins import Probes, Ruins
 from firstfault.watched.sweeps import Sweep
 from firstfault.watched.verdicts import Verdicts
 
@@ -35,9 +35,7 @@ _WENT_ON = "and the program went on."
 class FaultPolicy:
     """`place` is where the update is made, as in " at line 5"."""
 
-    def __init__(
-        self, process: Process, verdicts: Callable[[], Verdicts], is_spoiled: Callable[[Any], bool]
-    ) -> None:
+    def __init__(self, process: Process, verdicts: Callable[[], Verdicts], probes: Probes) -> None:
         self._process = process
         self._verdicts = verdicts  # A forked child has its own.
         self.choice = process.settings.on_fault
@@ -47,7 +45,7 @@ class FaultPolicy:
         self._counted: History | None = None  # The last whose fault was not diagnosed.
         self._bad_losses: dict[str, tuple[History, int, int]] = {}  # First and last step.
         self.sweep = Sweep(process)
-        self.ruins = Ruins(process, verdicts, is_spoiled)
+        self.ruins = Ruins(process, verdicts, probes)
 
     @property
     def has_ruin(self) -> bool:

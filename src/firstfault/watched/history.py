@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import statistics
 from collections import deque
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -26,6 +27,7 @@ class History:
     # Keyword arguments of StepRecord; building that every step would cost more.
     history: deque[dict[str, Any]] = field(default_factory=lambda: deque(maxlen=STEPS_KEPT))
     first_weight_norm: float | None = None
+    start: tuple[Callable[[], Any], float] | None = None  # One weight, weakly, and its first norm.
     first_rate: float | None = None
     finite_at: int | None = None
     skipped_bad_losses: int = 0

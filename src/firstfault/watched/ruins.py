@@ -6,7 +6,7 @@ import weakref
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 from firstfault.findings import Finding, Severity
 from firstfault.watched.audit_schedule import is_sampled
@@ -15,8 +15,17 @@ from firstfault.watched.process import Process
 from firstfault.watched.verdicts import Verdicts
 
 _FREE_MESSAGES = 4  # Of one finding's recoveries; then ever fewer.
+_PROMPTLY = 2  # Updates. A program that tests its loss has met the NaN by then.
 _RANGE_TESTED = 100  # A warm-up may climb as far, but nobody then throws its weights away.
 _GRAVITY = (Severity.NOTE, Severity.WARNING, Severity.ERROR)
+
+
+class Probes(NamedTuple):
+    """What an adapter can tell of a weight."""
+
+    is_spoiled: Callable[[Any], bool]
+    norm: Callable[[Any], float]
+    was_initialised: Callable[[Any], bool] = lambda _: False  # By its last write.
 
 
 @dataclass
@@ -39,14 +48,13 @@ class _Record:
 class _Ruin:
     history: History
     record: _Record | None  # None where it only followed from another.
+    step: int
     weights: list[weakref.ref[Any]] = field(default_factory=list)  # Those that are not finite.
 
 
 class Ruins:
-    def __init__(
-        self, process: Process, verdicts: Callable[[], Verdicts], is_spoiled: Callable[[Any], bool]
-    ) -> None:
-        self._process, self._verdicts, self._is_spoiled = process, verdicts, is_spoiled
+    def __init__(self, process: Process, verdicts: Callable[[], Verdicts], probes: Probes) -> None:
+        self._process, self._verdicts, self._probes = process, verdicts, probes
         self._ruins: dict[History, _Ruin] = {}
         self._records: dict[str, _Record] = {}
         self.ever = False
@@ -59,6 +67,10 @@ class Ruins:
     def in_trial(self, trial: int) -> bool:
         return any(history.ruined and history.trial == trial for history in self._ruins)
 
+    def before_first_update(self, history: History, trained: Iterable[Any]) -> None:
+        if (weight := next(iter(trained), None)) is not None:
+            history.start = (weakref.ref(weight), self._probes.norm(weight))
+
     def add(self, history: History, finding: Finding | None) -> None:
         """Its bad update goes ahead. `finding` is as it was published."""
         record = self._records.setdefault(finding.id, _Record(finding)) if finding else None
@@ -67,7 +79,7 @@ class Ruins:
                 record.open[earlier] = Severity.NOTE
             self._close(earlier)
         self.refresh()
-        ruin = self._ruins[history] = _Ruin(history, record)
+        ruin = self._ruins[history] = _Ruin(history, record, history.step)
         history.ruined = self.ever = True
         if record:
             record.open[ruin] = Severity.ERROR
@@ -78,7 +90,7 @@ class Ruins:
         ruin = self._ruins.get(history)
         if ruin is None or (history.ruined and ruin.weights):
             return
-        spoiled = list(filter(self._is_spoiled, weights))
+        spoiled = list(filter(self._probes.is_spoiled, weights))
         if was_clean and not spoiled:
             history.ruined = False
             deed = f"trained on with finite weights from step {history.step}"
@@ -98,11 +110,22 @@ class Ruins:
             if all(ref() is None for ref in ruin.weights):
                 ruin.history.ruined = False
                 self._close(ruin)
-            elif ruin.history.ruined and not any(map(self._is_spoiled, alive)):
+            elif ruin.history.ruined and not any(map(self._probes.is_spoiled, alive)):
                 ruin.history.ruined = False
                 is_meant = _is_range_test(ruin.history)
                 deed = "put finite weights back" + ", after a test of rising rates" * is_meant
-                self._recovered(ruin, deed, Severity.NOTE if is_meant else Severity.WARNING)
+                if is_meant or not self._is_next_training(ruin):
+                    self._recovered(ruin, deed, Severity.NOTE if is_meant else Severity.WARNING)
+
+    def _is_next_training(self, ruin: _Ruin) -> bool:
+        """A loop over folds trains on with NaNs, and then begins anew. That mends nothing."""
+        start = ruin.history.start
+        if not start or ruin.history.step <= ruin.step + _PROMPTLY:
+            return False
+        weight, probes = start[0](), self._probes
+        if weight is None or not self.holds(weight):
+            return False
+        return probes.was_initialised(weight) or probes.norm(weight) == start[1]
 
     def forget_tensors(self) -> None:
         for ruin in self._ruins.values():
@@ -120,7 +143,7 @@ class Ruins:
         record.open[ruin], record.recovery = severity, deed
         record.recoveries += is_news
         if is_news and is_sampled(record.recoveries, _FREE_MESSAGES):
-            self._process.channel.send("message", text=f"recovered: the program {deed}")
+            self._process.channel.send("message", text=f"recovered for now: the program {deed}")
         self._tell(record)
 
     def _close(self, ruin: _Ruin) -> None:
@@ -137,7 +160,7 @@ class Ruins:
         went_ahead = (finding.aftermath or "").partition("\n")[0]
         if record.severity is Severity.ERROR:
             times = "once" if record.recoveries == 1 else f"{record.recoveries} times"
-            aftermath = f"{finding.aftermath}\nThe program recovered {times}, but not each time."
+            aftermath = f"{finding.aftermath}\nThe program recovered {times}, but not for good."
         else:
             aftermath = f"{went_ahead} The program recovered: it {record.recovery}."
         self._verdicts().amend(replace(finding, severity=record.severity, aftermath=aftermath))

@@ -110,6 +110,7 @@ def _classify(file: str) -> int:
 
 def site_at(code: CodeType, offset: int, line: int | None) -> Site:
     if len(_sites) >= _MOST_SITES:
+        drop_relays()
         _sites.clear()
     return _sites.setdefault((id(code), offset), Site(code, offset, line))
 
@@ -245,6 +246,12 @@ def _relay(site: Site, namespace: dict[str, Any]) -> Relay:
     if getattr(module, "__dict__", None) is namespace:  # Any other namespace must be free to go.
         site.relay = relay
     return relay
+
+
+def drop_relays() -> None:
+    """Each keeps its module's variables alive, and with them files that close only at exit."""
+    for site in list(_sites.values()):
+        site.relay = None
 
 
 def is_relay(code: CodeType) -> bool:

@@ -15,6 +15,7 @@ from firstfault.frameworks.paddle.ledger import Update, swapped_in
 from firstfault.frameworks.paddle.tape import Call, Slot
 from firstfault.watched.fault_policy import FaultPolicy, stopped
 from firstfault.watched.identity import IdentityMap
+from firstfault.watched.ruins import Probes
 
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.investigation import Diagnosis, Investigation
@@ -25,7 +26,8 @@ __tracebackhide__ = True  # For pytest.
 
 class Policy(FaultPolicy):
     def __init__(self, watcher: Watcher) -> None:
-        super().__init__(watcher.process, lambda: watcher.verdicts, _is_spoiled)
+        probes = Probes(_is_spoiled, lambda weight: values.norm([weight]))
+        super().__init__(watcher.process, lambda: watcher.verdicts, probes)
         self._watcher = watcher
         self._trained_since: IdentityMap[int] = IdentityMap()
         self._ruined_as = 0
@@ -37,6 +39,8 @@ class Policy(FaultPolicy):
             carries_on |= since is not None and not (write and write.serial > since)
             self._trained_since.put(parameter, recorder.serial)
         self.sweep.join(update.ledger, recorder.serial, carries_on=carries_on)
+        trained = (p for p in private.parameters(update.optimizer) if not p.stop_gradient)
+        self.ruins.before_first_update(update.ledger, trained)
 
     def after_update(self, update: Update) -> None:
         """Of an optimizer whose weights are ruined, or have just been put back."""

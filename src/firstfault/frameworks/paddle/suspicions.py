@@ -99,7 +99,7 @@ class Suspicions:
 
     def after_clean_gradients(self, update: Update) -> None:
         self._check_statistics(update)
-        note = "The gradients were finite, so no weight was harmed and the program went on."
+        note = "The update's gradients were finite, so no weight was harmed."
         if found := self._check_loss(update, note, Weight.MILD):
             self._watcher.policy.on_bad_loss(update.ledger, update.step, found)
 

@@ -158,7 +158,12 @@ def _in_replay(watcher: Watcher, names: Names, roots: list[Call], message: str) 
                 fault = _describe(watcher, names, tracer, violation)
                 culprits = [replay.failed] if replay.failed else roots
                 scene = Scene(recorder, culprits, prefer_live=prefer_live, meets_bad_index=True)
-                return Found(_with_data(fault, watcher, replay), violation, names, scene)
+                return Found(
+                    _with_data(fault, watcher, replay, violation.lookup.index),
+                    violation,
+                    names,
+                    scene,
+                )
     return None
 
 
@@ -340,7 +345,7 @@ def _counts_from(index: Tensor, element: Shape, padding: int | None) -> int | No
     return None
 
 
-def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay) -> BadIndex:
+def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay, index: Tensor) -> BadIndex:
     """Look for the bad value in the data that entered the step."""
     recorder = watcher.local.recorder
     is_position = fault.counts_from is not None and fault.counts_from <= _LAST_FIRST_POSITION
@@ -349,9 +354,11 @@ def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay) -> BadIndex:
         tensor = replay.made(ref)
         if tensor is not None and values.is_dense(tensor) and not tensor.is_floating_point():
             holders.append((ref, tensor))
+    holders = _likest([pair for pair in holders if (pair[1] == fault.value).any()], index)
     for ref, tensor in holders:
         batch = batch_of(watcher, recorder, ref)
-        if batch and not is_position and (matches := tensor == fault.value).any():
+        if batch and not is_position:
+            matches = tensor == fault.value
             position = batch.position_of(tuple(tensor.shape), values.first_true(matches))
             if fault.use is not Use.OTHER:
                 with suppress(IsolationError):
@@ -366,7 +373,7 @@ def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay) -> BadIndex:
     containing = [
         (ref, t)
         for ref, t in holders
-        if t.dtype is not torch.bool and (t == fault.value).any() and _is_carried(ref, replay.calls)
+        if t.dtype is not torch.bool and _is_carried(ref, replay.calls)
     ]
     if not containing or is_position:
         return fault
@@ -378,6 +385,13 @@ def _with_data(fault: BadIndex, watcher: Watcher, replay: Replay) -> BadIndex:
         fault = replace(fault, maker=Maker(call.function.name, sites.location_of(call.site)))
     is_whole = largest.numel() >= _FEWEST_BATCHES * math.prod(fault.shape)
     return replace(fault, population=_extent([largest], fault), is_whole=is_whole)
+
+
+def _likest(holders: list[tuple[Ref, Tensor]], index: Tensor) -> list[tuple[Ref, Tensor]]:
+    """Another column may hold the bad value by chance, but hardly just the index's values."""
+    wanted = set(index.unique().tolist())
+    strays = [len(wanted.symmetric_difference(tensor.unique().tolist())) for _, tensor in holders]
+    return [pair for pair, count in zip(holders, strays, strict=True) if count == min(strays)]
 
 
 def _is_carried(ref: Ref, calls: list[Call]) -> bool:

@@ -18,6 +18,7 @@ from firstfault.frameworks.torch.ledger import Update
 from firstfault.frameworks.torch.module_habits import copy_again, restore_buffers
 from firstfault.frameworks.torch.recorder import Recorder, parameters_of
 from firstfault.watched.fault_policy import OUT_OF_STEP, FaultPolicy, stopped
+from firstfault.watched.ruins import Probes
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.investigation import Diagnosis, Investigation
@@ -29,7 +30,8 @@ __tracebackhide__ = True  # For pytest.
 
 class Policy(FaultPolicy):
     def __init__(self, watcher: Watcher) -> None:
-        super().__init__(watcher.process, lambda: watcher.verdicts, _is_spoiled)
+        probes = Probes(_is_spoiled, _norm, watcher.parameters.was_initialised)
+        super().__init__(watcher.process, lambda: watcher.verdicts, probes)
         self._watcher = watcher
         self.inheritance = Inheritance(self.ruins, watcher.parameters)
 
@@ -43,6 +45,9 @@ class Policy(FaultPolicy):
         if self._watcher.peers:
             self.sweep.rank = str(self._watcher.peers.rank)
         self.sweep.join(update.ledger, now, carries_on=carries_on)
+        with self._watcher.aside(), private.without_torch_function():
+            trained = (p for p in self._parameters(update) if p.requires_grad)
+            self.ruins.before_first_update(update.ledger, trained)
 
     def on_bad_gradients(
         self, recorder: Recorder, update: Update, *, has_moved: bool, operand: Ref | None = None
@@ -265,6 +270,11 @@ class Policy(FaultPolicy):
 
 def _is_spoiled(weight: Tensor) -> bool:
     return bool(values.kinds_in(weight))
+
+
+def _norm(weight: Tensor) -> float:
+    local = values.floats(weight)
+    return math.nan if local is None else float(local.detach().float().norm())
 
 
 def _held_back(place: str, later: int) -> str:

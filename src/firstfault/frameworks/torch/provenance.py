@@ -81,6 +81,10 @@ class Provenance:
     def writing(self, parameter: Tensor) -> Deed | None:
         return self._written.get(parameter)
 
+    def was_initialised(self, parameter: Tensor) -> bool:
+        deed = self._written.get(parameter)
+        return bool(deed and INITIALISER.fullmatch(deed.op))
+
     def creation(self, module: nn.Module | None, name: str) -> Maker | None:
         deed = self.birth(module, name)
         return deed.maker() if deed else None

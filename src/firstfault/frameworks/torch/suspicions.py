@@ -181,7 +181,7 @@ class Suspicions:
         if reading.buffers:
             self._on_bad_buffers(recorder, update, reading)
         if reading.bad_loss:
-            note = "The gradients were finite, so no weight was harmed and the program went on."
+            note = "The update's gradients were finite, so no weight was harmed."
             if found := self._on_bad_loss(recorder, update, reading.bad_loss, note, Weight.MILD):
                 policy.on_bad_loss(update.ledger, update.step, found.finding.id)
 

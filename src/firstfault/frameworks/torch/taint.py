@@ -7,6 +7,7 @@ block of memory remembers where its NaNs and infinities came from, and the damag
 from __future__ import annotations
 
 import itertools
+import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -29,6 +30,7 @@ from firstfault.observations.nonfinite import BadValue, Circumstance, Operation
 _LONGEST_CHAIN = 100_000
 _LONGEST_PATH = 24
 _SUMS = ("add", "sub", "rsub", "add_", "sub_", "div")
+_TAKES_NO_MASK = re.compile(r"linear|conv|_norm|lstm|gru|rnn")
 _MOST_SUMS = 3  # As in `(squares - mean**2) / n + eps`.
 
 
@@ -294,7 +296,7 @@ class Taint:
         if origin.rank is Rank.OUTSIDE_MASK and origin.found:
             is_data = self._names(None).tensor(origin.found.tensor) is None
             return user.circumstance is Circumstance.MASKED_ROW or not is_data
-        return origin.rank is Rank.CONSTANT
+        return origin.rank is Rank.CONSTANT and not _TAKES_NO_MASK.search(user.op or "")
 
     def _born(
         self,

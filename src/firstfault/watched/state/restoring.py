@@ -5,6 +5,7 @@ from __future__ import annotations
 import json
 import mmap
 import os
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import Any
@@ -67,10 +68,19 @@ class Restorer:
             raise ValueError(f"{self._entry}/{SUMMARY} does not fit the files beside it") from error
         for change in changes:
             change()
+        self._warn_of_the_rest([record for *_, record in matches])
         rank = framework.rank()
         # Rank 0's state would make all ranks draw the same numbers.
         if random := self._state.get("ranks", {}).get(rank) if rank else self._state:
             randomness.put_back(framework, random, sources)
+
+    def _warn_of_the_rest(self, loaded: list[State]) -> None:
+        """With an optimizer, the training is meant to go on, and would part from the saved one."""
+        names = {record["names"][0] for record in loaded}
+        rest = [n for r in self._summary.get("objects", ()) if (n := r["names"][0]) not in names]
+        if rest and any(record["kind"] == OPTIMIZER for record in loaded):
+            text = f"{self._entry} also holds {', '.join(rest)}, which `restore` was not given"
+            warnings.warn(text, stacklevel=5)
 
     def _kind_of(self, value: Any) -> str | None:
         framework = self._framework

@@ -5,6 +5,7 @@ from __future__ import annotations
 import ast
 import math
 import re
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -106,13 +107,40 @@ def _lines(batch: list[Entry], spoiled: list[Entry], flaw: DropSamples, names: N
     nodes = {id(entry): _variable(source, entry, names) for entry in batch}
     if len({source.scope(node) for node in nodes.values()}) > 1:
         raise Unpastable
-    variables = {source.text(node): node for node in nodes.values()}
     statement = _first_use(source, list(nodes.values()))
+    used = [*map(source.text, nodes.values())]
+    variables = dict.fromkeys(
+        [*used, *_rest_of_batch(source, nodes.values(), names, len(batch[0].tensor))]
+    )
     keep = "sound_samples" if binds(source.scope(statement), "keep") else "keep"
     tests = dict.fromkeys(_test(source.text(nodes[id(e)]), flaw) for e in spoiled)
     selected = ", ".join(f"{name}[{keep}]" for name in variables)
     lines = [f"{keep} = {' & '.join(tests)}", f"{', '.join(variables)} = {selected}"]
     return source.adding("before", statement, lines)
+
+
+def _rest_of_batch(
+    source: SourceFile, nodes: Iterable[Any], names: Names, rows: int
+) -> Iterator[str]:
+    """What came with these variables, and is used only after the loss, as for a metric."""
+    known = dict(reversed(names.variables))
+    for node in nodes:
+        parts: dict[str, Any] = {}
+        if isinstance(node, ast.Subscript):
+            whole = known.get(owner := source.text(node.value))
+            if isinstance(whole, Mapping):
+                keys = (key for key in whole if isinstance(key, str) and key.isidentifier())
+                quote = source.text(node.slice)[-1]
+                parts = {f"{owner}[{quote}{key}{quote}]": whole[key] for key in keys}
+        else:
+            loops = (loop for loop in source.ancestors(node) if isinstance(loop, ast.For))
+            targets = (group for loop in loops for group in ast.walk(loop.target))
+            for group in (group for group in targets if isinstance(group, ast.Tuple)):
+                if node.id in (together := [n.id for n in group.elts if isinstance(n, ast.Name)]):
+                    parts = parts or {name: known.get(name) for name in together}
+        for text, part in parts.items():
+            if isinstance(part, Tensor) and values.is_dense(part) and part.shape[:1] == (rows,):
+                yield text
 
 
 def _test(name: str, flaw: DropSamples) -> str:
