@@ -14,7 +14,7 @@ HERE = Path(__file__).parent
     ("command", "least"),
     [
         (["torch_program.py"], 70),
-        (["--like-cuda", "torch_program.py", "--fused"], 15),
+        (["--like-cuda", "--on-fault", "stop", "torch_program.py", "--fused"], 15),
         (["paddle_program.py"], 20),
     ],
 )

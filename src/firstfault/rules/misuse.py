@@ -94,7 +94,7 @@ def judge_validation_mode(seen: ValidatedInTrainMode) -> Finding:
     was_tried = seen.as_run is not None and seen.in_eval_mode is not None and not seen.ignores_mode
     figures = (
         f"On this batch the {seen.measure} is {number(seen.as_run)} as it ran, and "
-        f"{number(seen.in_eval_mode)} with dropout off and running statistics."
+        f"{number(seen.in_eval_mode)} with its layers as in eval mode."
         if was_tried
         else None
     )

@@ -10,7 +10,7 @@ from types import ModuleType
 
 def when_imported(name: str, act: Callable[[], None]) -> Callable[[], None]:
     """Returns a function that ends the wait."""
-    finder = _Finder(name, act)
+    finder = Finder(name, act)
     if name in sys.modules:
         act()
     else:
@@ -18,7 +18,7 @@ def when_imported(name: str, act: Callable[[], None]) -> Callable[[], None]:
     return finder.withdraw
 
 
-class _Finder:
+class Finder:
     def __init__(self, name: str, act: Callable[[], None]) -> None:
         self._name = name
         self._act = act

@@ -50,6 +50,7 @@ def isolated(watcher: Watcher, work: Callable[[], Result]) -> Result:
             return work()
 
     if can_isolate(watcher):
+        watcher.local.recorder.tape.everything()  # A remedy that comes back names calls by id.
         with suppress(isolation.NoFork):
             return on_host(watcher, in_fork)
     with reruns.during_diagnosis(is_rationed=watcher.policy.choice != "repair"):

@@ -24,6 +24,7 @@ from firstfault.frameworks.torch.private import frame_compiler, in_compiled_code
 from firstfault.frameworks.torch.python_functions import short_cut
 from firstfault.frameworks.torch.ranks import peers
 from firstfault.frameworks.torch.watcher import Watcher
+from firstfault.watched import imports
 from firstfault.watched.stack_room import SHALLOW, lend_frames, take_back_frames
 
 __tracebackhide__ = True  # For pytest.
@@ -34,6 +35,7 @@ _latest: list[Watcher] = []  # A compiled function may outlive one `firstfault.w
 
 def install(watcher: Watcher) -> None:
     _latest[:] = [watcher]
+    never_compiled(imports.Finder.find_spec)  # Compiled code may import.
     for patch in (
         _modules,
         _fused_inference,
