@@ -35,6 +35,7 @@ def training(outputs=1, kind=torch.optim.Adam):
     return {"model": model, "optimizer": optimizer, "scheduler": scheduler}
 
 
+@pytest.mark.filterwarnings("ignore:.*also holds average")
 def test_format_3_fills_objects_and_parts_of_models():
     objects, head = training(), nn.Linear(3, 1)
     weights = safetensors.torch.load_file(STORED / "model.safetensors")

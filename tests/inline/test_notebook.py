@@ -11,7 +11,7 @@ model = torch.nn.Linear(4, 1)
 optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
 def train(bad_at):
     for step in range(6):
-        x = torch.rand(5, 4) - torch.eye(5, 1) * int(step == bad_at)
+        x = torch.rand(5, 4).index_fill(0, torch.tensor([0]), -999 if step == bad_at else 1)
         optimizer.zero_grad()
         model(x.sqrt()).sum().backward()  # <script>alert("$1 $2")</script>
         optimizer.step()""",
