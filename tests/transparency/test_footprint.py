@@ -1,7 +1,7 @@
 """What we load into, and keep alive in, the watched process."""
 
 import pytest
-from harness import plain, watch
+from harness import plain, warm_watch, watch
 
 LISTS_PACKAGES = """
     import sys
@@ -42,6 +42,6 @@ def test_no_package_is_loaded_but_ours(tmp_path, imports):
     ids=["training", "no optimizer", "inference", "endless chain"],
 )
 def test_nothing_piles_up_from_step_to_step(tmp_path, step):
-    run = watch(tmp_path, COUNTS_OBJECTS.format(step=step))
+    run = warm_watch(tmp_path, COUNTS_OBJECTS.format(step=step))
 
     assert int(run.stdout) < 4500  # One object kept per step would give 9000.

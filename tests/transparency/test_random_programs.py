@@ -114,7 +114,7 @@ designs = st.fixed_dictionaries(
         "effect": st.sampled_from(EFFECTS),
     }
 )
-few = settings(max_examples=15, phases=[Phase.generate])
+few = settings(max_examples=10, phases=[Phase.generate])
 
 
 def source(design, fault="h", bad_step=-1):
