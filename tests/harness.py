@@ -115,8 +115,8 @@ def plain(folder, program, **settings):
 
 
 @functools.cache
-def warm_python(threads):
-    """The path of an interpreter that has PyTorch imported already."""
+def warm_python(threads, *modules):
+    """The path of an interpreter that has PyTorch and these modules imported already."""
     if os.environ.get("FIRSTFAULT_TEST_COLD"):
         return sys.executable
     folder, warm = Path(tempfile.mkdtemp()), ROOT / "tests/warm"
@@ -124,7 +124,7 @@ def warm_python(threads):
         listener.bind(str(folder / "socket"))
         listener.listen()
         server = subprocess.Popen(
-            [sys.executable, warm / "server.py", str(listener.fileno())],
+            [sys.executable, warm / "server.py", str(listener.fileno()), *modules],
             env=environment(threads),
             pass_fds=[listener.fileno()],
             stdin=subprocess.DEVNULL,
@@ -137,14 +137,21 @@ def warm_python(threads):
     return folder / "python"
 
 
+def warm_python_for(program, threads):
+    text = program.read_text() if isinstance(program, Path) else program
+    return warm_python(threads, *["transformers.trainer"] * ("transformers" in text))
+
+
 def warm_plain(folder, program, threads=1):
     """`plain`, without the seconds that importing PyTorch takes."""
-    return execute([warm_python(threads), "train.py"], place(folder, program), threads=threads)
+    python = warm_python_for(program, threads)
+    return execute([python, "train.py"], place(folder, program), threads=threads)
 
 
 def warm_watch(folder, program, *options, threads=1):
     """Likewise. firstfault then arrives after PyTorch, so this cannot test how it gets in."""
-    return watch(folder, program, "--python", warm_python(threads), *options, threads=threads)
+    python = warm_python_for(program, threads)
+    return watch(folder, program, "--python", python, *options, threads=threads)
 
 
 def text_of(finding):

@@ -1,7 +1,11 @@
 """A healthy program computes the same bits with firstfault as without, and raises no alarm."""
 
+import re
+
 import pytest
-from harness import PROGRAMS, assert_left_alone, warm_watch
+from harness import PROGRAMS, assert_left_alone, warm_watch, watch
+
+ORDER_OF_IMPORTS_MATTERS = re.compile(r"compile|Trainer|lightning|accelerate|num_workers|spawn")
 
 HEALTHY = sorted(
     str(path.relative_to(PROGRAMS).with_suffix(""))
@@ -12,8 +16,10 @@ HEALTHY = sorted(
 
 @pytest.mark.parametrize("name", HEALTHY)
 def test_healthy_program_is_left_alone(tmp_path, name):
-    way = {"threads": 2} if name.startswith("healthy/") else {"watch": warm_watch}
-    assert_left_alone(tmp_path, PROGRAMS / f"{name}.py", **way)
+    program, threads = PROGRAMS / f"{name}.py", 2 if name.startswith("healthy/") else 1
+    starts_afresh = threads > 1 and ORDER_OF_IMPORTS_MATTERS.search(program.read_text())
+    way = watch if starts_afresh else warm_watch
+    assert_left_alone(tmp_path, program, watch=way, threads=threads)
 
 
 @pytest.mark.parametrize("option", ["--like-cuda", "--deep"])

@@ -4,6 +4,7 @@ The imports take longer than most test programs do.
 """
 
 import gc
+import importlib
 import json
 import os
 import signal
@@ -19,6 +20,8 @@ def serve(listener):
     import torch
     import torch._dynamo  # The first optimizer would import it.
 
+    for name in sys.argv[2:]:
+        importlib.import_module(name)
     gc.freeze()  # Or each child would spend a second on these objects as it exits.
     while True:
         with listener.accept()[0] as client:
