@@ -215,6 +215,21 @@ for number in range({steps}):
     assert "-100" in first["cause"]
 
 
+@pytest.mark.parametrize(
+    ("kept", "severities"), [("0", ["error"]), ("60", []), ("60 * (number > 15)", [])]
+)
+def test_loss_that_is_empty_at_every_step_is_an_error(tmp_path, kept, severities):
+    source = f"""
+model = fresh()
+optimizer = torch.optim.AdamW(model.parameters())
+for number in range(20):
+    optimizer.zero_grad()
+    (model(x) - y)[:{kept}].square().sum().backward()
+    optimizer.step()
+"""
+    assert [found["severity"] for found in warm_watch(tmp_path, HEAD + source).alarms] == severities
+
+
 WAYS_TO_RUN_TRIALS = {
     "pool": "with multiprocessing.Pool(1) as pool: pool.map(train, RATES, chunksize=1)",
     "process executor": "with ProcessPoolExecutor(1) as pool: list(pool.map(train, RATES))",

@@ -149,6 +149,7 @@ class MissingGradients:
     loss_is_cut: bool = False  # Backward reached no parameter at all.
     singled_out: bool = False  # They have a group of their own, or frozen neighbours.
     all_zero: bool = False
+    loss_is_zero: bool = False
     backward_at: Location | None = None
     update_at: Location | None = None
     created_at: Location | None = None

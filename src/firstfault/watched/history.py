@@ -43,6 +43,12 @@ class History:
             **present,
         )
 
+    @property
+    def is_empty(self) -> bool:
+        """Whether each update that is remembered had a loss of 0, and no gradient but 0."""
+        figures = (record.get(key) for record in self.history for key in ("loss", "gradient_norm"))
+        return set(figures) == {0}
+
     def usual(self, figure: str) -> float | None:
         recent = [record.get(figure) for record in self.history][-_RECENT_STEPS:]
         known = [abs(number) for number in recent if number and math.isfinite(number)]

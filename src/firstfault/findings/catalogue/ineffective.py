@@ -64,7 +64,8 @@ RULES = (
             "The loss depends on the parameters, but the gradient stops on the way: at a "
             "`detach`, a trip through NumPy, an argmax, a rounding, or a reentrant checkpoint "
             "whose inputs need no gradient. The finding names that operation. It also covers a "
-            "layer whose result is dropped, and a loop that never calls backward."
+            "layer whose result is dropped, and a loop that never calls backward. A loss that is "
+            "exactly 0 throughout, as when every label is masked, is an error."
         ),
         faulty="x = checkpoint(block, frozen_embedding(ids), use_reentrant=True)",
         fixed="x = checkpoint(block, frozen_embedding(ids), use_reentrant=False)",

@@ -80,6 +80,7 @@ def judge_missing(seen: MissingGradients) -> Finding:
         "no-gradient",
         f"{words.some(seen.missing)} {'gets' if count == 1 else 'get'} {gets}" if count else "",
     )
+    gravest = Severity.WARNING
     # Frozen by `no_grad`, or not used: both are common in programs that are meant that way.
     is_proved = cause is not None and (cause.cut is not Cut.NO_GRAD or seen.singled_out)
     if not seen.called_backward:
@@ -101,6 +102,9 @@ def judge_missing(seen: MissingGradients) -> Finding:
                 f"Set `{seen.dialect.unfreeze}` on the parameters that should train, and not on "
                 "the loss."
             )
+    elif cause is None and seen.all_zero and seen.loss_is_zero:
+        title, is_proved, gravest = "the loss is exactly 0 at every step", True, Severity.ERROR
+        fix = "Check for a mask or an ignore index that leaves out every label."
     elif cause is None and seen.all_zero:
         is_proved = 2 * count > seen.trainable
         fix = (
@@ -124,7 +128,7 @@ def judge_missing(seen: MissingGradients) -> Finding:
         (None if seen.called_backward else seen.update_at, "this has no gradient to use"),
         (seen.created_at, "the optimizer is given them here"),
         (seen.backward_at, "backward is called here"),
-        severity=Severity.WARNING if is_proved else Severity.NOTE,
+        severity=gravest if is_proved else Severity.NOTE,
         op=cause.maker.op if cause else None,
         module=cause.module if cause else None,
         step=seen.step,

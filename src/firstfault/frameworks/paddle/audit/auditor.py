@@ -12,7 +12,7 @@ from firstfault.findings import Finding, Severity
 from firstfault.frameworks.paddle.audit.check import Check, Listening
 from firstfault.frameworks.paddle.audit.clipping import Clipping
 from firstfault.frameworks.paddle.audit.decay import Decay
-from firstfault.frameworks.paddle.audit.gradients import Gradients, StaleSums
+from firstfault.frameworks.paddle.audit.gradients import EmptyLoss, Gradients, StaleSums
 from firstfault.frameworks.paddle.audit.losses import Losses
 from firstfault.frameworks.paddle.audit.orphans import Orphans
 from firstfault.frameworks.paddle.audit.schedules import Schedules
@@ -25,7 +25,7 @@ from firstfault.watched.process import raised_by_signal_handler
 if TYPE_CHECKING:
     from firstfault.frameworks.paddle.watcher import Watcher
 
-_CHECKS = (Clipping, Decay, Settings, Schedules, Orphans, Gradients, StaleSums, Losses)
+_CHECKS = (Clipping, Decay, Settings, Schedules, Orphans, Gradients, EmptyLoss, StaleSums, Losses)
 
 
 class Auditor:

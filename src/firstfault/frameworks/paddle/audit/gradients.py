@@ -25,6 +25,7 @@ if TYPE_CHECKING:
 
 _EXAMINED = 3  # The update of each optimizer at which the cause is looked for.
 _STALE_IN_A_ROW = 4
+_FEWEST_EMPTY = 8  # Updates. Fewer may be a test of the loop.
 
 
 class Gradients(Check):
@@ -106,6 +107,38 @@ def _cut_behind(parameters: list[Tensor], lineage: list[Call]) -> Call | None:
                 return call
             reached.update(call.outputs)
     return None
+
+
+class EmptyLoss(Check):
+    """Paddle's mean over no label is 0, where PyTorch's is NaN."""
+
+    rules = ("ineffective/no-gradient",)
+
+    def __init__(self, auditor: Auditor) -> None:
+        super().__init__(auditor)
+        self._suspects: dict[Ledger, MissingGradients] = {}
+
+    def after_update(self, update: Update) -> None:
+        ledger = update.ledger
+        if not ledger.is_empty:
+            self._suspects.pop(ledger, None)
+        elif update.step == _EXAMINED and not private.has_peers():
+            self._suspects[ledger] = MissingGradients(
+                step=update.step,
+                updates=_EXAMINED + 1,
+                missing=Names().labels(update.parameters),
+                trainable=len(update.parameters),
+                all_zero=True,
+                loss_is_zero=True,
+                backward_at=sites.location_of(update.passes[-1].site) if update.passes else None,
+                created_at=sites.location_of(ledger.created_at),
+                dialect=PADDLE,
+            )
+
+    def finish(self) -> None:
+        for ledger, seen in self._suspects.items():
+            if ledger.is_empty and ledger.step >= _FEWEST_EMPTY:
+                self.auditor.say(judge_missing(seen))
 
 
 class StaleSums(Check):

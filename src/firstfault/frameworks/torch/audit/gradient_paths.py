@@ -58,7 +58,7 @@ class GradientPaths(Check):
             record.pending, record.suspects = None, set()
         if record.pending and step.update.step >= _PATIENCE:
             self._say(step.ledger, replace(record.pending, updates=record.updates))
-        elif record.pending and judge_missing(record.pending).severity is Severity.WARNING:
+        elif record.pending and judge_missing(record.pending).severity is not Severity.NOTE:
             self.auditor.schedule.stay()  # A warning needs every update to have been seen.
 
     def on_trace(self, trace: Trace, step: Step | None) -> None:
@@ -92,12 +92,13 @@ class GradientPaths(Check):
             )
             is_zero = record.pending and record.pending.all_zero
             if record.pending and record.updates >= _FEWEST_FOR_A_NOTE and (is_zero or not got_one):
-                self.auditor.say(judge_missing(replace(record.pending, updates=record.updates)))
+                seen = replace(record.pending, updates=record.updates, loss_is_zero=ledger.is_empty)
+                self.auditor.say(judge_missing(seen))
 
     def _say(self, ledger: Ledger, seen: MissingGradients) -> None:
         self._said.add(ledger)
         self._records.pop(ledger, None)
-        self.auditor.say(judge_missing(seen))
+        self.auditor.say(judge_missing(replace(seen, loss_is_zero=ledger.is_empty)))
 
     def _is_missing(self, record: _Record, parameter: Tensor) -> bool:
         """One that the program moves itself, such as an average, needs no gradient."""
