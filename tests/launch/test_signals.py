@@ -10,17 +10,16 @@ from pathlib import Path
 import pytest
 from harness import FIRSTFAULT, environment, place
 
-# The wake-up descriptor gets a byte for each signal, where a Python handler would merge them.
+# Waiting takes the lowest first. Handlers of signals that come together may run in any order.
 ECHOES = """
     import os, signal
-    reader, writer = os.pipe()
-    os.set_blocking(writer, False)
-    signal.set_wakeup_fd(writer)
-    for number in signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}:
+    every = signal.valid_signals() - {signal.SIGKILL, signal.SIGSTOP}
+    for number in every:
         signal.signal(number, lambda *_: None)
+    signal.pthread_sigmask(signal.SIG_BLOCK, every)
     print(os.getpid(), flush=True)
     while True:
-        print(os.read(reader, 1)[0], flush=True)
+        print(int(signal.sigwait(every)), flush=True)
 """
 LAST = signal.SIGRTMAX
 JOB_CONTROL = [signal.SIGTSTP, signal.SIGTTIN, signal.SIGTTOU, signal.SIGCONT]
