@@ -5,6 +5,7 @@ from __future__ import annotations
 import re
 
 from firstfault.files import left_behind
+from firstfault.launch import machine
 from firstfault.launch.collector import Collector
 
 _STILL_LOOKS = 20
@@ -40,5 +41,4 @@ class Standstill:
 
 def _cpu_time(pid: int) -> int:
     """In tenths of a second, so that a thread which only keeps time does not count."""
-    fields = left_behind(f"/proc/{pid}/stat").rpartition(b")")[2].split()
-    return sum(map(int, fields[11:13])) // 10
+    return sum(map(int, machine.stat_fields(pid)[11:13])) // 10

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from firstfault.files import left_behind
+from firstfault.launch import machine
 from firstfault.launch.child import Ending
 from firstfault.launch.collector import Collector
 from firstfault.watched.pulse import resident_bytes
@@ -85,7 +86,7 @@ class Unwatched:
 
 
 def _stat(pid: int) -> _Stat | None:
-    fields = left_behind(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    fields = machine.stat_fields(pid)
     return _Stat(int(fields[1]), int(fields[6]), int(fields[25])) if len(fields) > 25 else None
 
 
