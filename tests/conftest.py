@@ -4,7 +4,7 @@ import signal
 import pytest
 from hypothesis import settings
 
-pytest.register_assert_rewrite("harness", "cures", "comparing", "pages")
+pytest.register_assert_rewrite("support")
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.register_profile(

@@ -4,8 +4,8 @@ import re
 import shutil
 
 import pytest
-from harness import ROOT, firstfault, warm_python
-from pages import assert_shows, examples
+from support.harness import ROOT, firstfault, warm_python
+from support.pages import assert_shows, examples
 
 from firstfault.findings.catalogue import RULES
 

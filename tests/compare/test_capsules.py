@@ -5,8 +5,8 @@ import json
 import onnx
 import pytest
 import torch
-from comparing import replayed, subjects, the_fault
-from harness import ROOT
+from support.comparing import replayed, subjects, the_fault
+from support.harness import ROOT
 
 from firstfault.compare import rerun
 from firstfault.errors import UsageError

@@ -10,8 +10,8 @@ import safetensors.numpy
 import soundfile
 import torch
 import transformers
-from comparing import SUBJECTS, assert_silent, subjects, the_fault
-from harness import ROOT, execute, firstfault
+from support.comparing import SUBJECTS, assert_silent, subjects, the_fault
+from support.harness import ROOT, execute, firstfault
 
 from firstfault.cli import main
 from firstfault.compare import input_files

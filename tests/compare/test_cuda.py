@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from comparing import assert_silent, replayed, subjects, the_fault
+from support.comparing import assert_silent, replayed, subjects, the_fault
 from torch import nn
 
 pytestmark = pytest.mark.cuda

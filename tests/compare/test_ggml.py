@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from comparing import assert_silent, replayed, the_fault
-from pages import assert_shows, examples
-from workshop import require, tool
+from support.comparing import assert_silent, replayed, the_fault
+from support.pages import assert_shows, examples
+from support.workshop import require, tool
 
 import firstfault
 from firstfault.compare import input_files

@@ -8,9 +8,9 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-from comparing import SUBJECTS, assert_silent, facts, replayed, the_fault
-from pages import assert_shows, examples
-from workshop import require
+from support.comparing import SUBJECTS, assert_silent, facts, replayed, the_fault
+from support.pages import assert_shows, examples
+from support.workshop import require
 
 import firstfault
 from firstfault.compare.backends.ggml import curing

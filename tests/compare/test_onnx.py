@@ -4,8 +4,8 @@ import numpy as np
 import onnx
 import pytest
 import torch
-from comparing import assert_silent, subjects, the_fault
 from onnx import TensorProto, helper, numpy_helper
+from support.comparing import assert_silent, subjects, the_fault
 
 import firstfault
 from firstfault.errors import UsageError

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from comparing import SUBJECTS, assert_silent, replayed, subjects, the_fault
+from support.comparing import SUBJECTS, assert_silent, replayed, subjects, the_fault
 
 import firstfault
 from firstfault.errors import UsageError

@@ -4,7 +4,7 @@ import operator
 
 import pytest
 import torch
-from comparing import assert_silent, subjects, the_fault
+from support.comparing import assert_silent, subjects, the_fault
 from torch import nn
 
 import firstfault

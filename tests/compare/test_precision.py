@@ -5,8 +5,8 @@ import csv
 
 import pytest
 import torch
-from comparing import assert_silent, facts, subjects, the_fault
-from harness import ROOT
+from support.comparing import assert_silent, facts, subjects, the_fault
+from support.harness import ROOT
 from torch import nn
 
 import firstfault

@@ -1,5 +1,5 @@
 import pytest
-from workshop import HOST, Workshop
+from support.workshop import HOST, Workshop
 
 
 @pytest.fixture

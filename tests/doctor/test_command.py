@@ -5,10 +5,10 @@ import re
 import shlex
 
 import pytest
-from harness import ROOT, firstfault
 from hypothesis import given
 from hypothesis import strategies as st
-from workshop import ALONE, GIVES_42, USES_PART, alarm, assert_clean, emulated
+from support.harness import ROOT, firstfault
+from support.workshop import ALONE, GIVES_42, USES_PART, alarm, assert_clean, emulated
 
 from firstfault.doctor import host as hosts
 from firstfault.doctor.differences import differences

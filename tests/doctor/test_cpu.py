@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import text_of
-from pages import assert_shows, examples
-from workshop import ALONE, MKL, alarm, assert_clean, emulated, require
+from support.harness import text_of
+from support.pages import assert_shows, examples
+from support.workshop import ALONE, MKL, alarm, assert_clean, emulated, require
 
 from firstfault.native.cpuid import this_cpu
 from firstfault.observations.cpu import Cpu

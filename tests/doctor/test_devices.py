@@ -1,7 +1,7 @@
 """No GPU is at hand, so a library that answers as the driver does stands in for it."""
 
 import pytest
-from workshop import alarm, assert_clean
+from support.workshop import alarm, assert_clean
 
 from firstfault.observations.device import Build, Devices, Driver, Gpu
 from firstfault.rules.device import judge_devices, runs_on

@@ -4,8 +4,8 @@ import sys
 from importlib.util import find_spec
 
 import pytest
-from harness import text_of
-from workshop import ALONE, GIVES_7, GIVES_42, USES_PART, alarm, assert_clean, require
+from support.harness import text_of
+from support.workshop import ALONE, GIVES_7, GIVES_42, USES_PART, alarm, assert_clean, require
 
 IMPORTS = "from ._core import answer\n"
 PRELOADS = (

@@ -3,8 +3,8 @@
 import subprocess
 
 import pytest
-from harness import FIRSTFAULT, firstfault
-from workshop import GIVES_42, USES_PART
+from support.harness import FIRSTFAULT, firstfault
+from support.workshop import GIVES_42, USES_PART
 
 from firstfault.doctor import vendor_codes
 from firstfault.doctor.symptoms import recognise

@@ -1,7 +1,7 @@
 """JARs, checked against real Java, and archives of every state of repair."""
 
 import pytest
-from workshop import (
+from support.workshop import (
     ALONE,
     GIVES_7,
     GIVES_42,

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import pytest
-from workshop import (
+from support.workshop import (
     ALONE,
     GIVES_7,
     GIVES_42,

@@ -8,7 +8,7 @@ import pytest
 from elftools.elf.elffile import ELFFile
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from workshop import GIVES_42, USES_PART, Workshop, tool
+from support.workshop import GIVES_42, USES_PART, Workshop, tool
 
 from firstfault.doctor import host as hosts
 from firstfault.doctor import trace

@@ -4,8 +4,8 @@ import os
 import subprocess
 
 import pytest
-from harness import FIRSTFAULT
-from workshop import ALONE, GIVES_7, GIVES_42, MAIN, USES_PART, alarm, assert_clean
+from support.harness import FIRSTFAULT
+from support.workshop import ALONE, GIVES_7, GIVES_42, MAIN, USES_PART, alarm, assert_clean
 
 # Tries each library without a word, and ends with the status given first.
 TRIES_QUIETLY = """

@@ -5,7 +5,7 @@ import subprocess
 import sys
 
 import pytest
-from harness import FIRSTFAULT, PROGRAMS, firstfault, place, plain, watch
+from support.harness import FIRSTFAULT, PROGRAMS, firstfault, place, plain, watch
 
 LEAVES_A_MARK = "open('ran', 'w').close()"
 

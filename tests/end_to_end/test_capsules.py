@@ -6,10 +6,10 @@ import sys
 
 import pytest
 import torch
-from harness import ROOT, execute, firstfault, watch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
+from support.harness import ROOT, execute, firstfault, watch
 
 from firstfault.errors import UsageError
 from firstfault.frameworks.torch.capsule import program

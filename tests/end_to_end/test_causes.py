@@ -3,9 +3,9 @@
 import re
 
 import pytest
-from cures import run_pasted
-from harness import text_of, warm_plain, warm_watch
 from paddle_adapter.scenarios import watch_all
+from support.cures import run_pasted
+from support.harness import text_of, warm_plain, warm_watch
 
 SCRIPT = """\
 import torch

@@ -4,7 +4,7 @@ import json
 import signal
 
 import pytest
-from harness import PROGRAMS, assert_left_alone, firstfault, place, plain, watch
+from support.harness import PROGRAMS, assert_left_alone, firstfault, place, plain, watch
 
 TIED = """
     import random, numpy as np, torch

@@ -1,7 +1,7 @@
 """An optimizer that moves the weights between two evaluations of its closure."""
 
 import pytest
-from harness import warm_watch
+from support.harness import warm_watch
 
 SPOILS_ITS_WEIGHTS = """
     import torch

@@ -1,6 +1,6 @@
 """torch.compile: watching changes neither the graphs nor the bits, and a NaN is still located."""
 
-from harness import plain, watch
+from support.harness import plain, watch
 
 GPT_2 = """
     import hashlib, os, torch

@@ -1,7 +1,7 @@
 """The same programs, with their tensors on a GPU."""
 
 import pytest
-from harness import PROGRAMS, plain, watch
+from support.harness import PROGRAMS, plain, watch
 
 pytestmark = pytest.mark.cuda
 ON_CUDA = "import torch; torch.set_default_device('cuda')\n"

@@ -1,7 +1,7 @@
 """--deep finds the faults that do not replay."""
 
 import pytest
-from harness import PROGRAMS, warm_watch
+from support.harness import PROGRAMS, warm_watch
 
 DOES_NOT_REPLAY = PROGRAMS / "unlocated/faulty.py"
 

@@ -8,7 +8,7 @@ import json
 import textwrap
 
 import pytest
-from harness import STOPPED, warm_plain, warm_watch
+from support.harness import STOPPED, warm_plain, warm_watch
 
 DEVICES = [("cpu", ["--like-cuda"]), pytest.param("cuda", [], marks=pytest.mark.cuda)]
 on_each_device = pytest.mark.parametrize(("device", "options"), DEVICES)

@@ -3,8 +3,8 @@
 from typing import NamedTuple
 
 import pytest
-from cures import assert_capsule_replays, assert_cured
-from harness import PROGRAMS, STOPPED, text_of, warm_watch, watch
+from support.cures import assert_capsule_replays, assert_cured
+from support.harness import PROGRAMS, STOPPED, text_of, warm_watch, watch
 
 from firstfault.findings.catalogue import RULES, Needs
 

@@ -1,6 +1,6 @@
 """Where autograd refuses to run in a fork, a replay runs in place."""
 
-from harness import warm_watch
+from support.harness import warm_watch
 
 TRACES_FIRST = """
     import torch

@@ -1,7 +1,7 @@
 """After a fault the program goes on: to its own recovery, or to the next trial of its sweep."""
 
 import pytest
-from harness import STOPPED, assert_ends_as_alone, plain, warm_watch, watch
+from support.harness import STOPPED, assert_ends_as_alone, plain, warm_watch, watch
 
 HEAD = """\
 import copy, torch

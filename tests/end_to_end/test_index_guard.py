@@ -1,7 +1,7 @@
 """On CUDA a bad index must never reach the kernel. Here the guard is forced on for the CPU too."""
 
 import pytest
-from harness import PROGRAMS, text_of, warm_watch
+from support.harness import PROGRAMS, text_of, warm_watch
 
 DEVICES = [("cpu", ["--like-cuda"]), pytest.param("cuda", [], marks=pytest.mark.cuda)]
 

@@ -10,7 +10,7 @@ import venv
 from contextlib import contextmanager
 
 import pytest
-from harness import (
+from support.harness import (
     FIRSTFAULT,
     PROGRAMS,
     STOPPED,

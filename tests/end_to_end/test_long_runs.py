@@ -3,7 +3,7 @@
 import json
 
 import pytest
-from harness import warm_watch
+from support.harness import warm_watch
 
 RECURRING = """
     import gc, json, os, sys, torch

@@ -5,7 +5,7 @@ import json
 
 import pytest
 from end_to_end.test_device_waits import COUNTING, SET_UP, UNAUDITED
-from harness import PROGRAMS, firstfault, warm_watch
+from support.harness import PROGRAMS, firstfault, warm_watch
 
 PRINTS_ITS_OWN = """
     import torch

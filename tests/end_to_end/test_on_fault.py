@@ -4,7 +4,7 @@ import re
 import textwrap
 
 import pytest
-from harness import PROGRAMS, STOPPED, assert_left_alone, warm_plain, warm_watch
+from support.harness import PROGRAMS, STOPPED, assert_left_alone, warm_plain, warm_watch
 
 # Batch 3 is bad in forward, so that BatchNorm's statistics are spoiled before any update sees it.
 TRAINS = """

@@ -4,7 +4,7 @@ import importlib.metadata
 import platform
 
 import pytest
-from harness import PROGRAMS, firstfault, place, warm_python, watch
+from support.harness import PROGRAMS, firstfault, place, warm_python, watch
 
 FINDING_FIELDS = {
     *("id", "rule", "severity", "title", "cause", "op", "module", "step", "ranks", "count"),

@@ -6,9 +6,9 @@ import re
 import textwrap
 
 import pytest
-from harness import plain, warm_plain, warm_watch, watch
 from safetensors import safe_open
 from safetensors.torch import load_file
+from support.harness import plain, warm_plain, warm_watch, watch
 
 # Every kind of state, and random numbers drawn before, in and after each epoch's loop.
 TRAINS = """

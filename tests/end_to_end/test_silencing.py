@@ -1,7 +1,7 @@
 """Living with warnings: failing a CI job on them, and silencing them."""
 
 import pytest
-from harness import PROGRAMS, STOPPED, firstfault, place, warm_watch
+from support.harness import PROGRAMS, STOPPED, firstfault, place, warm_watch
 
 BROADCASTS = """
     import torch

@@ -3,7 +3,7 @@
 import ast
 
 import pytest
-from harness import PROGRAMS, text_of, warm_plain, warm_watch
+from support.harness import PROGRAMS, text_of, warm_plain, warm_watch
 
 from firstfault.findings.catalogue import RULES
 

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import pytest
-from harness import (
+from support.harness import (
     FIRSTFAULT,
     PROGRAMS,
     STOPPED,

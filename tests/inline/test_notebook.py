@@ -2,7 +2,7 @@
 
 import nbclient
 import nbformat
-from harness import environment
+from support.harness import environment
 
 CELLS = [
     """import torch, firstfault

@@ -2,7 +2,7 @@
 
 import re
 
-from harness import warm_plain
+from support.harness import warm_plain
 
 SUITE = """
 import pytest, torch

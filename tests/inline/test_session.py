@@ -3,7 +3,7 @@
 import ast
 
 import pytest
-from harness import FINGERPRINT, PROGRAMS, warm_plain, watch
+from support.harness import FINGERPRINT, PROGRAMS, warm_plain, watch
 
 import firstfault
 

@@ -6,7 +6,7 @@ import signal
 import sys
 
 import pytest
-from harness import PROGRAMS, firstfault, place, warm_python, warm_watch, watch
+from support.harness import PROGRAMS, firstfault, place, warm_python, warm_watch, watch
 
 HEALTHY = (PROGRAMS / "forward/fixed.py").read_text()
 GATE = ("--out", "out", "--fail-on", "error")

@@ -3,7 +3,7 @@
 import sys
 
 import pytest
-from harness import execute, place
+from support.harness import execute, place
 
 SABOTAGE = """
 import pathlib, sys

@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
-from harness import FIRSTFAULT, environment, place
+from support.harness import FIRSTFAULT, environment, place
 
 # Waiting takes the lowest first. Handlers of signals that come together may run in any order.
 ECHOES = """

@@ -2,7 +2,7 @@
 
 import sys
 
-from harness import execute, place
+from support.harness import execute, place
 
 PROBE = """
 import sys

@@ -12,7 +12,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from harness import Run, execute, firstfault
+from support.harness import Run, execute, firstfault
 
 PROGRAMS = Path(__file__).parent / "programs"
 _DIRECTIVE = re.compile(r"( *)# (expect|related|fixed|alike): (.*)")

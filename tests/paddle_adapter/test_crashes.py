@@ -1,7 +1,7 @@
 """Paddle installs handlers for fatal signals. Ours run first, and then its own."""
 
-from harness import watch
 from paddle_adapter.scenarios import lay_out, watch_all
+from support.harness import watch
 
 PROGRAM = """\
 import ctypes, os, signal

@@ -3,8 +3,8 @@
 import re
 
 import pytest
-from cures import pasted
 from paddle_adapter.scenarios import expectation, run_all, sources, variant, watch_all
+from support.cures import pasted
 
 FAULTY = sources("faulty")
 RAISE = {"labels_from_one", "positions_run_out"}

@@ -6,8 +6,8 @@ import math
 import re
 import textwrap
 
-from harness import STOPPED
 from paddle_adapter.scenarios import run_all, sources, watch_all
+from support.harness import STOPPED
 
 FAULTY = sources("faulty")
 HEADER = """\

@@ -1,6 +1,6 @@
 """The public remedies, on Paddle's layers and tensors. Paddle stays out of pytest's own process."""
 
-from harness import plain
+from support.harness import plain
 
 PROGRAM = """
     import collections, math

@@ -1,7 +1,7 @@
 """Watching changes no bit, says what it did not see, and can be undone."""
 
-from harness import plain, watch
 from paddle_adapter.scenarios import run_all, sources, watch_all
+from support.harness import plain, watch
 
 
 def checks_of(run):

@@ -5,9 +5,9 @@ import shutil
 from dataclasses import replace
 
 import pytest
-from harness import ROOT, firstfault
 from hypothesis import given
 from hypothesis import strategies as st
+from support.harness import ROOT, firstfault
 
 from firstfault.findings.ranks import named
 from firstfault.launch.ranks import RankRecord, jobs_of

@@ -3,8 +3,8 @@
 import json
 
 import pytest
-from harness import ROOT, STOPPED, text_of
-from jobs import SHARD, alarms_of, forked, script, watch_torchrun, weights_of
+from support.harness import ROOT, STOPPED, text_of
+from support.jobs import SHARD, alarms_of, forked, script, watch_torchrun, weights_of
 
 # The second sample that rank `size - 2` or, of two, rank 1 draws at step 3.
 PLANT = """

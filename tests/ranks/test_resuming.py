@@ -1,7 +1,7 @@
 """Every rank goes on from a checkpoint with its own random state."""
 
 import pytest
-from jobs import SHARD, forked, script, weights_of
+from support.jobs import SHARD, forked, script, weights_of
 
 PREPARES = """
     optimizer = torch.optim.Adam(model.parameters(), lr=0.01)

@@ -1,7 +1,7 @@
 """Drift, shared data and a repeated shuffle: faulty jobs, their fixed twin, and look-alikes."""
 
-from harness import text_of
-from jobs import SHARD, alarms_of, forked, script, weights_of
+from support.harness import text_of
+from support.jobs import SHARD, alarms_of, forked, script, weights_of
 
 HEAD = "head = nn.Linear(3, 3)\noptimizer = torch.optim.Adam([*model.parameters(), *head.parameters()], lr=0.01)"
 AVERAGE_GRADIENTS = """

@@ -4,8 +4,8 @@ import json
 import signal
 import subprocess
 
-from harness import FIRSTFAULT, Run, environment, execute, firstfault, text_of
-from jobs import LOOPBACK, alarms_of, forked, free_port, script, torchrun, watch_torchrun
+from support.harness import FIRSTFAULT, Run, environment, execute, firstfault, text_of
+from support.jobs import LOOPBACK, alarms_of, forked, free_port, script, torchrun, watch_torchrun
 
 IMPATIENT = 'dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=5))'
 STUCK, LOST = "distributed/stuck", "distributed/lost-rank"

@@ -5,7 +5,7 @@ import shutil
 from pathlib import Path
 
 import pytest
-from harness import firstfault
+from support.harness import firstfault
 
 HERE = Path(__file__).parent
 

@@ -1,6 +1,6 @@
 """From PyTorch 2.13 on, freeing a long chain of nodes that Python has seen overflows the stack."""
 
-from harness import warm_watch
+from support.harness import warm_watch
 
 # A smaller stack, so that a shorter chain is enough.
 PRELUDE = """

@@ -1,7 +1,7 @@
 """What a program leaves to the interpreter's end still happens, and its tracebacks are its own."""
 
 import pytest
-from harness import files_in, plain, warm_plain, warm_watch, watch
+from support.harness import files_in, plain, warm_plain, warm_watch, watch
 
 LEFT_OPEN = """
 import bz2, os

@@ -1,7 +1,7 @@
 """What we load into, and keep alive in, the watched process."""
 
 import pytest
-from harness import plain, warm_watch, watch
+from support.harness import plain, warm_watch, watch
 
 LISTS_PACKAGES = """
     import sys

@@ -3,7 +3,7 @@
 import re
 
 import pytest
-from harness import PROGRAMS, assert_left_alone, warm_watch, watch
+from support.harness import PROGRAMS, assert_left_alone, warm_watch, watch
 
 ORDER_OF_IMPORTS_MATTERS = re.compile(r"compile|Trainer|lightning|accelerate|num_workers|spawn")
 

@@ -5,7 +5,7 @@ away, and the next model may not fit beside it.
 """
 
 import pytest
-from harness import warm_watch, watch
+from support.harness import warm_watch, watch
 
 TORCH = """
     import gc, sys, weakref, torch, torch._dynamo

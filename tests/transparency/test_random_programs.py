@@ -3,9 +3,9 @@
 import tempfile
 from pathlib import Path
 
-from harness import FINGERPRINT, assert_ends_as_alone, assert_left_alone, warm_watch
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
+from support.harness import FINGERPRINT, assert_ends_as_alone, assert_left_alone, warm_watch
 
 IN_PLACE = "nn.ReLU(inplace=True)"
 # Each takes and gives [batch, 8].

@@ -2,7 +2,7 @@
 
 import json
 
-from harness import warm_watch, watch
+from support.harness import warm_watch, watch
 
 # Each step, the lines of the loop are called in ways that change by a seeded schedule.
 PROGRAM = """

@@ -1,7 +1,7 @@
 """What `forward` does besides computing happens as often as it would without firstfault."""
 
 import pytest
-from harness import assert_ends_as_alone, warm_watch
+from support.harness import assert_ends_as_alone, warm_watch
 
 EVERYWHERE = pytest.mark.parametrize("options", [[], ["--like-cuda"]], ids=["fork", "no fork"])
 

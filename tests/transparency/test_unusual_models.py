@@ -1,7 +1,7 @@
 """Models of unusual kinds are watched to the end, unchanged, and a NaN in one is located."""
 
 import pytest
-from harness import assert_ends_as_alone
+from support.harness import assert_ends_as_alone
 
 TRAINS = """\
 import sys, torch

@@ -1,7 +1,7 @@
 """Things that few programs do, and that must still make no difference."""
 
 import pytest
-from harness import warm_plain, warm_watch
+from support.harness import warm_plain, warm_watch
 
 PRELUDE = """
     import copy, torch

@@ -12,9 +12,9 @@ from contextlib import redirect_stderr, redirect_stdout
 from unittest import mock
 
 import pytest
-from harness import ROOT, firstfault, warm_python
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from support.harness import ROOT, firstfault, warm_python
 
 from firstfault import files
 from firstfault.cli import main

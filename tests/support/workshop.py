@@ -10,7 +10,8 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
-from harness import execute, firstfault
+
+from support.harness import execute, firstfault
 
 MKL = Path(sys.prefix, "lib/libmkl_rt.so.2")
 EXTENSION = sysconfig.get_config_var("EXT_SUFFIX")

@@ -3,11 +3,10 @@
 import re
 import textwrap
 
-from harness import firstfault, warm_plain
-
 from firstfault.frameworks.torch.capsule import program
 from firstfault.frameworks.torch.stored_tensors import loaded
 from firstfault.storage.capsule_folder import read_capsule
+from support.harness import firstfault, warm_plain
 
 # Words of the verified fix. Every other program's fix must not claim to be verified.
 CURES = {

@@ -15,7 +15,7 @@ import textwrap
 from dataclasses import dataclass
 from pathlib import Path
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "tests" / "programs"
 FIRSTFAULT = [sys.executable, "-m", "firstfault"]
 STOPPED = 86
@@ -119,7 +119,7 @@ def warm_python(threads, *modules):
     """The path of an interpreter that has PyTorch and these modules imported already."""
     if os.environ.get("FIRSTFAULT_TEST_COLD"):
         return sys.executable
-    folder, warm = Path(tempfile.mkdtemp()), ROOT / "tests/warm"
+    folder, warm = Path(tempfile.mkdtemp()), ROOT / "tests/support/warm"
     with socket.socket(socket.AF_UNIX) as listener:
         listener.bind(str(folder / "socket"))
         listener.listen()

@@ -6,11 +6,11 @@ from dataclasses import replace
 
 import jsonschema
 import pytest
-from harness import ROOT, firstfault
 from hypothesis import given
 from hypothesis import strategies as st
 from markdown_it import MarkdownIt
-from workshop import require
+from support.harness import ROOT, firstfault
+from support.workshop import require
 
 from firstfault.findings import Location
 from firstfault.findings.report import Outcome, read_report

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from harness import ROOT
+from support.harness import ROOT
 from torch import nn
 
 import firstfault

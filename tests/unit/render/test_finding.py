@@ -11,7 +11,7 @@ from firstfault.render.finding import finding_lines
 from firstfault.render.terminal import Terminal
 
 HERE = Path(__file__).parent
-FINDING = read_report(HERE.parent / "formats" / "report-1.json").findings[0]
+FINDING = read_report(HERE.parents[1] / "formats/report-1.json").findings[0]
 
 
 def shown(finding, width):

@@ -5,7 +5,7 @@ import socket
 import sys
 import textwrap
 
-from harness import ROOT, execute, firstfault
+from support.harness import ROOT, execute, firstfault
 
 SCRIPT = """\
 import contextlib, datetime, os, sys, time
@@ -73,7 +73,7 @@ def forked(folder, scripts, ranks, *options, watched=True):
     folder.mkdir(exist_ok=True)
     for name, text in scripts.items():
         (folder / f"{name}.py").write_text(text)
-    launcher = ROOT / "tests/ranks/forking_launcher.py"
+    launcher = ROOT / "tests/support/forking_launcher.py"
     command = [sys.executable, launcher, ranks, *(f"{name}.py" for name in scripts)]
     if not watched:
         return execute(command, folder, **LOOPBACK)

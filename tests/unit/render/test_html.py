@@ -8,10 +8,10 @@ import shutil
 import subprocess
 from html.parser import HTMLParser
 
-from harness import ROOT, firstfault
 from hypothesis import given
 from hypothesis import strategies as st
-from workshop import require
+from support.harness import ROOT, firstfault
+from support.workshop import require
 
 from firstfault.render import chart
 from firstfault.storage.curves import read_curves

@@ -5,9 +5,9 @@ import string
 import uuid
 
 import pytest
-from harness import PROGRAMS, ROOT
 from hypothesis import given
 from hypothesis import strategies as st
+from support.harness import PROGRAMS, ROOT
 
 from firstfault.launch.redaction import redact, redact_command
 

@@ -3,7 +3,7 @@
 import re
 import shlex
 
-from harness import ROOT
+from support.harness import ROOT
 
 
 def examples(heading):

@@ -4,11 +4,10 @@ import functools
 import importlib.util
 import sys
 
-from harness import ROOT
-
 import firstfault
 from firstfault.launch.replay import replay
 from firstfault.storage.capsule_folder import read_capsule
+from support.harness import ROOT
 
 SUBJECTS = ROOT / "tests" / "compare" / "subjects"
 
