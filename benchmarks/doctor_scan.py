@@ -12,7 +12,7 @@ import time
 
 from firstfault.doctor.scan import Scanner
 from firstfault.doctor.subjects import Gatherer
-from firstfault.launch.checkup import examiner_here
+from firstfault.launch.doctor import examiner_here
 
 
 def scan(path):

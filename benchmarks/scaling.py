@@ -28,7 +28,7 @@ def serve(layers, width, operations):
     import torch
     from torch import nn
 
-    from firstfault.watched import trials
+    from firstfault.training import trials
 
     trials.BUDGET_S = 0
     torch.manual_seed(0)

@@ -24,7 +24,7 @@ def serve(experiments):
             return (x + self.offset).sqrt()
 
     if experiments == "none":
-        from firstfault.watched import trials
+        from firstfault.training import trials
 
         trials.BUDGET_S = 0
     torch.manual_seed(0)

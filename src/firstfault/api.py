@@ -32,7 +32,7 @@ def restore(folder: str | os.PathLike[str], /, **objects: Any) -> Restored:
     A wrong folder raises FileNotFoundError, and a wrong name or shape ValueError, before anything
     is changed. In a first run, its own --checkpoint-dir gives 0 epochs and 0 updates.
     """
-    resuming = importlib.import_module("firstfault.watched.state.resuming")
+    resuming = importlib.import_module("firstfault.training.resuming")
     return Restored(*resuming.resume(os.fspath(folder), objects))
 
 

@@ -13,7 +13,7 @@ from support.workshop import ALONE, GIVES_42, USES_PART, alarm, assert_clean, em
 from firstfault.doctor import host as hosts
 from firstfault.doctor.differences import differences
 from firstfault.findings.report import Outcome, Report, read_report
-from firstfault.launch.checkup import check
+from firstfault.launch.doctor import check
 from firstfault.launch.silencing import Silencer
 from firstfault.observations.reproduction import Recipe
 from firstfault.render.dockerfile import dockerfile

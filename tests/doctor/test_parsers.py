@@ -17,7 +17,7 @@ from firstfault.doctor.elf import BadElf, Elf
 from firstfault.doctor.scan import Scanner
 from firstfault.doctor.subjects import Gatherer
 from firstfault.doctor.symptoms import recognise
-from firstfault.launch.checkup import examiner_here
+from firstfault.launch.doctor import examiner_here
 from firstfault.native import cpuid, instructions
 from firstfault.native.mappings import mapped_files
 from firstfault.rules.library import judge_libraries

@@ -114,7 +114,7 @@ def test_attaching_late_works_and_undoing_leaves_nothing_behind(tmp_path):
 def test_a_failure_of_ours_detaches_and_the_program_goes_on(tmp_path):
     program = """
         import paddle
-        from firstfault.frameworks.paddle.tape import Tape
+        from firstfault.frameworks.paddle.record.tape import Tape
 
         Tape.pin = None
         print((paddle.to_tensor([1.0]) + 1).item(), (paddle.ones([1]) * 3).item())

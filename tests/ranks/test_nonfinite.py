@@ -94,9 +94,9 @@ def test_nobody_waits_for_a_rank_that_has_detached(tmp_path):
     # With no end to their patience, a meeting that waits for rank 0 would hang the job.
     detaches = """
         stands_still = type("Clock", (), {"monotonic": float, "sleep": time.sleep})
-        sys.modules["firstfault.frameworks.torch.ranks.meetings"].time = stands_still
+        sys.modules["firstfault.frameworks.torch.ranks.exchange"].time = stands_still
         if rank == 0:
-            sys.modules["firstfault.watched.history"].History.__getattribute__ = None
+            sys.modules["firstfault.training.history"].History.__getattribute__ = None
     """
 
     run = forked(tmp_path, {"train": script(data=BAD_DATA, wrap=SHARD, after=detaches)}, 2)

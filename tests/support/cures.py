@@ -3,8 +3,8 @@
 import re
 import textwrap
 
+from firstfault.frameworks.torch.base.stored_tensors import loaded
 from firstfault.frameworks.torch.capsule import program
-from firstfault.frameworks.torch.stored_tensors import loaded
 from firstfault.storage.capsule_folder import read_capsule
 from support.harness import firstfault, warm_plain
 

@@ -9,7 +9,7 @@ PROGRAM = """
     import json, random, weakref, zlib, torch, torch.nn.functional as F
     from torch import nn
     from firstfault.frameworks.torch import hooks, routines
-    from firstfault.frameworks.torch.encoding import Weak
+    from firstfault.frameworks.torch.base.encoding import Weak
 
     routines.LONGEST_RUN = {longest_run}
     recorder, dice = hooks._latest[0].local.recorder, random.Random(0)

@@ -13,7 +13,7 @@ from torch import nn
 
 import firstfault
 from firstfault.compare.input_files import read_arrays
-from firstfault.frameworks.torch.stored_tensors import loaded, write_state
+from firstfault.frameworks.torch.base.stored_tensors import loaded, write_state
 from firstfault.storage.checkpoint_folder import SUMMARY, CheckpointFolder, latest, summary_writer
 from firstfault.storage.tensor_file import DTYPES, read_tensors
 

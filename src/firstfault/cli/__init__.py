@@ -10,7 +10,7 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from firstfault import __version__
+from firstfault._version import __version__
 from firstfault.errors import UsageError
 
 USAGE_STATUS, INTERRUPTED_STATUS = 2, 130

@@ -40,12 +40,12 @@ def execute(options: argparse.Namespace) -> int:
     silencer = silencing.Silencer(silencing.read_project(Path.cwd()).ignored | ignored)
 
     # Only now, so that the other commands start no slower.
-    from firstfault.launch import checkup
+    from firstfault.launch import doctor
     from firstfault.render import doctor as shown
 
     _require(paths, of_environment=options.dockerfile)
     folder = output_folder.prepare(options.out)
-    result = checkup.check(paths, command, silencer, options.time_limit or TIME_LIMIT_S)
+    result = doctor.check(paths, command, silencer, options.time_limit or TIME_LIMIT_S)
     terminal = Terminal(stderr=bool(command) or options.dockerfile)
     if loaded := shown.loaded(result.report):
         terminal.write(loaded)

@@ -58,17 +58,17 @@ def execute(options: argparse.Namespace) -> int:
 def _explain_error(text: str) -> bool:
     # Only now, so that a rule is explained without them.
     from firstfault.doctor import causes, symptoms
-    from firstfault.launch import checkup, output_folder
+    from firstfault.launch import doctor, output_folder
     from firstfault.render.doctor import meaning_of
 
     known = symptoms.recognise(text)
     if not known:
         return False
-    terminal, examiner = Terminal(stderr=False), checkup.examiner_here(TIME_LIMIT_S)
+    terminal, examiner = Terminal(stderr=False), doctor.examiner_here(TIME_LIMIT_S)
     shown: set[str] = set()
     with output_folder.scratch() as scratch:
         for number, symptom in enumerate(known):
-            diagnosis = causes.diagnose(symptom, causes.Scene(), examiner, scratch)
+            diagnosis = causes.diagnose(symptom, causes.FailureSnapshot(), examiner, scratch)
             fresh = [finding for finding in diagnosis.findings if finding.id not in shown]
             here = diagnosis.checked
             if diagnosis.findings:

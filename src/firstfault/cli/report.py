@@ -23,7 +23,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from firstfault.launch import merging  # Not on the way of `firstfault run`.
+    from firstfault.launch import merging
     from firstfault.launch.redaction import redact_stored
     from firstfault.launch.unfinished import read_latest
 

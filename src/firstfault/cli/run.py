@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import argparse
+import glob
 import os
 import sys
-from collections.abc import Iterable
-from contextlib import suppress
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 # The program waits for these imports. All others come once it has started.
 from firstfault.cli.arguments import count
 from firstfault.errors import UsageError
+from firstfault.files import REPORT
 from firstfault.launch import command as commands
 from firstfault.launch import output_folder, silencing
 from firstfault.launch.child import Child, die_of
@@ -52,7 +54,7 @@ def execute(options: argparse.Namespace) -> int:
         output_folder.writable(options.checkpoint_dir, "--checkpoint-dir")
     elif options.checkpoint_every or options.keep:
         raise UsageError("--checkpoint-every and --keep need --checkpoint-dir")
-    folder = output_folder.prepare_for_run(options.out)
+    folder = _report_folder(options.out)
     with output_folder.scratch() as events:
         settings = _settings(options, events, folder, silencer.ignored)
         child = Child(command, commands.environment(settings), events)
@@ -147,3 +149,30 @@ def _step(text: str) -> int:
 
 def _interval(text: str) -> int | str:
     return text if text == "epoch" else count(text)
+
+
+def _report_folder(chosen: Path | None) -> Path:
+    """A job that is requeued or retried comes with the same folder."""
+    if chosen and any(
+        glob.glob(pattern, root_dir=chosen) for pattern in (REPORT, output_folder.UNFINISHED)
+    ):
+        from firstfault.launch.leftovers import set_aside
+
+        if set_aside(output_folder.writable(chosen, "--out")):
+            return chosen
+    return output_folder.prepare(chosen)
+
+
+@contextmanager
+def scratch() -> Iterator[str]:
+    try:
+        folder = tempfile.TemporaryDirectory(prefix=scratch_prefix(), ignore_cleanup_errors=True)
+    except OSError as error:
+        raise UsageError(f"no temporary folder can be made ({error}); set TMPDIR") from None
+    with ExitStack() as held:
+        held.enter_context(folder)
+        with suppress(OSError):  # It gets its name only once it is locked.
+            mark = held.enter_context(open(os.path.join(folder.name, f"{OWNER}.part"), "w"))
+            if locks.hold(mark):
+                os.rename(mark.name, os.path.join(folder.name, OWNER))
+        yield folder.name

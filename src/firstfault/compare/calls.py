@@ -11,7 +11,7 @@ import numpy as np
 
 from firstfault.compare.metrics import Array
 from firstfault.errors import UsageError
-from firstfault.watched.nesting import mapped
+from firstfault.watched.trees import mapped
 
 Inputs = TypeVar("Inputs", bound="Call")
 

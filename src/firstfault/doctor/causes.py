@@ -20,7 +20,7 @@ from firstfault.rules.symptom import judge_symptom
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scene:
+class FailureSnapshot:
     """What is known of the process that failed. Of a pasted log, that is nothing."""
 
     process: RealProcess | None = None
@@ -42,21 +42,25 @@ class Diagnosis:
         return self.findings or [judge_symptom(self.symptom, self.checked)]
 
 
-def diagnose(symptom: Symptom, scene: Scene, examiner: Examiner, scratch: str) -> Diagnosis:
+def diagnose(
+    symptom: Symptom, snapshot: FailureSnapshot, examiner: Examiner, scratch: str
+) -> Diagnosis:
     if symptom.topic is None:
         return Diagnosis(symptom, [])
     if symptom.topic is Topic.AES:
-        return _aes(symptom, scene, examiner, scratch)
+        return _aes(symptom, snapshot, examiner, scratch)
     if symptom.topic is Topic.CPU:
-        return _cpu(symptom, scene, examiner)
+        return _cpu(symptom, snapshot, examiner)
     if examiner.unsupported:
         return Diagnosis(symptom, [], f"This machine was not checked: {examiner.unsupported}.")
     if symptom.topic is Topic.DEVICE:
         return _device(symptom, examiner)
-    return _library(symptom, scene, examiner, scratch)
+    return _library(symptom, snapshot, examiner, scratch)
 
 
-def _aes(symptom: Symptom, scene: Scene, examiner: Examiner, scratch: str) -> Diagnosis:
+def _aes(
+    symptom: Symptom, snapshot: FailureSnapshot, examiner: Examiner, scratch: str
+) -> Diagnosis:
     cpu = examiner.cpu
     if cpu is None or not cpu.is_x86:
         return Diagnosis(symptom, [], "CPUID cannot be read here.")
@@ -66,20 +70,20 @@ def _aes(symptom: Symptom, scene: Scene, examiner: Examiner, scratch: str) -> Di
             "another: another machine's, a virtual machine's or an emulator's."
         )
         return Diagnosis(symptom, [], checked)
-    if scene.may_probe and "MKL ARS5" not in examiner.prober.answers:
+    if snapshot.may_probe and "MKL ARS5" not in examiner.prober.answers:
         gatherer = Gatherer(scratch)
         if examiner.python:
             gatherer.add_environment(examiner.python)
         installed = (path for subject in gatherer.subjects for path in subject.files)
-        if mkl := mkl_among([*(scene.process.loaded if scene.process else ()), *installed]):
+        if mkl := mkl_among([*(snapshot.process.loaded if snapshot.process else ()), *installed]):
             examiner.probe_mkl(mkl)
     return Diagnosis(symptom, list(filter(None, [examiner.ars5_failure(reported=True)])))
 
 
-def _cpu(symptom: Symptom, scene: Scene, examiner: Examiner) -> Diagnosis:
+def _cpu(symptom: Symptom, snapshot: FailureSnapshot, examiner: Examiner) -> Diagnosis:
     if examiner.cpu is None:
         return Diagnosis(symptom, [], "The CPU's features cannot be read here.")
-    if scene.may_probe and scene.process is None:
+    if snapshot.may_probe and snapshot.process is None:
         examiner.probe_frameworks()
     findings = examiner.probe_findings()
     notes = examiner.model_note(findings)
@@ -103,22 +107,24 @@ def _device(symptom: Symptom, examiner: Examiner) -> Diagnosis:
     return Diagnosis(symptom, alarms, checked)
 
 
-def _library(symptom: Symptom, scene: Scene, examiner: Examiner, scratch: str) -> Diagnosis:
-    gatherer, searcher = Gatherer(scratch), examiner.searcher(scene.variables)
-    searcher.observed = scene.observed
-    searcher.refused = {symptom.missing} if symptom.missing and scene.process else set()
-    named = [*scene.suspects, *filter(None, [symptom.file])]
+def _library(
+    symptom: Symptom, snapshot: FailureSnapshot, examiner: Examiner, scratch: str
+) -> Diagnosis:
+    gatherer, searcher = Gatherer(scratch), examiner.searcher(snapshot.variables)
+    searcher.observed = snapshot.observed
+    searcher.refused = {symptom.missing} if symptom.missing and snapshot.process else set()
+    named = [*snapshot.suspects, *filter(None, [symptom.file])]
     suspects = [p for p in dict.fromkeys(map(os.path.abspath, named)) if _is_native(p, examiner)]
-    for path in suspects[:1] if scene.process else suspects:
+    for path in suspects[:1] if snapshot.process else suspects:
         gatherer.add(path)
-    process = scene.process
+    process = snapshot.process
     if symptom.source == "OpenMP" and process:  # Both runtimes are loaded, and neither failed to.
         suspects = [path for path in process.loaded if "omp" in os.path.basename(path)]
         process = RealProcess(program=process.program)
         for path in suspects:
             gatherer.add_file(path)
-    if scene.jars:
-        gatherer.add_together(scene.jars)
+    if snapshot.jars:
+        gatherer.add_together(snapshot.jars)
     if examiner.python and not any(subject.python for subject in gatherer.subjects):
         # With a suspect, the environment is only a stock of libraries.
         gatherer.add_environment(examiner.python, focus=os.devnull if suspects else None)
@@ -127,9 +133,9 @@ def _library(symptom: Symptom, scene: Scene, examiner: Examiner, scratch: str) -
     if not faults and symptom.missing and not (suspects and symptom.missing in named):
         user = symptom.file if symptom.file and symptom.file != symptom.missing else UNKNOWN_FILE
         faults = list(filter(None, [scanner.look_for(symptom.missing, user)]))
-    reproduced = True if scene.process else None
+    reproduced = True if snapshot.process else None
     findings = judge_libraries(Sighting(fault, reproduced=reproduced) for fault in faults)
-    if scene.process:  # It did fail, whatever might have been said of the order of loading.
+    if snapshot.process:  # It did fail, whatever might have been said of the order of loading.
         findings = [replace(finding, severity=Severity.ERROR) for finding in findings]
     found = searcher.search(symptom.missing, None).path if symptom.missing else None
     checked = f"From here the loader finds {found}." if found else None

@@ -117,7 +117,7 @@ def _unexplained_exceptions(
     raised = [probe for probe in examiner.prober.results if probe.state == "raised"]
     if not raised:
         return []
-    from firstfault.doctor import causes, symptoms  # A healthy environment needs neither.
+    from firstfault.doctor import causes, symptoms
 
     clues = {clue for s in sightings if s.is_loaded for clue in clues_of(s.fault)}
     findings = []
@@ -126,7 +126,7 @@ def _unexplained_exceptions(
         if not known:
             findings.append(judge_exception(probe))
         elif not clues & {symptom.clue for symptom in known}:
-            diagnosis = causes.diagnose(known[0], causes.Scene(), examiner, scratch)
+            diagnosis = causes.diagnose(known[0], causes.FailureSnapshot(), examiner, scratch)
             seen = f"A test of {probe.name} failed here."
             findings += [
                 replace(f, cause=f"{seen} {f.cause}", severity=Severity.ERROR, reproduced=True)

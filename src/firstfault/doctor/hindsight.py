@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
 from firstfault.doctor import causes, symptoms
-from firstfault.doctor.causes import Scene
+from firstfault.doctor.causes import FailureSnapshot
 from firstfault.doctor.examination import Examination
 from firstfault.doctor.examiner import Examiner
 from firstfault.doctor.loader import Search
@@ -55,7 +55,9 @@ def of_program(traced: Traced, examiner: Examiner, scratch: str) -> Examination:
 def _failures(traced: Traced, examiner: Examiner, scratch: str) -> Iterator[Finding]:
     known = [*traced.symptoms, *symptoms.recognise(traced.signal or "")]
     for symptom in known[:_MOST_SYMPTOMS]:
-        diagnosis = causes.diagnose(symptom, _scene(symptom, traced, examiner), examiner, scratch)
+        diagnosis = causes.diagnose(
+            symptom, _snapshot(symptom, traced, examiner), examiner, scratch
+        )
         is_certain = traced.returncode or (diagnosis.findings and symptom.topic is Topic.AES)
         for finding in diagnosis.or_decoded:
             yield (
@@ -70,7 +72,7 @@ def _failures(traced: Traced, examiner: Examiner, scratch: str) -> Iterator[Find
             f"{last.requests[-1].name}: cannot open shared object file"
         ):
             diagnosis = causes.diagnose(
-                symptom, _scene(symptom, traced, examiner), examiner, scratch
+                symptom, _snapshot(symptom, traced, examiner), examiner, scratch
             )
             remark = (
                 "It is the last thing that the program tried to load before it failed. It may be "
@@ -83,7 +85,7 @@ def _as_note(finding: Finding, aftermath: str) -> Finding:
     return replace(finding, severity=Severity.NOTE, aftermath=aftermath)
 
 
-def _scene(symptom: Symptom, traced: Traced, examiner: Examiner) -> Scene:
+def _snapshot(symptom: Symptom, traced: Traced, examiner: Examiner) -> FailureSnapshot:
     """Of the process that the error is most likely from."""
 
     def failures(image: Image) -> list[str]:
@@ -98,7 +100,7 @@ def _scene(symptom: Symptom, traced: Traced, examiner: Examiner) -> Scene:
 
     image = max(traced.images, key=fit, default=Image(""))
     loaded = [request.path for request in image.loaded if request.path and image.has_started]
-    return Scene(
+    return FailureSnapshot(
         process=RealProcess(program=_program(image), loaded=loaded),
         suspects=failures(image),
         jars=traced.jars,

@@ -10,7 +10,7 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, TextIO
 
-from firstfault import __version__
+from firstfault._version import __version__
 from firstfault.errors import UsageError
 from firstfault.files import MIB, REPORT, read_versioned
 from firstfault.findings.finding import Finding, optional, strict_json, typed

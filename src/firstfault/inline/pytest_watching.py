@@ -7,8 +7,9 @@ from typing import Any
 
 import pytest
 
-import firstfault
+from firstfault.errors import FaultError
 from firstfault.findings import Finding, Severity
+from firstfault.inline import watch
 
 __tracebackhide__ = True
 
@@ -19,11 +20,11 @@ def pytest_runtest_call(item: pytest.Item) -> Generator[None, Any, Any]:
     options = {"show": False, "on_fault": "stop", **(marker.kwargs if marker else {})}
     if options.pop("off", False):
         return (yield)
-    session, result = firstfault.watch(**options), None
+    session, result = watch(**options), None
     try:
         with session:
             result = yield
-    except firstfault.FaultError:
+    except FaultError:
         if not _was_stopped(session):
             raise  # From a block of the test's own.
     except BaseException:

@@ -11,7 +11,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 from types import TracebackType
-from typing import Any
 
 from firstfault.errors import FaultError, UsageError
 from firstfault.findings import Finding
@@ -23,14 +22,14 @@ from firstfault.launch.collector import Collector
 from firstfault.launch.redaction import redact
 from firstfault.render.summary import summary
 from firstfault.rules.crash import judge_allocation
-from firstfault.watched import bootstrap
+from firstfault.watched import bootstrap, events
 from firstfault.watched.endings import Endings, hide_our_frames
 from firstfault.watched.process import Process
 from firstfault.watched.settings import FAULT_POLICIES, STOPPED_STATUS, Settings
 
 __tracebackhide__ = True  # For pytest.
 
-_WORTH_SHOWING = ("finding", "revised", "message", "intervention", "detached")
+_WORTH_SHOWING = events.Found | events.Revised | events.Message | events.Intervened | events.Failed
 
 
 class Session:
@@ -82,11 +81,11 @@ class Session:
         with ExitStack() as undo:
             process = bootstrap.current
             if process is None:
-                events = undo.enter_context(
+                folder = undo.enter_context(
                     tempfile.TemporaryDirectory(prefix="firstfault-", ignore_cleanup_errors=True)
                 )
-                self._collector = Collector(Path(events), self._on_finding, self._say)
-                process = bootstrap.begin(self._settings._replace(events=events), undo)
+                self._collector = Collector(Path(folder), self._on_finding, self._say)
+                process = bootstrap.begin(self._settings._replace(events=folder), undo)
             else:  # Something watches already, and its settings hold. We only listen.
                 self._display = None
             self._process = process
@@ -145,12 +144,12 @@ class Session:
         self._say(summary(report) + stored)
         return report
 
-    def _on_event(self, event: str, fields: dict[str, Any]) -> None:
-        self._has_stopped |= event == "stopped"
+    def _on_event(self, event: events.Event) -> None:
+        self._has_stopped |= isinstance(event, events.Stopping)
         if self._collector is None:
-            if event in ("finding", "revised", "amended"):
-                self._on_finding(Finding.from_json(fields["finding"]))
-        elif event in _WORTH_SHOWING and self._reading.acquire(blocking=False):
+            if isinstance(event, events.Found | events.Revised):
+                self._on_finding(Finding.from_json(event.finding))
+        elif isinstance(event, _WORTH_SHOWING) and self._reading.acquire(blocking=False):
             try:
                 self._collector.poll()
             finally:

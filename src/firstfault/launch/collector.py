@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 import traceback
@@ -19,24 +18,23 @@ from firstfault.findings import Finding
 from firstfault.findings.finding import joined
 from firstfault.findings.report import Intervention
 from firstfault.native.signal_recorder import FRAMES_SUFFIX
-from firstfault.watched import channel, collective_log, scene
-from firstfault.watched.pulse import Reading, read_pulse, resident_bytes
+from firstfault.watched import channel, collective_log, events, failure_snapshot
+from firstfault.watched.counters import Reading, read_counters, resident_bytes
 
 if TYPE_CHECKING:  # A run without ranks never pays for these.
     from firstfault.launch.ranks import Lookout, RankRecord
     from firstfault.observations.distributed import Job
 
-_RANK_EVENTS = ("collective", "replica", "snapshot", "synced-at-end", "left-waiting")
 _DEPARTED_KEPT = 256
 _MOST_TRIALS = 10_000  # Keeps a report readable; the count goes on.
 _MOST_RANKS = 16_384
 _MOST_INTERVENTIONS = 10_000  # Keeps a long run's report readable. Each is still printed.
 _MOST_GAPS = 100
-_MOST_SCENES = 64  # Of some 50 KiB each. Doctor looks into 4.
+_MOST_SNAPSHOTS = 64  # Of some 50 KiB each. Doctor looks into 4.
 _DEPARTED = ""  # In place of a stem.
 _SUFFIXES = (
-    *(channel.EVENTS, channel.PULSE, channel.PYTHON_STACK),
-    *(collective_log.SUFFIX, scene.SUFFIX),
+    *(channel.EVENTS, channel.COUNTERS, channel.PYTHON_STACK),
+    *(collective_log.SUFFIX, failure_snapshot.SUFFIX),
 )
 
 
@@ -52,10 +50,10 @@ class ProcessRecord:
     has_framework: bool = False
     ended: bool = False
     gone_at: float = 0.0
-    exit: dict[str, Any] | None = None  # A failing `sys.exit`.
+    exit: events.Exiting | None = None
     sites: dict[int, tuple[str, int]] = field(default_factory=dict)
-    exception: dict[str, Any] | None = None
-    pulse: Reading = field(default_factory=Reading)
+    exception: events.Raised | None = None
+    counters: Reading = field(default_factory=Reading)
     resident_bytes: int = 0  # At the launcher's last look.
     python_stack: str = ""
     native_details: bytes = b""
@@ -67,12 +65,12 @@ class ProcessRecord:
 
     @property
     def has_worked(self) -> bool:
-        return bool(self.pulse.updates or self.pulse.model_calls)
+        return bool(self.counters.updates or self.counters.model_calls)
 
     @property
     def casualty(self) -> str | None:
         """What its exception ended: the program, a test or a thread."""
-        return self.exception["casualty"] if self.exception else None
+        return self.exception.casualty if self.exception else None
 
 
 class Collector:
@@ -106,16 +104,14 @@ class Collector:
         self.runtime: dict[str, Any] = {}
         self.gaps: list[str] = []
         self.unwatched: list[str] = []  # Processes that may have trained where we did not see it.
-        self.scenes: list[bytes] = []  # What failing processes took down for doctor.
-        self.drafts: list[
-            str
-        ] = []  # Of the capsules that we heard of. Whoever keeps them clears it.
+        self.snapshots: list[bytes] = []  # What failing processes took down for doctor.
+        self.drafts: list[str] = []  # Of the capsules heard of. Whoever keeps them clears it.
         self.lost: str | None = None  # What the processes could not tell us, and why.
-        self.detached: dict[str, str] | None = None
+        self.detached: events.Failed | None = None
         self.checked: set[str] = set()
         self.inconclusive: set[str] = set()  # Rules whose experiment could not be run.
         self.unchecked: dict[str, tuple[str, str]] = {}  # By rule: a framework, and the reason.
-        self.failed_checks: dict[str, dict[str, str]] = {}
+        self.failed_checks: dict[str, events.Failed] = {}
         self.stopping: set[str] = set()  # The ids of the findings that stopped the program.
         self.killed_children: set[int] = set()
         self.lost_children: set[int] = set()  # Killed too, but the program may have meant it.
@@ -154,10 +150,10 @@ class Collector:
         return sum(self.work())
 
     def work(self) -> tuple[int, int]:
-        running = [read_pulse(stem + channel.PULSE) for stem in self._live]
+        running = [read_counters(stem + channel.COUNTERS) for stem in self._live]
         return (
-            self.updates + sum(pulse.updates for pulse in running),
-            self.model_calls + sum(pulse.model_calls for pulse in running),
+            self.updates + sum(counters.updates for counters in running),
+            self.model_calls + sum(counters.model_calls for counters in running),
         )
 
     def running_pids(self) -> list[int]:
@@ -194,7 +190,8 @@ class Collector:
         """Of the launcher's own code."""
         if part not in self.failed_checks:
             self._note_gap(f"{unseen}, as firstfault failed with {type(error).__name__}")
-            self.failed_checks[part] = {"details": "".join(traceback.format_exception(error))}
+            details = "".join(traceback.format_exception(error))
+            self.failed_checks[part] = events.Failed(type(error).__name__, details)
 
     def _note_gap(self, text: str) -> None:
         if text not in self.gaps and len(self.gaps) < _MOST_GAPS:
@@ -214,104 +211,139 @@ class Collector:
         whole = raw[: raw.rfind(b"\n") + 1]
         record.offset += len(whole)
         for line in whole.splitlines():
-            with suppress(ValueError):  # A line that a full disk cut short.
-                self._handle(record, json.loads(line))
+            try:
+                event = events.decode(line)
+            except ValueError:  # A full disk cut it short.
+                continue
+            except TypeError as error:
+                self.note_failure("some of the run", "launcher", error)
+                continue
+            self._handle(record, event)
 
-    def _handle(self, record: ProcessRecord, event: dict[str, Any]) -> None:
-        if isinstance(told := event.get("finding"), dict) and told.get("capsule"):
-            self.drafts.append(told["capsule"])
-        match event.pop("event"):
-            case "start":
-                record.pid = event["pid"]
-                record.python = {"version": event["python"], "executable": event["executable"]}
+    def _handle(self, record: ProcessRecord, event: events.Event) -> None:
+        if isinstance(event, events.RankEvent):
+            if record.rank:
+                record.rank.handle(event)
+        elif isinstance(event, events.ProcessEvent):
+            self._of_process(record, event)
+        elif isinstance(event, events.FindingEvent):
+            self._of_finding(record, event)
+        elif isinstance(event, events.CoverageEvent):
+            self._of_coverage(event)
+        elif isinstance(event, events.ChildEvent):
+            self._of_child(event)
+        else:
+            self._of_run(record, event)
+
+    def _of_process(self, record: ProcessRecord, event: events.ProcessEvent) -> None:
+        match event:
+            case events.Started(pid, version, executable):
+                record.pid, record.python = pid, {"version": version, "executable": executable}
                 self.python = self.python or record.python
                 self.processes += 1
-            case "framework":
-                self.frameworks[event["name"]] = event["version"]
-                self.unsupported = self.unsupported or event["problem"]
-                self.python, record.has_framework = record.python, True
-            case "libraries":
-                self.libraries.update(event["versions"])
-            case "runtime":
-                self.runtime.update(event)
-            case "worker":
-                record.worker, record.parent = True, event["parent"]
-            case "rank":
+            case events.BecameWorker(parent):
+                record.worker, record.parent = True, parent
+            case events.Line(number, file, line):
+                record.sites[number] = (file, line)
+            case events.Joined():
                 self._join(record, event)
-            case name if name in _RANK_EVENTS and record.rank:
-                record.rank.handle(name, event)
-            case "site":
-                record.sites[event["number"]] = (event["file"], event["line"])
-            case "finding":
-                self._add(record, Finding.from_json(event["finding"]))
-            case "revised" if known := self._findings.get(event["finding"]["id"]):
-                revised = replace(Finding.from_json(event["finding"]), ranks=known.ranks)
-                if revised.aftermath != known.aftermath or not record.rank:
-                    self._findings[known.id] = revised
-                    self._on_finding(revised)
-            case "amended" if known := self._findings.get(event["finding"]["id"]):
-                amended = Finding.from_json(event["finding"])
-                self._findings[known.id] = replace(amended, ranks=known.ranks)
-            case "stopping":
-                self.stopping.add(event["id"])
-            case "checked":
-                self.checked.add(event["rule"])
-            case "unchecked":
-                excuse = event["framework"], event["reason"]
-                self.unchecked.update(dict.fromkeys(event["rules"], excuse))
-            case "check-failed":
-                self.failed_checks.update(dict.fromkeys(event["rules"], event))
-                rules = ", ".join(event["rules"]) if len(event["rules"]) <= 2 else "silent faults"
-                self._note_gap(
-                    f"{rules or 'a part of the audit'}, as firstfault failed with {event['error']}"
-                )
-            case "count" if event["id"] in self._counts:
-                self._count(record, event["id"], event["count"])
-                self._note_trials(event["id"], [event.get("trial")])
-            case "inconclusive":
-                self.inconclusive.add(event["rule"])
-            case "gap":
-                self._note_gap(event["text"])
-            case "detached" if self.detached is None:
-                self.detached = event
-                self._on_message(
-                    f"a fault of our own ({event['error']}) ended the watching; the program goes on"
-                )
-            case "message":
-                self._on_message(event["text"])
-            case "intervention" if not event.get("agreed") or self._speaks(record):
-                if len(self.interventions) < _MOST_INTERVENTIONS:
-                    self.interventions.append(Intervention.from_json(event))
-                self._on_message(f"step {event['step']}: {event['text']}")
-            case "progress" if self._speaks(record):
-                self._on_message(_progress(**event))
-            case "exception" if event["casualty"] != "thread" or record.casualty != "program":
-                record.exception = event
-            case "child-killed":
-                self.killed_children.add(event["pid"])
-            case "child-lost":
-                self.lost_children.add(event["pid"])
-            case "child-failed":
-                self.child_statuses[event["pid"]] = event["status"]
-            case "exit":
+            case events.Raised():
+                if event.casualty != "thread" or record.casualty != "program":
+                    record.exception = event
+            case events.Exiting():
                 record.exit = event
-            case "stopped":
-                self.stopped = True
-            case "stop-uncaught":
-                self.stop_went_uncaught = True
-            case "sweep":
-                self._is_sweep = True
-            case "end":
+            case events.Ended():
                 record.ended = True
 
-    def _join(self, record: ProcessRecord, event: dict[str, Any]) -> None:
+    def _of_finding(self, record: ProcessRecord, event: events.FindingEvent) -> None:
+        match event:
+            case events.Found(finding):
+                self._add(record, self._heard(finding))
+            case events.Revised(finding, is_shown):
+                self._revise(record, self._heard(finding), is_shown)
+            case events.Counted(finding_id, total, trial):
+                if finding_id in self._counts:
+                    self._count(record, finding_id, total)
+                    self._note_trials(finding_id, [trial])
+            case events.Stopping(finding_id):
+                self.stopped = True
+                self.stopping.update(filter(None, [finding_id]))
+            case events.Intervened():
+                if not event.agreed or self._speaks(record):
+                    if len(self.interventions) < _MOST_INTERVENTIONS:
+                        self.interventions.append(Intervention.from_json(event._asdict()))
+                    self._on_message(f"step {event.step}: {event.text}")
+
+    def _of_coverage(self, event: events.CoverageEvent) -> None:
+        match event:
+            case events.Checked(rule):
+                self.checked.add(rule)
+            case events.Inconclusive(rule):
+                self.inconclusive.add(rule)
+            case events.Unchecked(framework, rules, reason):
+                self.unchecked.update(dict.fromkeys(rules, (framework, reason)))
+            case events.NotChecked(text):
+                self._note_gap(text)
+            case events.Failed(error):
+                if event.rules is not None:
+                    self.failed_checks.update(dict.fromkeys(event.rules, event))
+                    names = ", ".join(event.rules) if len(event.rules) <= 2 else "silent faults"
+                    self._note_gap(
+                        f"{names or 'a part of the audit'}, as firstfault failed with {error}"
+                    )
+                elif self.detached is None:
+                    self.detached = event
+                    self._on_message(
+                        f"a fault of our own ({error}) ended the watching; the program goes on"
+                    )
+
+    def _of_child(self, event: events.ChildEvent) -> None:
+        match event:
+            case events.ChildKilled(pid, may_be_meant):
+                (self.lost_children if may_be_meant else self.killed_children).add(pid)
+            case events.ChildFailed():
+                self.child_statuses[event.pid] = event.status
+            case events.StopUncaught():
+                self.stop_went_uncaught = True
+
+    def _of_run(self, record: ProcessRecord, event: events.RunEvent) -> None:
+        match event:
+            case events.FrameworkLoaded(name, version, problem):
+                self.frameworks[name] = version
+                self.unsupported = self.unsupported or problem
+                self.python, record.has_framework = record.python, True
+            case events.Libraries(versions):
+                self.libraries.update(versions)
+            case events.Runtime(facts):
+                self.runtime.update(facts)
+            case events.Message(text):
+                self._on_message(text)
+            case events.Progress(text):
+                if self._speaks(record):
+                    self._on_message(text)
+            case events.InSweep():
+                self._is_sweep = True
+
+    def _join(self, record: ProcessRecord, event: events.Joined) -> None:
         from firstfault.launch.ranks import Lookout, RankRecord
 
         if record.rank:  # It has joined another job.
             record.rank.finish()
-        record.rank = RankRecord(**event, libraries=self.libraries)
+        record.rank = RankRecord(*event, libraries=self.libraries)
         self.ranks.append(record.rank)
         self._lookout = self._lookout or Lookout()
+
+    def _heard(self, told: events.Json) -> Finding:
+        finding = Finding.from_json(told)
+        self.drafts += filter(None, [finding.capsule])
+        return finding
+
+    def _revise(self, record: ProcessRecord, finding: Finding, is_shown: bool) -> None:
+        known = self._findings.get(finding.id)
+        if known and not (is_shown and record.rank and finding.aftermath == known.aftermath):
+            self._findings[known.id] = replace(finding, ranks=known.ranks)
+            if is_shown:
+                self._on_finding(self._findings[known.id])
 
     def _add(self, record: ProcessRecord, finding: Finding) -> None:
         self._count(record, finding.id, finding.count)
@@ -347,40 +379,26 @@ class Collector:
 
     def _retire(self, record: ProcessRecord) -> None:
         stem, native = record.stem, record.stem + channel.NATIVE
-        record.pulse, record.gone_at = read_pulse(stem + channel.PULSE), time.time()
-        record.sites = {n: line for n, line in record.sites.items() if n == record.pulse.site}
+        record.counters, record.gone_at = read_counters(stem + channel.COUNTERS), time.time()
+        record.sites = {n: line for n, line in record.sites.items() if n == record.counters.site}
         for counts in self._counts.values():
             counts[_DEPARTED] = counts.get(_DEPARTED, 0) + counts.pop(stem, 0)
-        if taken_down := left_behind(stem + scene.SUFFIX):
-            self.scenes.append(taken_down)
-            if len(self.scenes) > _MOST_SCENES:  # The first failures and the last tell most.
-                del self.scenes[_MOST_SCENES // 2]
+        if taken_down := left_behind(stem + failure_snapshot.SUFFIX):
+            self.snapshots.append(taken_down)
+            if len(self.snapshots) > _MOST_SNAPSHOTS:  # The first failures and the last tell most.
+                del self.snapshots[_MOST_SNAPSHOTS // 2]
         if record.rank:
             record.rank.entries = collective_log.read_log(stem)
             self.rank_processes.append(record)
         record.python_stack = left_behind(stem + channel.PYTHON_STACK).decode(errors="replace")
         record.native_details = left_behind(native)
         record.native_frames = left_behind(native + FRAMES_SUFFIX)
-        if record.pulse.lost_events:
+        if record.counters.lost_events:
             self.lost = f"some of the run, as {self._folder.parent} could not be written to"
-        self.updates += record.pulse.updates
-        self.model_calls += record.pulse.model_calls
+        self.updates += record.counters.updates
+        self.model_calls += record.counters.model_calls
         (self._failed if record.crashed or record.exception else self._departed).append(record)
         del self._live[stem]
         for path in (*(stem + suffix for suffix in _SUFFIXES), native, native + FRAMES_SUFFIX):
             with suppress(OSError):
                 os.unlink(path)
-
-
-def _progress(
-    step: int,
-    epoch: int | None,
-    optimizer: int | None,
-    window: int,
-    running_average: float,
-    epoch_average: float | None,
-) -> str:
-    counts = {"optimizer": optimizer, "epoch": epoch, "step": step}
-    place = ", ".join(f"{name} {count}" for name, count in counts.items() if count is not None)
-    in_epoch = "" if epoch_average is None else f", {epoch_average:.4g} in this epoch"
-    return f"{place}: average loss {running_average:.4g} in the last {window} steps{in_epoch}"

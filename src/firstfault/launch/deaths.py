@@ -45,7 +45,7 @@ def deaths(collector: Collector, ending: Ending) -> Iterator[Death]:
             dead.append((by_pid.get(ending.pid) or ProcessRecord("", ending.pid), name))
     # A shell reports 128 plus the signal; a Python wrapper that passes on -9 exits with 247.
     elif ending.returncode in (128 + _SIGKILL, 256 - _SIGKILL) and unfinished and not dead:
-        dead.append((max(unfinished, key=lambda r: (r.pulse.model_calls, r.stem)), "SIGKILL"))
+        dead.append((max(unfinished, key=lambda r: (r.counters.model_calls, r.stem)), "SIGKILL"))
     for record, name in dead:
         yield _death(record, name, by_pid.get(record.parent or -1), ending)
 
@@ -65,13 +65,13 @@ def _killed_ranks(collector: Collector) -> set[int]:
 
 def failed_allocations(collector: Collector) -> Iterator[FailedAllocation]:
     for record in collector.records:
-        if record.exception and record.exception["out_of_memory"]:
-            message = record.exception["message"]
-            places = [Location.from_json(place) for place in record.exception["locations"]]
+        if record.exception and record.exception.out_of_memory:
+            message = record.exception.message
+            places = [Location.from_json(place) for place in record.exception.locations]
             places[:0] = reversed(_users_lines(_FRAME.findall(message)))  # Raised in a worker.
             request = _REQUEST.search(message)
             yield FailedAllocation(
-                step=record.exception["step"] if record.pulse.site else None,
+                step=record.exception.step if record.counters.site else None,
                 location=places[0] if places else None,
                 callers=tuple(places[1:3]),
                 rank=record.rank.rank if record.rank else None,
@@ -79,9 +79,9 @@ def failed_allocations(collector: Collector) -> Iterator[FailedAllocation]:
                 requested_bytes=(
                     int(float(request[1]) * 1024 ** _UNITS.index(request[2])) if request else None
                 ),
-                memory=tuple(MemorySample(*sample) for sample in record.pulse.samples),
+                memory=tuple(MemorySample(*sample) for sample in record.counters.samples),
                 memory_limit=machine.memory_limit(),
-                address_space_limit=record.exception["address_space_limit"],
+                address_space_limit=record.exception.address_space_limit,
             )
 
 
@@ -96,11 +96,11 @@ def _death(record: ProcessRecord, name: str, parent: ProcessRecord | None, endin
     frames = _running_frames(record.python_stack)
     running = _users_lines(frames)
     library = next((f for f in frames if sites.owner(f[0]) == sites.LIBRARY), None)
-    last_seen = record.sites.get(record.pulse.site)
+    last_seen = record.sites.get(record.counters.site)
     if last_seen is None and parent:
-        last_seen = parent.sites.get(parent.pulse.site)
-    counter = (parent or record).pulse
-    memory = [MemorySample(*sample) for sample in record.pulse.samples]
+        last_seen = parent.sites.get(parent.counters.site)
+    counter = (parent or record).counters
+    memory = [MemorySample(*sample) for sample in record.counters.samples]
     if record.resident_bytes > (memory[-1].host_bytes if memory else 0):
         memory.append(MemorySample(counter.step, counter.model_calls, record.resident_bytes))
     return Death(

@@ -16,29 +16,33 @@ _INTERRUPTIONS = ("KeyboardInterrupt", "SignalException", "SIGTERMException")
 
 def settle_fates(collector: Collector, dead: Sequence[Death], ending: Ending) -> None:
     by_pid = {death.pid: death for death in dead}
-    raised = {record.exception["type"] for record in collector.records if record.exception}
+    raised = {record.exception.type for record in collector.records if record.exception}
     for rank in collector.ranks:
         rank.interrupted = bool(ending.signals_received) or not raised.isdisjoint(_INTERRUPTIONS)
     for record in collector.rank_processes:
         assert record.rank
-        last_seen = record.sites.get(record.pulse.site)
+        last_seen = record.sites.get(record.counters.site)
         end, detail = End.FINISHED if record.ended else End.UNKNOWN, None
         location = sites.locate(*last_seen) if last_seen else None
         status = collector.child_statuses.get(record.pid, 0)
         if death := by_pid.get(record.pid):
             end, detail, location = End.DIED, death.signal, death.location
         elif record.exception:
-            end, detail = End.RAISED, record.exception["type"]
-            location = next(map(Location.from_json, record.exception["locations"]), location)
+            end, detail = End.RAISED, record.exception.type
+            location = next(map(Location.from_json, record.exception.locations), location)
             if record.rank.timed_out is not None:
                 end = End.TIMED_OUT if record.rank.timed_out else End.CUT_OFF
             elif detail in _INTERRUPTIONS:
                 end = End.UNKNOWN
         elif record.exit:
-            end, detail = End.EXITED, str(record.exit["status"])
-            location = record.exit["location"] and Location.from_json(record.exit["location"])
+            end, detail = End.EXITED, str(record.exit.status)
+            location = Location.from_json(at) if (at := record.exit.location) else None
         elif status > 0:
             end, detail = End.EXITED, str(status)
         record.rank.fate = Fate(
-            end=end, detail=detail, step=record.pulse.step, location=location, time_s=record.gone_at
+            end=end,
+            detail=detail,
+            step=record.counters.step,
+            location=location,
+            time_s=record.gone_at,
         )

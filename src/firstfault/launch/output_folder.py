@@ -2,12 +2,9 @@
 
 from __future__ import annotations
 
-import glob
 import itertools
-import os
 import tempfile
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -30,38 +27,13 @@ def prepare(chosen: Path | None, option: str = "--out") -> Path:
     return folder
 
 
-def prepare_for_run(chosen: Path | None) -> Path:
-    """A job that is requeued or retried comes with the same folder."""
-    if chosen and any(glob.glob(pattern, root_dir=chosen) for pattern in (REPORT, UNFINISHED)):
-        from firstfault.launch.leftovers import set_aside
-
-        if set_aside(writable(chosen, "--out")):
-            return chosen
-    return prepare(chosen)
-
-
-@contextmanager
-def scratch() -> Iterator[str]:
-    try:
-        folder = tempfile.TemporaryDirectory(prefix=scratch_prefix(), ignore_cleanup_errors=True)
-    except OSError as error:
-        raise UsageError(f"no temporary folder can be made ({error}); set TMPDIR") from None
-    with ExitStack() as held:
-        held.enter_context(folder)
-        with suppress(OSError):  # It gets its name only once it is locked.
-            mark = held.enter_context(open(os.path.join(folder.name, f"{OWNER}.part"), "w"))
-            if locks.hold(mark):
-                os.rename(mark.name, os.path.join(folder.name, OWNER))
-        yield folder.name
-
-
 def scratch_prefix() -> str:
     return f"firstfault-{locks.this_host()}-"
 
 
 def store(report: Report, folder: Path) -> str:
     """Write the report, there or elsewhere, and say where it is."""
-    from firstfault.findings.report import write_report  # Not before the program starts.
+    from firstfault.findings.report import write_report
 
     try:
         return f"Report: {write_report(report, folder)}"

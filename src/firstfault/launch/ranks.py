@@ -21,6 +21,7 @@ from firstfault.observations.distributed import (
 from firstfault.rules.distributed.replicas import judge_replicas
 from firstfault.rules.distributed.waiting import judge_mismatch
 from firstfault.storage.job_file import reader
+from firstfault.watched import events
 from firstfault.watched.collective_log import Entry, read_log
 
 _LIGHTNING = ("lightning", "pytorch_lightning")
@@ -49,28 +50,33 @@ class RankRecord:
     def finish(self) -> None:
         self.fate = Fate(end=End.FINISHED)
 
-    def handle(self, name: str, event: dict[str, Any]) -> None:
-        number = event.pop("number", None)
-        if name == "collective":
-            self.calls[number] = {**event, "location": reader(Location | None)(event["location"])}
-        elif name == "left-waiting":
-            self.timed_out = event["timed_out"]
-        elif name == "replica":
-            self._add_replica(number, reader(Replica)(event))
-        elif (replica := self.replicas.get(number)) is None:
-            pass
-        elif name == "synced-at-end":
-            self.replicas[number] = replace(replica, synced_at_end=True)
-        else:
-            kept = [*replica.snapshots, reader(Snapshot)(event["snapshot"])]
-            if len(kept) > _MOST_SNAPSHOTS:
-                del kept[_MOST_SNAPSHOTS // 2]
-            self.replicas[number] = replace(
-                replica,
-                snapshots=tuple(kept),
-                places=reader(Places)(event["places"]),
-                splits_data=event["splits_data"],
-            )
+    def handle(self, event: events.RankEvent) -> None:
+        match event:
+            case events.CollectiveCall(number, group, kind, name, location):
+                at = reader(Location | None)(location)
+                self.calls[number] = {"group": group, "kind": kind, "name": name, "location": at}
+            case events.LeftWaiting(timed_out):
+                self.timed_out = timed_out
+            case events.ReplicaAdded(number, replica):
+                self._add_replica(number, reader(Replica)(replica))
+            case events.ReplicaSynced(number):
+                if number in self.replicas:
+                    self.replicas[number] = replace(self.replicas[number], synced_at_end=True)
+            case events.ReplicaMeasured():
+                if event.number in self.replicas:
+                    self._add_snapshot(event)
+
+    def _add_snapshot(self, event: events.ReplicaMeasured) -> None:
+        replica = self.replicas[event.number]
+        kept = [*replica.snapshots, reader(Snapshot)(event.snapshot)]
+        if len(kept) > _MOST_SNAPSHOTS:
+            del kept[_MOST_SNAPSHOTS // 2]
+        self.replicas[event.number] = replace(
+            replica,
+            snapshots=tuple(kept),
+            places=reader(Places)(event.places),
+            splits_data=event.splits_data,
+        )
 
     def _add_replica(self, number: int, replica: Replica) -> None:
         self.replicas[number] = replica

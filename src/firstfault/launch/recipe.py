@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from contextlib import suppress
 
 from firstfault.errors import UsageError
-from firstfault.launch.checkup import Checkup
+from firstfault.launch.doctor import Checkup
 from firstfault.observations.reproduction import Recipe
 
 

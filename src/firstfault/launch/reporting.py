@@ -68,9 +68,8 @@ def assemble(
         interventions=tuple(collector.interventions),
     )
     data = report.to_json()
-    data["environment"]["internal_error"] = (
-        collector.detached or next(iter(collector.failed_checks.values()), {})
-    ).get("details")
+    failure = collector.detached or next(iter(collector.failed_checks.values()), None)
+    data["environment"]["internal_error"] = failure.details if failure else None
     return Report.from_json(redact(data, command))
 
 
@@ -117,15 +116,15 @@ def outlived_exception(collector: Collector) -> dict[str, Any] | None:
 
 def _exception(record: ProcessRecord, ended: str) -> dict[str, Any]:
     assert record.exception
-    message = record.exception["message"]
+    message = record.exception.message
     if len(message) >= _LONGEST_MESSAGE:  # The cut may have parted a secret from its name.
         message = " ".join(["...", *message[-_LONGEST_MESSAGE:].split(None, 1)[1:]])
     return {
-        "type": record.exception["type"],
+        "type": record.exception.type,
         "message": message,
         "ended": ended,
-        "step": record.exception["step"] if record.pulse.site else None,
-        "location": next(iter(record.exception["locations"]), None),
+        "step": record.exception.step if record.counters.site else None,
+        "location": next(iter(record.exception.locations), None),
     }
 
 
@@ -135,7 +134,7 @@ def _framework_problem(collector: Collector) -> str | None:
     if not collector.processes:
         return _NOT_ATTACHED
     if collector.detached:
-        return f"firstfault failed with {collector.detached['error']} and detached"
+        return f"firstfault failed with {collector.detached.error} and detached"
     if collector.unsupported:
         return collector.unsupported
     if collector.unwatched:
@@ -183,7 +182,7 @@ def _checks(collector: Collector, findings: Sequence[Finding], silencer: Silence
         if rule.id in silencer.ignored or rule.id in silencer.silenced.values():
             reason = "ignored"
         elif rule.id in collector.failed_checks:
-            reason = f"the check failed with {collector.failed_checks[rule.id]['error']}"
+            reason = f"the check failed with {collector.failed_checks[rule.id].error}"
         elif rule.id in collector.inconclusive:
             reason = "its experiment could not be run on the trace"
         elif rule.id not in collector.checked and {*collector.frameworks} == {framework}:

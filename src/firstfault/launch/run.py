@@ -103,8 +103,8 @@ def follow(
         *map(judge_death, dead),
         *map(judge_allocation, deaths.failed_allocations(collector)),
     ]
-    if collector.scenes:
-        crashes += _native_causes(collector.scenes, collector, crashes, failed=failed)
+    if collector.snapshots:
+        crashes += _native_causes(collector.snapshots, collector, crashes, failed=failed)
     found = reporting.with_jobs(
         collector, once_each([*collector.findings, *crashes]), failed=failed
     )
@@ -142,13 +142,13 @@ def _supervise(child: Child, collector: Collector, look: Callable[[], None]) -> 
 
 
 def _native_causes(
-    scenes: Sequence[bytes], collector: Collector, crashes: Sequence[Finding], *, failed: bool
+    snapshots: Sequence[bytes], collector: Collector, crashes: Sequence[Finding], *, failed: bool
 ) -> list[Finding]:
     is_explained = any(f.severity is Severity.ERROR for f in [*collector.findings, *crashes])
     try:
-        from firstfault.launch.scenes import diagnose  # Only a run that failed pays for doctor.
+        from firstfault.launch.failure_snapshots import diagnose
 
-        return diagnose(scenes, failed=failed, is_explained=is_explained)
+        return diagnose(snapshots, failed=failed, is_explained=is_explained)
     except Exception as error:  # The report must still be written.
         collector.note_failure("native causes", "library", error)
         return []

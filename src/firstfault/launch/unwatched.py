@@ -11,7 +11,7 @@ from firstfault.files import left_behind
 from firstfault.launch import machine
 from firstfault.launch.child import Ending
 from firstfault.launch.collector import Collector
-from firstfault.watched.pulse import resident_bytes
+from firstfault.watched.counters import resident_bytes
 
 _LIBRARIES = {b"/libtorch_python.so": "PyTorch", b"/libpaddle.so": "Paddle"}
 # PyTorch starts these itself, with a PYTHONPATH of its own. They compile, and do not train.

@@ -77,7 +77,7 @@ def decode(details: bytes, frames: bytes) -> NativeFault | None:
 
 
 def _illegal(record: bytes) -> tuple[Cpu | None, Instruction | None]:
-    from firstfault.native import cpuid, instructions  # Few runs ever need them.
+    from firstfault.native import cpuid, instructions
 
     cpu = cpuid.decode(record[:SNAPSHOT_BYTES])
     return cpu, instructions.decode(record[SNAPSHOT_BYTES:], cpu)

@@ -1,12 +1,13 @@
 """What observations of every family share."""
 
+from dataclasses import dataclass
+
 from firstfault.findings import Location
-from firstfault.observations.declaring import plain_data
 
 Shape = tuple[int, ...]
 
 
-@plain_data(frozen=True)
+@dataclass(frozen=True)
 class Maker:
     """The operation that made or last wrote a tensor."""
 
@@ -14,7 +15,7 @@ class Maker:
     location: Location | None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Sample:
     """The part of a batch that came from a loader."""
 

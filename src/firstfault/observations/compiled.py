@@ -1,10 +1,11 @@
 """A step that is finite when run eagerly, and not when compiled."""
 
+from dataclasses import dataclass
+
 from firstfault.findings import Location
-from firstfault.observations.declaring import plain_data
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Miscompiled:
     step: int
     name: str  # Of the compiled module or function.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from firstfault.observations.declaring import plain_data
+from dataclasses import dataclass
 
 AES = "AES-NI"
 ARS5_NOT_SUPPORTED = -1140  # MKL's status on a CPU without it.
@@ -14,7 +14,7 @@ LEVELS = (
 )
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Cpu:
     is_x86: bool = True
     vendor: str = ""
@@ -32,7 +32,7 @@ class Cpu:
         return [*met, False].index(False) + 1 if self.is_x86 else 0
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Instruction:
     text: str
     extensions: tuple[str, ...] = ()
@@ -40,7 +40,7 @@ class Instruction:
     is_trap: bool = False  # It is defined to be illegal.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Probe:
     """One library's attempt at a sum whose answer is known."""
 
@@ -53,7 +53,7 @@ class Probe:
     instruction: Instruction | None = None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Ars5Failure:
     """MKL's ARS5 generator on a CPU without AES-NI."""
 

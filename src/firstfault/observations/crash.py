@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 from firstfault.findings import Location
-from firstfault.observations.declaring import plain_data
 
 if TYPE_CHECKING:
     from firstfault.observations.cpu import Cpu, Instruction
 
 
-@plain_data(frozen=True)
+@dataclass(frozen=True)
 class MemorySample:
     step: int
     model_calls: int
@@ -19,7 +19,7 @@ class MemorySample:
     device_bytes: int = 0
 
 
-@plain_data(frozen=True)
+@dataclass(frozen=True)
 class Region:
     """One mapping of the address space."""
 
@@ -29,7 +29,7 @@ class Region:
     path: str
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class NativeFault:
     """What the kernel said about a fatal signal."""
 
@@ -45,7 +45,7 @@ class NativeFault:
     instruction: Instruction | None = None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Death:
     signal: str
     pid: int | None = None
@@ -64,7 +64,7 @@ class Death:
     survived: bool = False  # The command as a whole still ended well.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class FailedAllocation:
     step: int | None
     location: Location | None

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from firstfault.observations.declaring import plain_data
+from dataclasses import dataclass
 
 Version = tuple[int, int]
 
 
-@plain_data(frozen=True)
+@dataclass(frozen=True)
 class Gpu:
     name: str
     capability: Version
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Driver:
     """What libcuda.so.1 answered."""
 
@@ -24,7 +24,7 @@ class Driver:
     library: str | None = None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Build:
     framework: str
     version: str
@@ -33,7 +33,7 @@ class Build:
     other_accelerator: bool = False
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Devices:
     builds: tuple[Build, ...] = ()
     driver: Driver | None = None  # None if libcuda.so.1 does not load.

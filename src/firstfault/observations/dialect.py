@@ -1,9 +1,9 @@
 """How a framework spells what a finding mentions, so that each rule is written once."""
 
-from firstfault.observations.declaring import plain_data
+from dataclasses import dataclass
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Dialect:
     name: str
     package: str

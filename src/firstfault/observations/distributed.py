@@ -5,13 +5,12 @@ from __future__ import annotations
 import base64
 import struct
 from collections.abc import Iterable, Iterator
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import Enum, IntFlag
 from typing import NamedTuple
 
 from firstfault.findings import Location
 from firstfault.observations.common import Sample
-from firstfault.observations.declaring import plain_data
 
 _ROW = struct.Struct("<IIIIfB")
 
@@ -53,7 +52,7 @@ def unpack_norms(text: str) -> list[float]:
     return [norm for (norm,) in struct.iter_unpack("<d", base64.b64decode(text))]
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Snapshot:
     """One update in full. Packed, since a thousand ranks' are mostly equal and never opened."""
 
@@ -67,7 +66,7 @@ class Snapshot:
     random: int | None = None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Places:
     wrapper: Location | None = None
     created: Location | None = None  # The first parameter.
@@ -91,7 +90,7 @@ class Holding(str, Enum):
     LOOSE = "loose"
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Replica:
     """Parameters that one optimizer trains, and that other ranks may hold copies of."""
 
@@ -106,7 +105,7 @@ class Replica:
     snapshots: tuple[Snapshot, ...] = ()
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Collective:
     group: str
     position: int  # Ranks pair their collectives by this. -1 for `send` and `recv`.
@@ -128,7 +127,7 @@ class End(str, Enum):
     UNKNOWN = "unknown"  # Still running, or ended from outside.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Fate:
     end: End = End.UNKNOWN
     detail: str | None = None  # The exception's type, the signal or the status.
@@ -137,7 +136,7 @@ class Fate:
     time_s: float = 0.0  # When it was seen to have gone.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Rank:
     number: int
     fate: Fate = Fate()
@@ -145,7 +144,7 @@ class Rank:
     replicas: tuple[Replica, ...] = ()
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Job:
     id: str
     world_size: int
@@ -154,11 +153,11 @@ class Job:
     ranks: list[Rank] = field(default_factory=list)  # Those on the nodes at hand.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Spread:
     """A non-finite gradient that every rank holds, and where it came from."""
 
-    party: tuple[int, ...]
+    rank_group: tuple[int, ...]
     makers: tuple[int, ...]  # Those whose own step shows the fault.
     clean: tuple[int, ...]  # Those whose own step replayed without one.
     replayed: bool  # If not, `makers` are the ranks whose loss was not finite.

@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import math
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import Enum
 
 from firstfault.findings import Location
 from firstfault.observations.common import Shape
-from firstfault.observations.declaring import plain_data
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Difference:
     """How a candidate's tensor differs from the reference's."""
 
@@ -36,7 +35,7 @@ class Difference:
         return math.sqrt(self.nmse) if self.is_finite else math.inf
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Operation:
     name: str
     module: str | None = None
@@ -50,7 +49,7 @@ class Operation:
     constants: str = ""  # Its scalar arguments and attributes.
 
 
-@plain_data(frozen=True)
+@dataclass(frozen=True)
 class Measured:
     """One operation. A difference is None where the reference has no such tensor."""
 
@@ -60,7 +59,7 @@ class Measured:
     floor: float  # The relative error that one rounding can make.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class OutputChange:
     name: str  # Of the output that differs most.
     difference: Difference
@@ -68,7 +67,7 @@ class OutputChange:
     transcripts: tuple[str, str] | None = None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Proof:
     """A rerun with only the suspects changed."""
 
@@ -93,7 +92,7 @@ class Kind(str, Enum):
     OUTPUT = "output"
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Fault:
     kind: Kind
     blamed: Measured | None = None
@@ -118,7 +117,7 @@ class Fault:
     capsule: str | None = None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Variation:
     """Two runs of one side on one input gave different outputs."""
 
@@ -129,7 +128,7 @@ class Variation:
     is_program: bool = False  # A command, and no model.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Comparison:
     """Of one input."""
 

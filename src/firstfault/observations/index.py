@@ -1,12 +1,11 @@
 """An index that lies outside its table."""
 
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import Enum
 
 from firstfault.findings import Location
 from firstfault.observations.common import Maker, Sample, Shape
-from firstfault.observations.declaring import plain_data
 from firstfault.observations.dialect import TORCH, Dialect
 
 NO_LIMIT = 10**11  # A `model_max_length` above this is a sentinel, not a length.
@@ -18,7 +17,7 @@ class Use(Enum):
     OTHER = "other"
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Tokenizer:
     """A tokenizer that was alive in the program."""
 
@@ -28,7 +27,7 @@ class Tokenizer:
     special_tokens: int | None  # Added to a single sequence.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Sentinel:
     """A variable of the user's that holds a "no limit" length."""
 
@@ -37,7 +36,7 @@ class Sentinel:
     location: Location | None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class BadIndex:
     step: int
     op: str
@@ -79,7 +78,7 @@ class BadIndex:
     dialect: Dialect = TORCH
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class SentinelUse:
     """An exception that a "no limit" length caused before any lookup was made."""
 

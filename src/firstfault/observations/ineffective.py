@@ -1,14 +1,14 @@
 """What the program asked for, beside what happened to the tensors."""
 
+from dataclasses import dataclass
 from enum import Enum, auto
 
 from firstfault.findings import Location
 from firstfault.observations.common import Maker
-from firstfault.observations.declaring import plain_data
 from firstfault.observations.dialect import TORCH, Dialect
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class UsedUp:
     """A one-shot iterator over parameters that has nothing left."""
 
@@ -31,7 +31,7 @@ class ClipOrder(Enum):
     LIST_DROPPED = auto()  # One that was called by hand, and returned new gradients.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ClippedUpdate:
     """An update whose gradients the program asked to clip."""
 
@@ -54,7 +54,7 @@ class ClippedUpdate:
     may_be_optional: bool = False  # The program mentions the object, as in a switch that is off.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class UnusedDecay:
     optimizer: str
     value: float
@@ -73,7 +73,7 @@ class DecayLoss(Enum):
     BIASES_ACCEPTED = auto()  # By a filter that rejects their attribute paths.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class LostDecay:
     """Weight decay that does not go where it was sent."""
 
@@ -88,7 +88,7 @@ class LostDecay:
     created_at: Location | None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class UnreadSetting:
     """A key of a parameter group that resembles one which the optimizer reads."""
 
@@ -117,14 +117,14 @@ class Cut(Enum):
     RESULT_DROPPED = auto()
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Break:
     cut: Cut
     maker: Maker
     module: str | None = None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class DeadTerm:
     """A term of the loss that reaches no parameter."""
 
@@ -138,7 +138,7 @@ class DeadTerm:
     number: float | None = None  # Where the term is a Python number.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class MissingGradients:
     step: int
     updates: int  # That were examined.
@@ -169,7 +169,7 @@ class Neglect(Enum):
     UNKNOWN = auto()
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class OrphanedParameters:
     step: int
     updates: int
@@ -183,7 +183,7 @@ class OrphanedParameters:
     dialect: Dialect = TORCH
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class StuckParameters:
     step: int
     updates: int
@@ -200,7 +200,7 @@ class StuckParameters:
     update_at: Location | None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class NeverStepped:
     optimizer: str
     passes: int
@@ -208,7 +208,7 @@ class NeverStepped:
     backward_at: Location | None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class DiscardedGradients:
     step: int
     updates: int
@@ -220,7 +220,7 @@ class DiscardedGradients:
     dialect: Dialect = TORCH
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ScheduleRun:
     """A learning-rate schedule's life so far. Counts start where it was created."""
 
@@ -247,7 +247,7 @@ class ScheduleRun:
     dialect: Dialect = TORCH
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class MisdirectedSchedule:
     kind: str
     steps: int
@@ -259,7 +259,7 @@ class MisdirectedSchedule:
     working_at: Location | None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class UnattachedSchedule:
     """A schedule that moves on, beside an optimizer that stays at its first value."""
 
@@ -273,7 +273,7 @@ class UnattachedSchedule:
     working_at: Location | None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class MultipliedRate:
     """A group's rate, in a framework where that is a factor on the optimizer's."""
 
@@ -286,7 +286,7 @@ class MultipliedRate:
     created_at: Location | None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class UnreadRate:
     """A learning rate that was stored where the optimizer does not look."""
 
@@ -299,7 +299,7 @@ class UnreadRate:
     dialect: Dialect = TORCH
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class CheckpointLoad:
     function: str
     model: str

@@ -1,10 +1,11 @@
 """Labels that equal part of the input, and what an experiment on that part showed."""
 
+from dataclasses import dataclass
+
 from firstfault.findings import Location
-from firstfault.observations.declaring import plain_data
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Probe:
     """The input elements that equal their labels were changed, a few at a time."""
 
@@ -18,7 +19,7 @@ class Probe:
     honest_loss: float | None = None  # With the labels masked or shuffled out of the input.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class VisibleTokens:
     step: int
     model: str
@@ -36,7 +37,7 @@ class VisibleTokens:
     probed_at: int | None = None  # A later step, at which the experiment was repeated.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class VisibleFeature:
     step: int
     model: str

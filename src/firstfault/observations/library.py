@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from enum import Enum
-
-from firstfault.observations.declaring import plain_data
 
 UNKNOWN_FILE = "the program"  # The loader's message does not say who asked.
 
@@ -22,7 +21,7 @@ class Route(Enum):
     EARLIER = "an earlier load"
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Copy:
     """A file that is, or nearly is, the library that was asked for."""
 
@@ -33,13 +32,13 @@ class Copy:
     loaded_later: bool = False
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Fault:
     file: str  # The one that is damaged, or that asks for what it does not get.
     loaded_by: str | None = None  # The program or module that brings it in.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Unresolved(Fault):
     name: str
     searched: tuple[tuple[Route, str], ...] = ()
@@ -49,7 +48,7 @@ class Unresolved(Fault):
     runpath_of: str | None = None  # An ancestor whose RUNPATH would have found it.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Displaced(Fault):
     """The file gets another build than the one that came with it."""
 
@@ -64,7 +63,7 @@ class Displaced(Fault):
     clues: tuple[str, ...] = ()  # The same, as the loader spells them.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Twins(Fault):
     """Two builds are loaded under one soname, and nothing that was examined asks for it."""
 
@@ -72,7 +71,7 @@ class Twins(Fault):
     other: str
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class OpenMpRuntimes(Fault):
     other: str
     other_loaded_by: str | None
@@ -80,7 +79,7 @@ class OpenMpRuntimes(Fault):
     tolerated: bool  # By KMP_DUPLICATE_LIB_OK, or by a packager who renamed a copy on purpose.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class AbiTwin:
     """The same C++ function, compiled for the other string ABI."""
 
@@ -89,7 +88,7 @@ class AbiTwin:
     wants_cxx11: bool
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class MissingSymbols(Fault):
     symbols: tuple[str, ...]  # Demangled.
     mangled: tuple[str, ...]
@@ -99,7 +98,7 @@ class MissingSymbols(Fault):
     defined_in: str | None = None  # A file that is not loaded, and has the first of them.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class MissingVersions(Fault):
     name: str
     versions: tuple[str, ...]
@@ -109,32 +108,32 @@ class MissingVersions(Fault):
     defined_in: str | None = None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class WrongMachine(Fault):
     machine: str
     host_machine: str
     needed_by: str | None = None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ExecutableStack(Fault):
     glibc: str
     refused: bool
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Corrupt(Fault):
     problem: str  # Completes "The file ...".
     needed_by: str | None = None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class NeedsNewerCpu(Fault):
     level: int  # 3 for x86-64-v3.
     absent: tuple[str, ...] = ()
 
 
-@plain_data(frozen=True)
+@dataclass(frozen=True)
 class Sighting:
     """A fault, and how much is known of whether it matters."""
 

@@ -1,12 +1,13 @@
 """Uses of a framework that run without error and do not do what they seem to."""
 
+from dataclasses import dataclass
+
 from firstfault.findings import Location
 from firstfault.observations.common import Maker, Shape
-from firstfault.observations.declaring import plain_data
 from firstfault.observations.dialect import TORCH, Dialect
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class StaleGradients:
     step: int
     names: tuple[str, ...]
@@ -18,7 +19,7 @@ class StaleGradients:
     dialect: Dialect = TORCH
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class TrainedInEvalMode:
     step: int
     model: str
@@ -31,7 +32,7 @@ class TrainedInEvalMode:
     deliberate: bool
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ValidatedInTrainMode:
     step: int
     model: str
@@ -45,7 +46,7 @@ class ValidatedInTrainMode:
     in_eval_mode: float | None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class ScoredProbabilities:
     step: int
     loss: Maker
@@ -54,7 +55,7 @@ class ScoredProbabilities:
     classes: int | None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class UnboundedScores:
     """A loss that takes probabilities raised on numbers outside 0 to 1."""
 
@@ -64,7 +65,7 @@ class UnboundedScores:
     span: tuple[float, float]
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class OuterBroadcast:
     step: int
     operation: Maker
@@ -74,7 +75,7 @@ class OuterBroadcast:
     predicted_at: Location | None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class MixedBatch:
     step: int
     samples: int
@@ -88,7 +89,7 @@ class MixedBatch:
     created_at: Location | None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class RepeatedStream:
     step: int
     generator: str

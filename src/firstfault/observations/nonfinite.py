@@ -1,16 +1,18 @@
 """The life of a NaN or an infinity: where it was born, and where it was noticed."""
 
+from __future__ import annotations
+
 from collections.abc import Mapping
-from dataclasses import field
+from dataclasses import dataclass, field
 from enum import Enum
 
 from firstfault.findings import Location
 from firstfault.observations.common import Maker, Sample, Shape
-from firstfault.observations.declaring import plain_data
 from firstfault.observations.dialect import TORCH, Dialect
+from firstfault.observations.summary import StepSummary
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class BadValue:
     """The first non-finite element of a tensor."""
 
@@ -21,7 +23,7 @@ class BadValue:
     count: int
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Operand:
     value: float | None  # At the bad element, where the operation works element by element.
     dtype: str | None = None  # None for a Python number.
@@ -48,7 +50,7 @@ class Circumstance(Enum):
     CONSTANT = "written on purpose"
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Operation:
     op: str  # As the user wrote it.
     kernel: str  # The framework's operation that wrote the value.
@@ -77,7 +79,7 @@ class SourceKind(Enum):
     BUFFER = "buffer"
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Source:
     """A tensor that was already bad when the step began."""
 
@@ -91,17 +93,17 @@ class Source:
     maker: Maker | None = None
     creation: Maker | None = None
     written_in_step: Maker | None = None  # The step writes to it too, after reading it.
-    set_up_birth: Maker | None = None  # Made this very tensor non-finite, before any model ran.
+    set_up_origin: Maker | None = None  # Made this very tensor non-finite, before any model ran.
     finite_at_step: int | None = None  # The last update after which it was seen finite.
     reloaded: Operation | None = None  # What made the value when its sample was loaded again.
     reload_tries: int = 0
     reload_numpy_error: Maker | None = None
     stored_bad: bool = False  # Loaded again it was bad too, and no operation made it so.
     numpy_warning: Maker | None = None  # This and the next are leads, with no proved link.
-    early_birth: Maker | None = None
+    early_origin: Maker | None = None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Growth:
     """Magnitudes along one pass, up to an overflow."""
 
@@ -116,7 +118,7 @@ class Growth:
     weight_set_at: Location | None = None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Waypoint:
     """Where a bad value was computed with."""
 
@@ -126,11 +128,11 @@ class Waypoint:
     backward: bool
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Trail:
     """A bad value, followed back. It has a birth or a source."""
 
-    birth: Operation | None = None
+    first_op: Operation | None = None
     source: Source | None = None
     turned: Operation | None = None  # Where an infinity became NaN.
     growth: Growth | None = None
@@ -139,18 +141,7 @@ class Trail:
     path: tuple[Waypoint, ...] = ()
 
 
-@plain_data(frozen=True, kw_only=True)
-class StepRecord:
-    step: int
-    loss: float | None = None
-    gradient_norm: float | None = None
-    weight_norm: float | None = None  # After the update.
-    rate: float | None = None
-    batch_shape: Shape | None = None
-    model_calls: int = 0
-
-
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Outlier:
     """How far the largest input of the step stands above the rest."""
 
@@ -160,12 +151,12 @@ class Outlier:
     location: Location | None
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Training:
     """The optimizer concerned, and its past."""
 
     optimizer: str | None  # None for hand-written updates.
-    history: tuple[StepRecord, ...] = ()  # Ends with the failing step.
+    history: tuple[StepSummary, ...] = ()  # Ends with the failing step.
     first_weight_norm: float | None = None  # Before the first update.
     created_at: Location | None = None
     update_at: Location | None = None
@@ -177,7 +168,7 @@ class Training:
     parameters: int = 0
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class NonfiniteFault:
     step: int
     trail: Trail | None  # None where the value could not be followed.
@@ -191,7 +182,7 @@ class NonfiniteFault:
     dialect: Dialect = TORCH
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class SpoiledUpdate:
     """An update that turned finite weights and gradients into non-finite weights."""
 

@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import field
-
-from firstfault.observations.declaring import plain_data
+from dataclasses import dataclass, field
 
 
-@plain_data(frozen=True)
+@dataclass(frozen=True)
 class Difference:
     what: str
     first: str | None  # None where it is absent.
@@ -16,7 +14,7 @@ class Difference:
     why: str | None = None  # What ties it to a finding.
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Recipe:
     system: str | None  # `ID` of /etc/os-release.
     release: str | None

@@ -2,9 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import dataclass
 from enum import Enum, auto
-
-from firstfault.observations.declaring import plain_data
 
 
 class Topic(Enum):
@@ -16,7 +15,7 @@ class Topic(Enum):
     LIBRARY = auto()
 
 
-@plain_data(frozen=True, kw_only=True)
+@dataclass(frozen=True, kw_only=True)
 class Symptom:
     source: str  # Such as `MKL` or `the loader`.
     title: str

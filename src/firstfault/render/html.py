@@ -129,7 +129,7 @@ def _charts(run: Run) -> list[charts.Chart]:
 
 
 def _error_chart(run: Run) -> charts.Chart | None:
-    from firstfault.render.divergence import page_chart  # Not on the way of `firstfault run`.
+    from firstfault.render.divergence import page_chart
     from firstfault.storage.operation_table import read_points
 
     return page_chart(read_points(run.folder))

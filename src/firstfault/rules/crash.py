@@ -165,7 +165,7 @@ def _signal(death: Death, native: NativeFault | None) -> tuple[str, str]:
             "Look at what this line calls.",
         )
     if signal == "SIGILL" and native and native.instruction:
-        from firstfault.rules.cpu import illegal_instruction  # Few runs ever need it.
+        from firstfault.rules.cpu import illegal_instruction
 
         return illegal_instruction(native.instruction, native.library, native.cpu)
     if signal == "SIGILL":

@@ -7,13 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from firstfault.findings import Finding, Fix, Severity
-from firstfault.observations.nonfinite import (
-    Growth,
-    NonfiniteFault,
-    Operation,
-    StepRecord,
-    Training,
-)
+from firstfault.observations.nonfinite import Growth, NonfiniteFault, Operation, Training
+from firstfault.observations.summary import StepSummary
 from firstfault.rules import mechanisms, words
 from firstfault.rules.words import number
 
@@ -96,10 +91,12 @@ def weight_jump(fault: NonfiniteFault) -> str | None:
     )
 
 
-def judge_growth(fault: NonfiniteFault, birth: Operation, growth: Growth | None) -> Finding | None:
-    if growth is None or not mechanisms.is_overflow(birth):
+def judge_growth(
+    fault: NonfiniteFault, first_op: Operation, growth: Growth | None
+) -> Finding | None:
+    if growth is None or not mechanisms.is_overflow(first_op):
         return None
-    what, dtype = "gradient" if birth.backward else "activation", birth.result.dtype
+    what, dtype = "gradient" if first_op.backward else "activation", first_op.result.dtype
     (first, low), (last, high) = growth.stages[0], growth.stages[-1]
     rate = math.exp((math.log(high) - math.log(low)) / (len(growth.stages) - 1))
     if growth.repeated:
@@ -124,39 +121,39 @@ def judge_growth(fault: NonfiniteFault, birth: Operation, growth: Growth | None)
         if growth.weight
         else None
     )
-    location = growth.location or birth.location
+    location = growth.location or first_op.location
     loss, training = current_loss(fault), fault.training
     shown = [
         growth.stages[n]
         for n in words.spaced(len(growth.stages), _COLUMNS if growth.repeated else 4)
     ]
     return Finding(
-        rule="nonfinite/backward" if birth.backward else "nonfinite/forward",
+        rule="nonfinite/backward" if first_op.backward else "nonfinite/forward",
         severity=Severity.ERROR,
         title=title,
         cause=words.sentences(
-            f"In {'backward' if birth.backward else 'forward'}, the {what} {climb}; {dtype} ends "
-            f"at {number(words.LARGEST[dtype])}.",
+            f"In {'backward' if first_op.backward else 'forward'}, the {what} {climb}; {dtype} "
+            f"ends at {number(words.LARGEST[dtype])}.",
             weight,
             unusual_batch(fault),
             damage(fault),
         ),
-        op=birth.op,
-        module=growth.amplifier or birth.module,
+        op=first_op.op,
+        module=growth.amplifier or first_op.module,
         location=location,
         label=label,
         related=words.related(
             location,
             [
                 (growth.weight_set_at, f"`{growth.weight}` is set here"),
-                (birth.location, f"`{birth.op}` overflows here"),
+                (first_op.location, f"`{first_op.op}` overflows here"),
                 (
-                    training.backward_at if training and birth.backward else None,
+                    training.backward_at if training and first_op.backward else None,
                     f"the loss was {number(loss)}",
                 ),
             ],
         ),
-        fix=Fix(_growth_fix(birth, growth)),
+        fix=Fix(_growth_fix(first_op, growth)),
         evidence={
             "growth_per_stage": rate,
             "table_title": "growth",
@@ -168,14 +165,14 @@ def judge_growth(fault: NonfiniteFault, birth: Operation, growth: Growth | None)
     )
 
 
-def _growth_fix(birth: Operation, growth: Growth) -> str:
-    if birth.backward and growth.repeated and growth.amplifier_type not in _FUSED_LOOPS:
-        hook = "".join(f"\n    {line}" for line in birth.dialect.error_clipping("state", 1))
+def _growth_fix(first_op: Operation, growth: Growth) -> str:
+    if first_op.backward and growth.repeated and growth.amplifier_type not in _FUSED_LOOPS:
+        hook = "".join(f"\n    {line}" for line in first_op.dialect.error_clipping("state", 1))
         return (
             "Clipping after backward comes too late. Bound the gradient inside the loop, on the "
             f"state that this line returns:{hook}"
         )
-    if birth.backward and growth.repeated:
+    if first_op.backward and growth.repeated:
         return (
             "Clipping after backward comes too late. Cut long sequences into chunks and detach "
             "the state between them, or start from smaller recurrent weights."
@@ -187,27 +184,29 @@ def _growth_fix(birth: Operation, growth: Growth) -> str:
     )
 
 
-def judge_divergence(fault: NonfiniteFault, birth: Operation) -> Finding | None:
+def judge_divergence(fault: NonfiniteFault, first_op: Operation) -> Finding | None:
     training = fault.training
     if training is None:
         return None
-    mechanism = mechanisms.explain(birth)
-    ending = f"At last {mechanism.headline}{words.line(birth.location)}."
+    mechanism = mechanisms.explain(first_op)
+    ending = f"At last {mechanism.headline}{words.line(first_op.location)}."
     if training.evaluation and training.trial_weight_norm is not None:
         if not mechanism.overflow or training.line_search:
             return None
         return _overshoot(
             fault,
             training,
-            birth,
-            f"{mechanism.headline}{words.line(birth.location)}. {mechanism.why}",
+            first_op,
+            f"{mechanism.headline}{words.line(first_op.location)}. {mechanism.why}",
         )
     story = divergence_story(training)
     if story is None:
         return None
     inputs = fault.outlier.largest if fault.outlier else 0.0
     scale = f"The inputs reach {number(inputs)}." if inputs >= _UNSCALED else None
-    return divergence_finding(training, words.sentences(story, scale, ending), birth, bool(scale))
+    return divergence_finding(
+        training, words.sentences(story, scale, ending), first_op, bool(scale)
+    )
 
 
 def divergence_story(training: Training) -> str | None:
@@ -240,7 +239,7 @@ def divergence_story(training: Training) -> str | None:
 
 
 def divergence_finding(
-    training: Training, cause: str, birth: Operation | None, unscaled: bool = False
+    training: Training, cause: str, first_op: Operation | None, unscaled: bool = False
 ) -> Finding:
     location = training.created_at or training.update_at
     onset = (_climb(training) or training.history)[0].step
@@ -249,14 +248,14 @@ def divergence_finding(
         severity=Severity.ERROR,
         title="training diverges: the weights grow with each update until they overflow",
         cause=cause,
-        op=birth.op if birth else None,
-        module=birth.module if birth else None,
+        op=first_op.op if first_op else None,
+        module=first_op.module if first_op else None,
         location=location,
         label="these updates drive the weights up",
         related=words.related(
             location,
             [
-                (birth.location if birth else None, "the overflow happens here"),
+                (first_op.location if first_op else None, "the overflow happens here"),
                 (training.update_at, "the update is made here"),
             ],
         ),
@@ -271,7 +270,9 @@ def divergence_finding(
     )
 
 
-def _overshoot(fault: NonfiniteFault, training: Training, birth: Operation, ending: str) -> Finding:
+def _overshoot(
+    fault: NonfiniteFault, training: Training, first_op: Operation, ending: str
+) -> Finding:
     earlier = _earlier(fault)
     start = earlier[-1].weight_norm if earlier else training.first_weight_norm
     location = training.created_at or training.update_at
@@ -287,14 +288,14 @@ def _overshoot(fault: NonfiniteFault, training: Training, birth: Operation, endi
             f"{number(start)} to "
             f"{number(training.trial_weight_norm)}, and there {ending}"
         ),
-        op=birth.op,
-        module=birth.module,
+        op=first_op.op,
+        module=first_op.module,
         location=location,
         label="this optimizer takes the step",
         related=words.related(
             location,
             [
-                (birth.location, "the overflow happens here"),
+                (first_op.location, "the overflow happens here"),
                 (training.update_at, "the update is made here"),
             ],
         ),
@@ -302,7 +303,7 @@ def _overshoot(fault: NonfiniteFault, training: Training, birth: Operation, endi
     )
 
 
-def _climb(training: Training) -> list[StepRecord] | None:
+def _climb(training: Training) -> list[StepSummary] | None:
     """The steps since the gradient norm was last ordinary, if it has soared since."""
     known = [(r, r.gradient_norm or 0.0) for r in training.history if _is_positive(r.gradient_norm)]
     if len(known) < 2:
@@ -316,7 +317,7 @@ def _climb(training: Training) -> list[StepRecord] | None:
     )
 
 
-def _history(records: Sequence[StepRecord]) -> dict[str, Any]:
+def _history(records: Sequence[StepSummary]) -> dict[str, Any]:
     shown = [records[n] for n in words.spaced(len(records), _COLUMNS)]
     rows = {
         "loss": "loss",
@@ -332,12 +333,12 @@ def _history(records: Sequence[StepRecord]) -> dict[str, Any]:
     return {"table_title": "history", "table": table}
 
 
-def _current(fault: NonfiniteFault) -> StepRecord | None:
+def _current(fault: NonfiniteFault) -> StepSummary | None:
     history = fault.training.history if fault.training else ()
     return history[-1] if history and history[-1].step == fault.step else None
 
 
-def _earlier(fault: NonfiniteFault) -> list[StepRecord]:
+def _earlier(fault: NonfiniteFault) -> list[StepSummary]:
     return [r for r in fault.training.history if r.step < fault.step] if fault.training else []
 
 

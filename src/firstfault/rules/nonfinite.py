@@ -25,11 +25,11 @@ def judge_nonfinite(fault: NonfiniteFault) -> Finding:
     elif trail.source:
         finding = judge_source(fault, trail.source)
     else:
-        assert trail.birth
+        assert trail.first_op
         finding = (
-            explosion.judge_divergence(fault, trail.birth)
-            or explosion.judge_growth(fault, trail.birth, trail.growth)
-            or _operation(fault, trail, trail.birth)
+            explosion.judge_divergence(fault, trail.first_op)
+            or explosion.judge_growth(fault, trail.first_op, trail.growth)
+            or _operation(fault, trail, trail.first_op)
         )
     if fault.spoiled_buffers:
         finding = _as_buffer_fault(fault, finding)
@@ -38,14 +38,14 @@ def judge_nonfinite(fault: NonfiniteFault) -> Finding:
     return replace(finding, step=fault.step, reproduced=reproduced, evidence=evidence)
 
 
-def birth_of(trail: Trail | None) -> object:
+def origin_key(trail: Trail | None) -> object:
     """Equal for two trails that lead to one cause."""
     if trail is None:
         return None
     if trail.source:
         return "source", trail.source.name or trail.source.used_at
-    assert trail.birth
-    return trail.birth.location, trail.birth.op, trail.birth.module
+    assert trail.first_op
+    return trail.first_op.location, trail.first_op.op, trail.first_op.module
 
 
 def is_worth_reporting(trail: Trail, kept: bool = False) -> bool:
@@ -54,35 +54,37 @@ def is_worth_reporting(trail: Trail, kept: bool = False) -> bool:
     A precision of 0 / 0 counts, a best score that starts at infinity and the PSNR of a perfect
     copy are all non-finite, and all are meant.
     """
-    birth = trail.birth
-    if not trail.from_model or (birth and birth.circumstance is Circumstance.CONSTANT):
+    first_op = trail.first_op
+    if not trail.from_model or (first_op and first_op.circumstance is Circumstance.CONSTANT):
         return False
-    value = birth.result.value if birth else trail.source.bad.value if trail.source else math.nan
+    value = (
+        first_op.result.value if first_op else trail.source.bad.value if trail.source else math.nan
+    )
     is_nan = math.isnan(value) or trail.turned is not None
-    overflowed = birth is not None and mechanisms.is_overflow(birth)
+    overflowed = first_op is not None and mechanisms.is_overflow(first_op)
     return is_nan or overflowed or (trail.through_loss and not kept)
 
 
-def _operation(fault: NonfiniteFault, trail: Trail, birth: Operation) -> Finding:
+def _operation(fault: NonfiniteFault, trail: Trail, first_op: Operation) -> Finding:
     turned, training, spares_loss = trail.turned, fault.training, explosion.spares_loss(fault)
     # An element that the loss leaves out may hold anything.
-    mechanism = mechanisms.explain(birth) if spares_loss else operands.explain(birth, turned)
-    in_backward = birth.backward or spares_loss
-    in_update = birth.on_gradients and bool(training and training.optimizer is None)
-    title = mechanism.headline + words.inside(birth.module, birth.module_type)
+    mechanism = mechanisms.explain(first_op) if spares_loss else operands.explain(first_op, turned)
+    in_backward = first_op.backward or spares_loss
+    in_update = first_op.on_gradients and bool(training and training.optimizer is None)
+    title = mechanism.headline + words.inside(first_op.module, first_op.module_type)
     title += f": {mechanism.verdict}" if mechanism.verdict else ""
-    fix, consequence = mechanism.fix, _turning(birth, turned)
-    if birth.hand_written:
-        title = f"{mechanism.headline} in the hand-written backward of `{birth.op}`"
-    elif in_backward and not birth.backward and not birth.on_gradients:
+    fix, consequence = mechanism.fix, _turning(first_op, turned)
+    if first_op.hand_written:
+        title = f"{mechanism.headline} in the hand-written backward of `{first_op.op}`"
+    elif in_backward and not first_op.backward and not first_op.on_gradients:
         title += ", which spoils the gradient"
         consequence = (
             "The loss stays finite, but backward still computes with that element, and even "
-            f"0 * {number(birth.result.value)} is NaN."
+            f"0 * {number(first_op.result.value)} is NaN."
         )
         fix = (
-            f"`{birth.dialect.package}.where` and masks do not stop this; make the input of "
-            f"`{birth.op}` safe. {fix}"
+            f"`{first_op.dialect.package}.where` and masks do not stop this; make the input of "
+            f"`{first_op.op}` safe. {fix}"
         )
     maker = mechanism.culprit.maker if mechanism.culprit else None
     jump = explosion.weight_jump(fault)
@@ -92,9 +94,9 @@ def _operation(fault: NonfiniteFault, trail: Trail, birth: Operation) -> Finding
             f"the operand is made here, by `{maker.op}`" if maker else "",
         ),
         (training.created_at if training and jump else None, "the optimizer is set up here"),
-        *words.called_from(birth.callers[:1]),
+        *words.called_from(first_op.callers[:1]),
         (turned.location if turned else None, "the infinity turns into NaN here"),
-        *words.called_from(birth.callers[1:]),
+        *words.called_from(first_op.callers[1:]),
         _noticed(fault, spares_loss),
     ]
     return Finding(
@@ -104,22 +106,22 @@ def _operation(fault: NonfiniteFault, trail: Trail, birth: Operation) -> Finding
         cause=words.sentences(
             mechanism.why,
             consequence,
-            _library(birth),
+            _library(first_op),
             _outlier(fault, mechanism),
             jump,
             explosion.unusual_batch(fault) if mechanism.overflow else None,
             explosion.damage(fault),
         ),
-        op=birth.op,
-        module=birth.module,
-        location=birth.location or fault.noticed_at,
+        op=first_op.op,
+        module=first_op.module,
+        location=first_op.location or fault.noticed_at,
         label=(
-            f"{'its gradient' if birth.backward and not birth.hand_written else 'this'} is "
-            f"{number(birth.result.value)}"
+            f"{'its gradient' if first_op.backward and not first_op.hand_written else 'this'} is "
+            f"{number(first_op.result.value)}"
         )
-        if not birth.library_line
-        else f"`{birth.op}` gives {number(birth.result.value)} in here",
-        related=words.related(birth.location, candidates),
+        if not first_op.library_line
+        else f"`{first_op.op}` gives {number(first_op.result.value)} in here",
+        related=words.related(first_op.location, candidates),
         fix=Fix(
             f"Lower the learning rate. If the fault stays: {fix[0].lower()}{fix[1:]}"
             if jump and not mechanism.verdict
@@ -128,22 +130,22 @@ def _operation(fault: NonfiniteFault, trail: Trail, birth: Operation) -> Finding
     )
 
 
-def _turning(birth: Operation, turned: Operation | None) -> str | None:
-    if turned is None or turned.backward != birth.backward:
+def _turning(first_op: Operation, turned: Operation | None) -> str | None:
+    if turned is None or turned.backward != first_op.backward:
         return None
     name = turned.kernel if turned.backward else turned.op
     if turned.backward and not turned.hand_written:
         return None
-    place = words.line(turned.location, birth.location)
+    place = words.line(turned.location, first_op.location)
     how = {"mul": " (0 * inf)", "div": " (inf / inf)", "sub": " (inf - inf)", "add": " (inf - inf)"}
     return f"`{name}`{place} then turns it into NaN{how.get(turned.kernel, '')}."
 
 
-def _library(birth: Operation) -> str | None:
+def _library(first_op: Operation) -> str | None:
     """Its line is in the evidence: it is not a place to change."""
-    if not birth.library_line:
+    if not first_op.library_line:
         return None
-    return f"The operation runs inside `{re.split(r'[^A-Za-z0-9_]', birth.library_line)[0]}`."
+    return f"The operation runs inside `{re.split(r'[^A-Za-z0-9_]', first_op.library_line)[0]}`."
 
 
 def _outlier(fault: NonfiniteFault, mechanism: Mechanism | None) -> str | None:
@@ -184,14 +186,14 @@ def _as_buffer_fault(fault: NonfiniteFault, origin: Finding) -> Finding:
         if is_statistic
         else "It is written in forward, so skipping the update does not protect it."
     )
-    birth = None if fault.trail and fault.trail.source else f"In that step, {origin.title}."
+    first_op = None if fault.trail and fault.trail.source else f"In that step, {origin.title}."
     advice = "Keep such a batch from reaching the model in train mode."
     return replace(
         origin,
         rule="nonfinite/buffer",
         title=f"buffer {buffers} turned non-finite",
         cause=words.sentences(
-            f"It was finite before step {fault.step}.", birth, origin.cause, effect
+            f"It was finite before step {fault.step}.", first_op, origin.cause, effect
         ),
         module=fault.spoiled_buffers[0].rpartition(".")[0],
         fix=Fix(words.sentences(advice, origin.fix.text if origin.fix and fault.trail else None)),
@@ -226,17 +228,17 @@ def _unlocated(fault: NonfiniteFault) -> Finding:
 
 def _evidence(fault: NonfiniteFault) -> dict[str, Any]:
     evidence: dict[str, Any] = {}
-    if fault.trail and (birth := fault.trail.birth):
+    if fault.trail and (first_op := fault.trail.first_op):
         evidence |= {
-            "pass": "backward" if birth.backward else "forward",
-            "kernel": birth.kernel,
-            "result": asdict(birth.result),
-            "exact": birth.exact,
+            "pass": "backward" if first_op.backward else "forward",
+            "kernel": first_op.kernel,
+            "result": asdict(first_op.result),
+            "exact": first_op.exact,
             "operands": [
                 {key: value for key, value in asdict(operand).items() if key != "maker"}
-                for operand in birth.operands
+                for operand in first_op.operands
             ],
-            "library_line": birth.library_line,
+            "library_line": first_op.library_line,
         }
     if fault.trail and fault.trail.path:
         evidence["path"] = [asdict(waypoint) for waypoint in fault.trail.path]

@@ -49,11 +49,11 @@ class Stray:
     high: float
 
 
-def stray_operand(birth: Operation, turned: Operation | None = None) -> Stray | None:
+def stray_operand(first_op: Operation, turned: Operation | None = None) -> Stray | None:
     """None if the operand is inside the domain or only at its edge."""
-    if (birth.backward and not birth.hand_written) or birth.circumstance:
+    if (first_op.backward and not first_op.hand_written) or first_op.circumstance:
         return None
-    if (found := _domain(birth)) is None:
+    if (found := _domain(first_op)) is None:
         return None
     operand, low, high = found
     value = operand.value
@@ -62,7 +62,7 @@ def stray_operand(birth: Operation, turned: Operation | None = None) -> Stray | 
     is_edge = low <= value <= high
     if not operand.learned and _stands_apart(operand, low, high):
         # A logarithm of 0 that is then multiplied by 0 is a term that should vanish.
-        is_used = math.isinf(birth.result.value) and not (turned and turned.kernel == "mul")
+        is_used = math.isinf(first_op.result.value) and not (turned and turned.kernel == "mul")
         is_odd = operand.raw is not None and not 0 <= operand.raw < _SMALLEST_HIGH_MARKER
         if is_odd and (is_used or not is_edge):
             return Stray(Kind.MARKER, operand, low, high)
@@ -71,46 +71,46 @@ def stray_operand(birth: Operation, turned: Operation | None = None) -> Stray | 
     slack = _ROUNDING.get(operand.dtype or "", _ROUNDING_OTHERWISE) * max(1.0, operand.terms)
     if operand.learned and operand.name is None:
         slack = max(slack, _LEARNED_SLACK * max(abs(operand.low), abs(operand.high)))
-    if mechanisms.is_overflow(birth):
+    if mechanisms.is_overflow(first_op):
         slack = high  # An exponent that creeps up to its limit may pass it in one update.
     if max(low - operand.low, operand.high - high) <= slack:
         return None
     return Stray(Kind.UNBOUNDED if operand.learned else Kind.DATA, operand, low, high)
 
 
-def log_softmax_dim(birth: Operation) -> int | None:
+def log_softmax_dim(first_op: Operation) -> int | None:
     """Set if this `log` feeds a loss that takes log-probabilities, and is not the second one."""
-    maker = birth.operands[0].maker if birth.operands else None
-    is_first = birth.op == "log" and not (maker and "log" in maker.op)
-    return _LOG_SOFTMAX_DIMS.get(birth.used_by or "") if is_first else None
+    maker = first_op.operands[0].maker if first_op.operands else None
+    is_first = first_op.op == "log" and not (maker and "log" in maker.op)
+    return _LOG_SOFTMAX_DIMS.get(first_op.used_by or "") if is_first else None
 
 
-def explain(birth: Operation, turned: Operation | None = None) -> Mechanism:
+def explain(first_op: Operation, turned: Operation | None = None) -> Mechanism:
     """The operation's own mechanism, with the cause behind its operand if that is a stray."""
-    mechanism, stray = mechanisms.explain(birth), stray_operand(birth, turned)
+    mechanism, stray = mechanisms.explain(first_op), stray_operand(first_op, turned)
     if stray is None:
         return mechanism
-    verdict, why, fix = (_of_model if stray.kind is Kind.UNBOUNDED else _of_data)(birth, stray)
+    verdict, why, fix = (_of_model if stray.kind is Kind.UNBOUNDED else _of_data)(first_op, stray)
     return replace(
         mechanism,
         verdict=verdict,
         why=words.sentences(mechanism.why, why),
-        fix=mechanism.fix if birth.kernel == "xlogy" and stray.kind is not Kind.MARKER else fix,
+        fix=mechanism.fix if first_op.kernel == "xlogy" and stray.kind is not Kind.MARKER else fix,
         culprit=stray.operand,
     )
 
 
-def _domain(birth: Operation) -> tuple[Operand, float, float] | None:
-    kernel, operands = birth.kernel, birth.operands
+def _domain(first_op: Operation) -> tuple[Operand, float, float] | None:
+    kernel, operands = first_op.kernel, first_op.operands
     place = int(kernel in ("xlogy", "div"))
     if place >= len(operands):
         return None
     operand = operands[place]
     if kernel in ("div", "reciprocal"):
         return (operand, -math.inf, math.inf) if operand.value == 0 else None
-    if kernel in ("exp", "expm1") and (largest := words.LARGEST.get(birth.result.dtype)):
+    if kernel in ("exp", "expm1") and (largest := words.LARGEST.get(first_op.result.dtype)):
         return operand, -math.inf, math.log(largest)
-    if kernel == "pow" and len(operands) > 1 and math.isnan(birth.result.value):
+    if kernel == "pow" and len(operands) > 1 and math.isnan(first_op.result.value):
         return operand, 0.0, math.inf
     return (operand, *_DOMAINS[kernel]) if kernel in _DOMAINS else None
 
@@ -140,8 +140,8 @@ def _span(low: float | None, high: float | None) -> str:
     return f"from {number(low)} to {number(high)}"
 
 
-def _of_data(birth: Operation, stray: Stray) -> tuple[str, str, str]:
-    operand, op = stray.operand, mechanisms.written_op(birth)
+def _of_data(first_op: Operation, stray: Stray) -> tuple[str, str, str]:
+    operand, op = stray.operand, mechanisms.written_op(first_op)
     holder = f"`{operand.name}`" if operand.name else "the data"
     if stray.kind is Kind.DATA:
         is_given = operand.maker is None or _SELECTIONS.fullmatch(operand.maker.op)
@@ -166,12 +166,12 @@ def _of_data(birth: Operation, stray: Stray) -> tuple[str, str, str]:
         "data is loaded."
     )
     if stray.kind is Kind.ZERO:
-        real = "use `log1p`" if birth.kernel.startswith("log") else "do not divide by this data"
+        real = "use `log1p`" if first_op.kernel.startswith("log") else "do not divide by this data"
         return f"{holder} holds 0", why, f"{fix} If it is a real value, {real}."
     return f"{holder} holds {raw}", why, f"{fix} Bounding it would train on a made-up value."
 
 
-def _of_model(birth: Operation, stray: Stray) -> tuple[str, str, str]:
+def _of_model(first_op: Operation, stray: Stray) -> tuple[str, str, str]:
     operand = stray.operand
     subject = f"`{operand.name}`" if operand.name else "its operand"
     why = f"It depends on the weights and runs {_span(operand.low, operand.high)}"
@@ -188,24 +188,24 @@ def _of_model(birth: Operation, stray: Stray) -> tuple[str, str, str]:
     return (
         f"nothing keeps {subject} {bounds}",
         f"{why}, which is more than rounding.",
-        _missing_step(birth, stray, birth.dialect),
+        _missing_step(first_op, stray, first_op.dialect),
     )
 
 
-def _missing_step(birth: Operation, stray: Stray, dialect: Dialect) -> str:
+def _missing_step(first_op: Operation, stray: Stray, dialect: Dialect) -> str:
     maker = stray.operand.maker
     if stray.high == 1:
         if stray.low == 0:
             return "Take the `sigmoid` of the scores first."
         return "For a cosine, normalise both vectors before their product; otherwise use `tanh`."
-    if not birth.kernel.startswith("log") or stray.operand.name:
+    if not first_op.kernel.startswith("log") or stray.operand.name:
         return "Make it positive by construction: pass it through `F.softplus` or `exp` first."
     if maker and maker.op in ("log_softmax", dialect.log_sigmoid):
-        return f"`{maker.op}` has taken the logarithm already: leave out `{birth.op}`."
-    if birth.used_by in ("cross_entropy", "binary_cross_entropy_with_logits"):
-        return f"`{birth.used_by}` takes the scores as they are: leave out `{birth.op}`."
-    if log_softmax_dim(birth) is not None:
-        return f"`{birth.used_by}` takes log-probabilities: use `log_softmax` in place of `log`."
+        return f"`{maker.op}` has taken the logarithm already: leave out `{first_op.op}`."
+    if first_op.used_by in ("cross_entropy", "binary_cross_entropy_with_logits"):
+        return f"`{first_op.used_by}` takes the scores as they are: leave out `{first_op.op}`."
+    if log_softmax_dim(first_op) is not None:
+        return f"`{first_op.used_by}` takes log-probabilities: use `log_softmax` in place of `log`."
     return (
         "Add the step that makes it positive. For class scores use `log_softmax` in place of "
         f"`log`, for one score `F.{dialect.log_sigmoid}`, and for a scale `F.softplus` first."

@@ -56,17 +56,17 @@ def _guard(op: str) -> str:
     return next(fixes, f"Keep the operands of `{op}` inside its domain.")
 
 
-def _born_in_set_up(source: Source) -> _Past | None:
-    if (birth := source.set_up_birth) is None:
+def _made_in_set_up(source: Source) -> _Past | None:
+    if (first_op := source.set_up_origin) is None:
         return None
-    story = f"`{birth.op}`{words.line(birth.location)} made it so, before any model ran."
-    return _Past(story, _guard(birth.op), birth.location, None, birth.op)
+    story = f"`{first_op.op}`{words.line(first_op.location)} made it so, before any model ran."
+    return _Past(story, _guard(first_op.op), first_op.location, None, first_op.op)
 
 
 def _leads(source: Source, past: _Past) -> list[tuple[Location | None, str]]:
     """Non-finite values that were made earlier, with no proved link to this one."""
     leads = (
-        (source.early_birth, "`{}` gave a non-finite result"),
+        (source.early_origin, "`{}` gave a non-finite result"),
         (source.numpy_warning, "NumPy warned of a non-finite result in `{}`"),
     )
     return [
@@ -93,7 +93,7 @@ def _past_of_input(source: Source) -> _Past:
         return _Past(
             f"{again} showed the cause: {deed}.", _guard(error.op), error.location, None, error.op
         )
-    if past := _born_in_set_up(source):
+    if past := _made_in_set_up(source):
         return past
     story = None
     if source.stored_bad:
@@ -108,7 +108,7 @@ def _past_of_input(source: Source) -> _Past:
             "The tensor comes from "
             f"`{source.maker.op}`{words.line(source.maker.location, source.used_at)}."
         )
-    lead = source.early_birth or source.numpy_warning
+    lead = source.early_origin or source.numpy_warning
     if lead and lead.location:
         guard = _guard(lead.op)
         return _Past(
@@ -175,7 +175,7 @@ def _past_of_state(source: Source, step: int, dialect: Dialect) -> _Past:
             writer.location,
             "it was last written here",
         )
-    if past := _born_in_set_up(source):
+    if past := _made_in_set_up(source):
         return past
     if step and (writer := source.written_in_step):
         return _Past(

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from firstfault.findings import Attempt, Edit, Finding, Fix
-from firstfault.observations.remedy import Plan, Result, Trial
+from firstfault.observations.candidates import Plan, Result, Trial
 from firstfault.rules import words
 from firstfault.rules.words import number, percent
 

@@ -1,4 +1,4 @@
-"""metrics.csv: the numbers that the tripwire reads anyway, one row per update."""
+"""metrics.csv: the numbers that the update check reads anyway, one row per update."""
 
 from __future__ import annotations
 
@@ -7,10 +7,11 @@ import math
 import os
 import time
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from typing import Any
+
+from firstfault.observations.summary import StepSummary
 
 BEFORE_CLIPPING = "gradient_norm_before_clipping"
 HEADER = (
@@ -41,14 +42,18 @@ class _Series:
     def epoch_average(self) -> float | None:
         return self.total / self.count if self.count and self.epoch is not None else None
 
+    def progress(self, *, is_named: bool) -> str:
+        counts = {"optimizer": self.number if is_named else None, "epoch": self.epoch}
+        place = "".join(f"{name} {count}, " for name, count in counts.items() if count is not None)
+        average = f"{self.running_average:.4g} in the last {len(self.recent)} steps"
+        in_epoch = "" if self.epoch_average is None else f", {self.epoch_average:.4g} in this epoch"
+        return f"{place}step {self.step}: average loss {average}{in_epoch}"
+
 
 class Metrics:
-    def __init__(self, folder: str | None, show: Callable[..., None] | None) -> None:
-        self.rows: list[tuple[int, int | None, Mapping[str, Any]]] = []  # Optimizer, epoch, record.
-        # By a record's id, for the updates whose gradients were clipped: it, and their norm before.
-        self.before_clipping: dict[int, tuple[object, float | None]] = {}
-        self.clippings: Any = None  # The calls since, once the program has made one.
+    def __init__(self, folder: str | None, show: Callable[[str], None] | None) -> None:
         self.rank = 0
+        self._rows: list[tuple[int, StepSummary]] = []
         self._folder = folder
         self._show = show
         self._path: str | None = None
@@ -56,6 +61,10 @@ class Metrics:
         self._numbers = itertools.count()
         self._flush_at = 0.0
         self._show_at = time.monotonic() + _PROGRESS_SECONDS
+
+    def add(self, optimizer: int, summary: StepSummary) -> None:
+        """The summary may still change, until its update is over."""
+        self._rows.append((optimizer, summary))
 
     def after_update(self) -> None:
         now = time.monotonic()
@@ -68,7 +77,7 @@ class Metrics:
             self.flush(showing=True)
 
     def flush(self, *, showing: bool) -> None:
-        rows, self.rows = self.rows, []
+        rows, self._rows = self._rows, []
         text = "".join([self._line(*row) for row in rows])
         if text and self._folder:
             with suppress(OSError):  # A full disk is no reason to disturb the program.
@@ -79,31 +88,24 @@ class Metrics:
             self._show_at = time.monotonic() + _PROGRESS_SECONDS
             for series in (s for s in self._series.values() if s.recent and not s.is_shown):
                 series.is_shown = True
-                self._show(
-                    step=series.step,
-                    epoch=series.epoch,
-                    optimizer=series.number if len(self._series) > 1 else None,
-                    window=len(series.recent),
-                    running_average=series.running_average,
-                    epoch_average=series.epoch_average,
-                )
+                self._show(series.progress(is_named=len(self._series) > 1))
 
-    def _line(self, optimizer: int, epoch: int | None, record: Mapping[str, Any]) -> str:
+    def _line(self, optimizer: int, summary: StepSummary) -> str:
         series = self._series.get(optimizer)
         if series is None:
             if len(self._series) >= _MOST_OPTIMIZERS:
                 del self._series[next(iter(self._series))]
             series = self._series[optimizer] = _Series(next(self._numbers))
+        epoch, loss, norm = summary.epoch, summary.loss, summary.gradient_norm
         if epoch != series.epoch:
             series.epoch, series.total, series.count = epoch, 0.0, 0
-        series.step, series.is_shown, loss = record["step"], False, record["loss"]
+        series.step, series.is_shown = summary.step, False
         if loss is not None and math.isfinite(loss):
             series.recent.append(loss)
             series.total, series.count = series.total + loss, series.count + 1
-        norm = record["gradient_norm"]
-        _, before = self.before_clipping.pop(id(record), (record, norm))
+        before = summary.norm_before_clipping if summary.is_clipped else norm
         numbers = (
-            *(loss, series.running_average, series.epoch_average, norm, record.get("rate")),
+            *(loss, series.running_average, series.epoch_average, norm, summary.rate),
             *(series.number, None if norm is None else before),
         )
         cells = ",".join(["" if number is None else f"{number:.7g}" for number in numbers])

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import json
 import os
 import time
 import zlib
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
 
-EVENTS, PULSE, PYTHON_STACK, NATIVE = ".events", ".pulse", ".stack", ".native"
+from firstfault.watched import events
+
+EVENTS, COUNTERS, PYTHON_STACK, NATIVE = ".events", ".counters", ".stack", ".native"
 
 
 class Channel:
@@ -19,27 +19,28 @@ class Channel:
         """`reader` is the launcher's pid, if there is one."""
         # The time tells apart two programs that had one pid, by exec or by reuse.
         self.stem = os.path.join(folder, f"{time.time_ns()}-{os.getpid()}")
-        self.listeners: list[Callable[[str, dict[str, Any]], None]] = []  # In this process.
+        self.listeners: list[Callable[[events.Event], None]] = []  # In this process.
         self.on_loss: Callable[[], None] = lambda: None
-        self.divert: Callable[[str, dict[str, Any]], None] | None = None
+        self.divert: Callable[[events.Event], None] | None = None
         self._reader = reader
         self._has_lost = False
         self._tallies: Counter[str] = Counter()
 
-    def send(self, event: str, **fields: object) -> None:
+    def send(self, event: events.Event) -> None:
         """Append one line. No descriptor is kept, for the program to close or run out of."""
         if self.divert:
-            self.divert(event, fields)
+            self.divert(event)
             return
-        line = json.dumps({"event": event, **fields}, default=str) + "\n"
-        raw = b"\n" * self._has_lost + line.encode()  # The last line may have been cut short.
+        raw = b"\n" * self._has_lost + events.encode(
+            event
+        )  # The last line may have been cut short.
         self._has_lost = True
         with suppress(OSError), open(self.stem + EVENTS, "ab", buffering=0) as file:
             self._has_lost = file.write(raw) != len(raw)
         if self._has_lost:
             self.on_loss()
         for listener in self.listeners:
-            listener(event, fields)
+            listener(event)
 
     def tally(self, subject: str) -> int:
         """Count one more of something, over all the run's processes. Returns the count so far."""

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from firstfault.watched.pulse import mapped_cells, read_cells
+from firstfault.watched.counters import mapped_cells, read_cells
 
 SUFFIX = ".collectives"
 _KEPT = 128

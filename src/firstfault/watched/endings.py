@@ -11,9 +11,9 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from firstfault.errors import FaultError
-from firstfault.watched import pulse, sites, tracebacks
+from firstfault.watched import counters, events, sites, tracebacks
+from firstfault.watched.failure_snapshot import FailureSnapshots
 from firstfault.watched.process import Process
-from firstfault.watched.scene import Scenes
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc")
 _WORKER_KILLED = re.compile(r"\(pid (\d+)\) is killed by signal: Killed")
@@ -28,7 +28,7 @@ class Endings:
         self._children: list[Any] = []  # Those that ran when an exception went uncaught.
         self._killed_on_purpose: set[int] = set()
         self._ended = False
-        self._scenes = Scenes(process)
+        self._snapshots = FailureSnapshots(process)
         process.on_fork.append(self._reset)
 
     def install(self) -> None:
@@ -99,7 +99,7 @@ class Endings:
         def join_and_look(child: Any, timeout: float | None = None) -> None:
             join(child, timeout)
             if child.exitcode == -_SIGKILL and child.pid not in self._killed_on_purpose:
-                self._process.channel.send("child-lost", pid=child.pid)
+                self._process.channel.send(events.ChildKilled(child.pid, may_be_meant=True))
 
         @functools.wraps(kill)
         def kill_on_purpose(child: Any) -> None:
@@ -131,7 +131,7 @@ class Endings:
     def _note_stop(self, error: Exception) -> None:
         """It has ended a thread or a child that never answers now, and others may wait for it."""
         if isinstance(error, FaultError):
-            self._process.channel.send("stop-uncaught")
+            self._process.channel.send(events.StopUncaught())
 
     def _failing_exit(self, status: object, handled: BaseException | None) -> None:
         self._process.failed = True
@@ -139,9 +139,9 @@ class Endings:
             with self._process.shield:
                 place = sites.location_of(sites.user_site(sys._getframe()))
                 code = status if isinstance(status, int) else 1
-                self._process.channel.send("exit", status=code, location=place and vars(place))
+                self._process.channel.send(events.Exiting(code, vars(place) if place else None))
                 if isinstance(status, str) and handled is None:
-                    self._scenes.of_failure([status], places=[place] if place else [])
+                    self._snapshots.of_failure([status], places=[place] if place else [])
         if isinstance(handled, Exception):
             self.examine(handled)  # Caught only to be printed, as Hydra and Click do.
         elif self._process.attached and not self._process.scratch:
@@ -169,15 +169,15 @@ class Endings:
         )
         if is_examinable and not process.settings.in_process:
             with process.shield:
-                self._take_down_scene(error)
+                self._take_snapshot(error)
         if process.attached and is_examinable:
             for callback in process.on_exception:
                 with process.shield:
                     callback(error)
 
-    def _take_down_scene(self, error: BaseException) -> None:
+    def _take_snapshot(self, error: BaseException) -> None:
         chain = causes(error)[::-1]
-        self._scenes.of_failure(
+        self._snapshots.of_failure(
             [f"{type(cause).__name__}: {message_of(cause)}" for cause in chain],
             [cause.path for cause in chain if isinstance(cause, ImportError)],
             sites.user_locations(error.__traceback__)[:3],
@@ -188,27 +188,27 @@ class Endings:
         send = self._process.channel.send
         for cause in causes(error):
             if killed := _WORKER_KILLED.search(message_of(cause)):
-                send("child-killed", pid=int(killed[1]))
+                send(events.ChildKilled(int(killed[1])))
             elif getattr(cause, "signal_name", None) == "SIGKILL":
-                send("child-killed", pid=getattr(cause, "pid", None))
+                send(events.ChildKilled(getattr(cause, "pid", 0)))
             elif type(cause).__name__ == "ChildFailedError":  # torchrun's.
                 for failure in getattr(cause, "failures", {}).values():
-                    send("child-failed", pid=failure.pid, status=failure.exitcode)
+                    send(events.ChildFailed(failure.pid, failure.exitcode))
         self._children = list(getattr(sys.modules.get("multiprocessing.process"), "_children", ()))
         exhausted = next(filter(is_out_of_memory, causes(error)), None)
         subject = exhausted or error
         if exhausted:
-            self._process.pulse.sample_memory()
-        send(
-            "exception",
+            self._process.counters.sample_memory()
+        raised = events.Raised(
             type=type(subject).__name__,
             message=message_of(subject)[-_LONGEST_MESSAGE if exhausted is None else 0 :],
-            step=self._process.pulse.cells[pulse.STEP],
+            step=self._process.counters.cells[counters.STEP],
             locations=[vars(place) for place in sites.user_locations(subject.__traceback__)[:3]],
             out_of_memory=exhausted is not None,
             casualty=self._process.casualty,
-            address_space_limit=pulse.address_space_limit(),
+            address_space_limit=counters.address_space_limit(),
         )
+        send(raised)
 
     def _end(self) -> None:
         process = self._process
@@ -226,8 +226,8 @@ class Endings:
         with process.shield:
             process.report_libraries()
             self._report_killed_children()
-            self._scenes.at_end()
-        process.channel.send("end")
+            self._snapshots.at_end()
+        process.channel.send(events.Ended())
         sites.drop_relays()
 
     def _report_killed_children(self) -> None:
@@ -235,7 +235,7 @@ class Endings:
         for child in self._children:
             with suppress(ValueError):  # It has been closed.
                 if child.exitcode == -_SIGKILL and child.pid not in self._killed_on_purpose:
-                    self._process.channel.send("child-killed", pid=child.pid)
+                    self._process.channel.send(events.ChildKilled(child.pid))
 
 
 def causes(error: BaseException) -> list[BaseException]:

@@ -10,7 +10,7 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from firstfault.errors import FaultError
-from firstfault.watched import channel, imports, pulse, sites
+from firstfault.watched import channel, counters, events, imports, sites
 from firstfault.watched.crash_dump import CrashDump
 from firstfault.watched.settings import Settings
 
@@ -45,23 +45,23 @@ class Process:
 
     def _open(self) -> None:
         self.channel = channel.Channel(self.settings.events, self.settings.launcher)
-        self.pulse = pulse.Pulse(self.channel.stem + channel.PULSE)
-        self.channel.on_loss = self.pulse.note_lost_event
+        self.counters = counters.SharedCounters(self.channel.stem + channel.COUNTERS)
+        self.channel.on_loss = self.counters.note_lost_event
         self._announced: set[int] = set()
-        self._gaps: set[str] = set()
+        self._unchecked: set[str] = set()
         self._libraries: dict[str, str] = {}
-        self.channel.send(
-            "start", pid=os.getpid(), python=sys.version.split()[0], executable=sys.executable
-        )
+        self.channel.send(events.Started(os.getpid(), sys.version.split()[0], sys.executable))
 
     def after_fork(self) -> None:
         from _thread import get_ident
 
         if self.forking_scratch == get_ident():
             self.scratch = True
-            self.channel.divert = lambda event, fields: self.run_errand(_send, event, fields)
+            self.channel.divert = lambda event: self.run_errand(_send, event)
             self._crash_dump.uninstall()
-            self.pulse.cells = memoryview(bytearray(self.pulse.cells)).cast("q")  # Our own copy.
+            self.counters.cells = memoryview(bytearray(self.counters.cells)).cast(
+                "q"
+            )  # Our own copy.
             return
         self._open()
         self._crash_dump.redirect(self.channel.stem)
@@ -86,7 +86,7 @@ class Process:
 
     def framework_loaded(self, name: str, version: str, problem: str | None = None) -> None:
         self._crash_dump.allow_backtraces()
-        self.channel.send("framework", name=name, version=version, problem=problem)
+        self.channel.send(events.FrameworkLoaded(name, version, problem))
         self.report_libraries()
 
     def report_libraries(self) -> None:
@@ -95,7 +95,7 @@ class Process:
         found = {name: str(version) for name, version in versions.items() if version}
         if found != self._libraries:
             self._libraries = found
-            self.channel.send("libraries", versions=found)
+            self.channel.send(events.Libraries(found))
 
     def mark(self, site: sites.Site | None) -> None:
         """Leave the line that is running where the launcher finds it after a SIGKILL."""
@@ -105,9 +105,8 @@ class Process:
             if len(self._announced) >= _MOST_ANNOUNCED_SITES:
                 return
             self._announced.add(site.number)
-            file = site.code.co_filename
-            self.channel.send("site", number=site.number, file=file, line=site.line)
-        self.pulse.cells[pulse.SITE] = site.number
+            self.channel.send(events.Line(site.number, site.code.co_filename, site.line))
+        self.counters.cells[counters.SITE] = site.number
 
     def when_imported(self, module: str, act: Callable[[], None]) -> Callable[[], None]:
         """A fault in `act` does not fail the program's import. Returns what ends the wait."""
@@ -130,19 +129,25 @@ class Process:
         subject = "The test failed" if self.casualty == "test" else f"The {self.casualty} ended"
         return f"{subject} with {type(error).__name__}."
 
-    def gap(self, text: str) -> None:
+    def not_checked(self, text: str) -> None:
         """Say, once, that something could not be watched."""
-        if text not in self._gaps:
-            self._gaps.add(text)
-            self.channel.send("gap", text=text)
+        if text not in self._unchecked:
+            self._unchecked.add(text)
+            self.channel.send(events.NotChecked(text))
+
+    def say(self, text: str) -> None:
+        self.channel.send(events.Message(text))
+
+    def report_failure(self, error: BaseException, rules: list[str] | None = None) -> None:
+        details = "".join(traceback.format_exception(error))
+        self.channel.send(events.Failed(type(error).__name__, details, rules))
 
     def detach(self, error: BaseException) -> None:
         """Our own code failed. Stop watching, say so once, and let the program go on."""
         if not self.attached or self.scratch:
             return
         self.attached = False
-        details = "".join(traceback.format_exception(error))
-        self.channel.send("detached", error=type(error).__name__, details=details)
+        self.report_failure(error)
         for callback in self.on_detach:
             with self.shield:
                 callback()
@@ -154,11 +159,11 @@ class Process:
         self.detach(error)
 
 
-def _send(process: Process, event: str, fields: dict[str, Any]) -> None:
-    if event == "gap":
-        process.gap(fields["text"])
+def _send(process: Process, event: events.Event) -> None:
+    if isinstance(event, events.NotChecked):
+        process.not_checked(event.text)
     else:
-        process.channel.send(event, **fields)
+        process.channel.send(event)
 
 
 class Shield:

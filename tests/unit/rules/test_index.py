@@ -1,10 +1,10 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
+from firstfault.observations.candidates import GrowTable
 from firstfault.observations.index import BadIndex, Tokenizer, Use
-from firstfault.observations.remedy import GrowTable
+from firstfault.rules.choosing import for_index
 from firstfault.rules.index import judge_index
-from firstfault.rules.remedies import for_index
 
 
 def judge(use, value, size, **rest):

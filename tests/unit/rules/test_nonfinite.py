@@ -14,7 +14,7 @@ from firstfault.observations.nonfinite import (
     Operation,
     Source,
     SourceKind,
-    StepRecord,
+    StepSummary,
     Trail,
     Training,
 )
@@ -34,9 +34,9 @@ def operation(kernel, *operands, result=math.inf, dtype="float32", **rest):
     )
 
 
-def judge(birth=None, source=None, history=()):
+def judge(first_op=None, source=None, history=()):
     training = Training(optimizer="SGD", history=tuple(history), created_at=OPTIMIZER)
-    trail = Trail(birth=birth, source=source)
+    trail = Trail(first_op=first_op, source=source)
     return judge_nonfinite(
         NonfiniteFault(step=len(history), trail=trail, noticed_at=None, training=training)
     )
@@ -44,7 +44,7 @@ def judge(birth=None, source=None, history=()):
 
 def history(gradient_norms, weight_norms):
     pairs = enumerate(zip(gradient_norms, weight_norms, strict=True))
-    return [StepRecord(step=n, gradient_norm=g, weight_norm=w, rate=0.5) for n, (g, w) in pairs]
+    return [StepSummary(step=n, gradient_norm=g, weight_norm=w, rate=0.5) for n, (g, w) in pairs]
 
 
 def test_logarithm_of_zero_names_the_element():
@@ -78,7 +78,7 @@ def test_steady_gradients_are_never_told_as_an_explosion(norms, growth):
 
 
 def test_unproved_lead_is_not_stated_as_the_cause():
-    source = Source(kind=SourceKind.INPUT, name="x", bad=bad(), early_birth=Maker("log", SET_UP))
+    source = Source(kind=SourceKind.INPUT, name="x", bad=bad(), early_origin=Maker("log", SET_UP))
 
     finding = judge(source=source)
 
@@ -96,8 +96,8 @@ def test_unproved_lead_is_not_stated_as_the_cause():
     ],
     ids=["NaN from a model", "precision of no counts", "perfect PSNR", "initial best score"],
 )
-def test_value_that_was_only_read_matters_if_a_model_spoiled_it(birth, from_model, matters):
-    assert is_worth_reporting(Trail(birth=birth, from_model=from_model)) is matters
+def test_value_that_was_only_read_matters_if_a_model_spoiled_it(first_op, from_model, matters):
+    assert is_worth_reporting(Trail(first_op=first_op, from_model=from_model)) is matters
 
 
 @given(

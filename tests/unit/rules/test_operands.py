@@ -3,9 +3,9 @@ import math
 from hypothesis import given
 from hypothesis import strategies as st
 
+from firstfault.observations.candidates import AddEpsilon, Clamp, DropSamples
 from firstfault.observations.nonfinite import BadValue, NonfiniteFault, Operand, Operation, Trail
-from firstfault.observations.remedy import AddEpsilon, Clamp, DropSamples
-from firstfault.rules.remedies import for_step
+from firstfault.rules.choosing import for_step
 
 KERNELS = st.sampled_from(["log", "sqrt", "rsqrt", "log10"])
 
@@ -13,8 +13,8 @@ KERNELS = st.sampled_from(["log", "sqrt", "rsqrt", "log10"])
 def remedies(kernel, value, high=50.0, result=math.nan, **facts):
     operand = Operand(value=value, dtype="float32", shape=(32,), low=value, high=high, **facts)
     bad = BadValue(value=result, dtype="float32", shape=(32,), element=(3,), count=1)
-    birth = Operation(op=kernel, kernel=kernel, result=bad, operands=(operand,))
-    plan = for_step(NonfiniteFault(step=0, trail=Trail(birth=birth), noticed_at=None))
+    first_op = Operation(op=kernel, kernel=kernel, result=bad, operands=(operand,))
+    plan = for_step(NonfiniteFault(step=0, trail=Trail(first_op=first_op), noticed_at=None))
     return [remedy for ladder in plan.ladders for remedy in ladder]
 
 

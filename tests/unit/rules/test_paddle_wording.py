@@ -2,11 +2,11 @@
 
 import pytest
 
+from firstfault.observations.candidates import ClipError, Plan, Result, Trial
 from firstfault.observations.ineffective import MultipliedRate
-from firstfault.observations.remedy import ClipError, Plan, Result, Trial
 from firstfault.rules import proof
 from firstfault.rules.ineffective.schedules import judge_multiplied
-from firstfault.watched.trials import climb
+from firstfault.training.trials import climb
 
 
 @pytest.mark.parametrize(
@@ -38,12 +38,12 @@ def test_factor_is_taken_for_a_rate_only_if_it_looks_like_one(base, factor, larg
     [(0.5, [1], 1), (50, [1, 10, 100], 100), (1e9, [1, 10, 100, 1000, 10_000], None)],
 )
 def test_error_clipping_is_loosened_while_it_changes_a_healthy_batch(healthy_error, tried, cure):
-    def attempt(remedy):
-        change = 0.9 if remedy.threshold < healthy_error else 0.0
-        return Trial(remedy=remedy, summary="", edits=(), result=Result(), change=change)
+    def attempt(candidate):
+        change = 0.9 if candidate.threshold < healthy_error else 0.0
+        return Trial(candidate=candidate, summary="", edits=(), result=Result(), change=change)
 
     trials = list(climb(Plan(((ClipError(1), ClipError(0.1)),)), attempt))
 
     chosen = proof.best(trials)
-    assert [trial.remedy.threshold for trial in trials] == tried
-    assert (chosen and chosen.remedy.threshold) == cure
+    assert [trial.candidate.threshold for trial in trials] == tried
+    assert (chosen and chosen.candidate.threshold) == cure

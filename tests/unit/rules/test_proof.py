@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from firstfault.findings import Edit, Finding, Fix, Location, Severity
-from firstfault.observations.remedy import ClipError, Plan, Result, Trial
+from firstfault.observations.candidates import ClipError, Plan, Result, Trial
 from firstfault.rules.proof import with_trials
 
 FINDING = Finding(
@@ -27,7 +27,7 @@ RESULTS = st.builds(
 
 def trial(summary="try it", result=None, **fields):
     result = result or Result(loss=1.0, gradient_norm=2.0)
-    return Trial(remedy=ClipError(1), summary=summary, edits=EDITS, result=result, **fields)
+    return Trial(candidate=ClipError(1), summary=summary, edits=EDITS, result=result, **fields)
 
 
 def fix_after(*trials):

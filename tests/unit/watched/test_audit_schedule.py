@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from firstfault.watched.audit_schedule import AuditSchedule
+from firstfault.training.audit_schedule import AuditSchedule
 
 
 def audited(updates, change_every=None):

@@ -22,18 +22,14 @@ def attach(process: Process) -> Callable[[], None]:
     try:
         if not re.match(rf"{MAJOR}\.|0\.0\.0", version):  # A build from source is 0.0.0.
             raise ImportError(f"{MAJOR}.x is")
-        from firstfault.frameworks.paddle import private
+        from firstfault.frameworks.paddle.base import private
 
         private.probe()
     except (ImportError, AttributeError) as error:
         process.framework_loaded("paddle", version, f"paddle {version} is not supported ({error})")
         return lambda: None
-    from firstfault.frameworks.paddle import hooks
-    from firstfault.frameworks.paddle.watcher import Watcher
+    from firstfault.frameworks.paddle.hooks import attach as wiring
 
     sites.treat_as_plumbing(os.path.dirname(paddle.__file__ or ""))
     process.framework_loaded("paddle", version)
-    watcher = Watcher(process)
-    watcher.start()
-    hooks.install(watcher)
-    return watcher.leave
+    return wiring.attach(process)

@@ -10,8 +10,8 @@ from typing import Any
 import paddle
 from paddle import Tensor, nn
 
-from firstfault.frameworks.paddle import values
-from firstfault.watched.nesting import mapped
+from firstfault.frameworks.paddle.base import values
+from firstfault.watched.trees import mapped
 
 _CHUNK_STEPS = 8
 

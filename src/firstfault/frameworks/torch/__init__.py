@@ -24,24 +24,19 @@ def attach(process: Process) -> Callable[[], None] | None:
         process.framework_loaded("torch", version, problem)
         return None
     try:
-        from firstfault.frameworks.torch import private
+        from firstfault.frameworks.torch.base import private
 
         private.probe()
     except (ImportError, AttributeError) as error:
         process.framework_loaded("torch", version, f"torch {version} is not supported ({error})")
         return None
-    from firstfault.frameworks.torch import hooks
-    from firstfault.frameworks.torch.patching import patches, undoing
-    from firstfault.frameworks.torch.watcher import Watcher
+    from firstfault.frameworks.torch.base.patching import undoing
+    from firstfault.frameworks.torch.hooks import attach as wiring
 
     sites.treat_as_plumbing(os.path.dirname(torch.__file__ or ""))
     process.framework_loaded("torch", version)
     try:
-        watcher = Watcher(process)
-        undoing.callback(watcher.numpy_warnings.remove)
-        undoing.callback(patches.undo)
-        undoing.callback(watcher.retire)
-        hooks.install(watcher)
+        wiring.attach(process)
     except BaseException:
         undoing.close()
         raise

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import structure
+from firstfault.frameworks.torch.base import structure
 
 _HALVES = (torch.float16, torch.bfloat16)
 _CHUNK_STEPS = 8

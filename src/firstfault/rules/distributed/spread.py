@@ -14,7 +14,7 @@ _SAMPLES_KEPT = 256
 
 
 def with_spread(finding: Finding, spread: Spread) -> Finding:
-    others = [rank for rank in spread.party if rank not in spread.makers]
+    others = [rank for rank in spread.rank_group if rank not in spread.makers]
     makers, first = named(spread.makers), spread.makers[0]
     if not others:
         origin = f"Every rank's own step shows it; the figures are rank {first}'s."
@@ -27,7 +27,7 @@ def with_spread(finding: Finding, spread: Spread) -> Finding:
         )
     else:
         origin = f"The loss was not finite on {makers}, and finite on {named(others)}."
-    evidence = {"party": list(spread.party), "samples": list(spread.samples[:_SAMPLES_KEPT])}
+    evidence = {"party": list(spread.rank_group), "samples": list(spread.samples[:_SAMPLES_KEPT])}
     return replace(
         finding,
         ranks=spread.makers,

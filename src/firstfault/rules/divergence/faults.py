@@ -18,13 +18,7 @@ from firstfault.observations.divergence import (
 )
 from firstfault.rules import words
 from firstfault.rules.divergence.fixes import fix_of
-from firstfault.rules.divergence.phrases import (
-    amount,
-    at_output,
-    listed,
-    named,
-    worst_element,
-)
+from firstfault.rules.divergence.phrases import amount, at_output, listed, named, worst_element
 from firstfault.rules.words import percent
 
 _SAVED = "The capsule beside the report holds the tensors that show it."

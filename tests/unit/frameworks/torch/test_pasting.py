@@ -11,9 +11,9 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firstfault.frameworks.torch.cure import pasting
-from firstfault.frameworks.torch.cure.rewriting import Rewrite
-from firstfault.frameworks.torch.places import Place
+from firstfault.frameworks.torch.base.places import Place
+from firstfault.frameworks.torch.fixes import pasting
+from firstfault.frameworks.torch.fixes.rewriting import Rewrite
 from firstfault.watched.sites import Span
 
 OPERANDS = ["a", "a + b", "(a - b)", "-a", "a * b", "a if on else b", "a[:]", "a ** 2", "(a\n + b)"]

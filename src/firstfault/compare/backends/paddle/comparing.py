@@ -21,7 +21,7 @@ from firstfault.compare.outputs_only import variation_of
 from firstfault.compare.targets import Comparer, Form, Target
 from firstfault.errors import UsageError
 from firstfault.observations.divergence import Comparison
-from firstfault.watched.nesting import mapped
+from firstfault.watched.trees import mapped
 
 _MODELS = (Form.OBJECT, Form.PRETRAINED)
 

@@ -23,7 +23,7 @@ from firstfault.compare.backends.paddle.running import PaddleCall, Side, paddle
 from firstfault.compare.calls import flattened
 from firstfault.compare.saving import Excerpt
 from firstfault.observations.divergence import Operation
-from firstfault.watched.nesting import mapped
+from firstfault.watched.trees import mapped
 
 _PADDLE = os.path.dirname(paddle.__file__) + os.sep
 _ARITHMETIC = ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul")

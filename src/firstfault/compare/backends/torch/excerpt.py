@@ -15,10 +15,10 @@ from firstfault.compare.metrics import Array
 from firstfault.compare.saving import Excerpt
 from firstfault.errors import UsageError
 from firstfault.findings.finding import optional, typed
-from firstfault.frameworks.torch import private
+from firstfault.frameworks.torch.base import private
+from firstfault.frameworks.torch.base.stored_tensors import is_storable, loaded, write_state
 from firstfault.frameworks.torch.capsule import program, script
 from firstfault.frameworks.torch.capsule.recording import Kernels, Listing, Node, Value, path_to
-from firstfault.frameworks.torch.stored_tensors import is_storable, loaded, write_state
 from firstfault.storage.capsule_folder import (
     LARGEST_COMPARED_BYTES,
     MOST_OPERATIONS,

@@ -13,7 +13,7 @@ from torch import Tensor
 from firstfault.compare.backends.torch import running
 from firstfault.compare.backends.torch.running import HALVES
 from firstfault.compare.backends.torch.tracing import STORED, Function, Site, Tracer, written_by
-from firstfault.watched.nesting import mapped
+from firstfault.watched.trees import mapped
 
 _NARROWING: dict[Any, Function] = {Tensor.half: Tensor.float, Tensor.bfloat16: Tensor.float}
 

@@ -15,7 +15,7 @@ from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.backends.torch.tracing import Function, Side, Site, Tracer, written_by
 from firstfault.compare.job import Job, smallest
 from firstfault.observations.divergence import Comparison, Difference, Fault, Kind, Operation, Proof
-from firstfault.watched.nesting import mapped
+from firstfault.watched.trees import mapped
 
 _MOST_FAMILIES = 16
 

@@ -18,7 +18,7 @@ from firstfault.compare.backends.torch.running import as_array, tensors_in
 from firstfault.compare.backends.torch.tracing import Function
 from firstfault.compare.saving import save_capsule
 from firstfault.observations.divergence import Difference
-from firstfault.watched.nesting import mapped
+from firstfault.watched.trees import mapped
 
 
 def _autocast_type() -> torch.dtype | None:

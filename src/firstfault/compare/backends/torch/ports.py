@@ -17,7 +17,7 @@ from firstfault.compare.backends.torch.tracing import Function, Side, Tracer
 from firstfault.compare.job import Job, one_line
 from firstfault.compare.outputs_only import variation_of
 from firstfault.errors import UsageError
-from firstfault.frameworks.torch.values import dtype_name
+from firstfault.frameworks.torch.base.values import dtype_name
 from firstfault.observations.divergence import Comparison, Operation, Variation
 
 

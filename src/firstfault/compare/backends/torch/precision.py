@@ -20,7 +20,7 @@ from firstfault.compare.backends.torch.tracing import Side, Site, Tracer
 from firstfault.compare.job import Job, one_line, smallest
 from firstfault.compare.outputs_only import above_noise
 from firstfault.errors import UsageError
-from firstfault.frameworks.torch.values import dtype_name
+from firstfault.frameworks.torch.base.values import dtype_name
 from firstfault.observations.divergence import (
     Comparison,
     Difference,

@@ -18,7 +18,7 @@ from firstfault.compare.backends.torch.tracing import Flow, Function, Side, Trac
 from firstfault.compare.metrics import Array
 from firstfault.compare.saving import Excerpt
 from firstfault.observations.divergence import Operation
-from firstfault.watched.nesting import mapped
+from firstfault.watched.trees import mapped
 
 _COPIES = frozenset(["contiguous", "clone", "reshape", "flatten", "to", "float", "type_as"])
 

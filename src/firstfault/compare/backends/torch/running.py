@@ -15,7 +15,7 @@ from firstfault.compare import calls
 from firstfault.compare.job import one_line
 from firstfault.compare.metrics import Array
 from firstfault.errors import UsageError
-from firstfault.frameworks.torch import values
+from firstfault.frameworks.torch.base import values
 
 HALVES = (torch.float16, torch.bfloat16)
 GRADIENTS = "gradients"

@@ -24,7 +24,7 @@ from firstfault.compare.backends.torch.running import HALVES, Call, as_array, te
 from firstfault.compare.backends.torch.tracing import STORED, Flow, Function, Site
 from firstfault.compare.job import one_line
 from firstfault.observations.divergence import Difference, Measured, Operation
-from firstfault.watched.nesting import mapped
+from firstfault.watched.trees import mapped
 
 _SHAPE_ERRORS = (RuntimeError, IndexError, ValueError, TypeError)
 _SUMS = ("add", "sub")

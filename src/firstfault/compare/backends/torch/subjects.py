@@ -16,7 +16,7 @@ from firstfault.compare import input_files
 from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.job import one_line
 from firstfault.errors import UsageError
-from firstfault.watched.nesting import mapped
+from firstfault.watched.trees import mapped
 
 
 @dataclass(frozen=True)

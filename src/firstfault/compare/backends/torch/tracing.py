@@ -20,8 +20,8 @@ from firstfault.compare import lines
 from firstfault.compare.backends.torch import running
 from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.metrics import Array
-from firstfault.frameworks.torch import private
-from firstfault.frameworks.torch.values import dtype_name
+from firstfault.frameworks.torch.base import private
+from firstfault.frameworks.torch.base.values import dtype_name
 from firstfault.observations.divergence import Operation
 from firstfault.watched import sites
 from firstfault.watched.patches import Patches, with_subclasses

@@ -6,16 +6,17 @@ import ast
 import re
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstfault.findings import Location
-from firstfault.frameworks.paddle.ledger import Update
-from firstfault.frameworks.paddle.tape import Call
+from firstfault.frameworks.paddle.program.optimizers import Update
+from firstfault.frameworks.paddle.program.records import Program
+from firstfault.frameworks.paddle.record.recorder import Recorder
+from firstfault.frameworks.paddle.record.tape import Call
+from firstfault.training.audits import Audits
+from firstfault.training.run import Run
 from firstfault.watched import sites
 from firstfault.watched.source_file import SourceFile, Unpastable
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.paddle.audit.auditor import Auditor
 
 Listening = tuple[Any, str, Callable[[Any, Any, Any], None]]
 
@@ -27,9 +28,8 @@ class Check:
 
     rules: tuple[str, ...] = ()
 
-    def __init__(self, auditor: Auditor) -> None:
-        self.auditor = auditor
-        self.watcher = auditor.watcher
+    def __init__(self, audit: AuditContext) -> None:
+        self.audit, self.run, self.program = audit, audit.run, audit.program
 
     def listeners(self) -> Iterable[Listening]:
         return ()
@@ -47,6 +47,14 @@ class Check:
 
     def finish(self) -> None:
         """The program has come to its end without an exception."""
+
+
+class AuditContext(Audits[Check]):
+    """What a check may ask of the audit, and say to it."""
+
+    def __init__(self, run: Run, recorder: Recorder, program: Program) -> None:
+        super().__init__(run)
+        self.recorder, self.program = recorder, program
 
 
 @contextmanager

@@ -7,20 +7,23 @@ from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
-from firstfault.frameworks.paddle import private, values
-from firstfault.frameworks.paddle.audit.check import Check, Listening, Mentions, overhearing
-from firstfault.frameworks.paddle.ledger import Ledger, Update
+from firstfault.frameworks.paddle.audit.check import (
+    AuditContext,
+    Check,
+    Listening,
+    Mentions,
+    overhearing,
+)
+from firstfault.frameworks.paddle.base import private, values
+from firstfault.frameworks.paddle.program.optimizers import OptimizerHistory, Update
 from firstfault.observations.ineffective import ClipOrder, ClippedUpdate, UsedUp
 from firstfault.rules.ineffective.clipping import exceeds, judge_clipping
 from firstfault.watched import sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.paddle.audit.auditor import Auditor
 
 _MOST_REMEMBERED = 32
 _ONLY_TO_LOG = 1e6  # A limit this high is a way to read the norm.
@@ -39,7 +42,7 @@ class _Ask:
     per_tensor: bool = False
     clipper: Any = None
     is_applied: bool = False
-    given_to: list[Ledger] = field(default_factory=list)
+    given_to: list[OptimizerHistory] = field(default_factory=list)
     worst: ClippedUpdate | None = None  # Of the updates that it had no part in.
     # The rest is for a call.
     serial: int = 0
@@ -70,8 +73,8 @@ class _Ask:
 class Clipping(Check):
     rules = ("ineffective/clipping",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
         self._objects: deque[_Ask] = deque(maxlen=_MOST_REMEMBERED)
         self._calls: deque[_Ask] = deque(maxlen=_MOST_REMEMBERED)
         self._awaited: list[tuple[_Ask, list[Any], ClippedUpdate]] = []
@@ -85,9 +88,9 @@ class Clipping(Check):
         yield nn.utils, "clip_grad_value_", functools.partial(self._on_function, True)
 
     def on_optimizer(self, optimizer: Any) -> None:
-        ledger = self.watcher.updates.ledgers.get(optimizer)
+        history = self.program.optimizers.get(optimizer)
         for ask in self._held_by(optimizer):
-            ask.given_to += [ledger] if ledger else []
+            ask.given_to += [history] if history else []
 
     def before_update(self, update: Update, listening: ExitStack) -> None:
         self._awaited = []
@@ -97,11 +100,11 @@ class Clipping(Check):
         held, stored = self._held_by(update.optimizer), dict(_unread(update.optimizer))
         for ask in self._objects:
             if ask in held:
-                self.auditor.checked(*self.rules)
+                self.audit.checked(*self.rules)
             if ask.is_applied:
                 continue
             seen = ask.seen_in(update, ClipOrder.UNUSED)
-            seen = replace(seen, created_at=sites.location_of(update.ledger.created_at))
+            seen = replace(seen, created_at=sites.location_of(update.history.created_at))
             if ask in held:
                 heard: list[Any] = []
                 self._awaited.append((ask, heard, seen))
@@ -120,33 +123,33 @@ class Clipping(Check):
             elif is_clipped or self._calls:
                 continue
             elif isinstance(update.optimizer, paddle.optimizer.LBFGS):
-                ignored = replace(seen, order=ClipOrder.IGNORED, place=update.ledger.optimizer)
-                self.auditor.say(judge_clipping(ignored))
+                ignored = replace(seen, order=ClipOrder.IGNORED, place=update.history.optimizer)
+                self.audit.say(judge_clipping(ignored))
             elif (
-                update.ledger not in ask.given_to
+                update.history not in ask.given_to
             ):  # Groups keep the one that they were built with.
                 self._say_unread(seen, update, "optimizer.{}", private.OWN_CLIPPER)
         self._awaited = []
 
     def finish(self) -> None:
         for ask in self._objects:
-            is_in_use = ask.is_applied or any(ledger.step for ledger in ask.given_to)
+            is_in_use = ask.is_applied or any(history.step for history in ask.given_to)
             if ask.worst and ask.site and not is_in_use:
-                self.auditor.checked(*self.rules)
+                self.audit.checked(*self.rules)
                 is_idle = Mentions(ask.site).is_only_assigned(ask.site.line)
-                self.auditor.say(judge_clipping(replace(ask.worst, may_be_optional=not is_idle)))
+                self.audit.say(judge_clipping(replace(ask.worst, may_be_optional=not is_idle)))
 
     def _held_by(self, optimizer: Any) -> list[_Ask]:
         held = set(map(id, private.clippers(optimizer)))
         return [ask for ask in self._objects if id(ask.clipper) in held]
 
     def _say_unread(self, seen: ClippedUpdate, update: Update, form: str, name: str) -> None:
-        mentions = Mentions(update.ledger.created_at)
+        mentions = Mentions(update.history.created_at)
         if not mentions.reads(name):
-            self.auditor.checked(*self.rules)
+            self.audit.checked(*self.rules)
             place, stored_at = form.format(name), mentions.setting(name)
             unread = replace(seen, order=ClipOrder.UNREAD, place=place, stored_at=stored_at)
-            self.auditor.say(judge_clipping(unread))
+            self.audit.say(judge_clipping(unread))
 
     def _on_created(self, args: Any, kwargs: Any, result: None) -> None:
         clipper = args[0]
@@ -176,19 +179,19 @@ class Clipping(Check):
         if not isinstance(parameters, Iterator):
             listed = [parameters] if isinstance(parameters, Tensor) else parameters
             ask.parameters = frozenset(map(id, listed))
-        ask.serial = self.watcher.recorder.serial
+        ask.serial = self.audit.recorder.serial
         self._calls.append(ask)
 
     def _check_calls(self, update: Update) -> None:
-        own, ledger = set(map(id, update.parameters)), update.ledger
+        own, history = set(map(id, update.parameters)), update.history
         asks = [
             ask
             for ask in self._calls
-            if ask.serial >= ledger.updated_as and (not ask.parameters or ask.parameters & own)
+            if ask.serial >= history.updated_as and (not ask.parameters or ask.parameters & own)
         ]
         if not (asks and update.passes):
             return
-        self.auditor.checked(*self.rules)
+        self.audit.checked(*self.rules)
         ask = asks[-1]
         seen = ask.seen_in(update, self._order(ask, update))
         seen = replace(seen, backward_call=sites.location_of(update.passes[-1].site))
@@ -197,19 +200,19 @@ class Clipping(Check):
         is_wrong = seen.order is not ClipOrder.IN_PLACE and exceeds(seen)
         count = self._misplaced[ask.site] = self._misplaced.get(ask.site, 0) + is_wrong
         if is_wrong and count >= _FEWEST_TIMES:
-            self.auditor.say(judge_clipping(seen))
+            self.audit.say(judge_clipping(seen))
 
     def _order(self, ask: _Ask, update: Update) -> ClipOrder:
         if ask.serial >= update.passes[-1].serial:
             if not ask.parameters:
-                is_alone = len(self.watcher.updates.ledgers) == 1
+                is_alone = len(self.program.optimizers) == 1
                 return ClipOrder.NO_PARAMETERS if is_alone else ClipOrder.IN_PLACE
-            edits = (c for c in self.watcher.recorder.tape.now.calls if c.edits_gradient)
+            edits = (c for c in self.audit.recorder.tape.now.calls if c.edits_gradient)
             is_copy = ask.clipper is not None and (ask.by_value or ask.per_tensor)
             return ClipOrder.LIST_DROPPED if is_copy and not any(edits) else ClipOrder.IN_PLACE
         if ask.serial >= update.passes[0].serial:
             return ClipOrder.BETWEEN_PASSES
-        cleared = self.watcher.updates.cleared.get(id(update.parameters[0]), 0)
+        cleared = self.program.cleared.get(id(update.parameters[0]), 0)
         is_late = update.step and cleared >= ask.serial
         return ClipOrder.AFTER_UPDATE if is_late else ClipOrder.BEFORE_BACKWARD
 

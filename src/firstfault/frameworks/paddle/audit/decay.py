@@ -5,20 +5,17 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack, suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paddle import Tensor
 
-from firstfault.frameworks.paddle import private
-from firstfault.frameworks.paddle.audit.check import Check, overhearing
-from firstfault.frameworks.paddle.ledger import Update
-from firstfault.frameworks.paddle.names import Names
+from firstfault.frameworks.paddle.audit.check import AuditContext, Check, overhearing
+from firstfault.frameworks.paddle.base import private
+from firstfault.frameworks.paddle.base.names import Names
+from firstfault.frameworks.paddle.program.optimizers import Update
 from firstfault.observations.ineffective import DecayLoss, LostDecay, UnusedDecay
 from firstfault.rules.ineffective.penalties import judge_decay, judge_lost_decay
 from firstfault.watched import bytecode, isolation, sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.paddle.audit.auditor import Auditor
 
 _PROBE_SECONDS = 5.0
 
@@ -28,8 +25,8 @@ class Decay(Check):
 
     rules = ("ineffective/decay",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
         self._applied: list[Any] = []
         self._answers: dict[str, list[tuple[Any, Any]]] = {}
 
@@ -44,7 +41,7 @@ class Decay(Check):
                 listening.enter_context(overhearing(optimizer, attribute, answers))
 
     def after_update(self, update: Update) -> None:
-        self.auditor.checked(*self.rules)
+        self.audit.checked(*self.rules)
         if update.step or not (update.parameters and private.decay(update.optimizer)):
             return
         if not self._applied:
@@ -52,10 +49,10 @@ class Decay(Check):
         self._check_groups(update)
         for argument, answers in self._answers.items():
             attribute, means_decay = private.DECAY_FILTERS[argument]
-            verdicts = {
+            reporter = {
                 getattr(a[0], "name", a[0]): bool(said) == means_decay for a, said in answers
             }
-            self._check_filter(update, argument, vars(update.optimizer)[attribute], verdicts)
+            self._check_filter(update, argument, vars(update.optimizer)[attribute], reporter)
         self._applied, self._answers = [], {}
 
     def _check_groups(self, update: Update) -> None:
@@ -69,9 +66,9 @@ class Decay(Check):
                 key="weight_decay",
                 applied=0.0,
                 parameters=len(update.parameters),
-                created_at=sites.location_of(update.ledger.created_at),
+                created_at=sites.location_of(update.history.created_at),
             )
-            self.auditor.say(judge_decay(unused))
+            self.audit.say(judge_decay(unused))
 
     def _check_filter(
         self, update: Update, argument: str, function: Any, decays: dict[str, bool]
@@ -93,7 +90,7 @@ class Decay(Check):
 
     def _is_shared(self, update: Update, function: Any) -> bool:
         """One filter for several optimizers may rightly reject all of one's parameters."""
-        others = (o for o, _ in self.watcher.updates.ledgers.items() if o is not update.optimizer)
+        others = (o for o, _ in self.program.optimizers.items() if o is not update.optimizer)
         own = set(map(id, update.parameters))
         return any(
             any(value is function for value in vars(other).values())
@@ -106,7 +103,7 @@ class Decay(Check):
         if isolation.can_fork():
             with suppress(isolation.IsolationError):
                 work = functools.partial(_prefers_weight, function, bias)
-                return isolation.in_fork(self.watcher.process, work, _PROBE_SECONDS)
+                return isolation.in_fork(self.run.process, work, _PROBE_SECONDS)
         return False
 
     def _say(
@@ -132,9 +129,9 @@ class Decay(Check):
             set_at=sites.locate(code.co_filename, code.co_firstlineno)
             if code and is_users
             else None,
-            created_at=sites.location_of(update.ledger.created_at),
+            created_at=sites.location_of(update.history.created_at),
         )
-        self.auditor.say(judge_lost_decay(lost))
+        self.audit.say(judge_lost_decay(lost))
 
 
 def _subject(code: Any) -> str:

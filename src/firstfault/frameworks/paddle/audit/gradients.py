@@ -3,25 +3,22 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paddle import Tensor
 
-from firstfault.frameworks.paddle import private, values
-from firstfault.frameworks.paddle.audit.check import Check
-from firstfault.frameworks.paddle.kernels import Kind
-from firstfault.frameworks.paddle.ledger import Ledger, Update
-from firstfault.frameworks.paddle.names import Names
-from firstfault.frameworks.paddle.tape import Call, Slot
+from firstfault.frameworks.paddle.audit.check import AuditContext, Check
+from firstfault.frameworks.paddle.base import private, values
+from firstfault.frameworks.paddle.base.kernels import Kind
+from firstfault.frameworks.paddle.base.names import Names
+from firstfault.frameworks.paddle.program.optimizers import OptimizerHistory, Update
+from firstfault.frameworks.paddle.record.tape import Call, Slot
 from firstfault.observations.dialect import PADDLE
 from firstfault.observations.ineffective import Break, Cut, MissingGradients
 from firstfault.observations.misuse import StaleGradients
 from firstfault.rules.ineffective.gradients import judge_missing
 from firstfault.rules.misuse import judge_stale
 from firstfault.watched import sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.paddle.audit.auditor import Auditor
 
 _EXAMINED = 3  # The update of each optimizer at which the cause is looked for.
 _STALE_IN_A_ROW = 4
@@ -33,21 +30,21 @@ class Gradients(Check):
 
     rules = ("ineffective/no-gradient", "ineffective/loss")
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
-        self._suspects: dict[Ledger, tuple[MissingGradients, list[Tensor]]] = {}
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
+        self._suspects: dict[OptimizerHistory, tuple[MissingGradients, list[Tensor]]] = {}
 
     def before_update(self, update: Update, listening: ExitStack) -> None:
         if update.step != _EXAMINED or private.has_peers():
             return
-        self.auditor.checked(*self.rules)
+        self.audit.checked(*self.rules)
         trainable = [p for p in private.parameters(update.optimizer) if not p.stop_gradient]
         missing = [
             p for p in trainable if private.gradient(p) is None and not self._is_moved(p, update)
         ]
         if not missing:
             return
-        tape, names = self.watcher.recorder.tape, Names()
+        tape, names = self.audit.recorder.tape, Names()
         used = [slot.pinned for slot in tape.now.slots.values() if slot.is_parameter]
         reaches_any = any(private.gradient(parameter) is not None for parameter in used)
         if reaches_any and not update.parameters:
@@ -59,14 +56,14 @@ class Gradients(Check):
             missing=names.labels(missing),
             trainable=len(trainable),
             cause=_described(cut, names) if cut else None,
-            called_backward=bool(self.watcher.updates.backward_passes),
+            called_backward=bool(self.run.backward_passes),
             loss_is_cut=bool(update.passes) and not (update.parameters or reaches_any),
             backward_at=sites.location_of(update.passes[-1].site) if update.passes else None,
             update_at=sites.location_of(update.site),
-            created_at=sites.location_of(update.ledger.created_at),
+            created_at=sites.location_of(update.history.created_at),
             dialect=PADDLE,
         )
-        self._suspects[update.ledger] = (seen, missing)
+        self._suspects[update.history] = (seen, missing)
 
     def before_backward(self, call: Call) -> None:
         self._drop_the_reached()
@@ -77,17 +74,17 @@ class Gradients(Check):
     def finish(self) -> None:
         self._drop_the_reached()
         for seen, _ in self._suspects.values():
-            self.auditor.say(judge_missing(seen))
+            self.audit.say(judge_missing(seen))
 
     def _is_moved(self, parameter: Tensor, update: Update) -> bool:
         """By the program itself, as a moving average is."""
-        write = self.watcher.last_write(parameter)
-        return write is not None and write.serial > update.ledger.created_as
+        write = self.program.last_write(parameter)
+        return write is not None and write.serial > update.history.created_as
 
     def _drop_the_reached(self) -> None:
         self._suspects = {
-            ledger: suspect
-            for ledger, suspect in self._suspects.items()
+            history: suspect
+            for history, suspect in self._suspects.items()
             if all(private.gradient(parameter) is None for parameter in suspect[1])
         }
 
@@ -114,16 +111,16 @@ class EmptyLoss(Check):
 
     rules = ("ineffective/no-gradient",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
-        self._suspects: dict[Ledger, MissingGradients] = {}
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
+        self._suspects: dict[OptimizerHistory, MissingGradients] = {}
 
     def after_update(self, update: Update) -> None:
-        ledger = update.ledger
-        if not ledger.is_empty:
-            self._suspects.pop(ledger, None)
+        history = update.history
+        if not history.is_empty:
+            self._suspects.pop(history, None)
         elif update.step == _EXAMINED and not private.has_peers():
-            self._suspects[ledger] = MissingGradients(
+            self._suspects[history] = MissingGradients(
                 step=update.step,
                 updates=_EXAMINED + 1,
                 missing=Names().labels(update.parameters),
@@ -131,41 +128,43 @@ class EmptyLoss(Check):
                 all_zero=True,
                 loss_is_zero=True,
                 backward_at=sites.location_of(update.passes[-1].site) if update.passes else None,
-                created_at=sites.location_of(ledger.created_at),
+                created_at=sites.location_of(history.created_at),
                 dialect=PADDLE,
             )
 
     def finish(self) -> None:
-        for ledger, seen in self._suspects.items():
-            if ledger.is_empty and ledger.step >= _FEWEST_EMPTY:
-                self.auditor.say(judge_missing(seen))
+        for history, seen in self._suspects.items():
+            if history.is_empty and history.step >= _FEWEST_EMPTY:
+                self.audit.say(judge_missing(seen))
 
 
 class StaleSums(Check):
     rules = ("misuse/stale-gradients",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
-        self._left: dict[Ledger, tuple[Any, float]] = {}  # Parameters, and their gradients' norm.
-        self._inherited: dict[Ledger, list[float]] = {}  # That norm, at each pass since.
-        self._streaks: dict[Ledger, list[float]] = {}
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
+        self._left: dict[
+            OptimizerHistory, tuple[Any, float]
+        ] = {}  # Parameters, and their gradients' norm.
+        self._inherited: dict[OptimizerHistory, list[float]] = {}  # That norm, at each pass since.
+        self._streaks: dict[OptimizerHistory, list[float]] = {}
 
     def before_backward(self, call: Call) -> None:
-        for ledger, (parameters, _) in self._left.items():
-            if len(self._inherited[ledger]) < _STALE_IN_A_ROW:
-                self._inherited[ledger].append(_norm(parameters))
+        for history, (parameters, _) in self._left.items():
+            if len(self._inherited[history]) < _STALE_IN_A_ROW:
+                self._inherited[history].append(_norm(parameters))
 
     def before_update(self, update: Update, listening: ExitStack) -> None:
-        ledger, cleared = update.ledger, self.watcher.updates.cleared
-        left, inherited = self._left.pop(ledger, None), self._inherited.pop(ledger, [])
-        streak = self._streaks.pop(ledger, [])
+        history, cleared = update.history, self.program.cleared
+        left, inherited = self._left.pop(history, None), self._inherited.pop(history, [])
+        streak = self._streaks.pop(history, [])
         if left is None or not (inherited and update.passes):
             return
-        self.auditor.checked(*self.rules)
-        was_cleared = any(cleared.get(id(p), 0) >= ledger.updated_as for p in left[0])
+        self.audit.checked(*self.rules)
+        was_cleared = any(cleared.get(id(p), 0) >= history.updated_as for p in left[0])
         if was_cleared or inherited[0] != left[1] or not all(inherited):
             return
-        streak = self._streaks[ledger] = [*streak, update.record["gradient_norm"]]
+        streak = self._streaks[history] = [*streak, update.summary.gradient_norm or 0.0]
         if len(streak) == _STALE_IN_A_ROW:
             seen = StaleGradients(
                 step=update.step,
@@ -177,12 +176,12 @@ class StaleSums(Check):
                 cleared_at=None,
                 dialect=PADDLE,
             )
-            self.auditor.say(judge_stale(seen))
+            self.audit.say(judge_stale(seen))
 
     def after_update(self, update: Update) -> None:
         if update.step <= _STALE_IN_A_ROW:
-            self._left[update.ledger] = (update.parameters, _norm(update.parameters))
-            self._inherited[update.ledger] = []
+            self._left[update.history] = (update.parameters, _norm(update.parameters))
+            self._inherited[update.history] = []
 
 
 def _norm(parameters: list[Tensor]) -> float:

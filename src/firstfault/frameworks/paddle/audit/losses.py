@@ -4,22 +4,19 @@ from __future__ import annotations
 
 from collections import deque
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paddle import Tensor
 
-from firstfault.frameworks.paddle.audit.check import Check
-from firstfault.frameworks.paddle.kernels import Kind
-from firstfault.frameworks.paddle.ledger import Update
-from firstfault.frameworks.paddle.names import Names
-from firstfault.frameworks.paddle.tape import Call, Slot
+from firstfault.frameworks.paddle.audit.check import AuditContext, Check
+from firstfault.frameworks.paddle.base.kernels import Kind
+from firstfault.frameworks.paddle.base.names import Names
+from firstfault.frameworks.paddle.program.optimizers import Update
+from firstfault.frameworks.paddle.record.tape import Call, Slot
 from firstfault.observations.common import Shape
 from firstfault.observations.misuse import OuterBroadcast, ScoredProbabilities
 from firstfault.rules.misuse import judge_broadcast, judge_probabilities
 from firstfault.watched import sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.paddle.audit.auditor import Auditor
 
 # Each loss, and the activation that must not come before it.
 _SECOND_TIME = {
@@ -36,8 +33,8 @@ _EXAMINED_UPDATES = 2
 class Losses(Check):
     rules = ("misuse/probabilities", "misuse/broadcast")
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
         self._outer: deque[tuple[Call, Shape, Shape]] = deque(maxlen=16)
 
     def before_subtraction(self, call: Call, args: Any) -> None:
@@ -53,9 +50,9 @@ class Losses(Check):
         self._outer.clear()
         if update.step >= _EXAMINED_UPDATES or not update.passes:
             return
-        lineage = self.watcher.recorder.tape.select(update.passes)
+        lineage = self.audit.recorder.tape.select(update.passes)
         makers = {slot: call for call in lineage for slot in call.outputs}
-        self.auditor.checked("misuse/broadcast")
+        self.audit.checked("misuse/broadcast")
         for call in lineage:
             if call.kernel.name in _SECOND_TIME:
                 self._check_scores(call, makers, update)
@@ -64,7 +61,7 @@ class Losses(Check):
                 self._check_pairs(call, (shapes[0], shapes[1]), lineage, makers, update)
 
     def _check_scores(self, loss: Call, makers: dict[Slot, Call], update: Update) -> None:
-        self.auditor.checked("misuse/probabilities")
+        self.audit.checked("misuse/probabilities")
         if "softmax" in loss.kernel.name and not loss.args[_USES_SOFTMAX]:
             return
         maker = makers.get(loss.inputs[0])
@@ -78,7 +75,7 @@ class Losses(Check):
                 module=Names().layer(maker.layer.layer) if maker.layer else None,
                 classes=None,
             )
-            self.auditor.say(judge_probabilities(seen))
+            self.audit.say(judge_probabilities(seen))
 
     def _check_pairs(
         self,
@@ -109,7 +106,7 @@ class Losses(Check):
             reduced_at=sites.location_of(last.site),
             predicted_at=sites.location_of(prediction.site) if prediction else None,
         )
-        self.auditor.say(judge_broadcast(seen))
+        self.audit.say(judge_broadcast(seen))
 
 
 def _subscript(call: Call) -> tuple[Any, ...]:

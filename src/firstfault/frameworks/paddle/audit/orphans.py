@@ -3,21 +3,17 @@
 from __future__ import annotations
 
 from contextlib import ExitStack
-from typing import TYPE_CHECKING
 
 from paddle import Tensor
 
-from firstfault.frameworks.paddle import private, values
-from firstfault.frameworks.paddle.audit.check import Check
-from firstfault.frameworks.paddle.ledger import Update
-from firstfault.frameworks.paddle.names import Names
+from firstfault.frameworks.paddle.audit.check import AuditContext, Check
+from firstfault.frameworks.paddle.base import private, values
+from firstfault.frameworks.paddle.base.names import Names
+from firstfault.frameworks.paddle.program.optimizers import Update
 from firstfault.observations.dialect import PADDLE
 from firstfault.observations.ineffective import Neglect, OrphanedParameters
 from firstfault.rules.ineffective.parameters import judge_orphans
 from firstfault.watched import sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.paddle.audit.auditor import Auditor
 
 _FIRST, _LAST = 1, 5  # The updates of each optimizer between which they must stay as they are.
 
@@ -25,17 +21,17 @@ _FIRST, _LAST = 1, 5  # The updates of each optimizer between which they must st
 class Orphans(Check):
     rules = ("ineffective/no-optimizer",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
         self._norms: dict[int, dict[int, float]] = {}  # By optimizer, and then by parameter.
 
     def before_update(self, update: Update, listening: ExitStack) -> None:
         if update.step not in (_FIRST, _LAST) or private.has_peers():  # Sharding hands out copies.
             return
-        self.auditor.checked(*self.rules)
-        watcher, key = self.watcher, update.ledger.created_as
-        held = {id(p) for o, _ in watcher.updates.ledgers.items() for p in private.parameters(o)}
-        used = [s.pinned for s in watcher.recorder.tape.now.slots.values() if s.is_parameter]
+        self.audit.checked(*self.rules)
+        key = update.history.created_as
+        held = {id(p) for o, _ in self.program.optimizers.items() for p in private.parameters(o)}
+        used = [s.pinned for s in self.audit.recorder.tape.now.slots.values() if s.is_parameter]
         orphans = [p for p in used if id(p) not in held and _has_gradient(p)]
         norms = {id(p): values.norm([p]) for p in orphans}
         if update.step == _FIRST:
@@ -46,8 +42,8 @@ class Orphans(Check):
             self._say(update, still)
 
     def _say(self, update: Update, orphans: list[Tensor]) -> None:
-        names, ledger = Names(), update.ledger
-        created = self.watcher.creations.get(orphans[0])
+        names, history = Names(), update.history
+        created = self.program.creations.get(orphans[0])
         own = set(map(id, private.parameters(update.optimizer)))
         root = next((r for r in names.roots if any(p is orphans[0] for p in r.parameters())), None)
         neglect, holder = Neglect.UNKNOWN, None
@@ -57,10 +53,10 @@ class Orphans(Check):
         elif not update.parameters:
             neglect = Neglect.OTHER_PART if is_beside else Neglect.OTHER_MODEL
         elif is_beside:
-            is_later = created is not None and created[1] >= ledger.created_as
+            is_later = created is not None and created[1] >= history.created_as
             neglect = Neglect.CREATED_LATER if is_later else neglect
-        elif names.variable(root) is None and self.watcher.last_write(orphans[0]) is None:
-            calls = (call.layer for call in self.watcher.recorder.tape.now.calls if call.layer)
+        elif names.variable(root) is None and self.program.last_write(orphans[0]) is None:
+            calls = (call.layer for call in self.audit.recorder.tape.now.calls if call.layer)
             outer = next((one.parent for one in calls if one.layer is root and one.parent), None)
             if outer and not own.isdisjoint(map(id, outer.layer.parameters())):
                 neglect, holder = Neglect.UNREGISTERED, names.layer(outer.layer)
@@ -71,11 +67,11 @@ class Orphans(Check):
             elements=sum(int(parameter.size) for parameter in orphans),
             neglect=neglect,
             holder=holder,
-            event_at=sites.location_of(created[0]) if created else None,
-            created_at=sites.location_of(ledger.created_at),
+            event_at=sites.location_of(created.site) if created else None,
+            created_at=sites.location_of(history.created_at),
             dialect=PADDLE,
         )
-        self.auditor.say(judge_orphans(seen))
+        self.audit.say(judge_orphans(seen))
 
 
 def _has_gradient(parameter: Tensor) -> bool:

@@ -9,21 +9,18 @@ from collections import deque
 from collections.abc import Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from paddle.optimizer import lr
 
-from firstfault.frameworks.paddle import private
-from firstfault.frameworks.paddle.audit.check import Check, Listening
-from firstfault.frameworks.paddle.ledger import Ledger, Update
+from firstfault.frameworks.paddle.audit.check import AuditContext, Check, Listening
+from firstfault.frameworks.paddle.base import private
+from firstfault.frameworks.paddle.program.optimizers import OptimizerHistory, Update
 from firstfault.observations.dialect import PADDLE
 from firstfault.observations.ineffective import ScheduleRun, UnattachedSchedule
 from firstfault.rules.ineffective.schedules import judge_schedule, judge_unattached
+from firstfault.training.schedule_log import ScheduleLog, shape_of
 from firstfault.watched import sites
-from firstfault.watched.schedule_log import ScheduleLog, shape_of
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.paddle.audit.auditor import Auditor
 
 _MOST_SCHEDULES = 64
 _IDLE_UPDATES = 8
@@ -40,7 +37,7 @@ class _Record:
     moved_at: int | None = None  # All updates so far, when its rate first left `first_rates`.
     is_given: bool = False  # To an optimizer's constructor.
     counts_steps: bool = True
-    ledger: Ledger | None = None
+    history: OptimizerHistory | None = None
     log: ScheduleLog | None = None
     said: bool = False
 
@@ -48,8 +45,8 @@ class _Record:
 class Schedules(Check):
     rules = ("ineffective/schedule",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
         self._records: deque[_Record] = deque(maxlen=_MOST_SCHEDULES)
 
     def listeners(self) -> Iterable[Listening]:
@@ -64,8 +61,8 @@ class Schedules(Check):
     def before_update(self, update: Update, listening: ExitStack) -> None:
         record = self._record_of(private.schedule(update.optimizer))
         if record and record.log is None:
-            record.is_given, record.ledger = True, update.ledger
-            record.log = self._new_log(record, update.ledger)
+            record.is_given, record.history = True, update.history
+            record.log = self._new_log(record, update.history)
         self._judge_all(finished=False)
 
     def finish(self) -> None:
@@ -88,16 +85,16 @@ class Schedules(Check):
         record.steps, record.stepped_at = record.steps + 1, record.stepped_at or sites.here()
         rate = float(args[0].last_lr)
         if record.moved_at is None and rate != record.first_rates[0]:
-            record.moved_at = self.auditor.schedule.updates
+            record.moved_at = self.audit.schedule.updates
         if not isinstance(args[0], lr.ReduceOnPlateau):
             # One that is told its position, or that has been resumed, counts in its own way.
             is_told = any(given is not None for given in (*args[1:], *kwargs.values()))
             record.counts_steps &= not is_told and args[0].last_epoch <= record.steps
-        if record.log and record.ledger:
-            record.log.stepped(rate, record.ledger.step)
+        if record.log and record.history:
+            record.log.stepped(rate, record.history.step)
             record.log.site = record.stepped_at
 
-    def _new_log(self, record: _Record, ledger: Ledger) -> ScheduleLog:
+    def _new_log(self, record: _Record, history: OptimizerHistory) -> ScheduleLog:
         scheduler, rate = record.scheduler, float(record.scheduler.last_lr)
         horizon, warm_up, target = _shape(scheduler)
         run = ScheduleRun(
@@ -114,12 +111,12 @@ class Schedules(Check):
             created_at=sites.location_of(record.created_at),
             dialect=PADDLE,
         )
-        counts = self.watcher.loaders.counter.counts
+        counts = self.run.epochs.counts
         return ScheduleLog(
             run=run,
-            first_update=ledger.step,
-            first_batch=self.watcher.updates.backward_passes - 1,
-            first_epochs=counts.copy() if self.auditor.schedule.updates else type(counts)(),
+            first_update=history.step,
+            first_batch=self.run.backward_passes - 1,
+            first_epochs=counts.copy() if self.audit.schedule.updates else type(counts)(),
             rate=rate,
             highest=rate,
             steps=record.steps,
@@ -128,54 +125,54 @@ class Schedules(Check):
     def _judge_all(self, *, finished: bool) -> None:
         for record in self._records:
             if not record.said:
-                self.auditor.checked(*self.rules)
+                self.audit.checked(*self.rules)
                 record.said = self._judge(record, finished) or self._judge_unattached(record)
 
     def _judge(self, record: _Record, finished: bool) -> bool:
-        log, ledger, updates = record.log, record.ledger, self.watcher.updates
-        if not (log and ledger and record.counts_steps and log.run.target):
+        log, history = record.log, record.history
+        if not (log and history and record.counts_steps and log.run.target):
             return False
-        if any(other is not record and other.ledger is ledger for other in self._records):
+        if any(other is not record and other.history is history for other in self._records):
             return False  # Schedules that take turns each cover a part of the run.
-        counter, scheduler = self.watcher.loaders.counter, record.scheduler
-        is_out_of_step = ledger.step >= 2 * log.steps or log.steps > 2 * ledger.step
+        counter, scheduler = self.run.epochs, record.scheduler
+        is_out_of_step = history.step >= 2 * log.steps or log.steps > 2 * history.step
         if finished and _is_function(scheduler) and is_out_of_step and log.steps:
-            shape = shape_of(self.watcher.process, functools.partial(_rate_at, scheduler))
+            shape = shape_of(self.run.process, functools.partial(_rate_at, scheduler))
             log.run = replace(log.run, horizon=shape[0], warm_up=shape[1]) if shape else log.run
-        run = log.so_far(ledger.step, updates.backward_passes, counter.counts)
-        is_alone = len(updates.ledgers) == 1  # Or the batches and epochs may be another's.
+        run = log.so_far(history.step, self.run.backward_passes, counter.counts)
+        is_alone = len(self.program.optimizers) == 1  # Or the batches and epochs may be another's.
         run = replace(
             run,
             batches=run.batches if is_alone else run.updates,
             batches_per_epoch=counter.length,
             finished=finished,
             rate_changed=record.scheduler.last_lr != log.run.rate,
-            update_at=sites.location_of(ledger.updated_at),
+            update_at=sites.location_of(history.updated_at),
         )
-        return self.auditor.say(judge_schedule(run))
+        return self.audit.say(judge_schedule(run))
 
     def _judge_unattached(self, record: _Record) -> bool:
         if record.is_given or record.moved_at is None:
             return False
-        working = [(o, ledger) for o, ledger in self.watcher.updates.ledgers.items() if ledger.step]
-        rates = [{entry.get("rate") for entry in ledger.history} for _, ledger in working]
+        working = [(o, history) for o, history in self.program.optimizers.items() if history.step]
+        rates = [history.rates for _, history in working]
         is_constant = all(r == {w[1].first_rate} for r, w in zip(rates, working, strict=True))
-        if not is_constant or self.auditor.schedule.updates - record.moved_at < _IDLE_UPDATES:
+        if not is_constant or self.audit.schedule.updates - record.moved_at < _IDLE_UPDATES:
             return False  # The program may hand the rate over itself, with `set_lr`.
-        for optimizer, ledger in working:
+        for optimizer, history in working:
             rate, scheduled = private.schedule(optimizer), float(record.scheduler.last_lr)
             if isinstance(rate, float) and rate in record.first_rates and rate != scheduled:
                 seen = UnattachedSchedule(
                     kind=type(record.scheduler).__name__,
                     steps=record.steps,
-                    updates=ledger.step,
+                    updates=history.step,
                     rate=rate,
                     scheduled=scheduled,
                     created_at=sites.location_of(record.created_at),
                     stepped_at=sites.location_of(record.stepped_at),
-                    working_at=sites.location_of(ledger.created_at),
+                    working_at=sites.location_of(history.created_at),
                 )
-                return self.auditor.say(judge_unattached(seen))
+                return self.audit.say(judge_unattached(seen))
         return False
 
 

@@ -9,9 +9,9 @@ from contextlib import ExitStack
 from typing import Any
 
 from firstfault.findings import Finding
-from firstfault.frameworks.paddle import private
 from firstfault.frameworks.paddle.audit.check import Check, Mentions
-from firstfault.frameworks.paddle.ledger import Ledger, Update
+from firstfault.frameworks.paddle.base import private
+from firstfault.frameworks.paddle.program.optimizers import OptimizerHistory, Update
 from firstfault.observations.dialect import PADDLE
 from firstfault.observations.ineffective import (
     DecayLoss,
@@ -44,28 +44,28 @@ class Settings(Check):
 
     def before_update(self, update: Update, listening: ExitStack) -> None:
         if update.step and update.step & (update.step - 1) == 0:
-            self._check(update.optimizer, update.ledger)
+            self._check(update.optimizer, update.history)
 
     def finish(self) -> None:
-        for optimizer, ledger in self.watcher.updates.ledgers.items():
-            if ledger.step >= _FEWEST_UPDATES:
-                self._check(optimizer, ledger)
+        for optimizer, history in self.program.optimizers.items():
+            if history.step >= _FEWEST_UPDATES:
+                self._check(optimizer, history)
 
-    def _check(self, optimizer: Any, ledger: Ledger) -> None:
+    def _check(self, optimizer: Any, history: OptimizerHistory) -> None:
         if private.is_stock(optimizer) and (rate := private.rate(optimizer)) is not None:
-            self.auditor.checked("ineffective/setting")
-            subject = _Optimizer(optimizer, ledger, rate)
+            self.audit.checked("ineffective/setting")
+            subject = _Optimizer(optimizer, history, rate)
             for finding in (*subject.of_attributes(), *subject.of_groups()):
-                self.auditor.say(finding)
+                self.audit.say(finding)
 
 
 class _Optimizer:
-    def __init__(self, optimizer: Any, ledger: Ledger, rate: float) -> None:
-        self._optimizer, self._ledger, self._rate = optimizer, ledger, rate
+    def __init__(self, optimizer: Any, history: OptimizerHistory, rate: float) -> None:
+        self._optimizer, self._history, self._rate = optimizer, history, rate
         self._name, self._groups = type(optimizer).__name__, private.groups(optimizer)
-        self._created_at = sites.location_of(ledger.created_at)
-        self._is_steady = ledger.first_rate is not None and all(
-            record.get("rate") == ledger.first_rate for record in ledger.history
+        self._created_at = sites.location_of(history.created_at)
+        self._is_steady = history.first_rate is not None and all(
+            rate == history.first_rate for rate in history.rates
         )
         self._said: set[str] = set()  # One finding for a key, however many groups have it.
 
@@ -77,7 +77,7 @@ class _Optimizer:
         value = private.coefficient(state.get(_DECAY))
         if value and value != private.decay(self._optimizer) and (found := self._only_set(_DECAY)):
             lost = LostDecay(
-                step=self._ledger.step,
+                step=self._history.step,
                 optimizer=self._name,
                 value=value,
                 loss=DecayLoss.UNREAD,
@@ -109,14 +109,14 @@ class _Optimizer:
         if name in self._said:
             return None
         self._said.add(name)
-        mentions = Mentions(self._ledger.created_at)
+        mentions = Mentions(self._history.created_at)
         return None if mentions.reads(name) else mentions
 
     def _unread_rate(self, place: str, name: str, value: float, rate: float) -> Finding | None:
         if not (self._is_steady and (mentions := self._only_set(name))):
             return None
         unread = UnreadRate(
-            step=self._ledger.step,
+            step=self._history.step,
             place=place,
             value=value,
             rate=rate,
@@ -131,12 +131,12 @@ class _Optimizer:
         schedule = private.schedule(self._optimizer)
         base = max(self._rate, *(getattr(schedule, name, 0.0) for name in ("base_lr", "end_lr")))
         seen = MultipliedRate(
-            step=self._ledger.step,
+            step=self._history.step,
             group=number,
             factor=factor,
             largest_factor=max(factors),
             base=base,
-            set_at=Mentions(self._ledger.created_at).setting(_RATE),
+            set_at=Mentions(self._history.created_at).setting(_RATE),
             created_at=self._created_at,
         )
         return judge_multiplied(seen)
@@ -174,7 +174,7 @@ class _Optimizer:
             )
             return judge_decay(unused)
         unread = UnreadSetting(
-            step=self._ledger.step,
+            step=self._history.step,
             optimizer=self._name,
             group=number,
             key=key,

@@ -4,31 +4,27 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 from torch import Tensor
 
-from firstfault.frameworks.torch import structure
 from firstfault.frameworks.torch.audit.check import (
+    AuditContext,
     Check,
     Step,
     Streaks,
-    find_names,
     gradient_norms,
-    labels,
 )
-from firstfault.frameworks.torch.encoding import modules_in
-from firstfault.frameworks.torch.functions import Kind
-from firstfault.frameworks.torch.ledger import Ledger, Update
-from firstfault.frameworks.torch.tape import Call, dependencies
+from firstfault.frameworks.torch.base import structure
+from firstfault.frameworks.torch.base.encoding import modules_in
+from firstfault.frameworks.torch.base.names import find_names, labels
+from firstfault.frameworks.torch.base.operations import Kind
+from firstfault.frameworks.torch.program.optimizers import OptimizerHistory, Update
+from firstfault.frameworks.torch.record.tape import Call, dependencies
 from firstfault.observations.ineffective import DiscardedGradients
 from firstfault.observations.misuse import StaleGradients
 from firstfault.rules.ineffective.gradients import judge_discarded
 from firstfault.rules.misuse import judge_stale
 from firstfault.watched import sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.auditor import Auditor
 
 _IN_A_ROW = 3
 
@@ -59,17 +55,17 @@ class _Leftovers:
 class Accumulation(Check):
     rules = ("ineffective/accumulation", "misuse/stale-gradients")
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
         self._passes: list[_Pass] = []
-        self._leftovers: dict[Ledger, _Leftovers] = {}
+        self._leftovers: dict[OptimizerHistory, _Leftovers] = {}
         self._streaks = Streaks()
 
     def before_backward(self, call: Call) -> None:
         if call.function.name != "backward":
             return
-        norms = gradient_norms(self.auditor.trained_parameters())
-        self._passes.append(_Pass(call, norms, self.watcher.parameters.writes))
+        norms = gradient_norms(self.program.optimizers.trained())
+        self._passes.append(_Pass(call, norms, self.program.parameters.writes))
         for left in self._leftovers.values():
             left.used = {
                 key: used
@@ -81,48 +77,47 @@ class Accumulation(Check):
     def after_backward(self, call: Call) -> None:
         if self._passes and self._passes[-1].call is call:
             latest = self._passes[-1]
-            latest.after = gradient_norms(self.auditor.trained_parameters())
+            latest.after = gradient_norms(self.program.optimizers.trained())
             for left in self._leftovers.values():
                 left.grown.update(latest.reached())
 
     def before_update(self, step: Step) -> None:
         if self._passes:
-            self.auditor.checked("ineffective/accumulation")
+            self.audit.checked("ineffective/accumulation")
             self._check_discarded(step)
-        left = self._leftovers.get(step.ledger)
+        left = self._leftovers.get(step.history)
         history = self._check_stale(step, left) if left else ()
         used = {key: norm for key, norm in step.norms.items() if norm}
-        self._leftovers[step.ledger] = _Leftovers(used, history=history)
+        self._leftovers[step.history] = _Leftovers(used, history=history)
 
     def after_update(self, update: Update) -> None:
         self._passes = []
         if update.evaluation or update.skipped:
-            self._leftovers.pop(update.ledger, None)
+            self._leftovers.pop(update.history, None)
 
     def on_rest(self) -> None:
         self._leftovers.clear()
         self._streaks.clear()
 
     def _check_stale(self, step: Step, left: _Leftovers) -> tuple[float, ...]:
-        self.auditor.checked("misuse/stale-gradients")
+        self.audit.checked("misuse/stale-gradients")
         stale = [
             p
             for p in step.parameters
             if id(p) in left.used and id(p) in left.grown and step.norms.get(id(p))
         ]
-        was_cleared_unseen = self.auditor.has_unseen_passes
+        was_cleared_unseen = self.audit.has_unseen_passes
         if (
             not stale
             or was_cleared_unseen
             or any(
-                self._sets(call, stale)
-                for call in self.auditor.recorder.tape.of_kind(Kind.SET_GRAD)
+                self._sets(call, stale) for call in self.audit.recorder.tape.of_kind(Kind.SET_GRAD)
             )
         ):
             return ()
         history = (*left.history, math.hypot(*(step.norms[id(p)] for p in stale)))
         if len(history) == _IN_A_ROW:
-            clearing = self.auditor.last_clearing
+            clearing = self.audit.last_clearing
             seen = StaleGradients(
                 step=step.update.step,
                 names=labels(find_names(), stale),
@@ -132,7 +127,7 @@ class Accumulation(Check):
                 update_at=step.location,
                 cleared_at=sites.location_of(clearing),
             )
-            self.auditor.say(judge_stale(seen))
+            self.audit.say(judge_stale(seen))
         return history
 
     @staticmethod
@@ -142,7 +137,7 @@ class Accumulation(Check):
     def _check_discarded(self, step: Step) -> None:
         stretches = ((n, self._wasted(step, n)) for n in range(len(self._passes)))
         lost = {number: between for number, between in stretches if between}
-        if self._streaks.count(step.ledger, bool(lost)) == _IN_A_ROW:
+        if self._streaks.count(step.history, bool(lost)) == _IN_A_ROW:
             backward, *later = lost[min(lost)]
             clearing = next((call.site for call in later if _clears(call)), None)
             seen = DiscardedGradients(
@@ -154,22 +149,22 @@ class Accumulation(Check):
                 backward_at=sites.location_of(backward.site),
                 update_at=step.location,
             )
-            self.auditor.say(judge_discarded(seen))
+            self.audit.say(judge_discarded(seen))
 
     def _wasted(self, step: Step, number: int) -> list[Call] | None:
         """If all that this pass computed was cleared unused, the calls from it to the next."""
         own = set(map(id, step.parameters))
         earlier, later = self._passes[number], next(iter(self._passes[number + 1 :]), None)
         reached, left = earlier.reached(), later.before if later else step.norms
-        if later is None and (self.auditor.has_unseen_passes or not own.issuperset(reached)):
+        if later is None and (self.audit.has_unseen_passes or not own.issuperset(reached)):
             return None
         if own.isdisjoint(reached) or any(map(left.get, reached)):
             return None
-        if earlier.call not in (calls := self.auditor.recorder.tape.calls):
+        if earlier.call not in (calls := self.audit.recorder.tape.calls):
             return None
         end = calls.index(later.call) if later and later.call in calls else None
         between = calls[calls.index(earlier.call) : end]
-        was_applied = self.watcher.parameters.writes != earlier.writes
+        was_applied = self.program.parameters.writes != earlier.writes
         # An optimizer that is given a closure may have used the gradient before calling it.
         was_offered = step.update.has_closure and number == len(self._passes) - 2 == 0
         is_used = was_applied or was_offered or _reads_gradients(between)

@@ -7,11 +7,13 @@ from dataclasses import dataclass
 
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import sources, structure
-from firstfault.frameworks.torch.audit.check import Check, find_names
+from firstfault.frameworks.torch.audit.check import Check
 from firstfault.frameworks.torch.audit.experiment import Bench, Reading, differs
 from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.audit.token_leaks import next_token_axis
+from firstfault.frameworks.torch.base import structure
+from firstfault.frameworks.torch.base.names import find_names
+from firstfault.frameworks.torch.diagnose import sources
 from firstfault.frameworks.torch.trace.graph import LayerCall, ModelInput, Node, Trace, ancestors
 from firstfault.observations.common import Maker, Shape
 from firstfault.observations.misuse import MixedBatch
@@ -36,7 +38,7 @@ class BatchAxis(Check):
         if (
             score.target is None
             or not score.is_loss
-            or not self.auditor.is_first(self, score.node.site)
+            or not self.audit.is_first(self, score.node.site)
         ):
             return
         feeding = ancestors([score.node])
@@ -51,14 +53,14 @@ class BatchAxis(Check):
             or shape[0] % samples.count
         ):
             return
-        self.auditor.checked("misuse/batch-axis")
+        self.audit.checked("misuse/batch-axis")
         layer = next((c for c in trace.sequence_layers if _runs_along(c, samples)), None)
         suspects = [n for n in trace.nodes if n in feeding and _may_mix(n, samples.count)][
             :_MOST_SUSPECTS
         ]
         if layer is None and not suspects:
             return
-        bench = Bench(self.watcher, trace, score.node, suspects)
+        bench = Bench(self.audit.replayer, trace, score.node, suspects)
         outcome = bench.conduct(
             "whether samples affect each other",
             lambda: _try(bench, score, samples, suspects),
@@ -66,7 +68,7 @@ class BatchAxis(Check):
         )
         if outcome and outcome[0] and (layer or outcome[1] is not None):
             culprit = None if outcome[1] is None else suspects[outcome[1]]
-            self.auditor.say(judge_mixing(self._describe(samples, outcome[0], culprit, layer)))
+            self.audit.say(judge_mixing(self._describe(samples, outcome[0], culprit, layer)))
 
     def _samples(self, given: ModelInput, score: Score) -> _Samples | None:
         """Where something other than the model says that the input's first axis is the batch."""
@@ -74,7 +76,7 @@ class BatchAxis(Check):
         if len(shape) < 2 or shape[0] < _FEWEST_SAMPLES or shape[0] == shape[1] or target is None:
             return None
         ref = given.call.inputs[given.place]
-        batch = sources.batch_of(self.watcher, self.auditor.recorder, ref, ref())
+        batch = sources.batch_of(self.program.loaders, self.audit.recorder.tape, ref, ref())
         is_loaded = bool(
             batch and batch.indices and batch.feed.batched and len(batch.indices) == shape[0]
         )
@@ -98,11 +100,11 @@ class BatchAxis(Check):
                 for name, _ in structure.own_parameters(m).items()
             )
             created = next(
-                filter(None, (self.watcher.parameters.creation(*h) for h in holders)), None
+                filter(None, (self.program.parameters.creation(*h) for h in holders)), None
             )
         assert node or layer
         return MixedBatch(
-            step=self.watcher.step,
+            step=self.run.step,
             samples=samples.count,
             affected=affected,
             operation=node.maker()

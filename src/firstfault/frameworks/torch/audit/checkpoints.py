@@ -7,23 +7,21 @@ from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import private, structure, values
-from firstfault.frameworks.torch.audit.check import Check
-from firstfault.frameworks.torch.encoding import Ref
-from firstfault.frameworks.torch.provenance import INITIALISER
-from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.audit.check import AuditContext, Check
+from firstfault.frameworks.torch.base import private, structure, values
+from firstfault.frameworks.torch.base.encoding import Ref
+from firstfault.frameworks.torch.program.parameters import INITIALISER
+from firstfault.frameworks.torch.record.events import tell
+from firstfault.frameworks.torch.record.tape import Call
 from firstfault.observations.common import Shape
 from firstfault.observations.ineffective import CheckpointLoad
 from firstfault.rules.ineffective.checkpoints import judge_load
+from firstfault.training.audit_schedule import is_sampled
 from firstfault.watched import sites
-from firstfault.watched.audit_schedule import is_sampled
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.auditor import Auditor
 
 _FREE_LOADS = 8  # From one line; a target network is loaded at every step.
 _MOST_PENDING = 16
@@ -45,19 +43,19 @@ class _Load:
 class Checkpoints(Check):
     rules = ("ineffective/checkpoint",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
         self._counts: Counter[sites.Site | None] = Counter()
         self._pending: list[_Load] = []
         self._loads_itself = self._had_learnt = False
 
     def before_load(self, frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
-        self.watcher.epochs.settle()  # The epoch's weights are about to be replaced.
+        self.run.epochs.settle()  # The epoch's weights are about to be replaced.
         state = args[1] if len(args) > 1 else kwargs.get("state_dict")
         is_direct = sites.is_users(frame) and isinstance(state, Mapping)
         self._loads_itself = is_direct and self._is_own(structure.named_parameters(args[0]), state)
         self._had_learnt = any(
-            map(self.watcher.parameters.learnt.get, structure.parameters_in(args[0]))
+            map(self.program.parameters.learnt.get, structure.parameters_in(args[0]))
         )
 
     def on_load(self, frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
@@ -69,7 +67,7 @@ class Checkpoints(Check):
         own = structure.named_parameters(model)
         missing = [key for key in result.missing_keys if key in own]
         filled = (parameter for key, parameter in own.items() if key not in missing)
-        self.watcher.saver.on_load(filled, state.values())
+        tell(self.audit.recorder.events.weights_loaded, filled, state.values())
         unexpected = {key: getattr(state.get(key), "shape", None) for key in result.unexpected_keys}
         self._note(
             "load_state_dict", site, model, missing, unexpected, len(state), self._loads_itself
@@ -84,7 +82,8 @@ class Checkpoints(Check):
         ]
         missing = sorted(key for key in (*info.get("missing_keys", ()), *resized) if key in own)
         unexpected = dict.fromkeys(sorted(info.get("unexpected_keys", ())))
-        self.watcher.saver.on_pretrained(p for key, p in own.items() if key not in missing)
+        filled = [parameter for key, parameter in own.items() if key not in missing]
+        tell(self.audit.recorder.events.weights_loaded, filled, None)
         entries = len(own) - len(missing) + len(unexpected)
         self._note(
             "from_pretrained", sites.user_site(frame), model, missing, unexpected, entries, False
@@ -103,7 +102,7 @@ class Checkpoints(Check):
             elif load.calls > _CALLS_WAITED or any(id(parameter) in used for parameter in alive):
                 self._conclude(load)
         if self._pending:
-            self.auditor.await_model_call()
+            self.audit.await_model_call()
 
     def finish(self) -> None:
         for load in list(self._pending):
@@ -127,7 +126,7 @@ class Checkpoints(Check):
         # Tied weights are loaded if either name is.
         loaded = {id(p): p for key, p in own.items() if key not in absent}
         for parameter in loaded.values():
-            self.watcher.parameters.learnt.put(parameter, True)
+            self.program.parameters.learnt.put(parameter, True)
         missing = [key for key in missing if id(own[key]) not in loaded]
         keys = set(map(id, own.values()))
         # A later load of the same weights is a second attempt, or a resumption.
@@ -153,17 +152,17 @@ class Checkpoints(Check):
             refs = [[weakref.ref(p) for p in group.values()] for group in (own, loaded)]
             # A trial may end by restoring its best weights, only to save them.
             shapes = _shapes(model) if loaded and not self._had_learnt else None
-            now = self.watcher.parameters.tick()
+            now = self.program.parameters.tick()
             self._pending.append(_Load(seen, type(model), refs[0], refs[1], now, shapes))
-            self.auditor.await_model_call()
-        self.auditor.changed()
+            self.audit.await_model_call()
+        self.audit.changed()
 
     def _conclude(self, load: _Load, **facts: Any) -> None:
         self._pending.remove(load)
-        self.auditor.checked("ineffective/checkpoint")
+        self.audit.checked("ineffective/checkpoint")
         matrices = [p for ref in load.loaded if (p := ref()) is not None and p.dim() > 1]
-        deeds = (self.watcher.parameters.writing(parameter) for parameter in matrices)
-        later = [d for d in deeds if d and d.time > load.time and INITIALISER.fullmatch(d.op)]
+        touches = (self.program.parameters.writing(parameter) for parameter in matrices)
+        later = [d for d in touches if d and d.time > load.time and INITIALISER.fullmatch(d.op)]
         seen = replace(
             load.seen,
             matrices=len(matrices),
@@ -172,16 +171,16 @@ class Checkpoints(Check):
             overwritten_from=sites.location_of(later[0].caller) if later else None,
             **facts,
         )
-        self.auditor.say(judge_load(seen))
+        self.audit.say(judge_load(seen))
 
     def _is_fresh(self, model: nn.Module) -> bool:
-        provenance = self.watcher.parameters
-        deeds = [
+        provenance = self.program.parameters
+        touches = [
             (provenance.writing(p), provenance.learnt.get(p))
             for p in structure.parameters_in(model)
         ]
-        return not any(learnt for _, learnt in deeds) and any(
-            d and INITIALISER.fullmatch(d.op) for d, _ in deeds
+        return not any(learnt for _, learnt in touches) and any(
+            d and INITIALISER.fullmatch(d.op) for d, _ in touches
         )
 
     def _is_own(self, own: Mapping[str, Tensor], state: Any) -> bool:
@@ -194,7 +193,7 @@ class Checkpoints(Check):
                 return False
             if private.storage_key(given) != private.storage_key(parameter):
                 return False
-            written = self.watcher.parameters.writing(parameter)
+            written = self.program.parameters.writing(parameter)
             if written and written.op != "data" and not INITIALISER.fullmatch(written.op):
                 return False
         return bool(own)

@@ -6,24 +6,28 @@ import math
 import weakref
 from dataclasses import dataclass, replace
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.audit import iterators
-from firstfault.frameworks.torch.audit.check import Check, Step, Streaks, gradient_norms
-from firstfault.frameworks.torch.encoding import Ref
-from firstfault.frameworks.torch.functions import Kind
-from firstfault.frameworks.torch.ledger import Ledger, Update
-from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.audit.check import (
+    AuditContext,
+    Check,
+    Step,
+    Streaks,
+    gradient_norms,
+)
+from firstfault.frameworks.torch.audit.penalties import Penalties
+from firstfault.frameworks.torch.base import values
+from firstfault.frameworks.torch.base.encoding import Ref
+from firstfault.frameworks.torch.base.operations import Kind
+from firstfault.frameworks.torch.program.optimizers import OptimizerHistory, Update
+from firstfault.frameworks.torch.record.tape import Call
 from firstfault.observations.ineffective import ClipOrder, ClippedUpdate, UsedUp
 from firstfault.rules.ineffective.clipping import exceeds, judge_clipping
 from firstfault.watched import sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.auditor import Auditor
 
 _IN_A_ROW = 2
 _ONLY_MEASURES = 1e6  # A limit this high is a way to get the norm for a log.
@@ -55,14 +59,17 @@ class _Request:
 class Clipping(Check):
     rules = ("ineffective/clipping",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext, penalties: Penalties) -> None:
+        super().__init__(audit)
+        self._penalties = penalties
         self.unscalings = 0
         self._requests: dict[sites.Site | None, _Request] = {}
-        self._updated_at: dict[Ledger, int] = {}  # The count of backward passes at the time.
+        self._updated_at: dict[
+            OptimizerHistory, int
+        ] = {}  # The count of backward passes at the time.
         self._passes_at_update = -1
         self._streaks = Streaks()
-        self._harmless: dict[sites.Site | None, tuple[Ledger, ClippedUpdate]] = {}
+        self._harmless: dict[sites.Site | None, tuple[OptimizerHistory, ClippedUpdate]] = {}
 
     def on_call(
         self, function: str, frame: FrameType, given: Any, seen: Any, args: Any, kwargs: Any
@@ -71,9 +78,9 @@ class Clipping(Check):
         if type(limit) not in (int, float) or not limit < _ONLY_MEASURES:
             return
         parameters = [seen] if isinstance(seen, Tensor) else list(seen)
-        site, auditor = sites.user_site(frame), self.auditor
+        site = sites.user_site(frame)
         earlier = self._requests.get(site)
-        now = (auditor.backward_passes, auditor.schedule.updates)
+        now = (self.run.backward_passes, self.audit.schedule.updates)
         if earlier and (earlier.passes, earlier.updates) == now:
             earlier.groups.append([weakref.ref(p) for p in parameters])
             earlier.norms |= gradient_norms(parameters)
@@ -93,15 +100,15 @@ class Clipping(Check):
             norm_type=float(norm_type),
             groups=[[weakref.ref(p) for p in parameters]],
             norms=gradient_norms(parameters),
-            passes=auditor.backward_passes,
-            updates=auditor.schedule.updates,
+            passes=self.run.backward_passes,
+            updates=self.audit.schedule.updates,
             unscalings=self.unscalings,
-            follows_update=self._passes_at_update == auditor.backward_passes,
-            repeated=bool(earlier and earlier.updates == auditor.schedule.updates),
+            follows_update=self._passes_at_update == self.run.backward_passes,
+            repeated=bool(earlier and earlier.updates == self.audit.schedule.updates),
         )
         if not parameters and given is not seen:
             request.iterator, request.iterator_id = (
-                iterators.describe(self.watcher, given, frame),
+                iterators.describe(self.program.optimizers, given, frame),
                 id(given),
             )
         if earlier or len(self._requests) < _MOST_SITES:
@@ -114,32 +121,32 @@ class Clipping(Check):
                 request.bystander = None
 
     def before_update(self, step: Step) -> None:
-        since = self._updated_at.get(step.ledger, 0)
+        since = self._updated_at.get(step.history, 0)
         recent = [request for request in self._requests.values() if request.passes >= since]
         if not any(step.norms.values()):
             return
-        verdicts = [(request, self._examine(request, step)) for request in recent]
-        own = [(request, seen) for request, seen in verdicts if seen]
+        reporter = [(request, self._examine(request, step)) for request in recent]
+        own = [(request, seen) for request, seen in reporter if seen]
         is_bounded = any(s.order is ClipOrder.IN_PLACE for _, s in own)
         for request, seen in own:
-            self.auditor.checked("ineffective/clipping")
+            self.audit.checked("ineffective/clipping")
             if seen.order is ClipOrder.OTHER_PARAMETERS:
                 request.bystander = None if is_bounded else seen
             elif seen.order is ClipOrder.IN_PLACE or not is_bounded:
-                self._conclude(request.site, step.ledger, seen)
+                self._conclude(request.site, step.history, seen)
         if not own:
             self._check_clamps(step)
 
     def after_update(self, update: Update) -> None:
-        self._updated_at[update.ledger] = self._passes_at_update = self.auditor.backward_passes
+        self._updated_at[update.history] = self._passes_at_update = self.run.backward_passes
 
     def on_rest(self) -> None:
         self._requests.clear()
         self._updated_at.clear()
 
     def finish(self) -> None:
-        for ledger, seen in self._harmless.values():
-            self.auditor.say(judge_clipping(_at_its_worst(ledger, seen)))
+        for history, seen in self._harmless.values():
+            self.audit.say(judge_clipping(_at_its_worst(history, seen)))
 
     def forget_tensors(self) -> None:
         self._requests.clear()
@@ -152,7 +159,7 @@ class Clipping(Check):
             for group in groups
             if (part := [p for p in group if id(p) in own and id(p) in step.norms])
         ]
-        is_latest = request.passes == self.auditor.backward_passes
+        is_latest = request.passes == self.run.backward_passes
         had_gradients = any(request.norms.values())
         if not any(request.groups):
             order = ClipOrder.NO_PARAMETERS
@@ -193,16 +200,16 @@ class Clipping(Check):
             unscaled=self.unscalings > request.unscalings or divisor != 1,
             clip_call=sites.location_of(request.site),
             update_call=step.location,
-            backward_call=sites.location_of(self.auditor.last_backward),
+            backward_call=sites.location_of(self.audit.last_backward),
             iterator=request.iterator,
-            empty_penalty_at=self.auditor.penalties.claim(request.iterator_id),
+            empty_penalty_at=self._penalties.claim(request.iterator_id),
         )
 
     def _check_clamps(self, step: Step) -> None:
         """`p.grad.clamp(-1, 1)` makes a new tensor, and leaves the gradient as it was."""
-        if not self.auditor.recorder.tape.of_kind(Kind.GET_GRAD):
+        if not self.audit.recorder.tape.of_kind(Kind.GET_GRAD):
             return
-        calls = self.auditor.recorder.tape.calls
+        calls = self.audit.recorder.tape.calls
         gradients: set[int] = set()
         used = {id(ref) for call in calls for ref in call.inputs}
         for call in calls:
@@ -232,28 +239,28 @@ class Clipping(Check):
                         clip_call=sites.location_of(call.site),
                         update_call=step.location,
                     )
-                    self._conclude(call.site, step.ledger, seen)
+                    self._conclude(call.site, step.history, seen)
                     return
 
     def _conclude(
-        self, site: sites.Site | None, ledger: Ledger | None, seen: ClippedUpdate | None
+        self, site: sites.Site | None, history: OptimizerHistory | None, seen: ClippedUpdate | None
     ) -> None:
         finding = seen and judge_clipping(seen)
-        if self._streaks.count((site, ledger), bool(finding)) < _IN_A_ROW or seen is None:
+        if self._streaks.count((site, history), bool(finding)) < _IN_A_ROW or seen is None:
             self._harmless.pop(site, None)
             return
-        worst = _at_its_worst(ledger, seen) if ledger else seen
+        worst = _at_its_worst(history, seen) if history else seen
         if exceeds(worst) or worst.order is ClipOrder.IN_PLACE:
-            self.auditor.say(judge_clipping(worst))
-        elif ledger:
-            self._harmless[site] = (ledger, seen)
+            self.audit.say(judge_clipping(worst))
+        elif history:
+            self._harmless[site] = (history, seen)
 
 
-def _at_its_worst(ledger: Ledger, seen: ClippedUpdate) -> ClippedUpdate:
+def _at_its_worst(history: OptimizerHistory, seen: ClippedUpdate) -> ClippedUpdate:
     """Where nothing was clipped, the tripwire's own record tells what the other updates used."""
     if seen.order is not ClipOrder.NO_PARAMETERS or seen.by_value:
         return seen
-    known = [(record.get("gradient_norm") or 0.0, record["step"]) for record in ledger.history]
+    known = [(past.gradient_norm or 0.0, past.step) for past in history.summaries]
     used, step = max([*known, (seen.used, seen.step)])
     return replace(seen, used=used, step=step) if used < math.inf else seen
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from firstfault.frameworks.torch.functions import Kind
+from firstfault.frameworks.torch.base.operations import Kind
 from firstfault.frameworks.torch.trace.graph import Node
 from firstfault.observations.ineffective import Break, Cut
 

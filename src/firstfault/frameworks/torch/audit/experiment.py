@@ -5,31 +5,29 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
 
-from firstfault.frameworks.torch import private, structure, values
-from firstfault.frameworks.torch.encoding import modules_in
-from firstfault.frameworks.torch.functions import Kind
-from firstfault.frameworks.torch.names import Names
-from firstfault.frameworks.torch.replay import tracing
-from firstfault.frameworks.torch.sandbox import Sandbox
-from firstfault.frameworks.torch.trace.calls import is_close, sample_of
-from firstfault.frameworks.torch.trace.graph import ModelInput, Node, Trace, ancestors
-from firstfault.frameworks.torch.trace.operations import Operation, Value
-from firstfault.frameworks.torch.trace.running import (
+from firstfault.frameworks.torch.base import private, structure, values
+from firstfault.frameworks.torch.base.encoding import modules_in
+from firstfault.frameworks.torch.base.names import Names
+from firstfault.frameworks.torch.base.operations import Kind
+from firstfault.frameworks.torch.replay.replayer import Replayer
+from firstfault.frameworks.torch.replay.running import (
     Run,
     Unfit,
     check_answer,
     check_shapes,
     may_steer,
 )
-from firstfault.frameworks.torch.tracer import Tracer
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.watcher import Watcher
+from firstfault.frameworks.torch.replay.sandbox import Sandbox
+from firstfault.frameworks.torch.replay.traced_calls import is_close, sample_of
+from firstfault.frameworks.torch.replay.tracer import Tracer
+from firstfault.frameworks.torch.trace.graph import ModelInput, Node, Trace, ancestors
+from firstfault.frameworks.torch.trace.operations import Operation, Value
+from firstfault.watched import events
 
 Result = TypeVar("Result")
 Switch = Callable[[Node, Any, Any], tuple[Any, Any]]  # Gives an operation other arguments.
@@ -79,9 +77,9 @@ def as_in_evaluation(node: Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 class Bench:
     def __init__(
-        self, watcher: Watcher, trace: Trace, goal: Node, also: Iterable[Node] = ()
+        self, replayer: Replayer, trace: Trace, goal: Node, also: Iterable[Node] = ()
     ) -> None:
-        self._watcher, self._trace, self._goal = watcher, trace, goal
+        self._replayer, self._trace, self._goal = replayer, trace, goal
         self._wanted = {goal, *also}
         self._reads = {node for node in ancestors([goal]) if node.function.kind is Kind.READ}
         self._nodes = _needed_for(trace, self._wanted | self._reads, goal)
@@ -99,9 +97,9 @@ class Bench:
                     raise Unfit("its trace does not give the program's own result")
             return work()
         except Unfit as unfit:
-            self._watcher.process.gap(f"{subject}, as {unfit}")
+            self._replayer.process.not_checked(f"{subject}, as {unfit}")
             for rule in deciding:
-                self._watcher.process.channel.send("inconclusive", rule=rule)
+                self._replayer.process.channel.send(events.Inconclusive(rule))
             return None
 
     def run(
@@ -117,7 +115,7 @@ class Bench:
             if not any(node.function.kind is Kind.BACKWARD for node in self._nodes):
                 # The same kernels as with gradients, and none of their memory.
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing))
-            stack.enter_context(tracing(self._watcher.local.recorder, tracer))
+            stack.enter_context(self._replayer.tracing(tracer))
             run = Run(tracer, sandbox)
             for node in self._nodes:
                 given = {id(g.ref): t for g, t in (changes or {}).items() if g.call is node.call}
@@ -160,7 +158,7 @@ class Bench:
         for node in self._nodes:
             if node.function.kind is Kind.GET_GRAD or node.name == "backward":
                 raise Unfit("the loss depends on the gradients of an earlier pass")
-            if node.name in _RECURRENT and node.training and private.cuda_in_use():
+            if node.name in _RECURRENT and node.training and torch.cuda.is_initialized():
                 raise Unfit("a second run would reseed cuDNN's dropout")
 
 

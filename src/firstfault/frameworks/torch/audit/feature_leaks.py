@@ -4,26 +4,23 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from firstfault.frameworks.torch import values
-from firstfault.frameworks.torch.audit.check import Check, Step, find_names
+from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step
 from firstfault.frameworks.torch.audit.experiment import Bench, differs
 from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.audit.token_leaks import has_bottleneck
-from firstfault.frameworks.torch.encoding import modules_in
-from firstfault.frameworks.torch.tape import dependencies
+from firstfault.frameworks.torch.base import values
+from firstfault.frameworks.torch.base.encoding import modules_in
+from firstfault.frameworks.torch.base.names import find_names
+from firstfault.frameworks.torch.record.tape import dependencies
 from firstfault.frameworks.torch.trace.graph import REARRANGES, ModelInput, Node, Trace, ancestors
 from firstfault.observations.leak import Probe, VisibleFeature
 from firstfault.rules.leak import is_learnt, judge_feature
 from firstfault.watched import sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.auditor import Auditor
 
 _MOST_ROWS = 256
 _MOST_FEATURES = 2048
@@ -44,8 +41,8 @@ class _Watch:
 class FeatureLeaks(Check):
     rules = ("leak/label-in-input",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
         self._watches: dict[object, _Watch] = {}
         self._suspects: list[tuple[int, VisibleFeature]] = []
         self._reported: dict[tuple[int, tuple[int, ...]], VisibleFeature] = {}
@@ -80,10 +77,10 @@ class FeatureLeaks(Check):
         key, seen = (suspects[0][0], suspects[0][1].element), suspects[0][1]
         earlier = self._reported.setdefault(key, seen)
         if earlier is seen:
-            self.auditor.say(judge_feature(seen))
+            self.audit.say(judge_feature(seen))
         elif is_learnt(seen.probe) and not is_learnt(earlier.probe):
             self._reported[key] = replace(earlier, probe=seen.probe, probed_at=seen.step)
-            self.auditor.say(judge_feature(self._reported[key]), revised=True)
+            self.audit.say(judge_feature(self._reported[key]), revised=True)
 
     def _examine(self, trace: Trace, score: Score, given: ModelInput, target: Tensor) -> None:
         key = (
@@ -99,7 +96,7 @@ class FeatureLeaks(Check):
         )
         if key not in self._watches and len(self._watches) >= _MOST_ROWS:
             return
-        watch, now = self._watches.setdefault(key, _Watch()), self.auditor.schedule.updates
+        watch, now = self._watches.setdefault(key, _Watch()), self.audit.schedule.updates
         if now < watch.next_try:
             return
         watch.inputs.append(given.copy[:_MOST_ROWS].flatten(1).cpu().double())
@@ -108,9 +105,9 @@ class FeatureLeaks(Check):
         pairs = _matches(inputs, targets, is_class=not target.is_floating_point())
         if pairs is None and len(inputs) < _MOST_ROWS:
             if _agreeing(inputs, targets).any():
-                self.auditor.look_again()
+                self.audit.look_again()
             return
-        self.auditor.checked("leak/label-in-input")
+        self.audit.checked("leak/label-in-input")
         watch.inputs, watch.targets, watch.next_try = [], [], math.inf
         shift = _shift(pairs, inputs.shape[1], targets.shape[1]) if pairs else None
         if (
@@ -120,7 +117,7 @@ class FeatureLeaks(Check):
         ):
             return
         column, feature = pairs[len(pairs) // 2]
-        bench = Bench(self.watcher, trace, score.node)
+        bench = Bench(self.audit.replayer, trace, score.node)
         probe = bench.conduct(
             "whether the target is among the features",
             lambda: _probe(bench, score, given, column, feature, bool(shift)),
@@ -130,7 +127,7 @@ class FeatureLeaks(Check):
         if probe is None or not probe.depends or not models:
             return
         seen = VisibleFeature(
-            step=self.watcher.step,
+            step=self.run.step,
             model=find_names().module(models[0]),
             element=values.unravel(feature, given.copy.shape[1:]),
             features=inputs.shape[1],
@@ -142,13 +139,13 @@ class FeatureLeaks(Check):
             scored_at=score.node.location,
         )
         self._suspects.append((id(models[0]), seen))
-        self.auditor.follows_leak = not is_learnt(probe) and not shift
-        if self.auditor.follows_leak:
+        self.audit.follows_leak = not is_learnt(probe) and not shift
+        if self.audit.follows_leak:
             watch.next_try = max(_FIRST_RETRY, 2 * now - _FIRST_RETRY // 2)
 
     def _is_computed(self, score: Score, given: ModelInput) -> bool:
         """A target that the program works out from the input makes an easy task, not a leak."""
-        tape = self.auditor.recorder.tape
+        tape = self.audit.recorder.tape
         source = {id(given.call.inputs[given.place])}
         made: set[int] = set()
         for call in dependencies(tape.calls, [], [score.node.inputs[1 - score.side].ref]):

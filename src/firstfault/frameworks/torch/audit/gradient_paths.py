@@ -5,23 +5,21 @@ from __future__ import annotations
 import math
 from collections import Counter
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
 from firstfault.findings import Severity
-from firstfault.frameworks.torch import values
 from firstfault.frameworks.torch.audit import cuts
-from firstfault.frameworks.torch.audit.check import Check, Step, find_names, labels
-from firstfault.frameworks.torch.functions import Kind
-from firstfault.frameworks.torch.ledger import Ledger
+from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step
+from firstfault.frameworks.torch.audit.movement import Movement
+from firstfault.frameworks.torch.base import values
+from firstfault.frameworks.torch.base.names import find_names, labels
+from firstfault.frameworks.torch.base.operations import Kind
+from firstfault.frameworks.torch.program.optimizers import OptimizerHistory
 from firstfault.frameworks.torch.trace.graph import Node, Trace, ancestors
 from firstfault.observations.ineffective import Break, Cut, MissingGradients
 from firstfault.rules.ineffective.gradients import is_plain_to_see, judge_missing
 from firstfault.watched import sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.auditor import Auditor
 
 _FEWEST_UPDATES = 3
 _FEWEST_FOR_A_NOTE = 8
@@ -40,71 +38,72 @@ class _Record:
 class GradientPaths(Check):
     rules = ("ineffective/no-gradient", "ineffective/loss")
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
-        self._records: dict[Ledger, _Record] = {}
-        self._said: set[Ledger] = set()
+    def __init__(self, audit: AuditContext, movement: Movement) -> None:
+        super().__init__(audit)
+        self._movement = movement
+        self._records: dict[OptimizerHistory, _Record] = {}
+        self._said: set[OptimizerHistory] = set()
 
     def before_update(self, step: Step) -> None:
-        if step.optimizer is None or step.ledger in self._said:
+        if step.optimizer is None or step.history in self._said:
             return
-        if step.ledger not in self._records and len(self._records) >= _MOST_OPTIMIZERS:
+        if step.history not in self._records and len(self._records) >= _MOST_OPTIMIZERS:
             del self._records[next(iter(self._records))]
-        record = self._records.setdefault(step.ledger, _Record())
+        record = self._records.setdefault(step.history, _Record())
         record.updates += 1
         record.had_gradient.update(key for key, norm in step.norms.items() if norm)
         suspects = [p for p in step.parameters if id(p) in record.suspects]
         if record.pending and not all(self._is_missing(record, p) for p in suspects):
             record.pending, record.suspects = None, set()
         if record.pending and step.update.step >= _PATIENCE:
-            self._say(step.ledger, replace(record.pending, updates=record.updates))
+            self._say(step.history, replace(record.pending, updates=record.updates))
         elif record.pending and judge_missing(record.pending).severity is not Severity.NOTE:
-            self.auditor.schedule.stay()  # A warning needs every update to have been seen.
+            self.audit.schedule.stay()  # A warning needs every update to have been seen.
 
     def on_trace(self, trace: Trace, step: Step | None) -> None:
-        record = self._records.get(step.ledger) if step else None
-        if step is None or record is None or step.ledger in self._said:
+        record = self._records.get(step.history) if step else None
+        if step is None or record is None or step.history in self._said:
             return
         if not all(type(p) in values.PLAIN and p.numel() for p in step.parameters):
             return  # A shard's gradient may be on another rank.
-        self.auditor.checked("ineffective/no-gradient")
-        self.auditor.checked("ineffective/loss")
+        self.audit.checked("ineffective/no-gradient")
+        self.audit.checked("ineffective/loss")
         if record.updates < _FEWEST_UPDATES or record.pending:
             return
         trainable = [p for p in step.parameters if p.requires_grad]
         missing = [p for p in trainable if self._is_missing(record, p)]
         seen = self._examine(trace, step, trainable, missing) if missing or not trainable else None
         if seen and is_plain_to_see(seen[0]):
-            self._say(step.ledger, replace(seen[0], updates=record.updates))
+            self._say(step.history, replace(seen[0], updates=record.updates))
         elif seen:
             record.pending, record.suspects = seen[0], set(map(id, seen[1]))
-            self.auditor.schedule.stay()
+            self.audit.schedule.stay()
 
     def finish(self) -> None:
-        optimizers = {
-            ledger: optimizer for optimizer, ledger in self.watcher.updates.ledgers.items()
-        }
-        for ledger, record in self._records.items():
-            optimizer = optimizers.get(ledger)
+        optimizers = {history: optimizer for optimizer, history in self.program.optimizers.items()}
+        for history, record in self._records.items():
+            optimizer = optimizers.get(history)
             # An optimizer's state shows a gradient that came between two audits.
             got_one = optimizer and any(
                 id(p) in record.suspects and s for p, s in optimizer.state.items()
             )
             is_zero = record.pending and record.pending.all_zero
             if record.pending and record.updates >= _FEWEST_FOR_A_NOTE and (is_zero or not got_one):
-                seen = replace(record.pending, updates=record.updates, loss_is_zero=ledger.is_empty)
-                self.auditor.say(judge_missing(seen))
+                seen = replace(
+                    record.pending, updates=record.updates, loss_is_zero=history.is_empty
+                )
+                self.audit.say(judge_missing(seen))
 
-    def _say(self, ledger: Ledger, seen: MissingGradients) -> None:
-        self._said.add(ledger)
-        self._records.pop(ledger, None)
-        self.auditor.say(judge_missing(replace(seen, loss_is_zero=ledger.is_empty)))
+    def _say(self, history: OptimizerHistory, seen: MissingGradients) -> None:
+        self._said.add(history)
+        self._records.pop(history, None)
+        self.audit.say(judge_missing(replace(seen, loss_is_zero=history.is_empty)))
 
     def _is_missing(self, record: _Record, parameter: Tensor) -> bool:
         """One that the program moves itself, such as an average, needs no gradient."""
         if id(parameter) in record.had_gradient:
             return False
-        return parameter.grad is not None or self.auditor.movement.is_still(parameter)
+        return parameter.grad is not None or self._movement.is_still(parameter)
 
     def _examine(
         self, trace: Trace, step: Step, trainable: list[Tensor], missing: list[Tensor]
@@ -113,7 +112,7 @@ class GradientPaths(Check):
         if is_all and any(id(p) in reached for p in missing) and not step.norms:
             return None  # It arrived, and was cleared.
         others = [leaf for leaf in reached.values() if isinstance(leaf, nn.Parameter)]
-        optimised = set(map(id, self.auditor.trained_parameters()))
+        optimised = set(map(id, self.program.optimizers.trained()))
         node, lost = _strongest_cut(trace, missing, reached)
         cause = cuts.describe(node) if node else None
         if node is None and (dropped := _dropped_result(trace, missing)):
@@ -122,11 +121,11 @@ class GradientPaths(Check):
         if node is None and is_all and any(id(leaf) not in optimised for leaf in others):
             return None  # Another model is being trained, and `Orphans` says so.
         has_loss = any(n.live and not n.shape for n in trace.nodes)
-        if not step.passes and not (is_all and has_loss and not self.auditor.backward_passes):
+        if not step.passes and not (is_all and has_loss and not self.run.backward_passes):
             return None
         if step.passes and (step.reached is None or (not trainable and others)):
             return None
-        if node is None and not math.isfinite(step.update.record.get("loss") or 0):
+        if node is None and not math.isfinite(step.update.summary.loss or 0):
             return None  # The loss is the fault, and the nonfinite rules say why.
         lost = lost or missing
         names, module = find_names(), node.module if node else None

@@ -5,20 +5,16 @@ from __future__ import annotations
 import types
 from collections.abc import Iterator
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
+from firstfault.frameworks.torch.program.optimizers import Optimizers
 from firstfault.observations.ineffective import UsedUp
 from firstfault.watched import bytecode, sites
 
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.watcher import Watcher
 
-
-def describe(watcher: Watcher, iterator: object, frame: FrameType) -> UsedUp:
-    ledgers = (
-        ledger for _, ledger in watcher.updates.ledgers.items() if ledger.used_up is iterator
-    )
-    consumer = next((ledger.created_at for ledger in ledgers), None)
+def describe(optimizers: Optimizers, iterator: object, frame: FrameType) -> UsedUp:
+    histories = (history for _, history in optimizers.items() if history.used_up is iterator)
+    consumer = next((history.created_at for history in histories), None)
     for caller, name, value in _variables(frame):
         if value is iterator:
             made_at = bytecode.last_assignment(caller, name)
@@ -26,9 +22,9 @@ def describe(watcher: Watcher, iterator: object, frame: FrameType) -> UsedUp:
     return UsedUp(name=None, consumed_at=sites.location_of(consumer))
 
 
-def used_up_in(watcher: Watcher, frame: FrameType) -> Iterator[tuple[FrameType, str, object]]:
+def used_up_in(optimizers: Optimizers, frame: FrameType) -> Iterator[tuple[FrameType, str, object]]:
     """The user's variables that hold such an iterator with nothing left."""
-    consumed = [ledger.used_up for _, ledger in watcher.updates.ledgers.items() if ledger.used_up]
+    consumed = [history.used_up for _, history in optimizers.items() if history.used_up]
     for caller, name, value in _variables(frame):
         is_finished = type(value) is types.GeneratorType and value.gi_frame is None
         if (is_finished and "parameters" in value.__qualname__) or any(

@@ -8,9 +8,10 @@ import re
 import torch
 from torch import Tensor
 
-from firstfault.frameworks.torch.audit.check import Check, Step, find_names
+from firstfault.frameworks.torch.audit.check import Check, Step
 from firstfault.frameworks.torch.audit.scores import Score
-from firstfault.frameworks.torch.functions import Kind
+from firstfault.frameworks.torch.base.names import find_names
+from firstfault.frameworks.torch.base.operations import Kind
 from firstfault.frameworks.torch.trace.graph import (
     REARRANGES,
     Edge,
@@ -52,7 +53,7 @@ class Probabilities(Check):
         wrong = _SQUASHED_BEFORE.get(node.name)
         if wrong is None:
             return
-        self.auditor.checked("misuse/probabilities")
+        self.audit.checked("misuse/probabilities")
         # Unreduced, `nll_loss` is a way to pick each label's probability, as focal losses do.
         if node.name == "nll_loss" and not score.reduced:
             return
@@ -75,16 +76,16 @@ class Probabilities(Check):
 
     def _say(self, loss: Node, activation: Node | None, classes: int | None) -> None:
         key = (loss.name, activation.site if activation else loss.site)
-        if self.auditor.is_first(self, key):
+        if self.audit.is_first(self, key):
             module = activation.module if activation else None
             seen = ScoredProbabilities(
-                step=self.watcher.step,
+                step=self.run.step,
                 loss=loss.maker(),
                 activation=activation.maker() if activation else None,
                 module=None if module is None else find_names().module(module),
                 classes=classes,
             )
-            self.auditor.say(judge_probabilities(seen))
+            self.audit.say(judge_probabilities(seen))
 
 
 def _sums_to_one(scores: Tensor | None) -> bool:
@@ -100,7 +101,7 @@ class Broadcasts(Check):
 
     def on_trace(self, trace: Trace, step: Step | None) -> None:
         if any(node.from_model and not node.shape for node in trace.nodes):
-            self.auditor.checked("misuse/broadcast")
+            self.audit.checked("misuse/broadcast")
         outers = [node for node in trace.nodes if _is_outer(node)]
         feeding = ancestors(trace.backwards) if outers else set()
         # Whoever compares a tensor with itself, pair by pair, is after all pairs.
@@ -130,14 +131,14 @@ class Broadcasts(Check):
         models = (call for call in calls if call and call.training is not None)
         latest = max(models, key=lambda call: call.first_node, default=None)
         seen = OuterBroadcast(
-            step=self.watcher.step,
+            step=self.run.step,
             operation=node.maker(),
             shapes=(one, other),
             result=_joint(one, other),
             reduced_at=total.location,
             predicted_at=sites.location_of(latest.site) if latest else None,
         )
-        self.auditor.say(judge_broadcast(seen))
+        self.audit.say(judge_broadcast(seen))
 
 
 def _operands(node: Node) -> list[Edge]:

@@ -5,24 +5,22 @@ from __future__ import annotations
 import itertools
 from dataclasses import dataclass, replace
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
-from firstfault.frameworks.torch import structure
 from firstfault.frameworks.torch.audit import experiment
-from firstfault.frameworks.torch.audit.check import Check, Step, Streaks, find_names
+from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step, Streaks
 from firstfault.frameworks.torch.audit.scores import Score
-from firstfault.frameworks.torch.encoding import modules_in
-from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.base import structure
+from firstfault.frameworks.torch.base.encoding import modules_in
+from firstfault.frameworks.torch.base.names import find_names
+from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.trace.graph import Node, Trace, ancestors, drops, keeps_statistics
 from firstfault.observations.misuse import TrainedInEvalMode, ValidatedInTrainMode
 from firstfault.rules.misuse import judge_training_mode, judge_validation_mode
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.auditor import Auditor
 
 _IN_A_ROW = 2
 _CALLS_WAITED = 16
@@ -46,18 +44,18 @@ class History:
 class Switches(Check):
     """What a model did first after `train()` or `eval()` shows what the call was for."""
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
         self.histories: IdentityMap[History] = IdentityMap()
         self._modes: list[tuple[nn.Module, bool]] = []
         self._calls_left = 0
 
     def before_switch(self, frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
-        root, habits = args[0], self.watcher.habits
+        root, effects = args[0], self.audit.recorder.effects
         models = [
             m
             for m in structure.modules_of(root)
-            if m is root or habits.get(m) or self.histories.get(m)
+            if m is root or effects.get(m) or self.histories.get(m)
         ]
         self._modes = [(model, getattr(model, "training", True)) for model in models]
 
@@ -69,7 +67,7 @@ class Switches(Check):
             flip = switch if model.training != before else earlier.flip if earlier else None
             self.histories.put(model, History(switch, flip))
         self._calls_left = _CALLS_WAITED
-        self.auditor.await_model_call()
+        self.audit.await_model_call()
 
     def on_pretrained(self, frame: FrameType, model: nn.Module) -> None:
         switch = Switch(False, sites.user_site(frame), by_loading=True)
@@ -81,21 +79,22 @@ class Switches(Check):
                 switch.first_call = switch.first_call or (call.site, call.grad)
         self._calls_left = max(0, self._calls_left - 1)
         if self._calls_left:
-            self.auditor.await_model_call()
+            self.audit.await_model_call()
 
 
 class TrainingMode(Check):
     rules = ("misuse/eval-mode",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext, switches: Switches) -> None:
+        super().__init__(audit)
+        self._switches = switches
         self._streaks = Streaks()
         self._trained: IdentityMap[int] = IdentityMap()  # In train mode, and by which optimizer.
 
     def on_trace(self, trace: Trace, step: Step | None) -> None:
         if step is None or not trace.backwards:
             return
-        self.auditor.checked("misuse/eval-mode")
+        self.audit.checked("misuse/eval-mode")
         sensitive = [node for node in trace.nodes if node.training is not None]
         feeding = ancestors(trace.backwards) if sensitive else set()
         calls = {
@@ -109,16 +108,16 @@ class TrainingMode(Check):
             ):
                 continue
             if call.training:
-                self._trained.put(model, id(step.ledger))
+                self._trained.put(model, id(step.history))
             in_both_modes = any(other is model and c.training for c, other in models)
             streak = self._streaks.count((id(model), call.site), not in_both_modes)
             if streak == _IN_A_ROW:
                 self._report(step, call, model)
             elif streak == 1:
-                self.auditor.look_again()
+                self.audit.look_again()
 
     def _report(self, step: Step, call: Call, model: nn.Module) -> None:
-        history = self.auditor.switches.histories.get(model)
+        history = self._switches.histories.get(model)
         layers = [
             layer for layer in structure.modules_of(model) if not getattr(layer, "training", True)
         ]
@@ -130,7 +129,7 @@ class TrainingMode(Check):
         evaluations = [
             s.first_call for s in (flip, latest) if s.first_call not in (None, (call.site, True))
         ]
-        was_training = self._trained.get(model) == id(step.ledger)
+        was_training = self._trained.get(model) == id(step.history)
         # With no training before it, only a helper that evaluates can have left the mode behind.
         in_helper = bool(flip.site and call.site and flip.site.code is not call.site.code)
         is_left_over = len(evaluations) == 2 and (was_training or in_helper)
@@ -147,7 +146,7 @@ class TrainingMode(Check):
             by_loading=latest.by_loading,
             deliberate=not (is_left_over or latest.by_loading),
         )
-        self.auditor.say(judge_training_mode(seen))
+        self.audit.say(judge_training_mode(seen))
 
 
 @dataclass
@@ -160,8 +159,9 @@ class _Suspect:
 class ValidationMode(Check):
     rules = ("misuse/train-mode",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext, switches: Switches) -> None:
+        super().__init__(audit)
+        self._switches = switches
         self._suspect: _Suspect | None = None
         self._settled: set[tuple[sites.Site | None, bool]] = set()
 
@@ -172,7 +172,7 @@ class ValidationMode(Check):
         culprit = score.predicted.node.noisy if score.predicted.node else None
         call = culprit.call if culprit else None
         if not score.node.live:
-            self.auditor.checked("misuse/train-mode")
+            self.audit.checked("misuse/train-mode")
         if (
             self._suspect
             or culprit is None
@@ -183,10 +183,10 @@ class ValidationMode(Check):
             return
         model = next(iter(modules_in(call.args[:1])), None) if call.training is not None else None
         if model is None or not any(
-            map(self.watcher.parameters.learnt.get, structure.parameters_in(model))
+            map(self.program.parameters.learnt.get, structure.parameters_in(model))
         ):
             return
-        history, layer = self.auditor.switches.histories.get(model), culprit.module
+        history, layer = self._switches.histories.get(model), culprit.module
         is_asked_for = (
             history and history.latest.training and history.latest.first_call == (call.site, False)
         )
@@ -195,7 +195,7 @@ class ValidationMode(Check):
             return
         figures = None if call.grad else self._measure(trace, score)
         seen = ValidatedInTrainMode(
-            step=self.watcher.step,
+            step=self.run.step,
             model="",
             culprit=culprit.maker(),
             culprit_module=None,
@@ -216,10 +216,8 @@ class ValidationMode(Check):
         call = suspect.culprit.call if suspect else None
         if suspect is None or call is None or (call.site, call.grad) in self._settled:
             return
-        is_over = (
-            trace.backwards if step else self.auditor.is_finishing and self.auditor.backward_passes
-        )
-        if call.grad and (not is_over or len(self.watcher.updates.ledgers) > 1):
+        is_over = trace.backwards if step else self.audit.is_finishing and self.run.backward_passes
+        if call.grad and (not is_over or len(self.program.optimizers) > 1):
             return  # Its backward pass may be yet to come.
         self._settled.add((call.site, call.grad))
         is_estimate = any(
@@ -234,14 +232,14 @@ class ValidationMode(Check):
             model=names.module(models[0]) if models else "the model",
             culprit_module=None if layer is None else names.module(layer),
         )
-        self.auditor.say(judge_validation_mode(seen))
+        self.audit.say(judge_validation_mode(seen))
 
     def forget_tensors(self) -> None:
         self._suspect = None
 
     def _repeats_input(self, trace: Trace, call: Call) -> bool:
         """Dropout is sampled on purpose, or the batch is one that was just trained on."""
-        tape = self.auditor.recorder.tape
+        tape = self.audit.recorder.tape
         data = {id(ref) for ref in call.inputs[:1]}
         others = (c for c in tape.everything() if c is not call and c.training is not None)
         if any(
@@ -258,7 +256,7 @@ class ValidationMode(Check):
         return any(a.shape == b.shape and a.equal(b) for a, b in itertools.pairwise(copies))
 
     def _measure(self, trace: Trace, score: Score) -> tuple[float, float] | None:
-        bench = experiment.Bench(self.watcher, trace, score.node)
+        bench = experiment.Bench(self.audit.replayer, trace, score.node)
 
         def figure(switch: experiment.Switch) -> float:
             return bench.run(switch=switch)[score.node].figure

@@ -4,23 +4,22 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from firstfault.frameworks.torch import values
-from firstfault.frameworks.torch.audit.check import Check, Step, find_names, labels
-from firstfault.frameworks.torch.ledger import Update
-from firstfault.frameworks.torch.recorder import parameters_of
-from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step
+from firstfault.frameworks.torch.audit.schedules import Schedules
+from firstfault.frameworks.torch.base import values
+from firstfault.frameworks.torch.base.names import find_names, labels
+from firstfault.frameworks.torch.base.structure import parameters_of
+from firstfault.frameworks.torch.program.optimizers import Update
+from firstfault.frameworks.torch.record.tape import Call
 from firstfault.observations.ineffective import NeverStepped, StuckParameters
 from firstfault.rules.ineffective.parameters import judge_never_stepped, judge_stuck
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.auditor import Auditor
 
 _SAMPLED = 256
 _PATIENCE = 32  # Updates.
@@ -70,8 +69,9 @@ class _Course:
 class Movement(Check):
     rules = ("ineffective/not-moving",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext, schedules: Schedules) -> None:
+        super().__init__(audit)
+        self._schedules = schedules
         self._samples: IdentityMap[_Sample] = IdentityMap()
         self._courses: IdentityMap[_Course] = IdentityMap()
         self._unstepped: NeverStepped | None = None
@@ -92,26 +92,26 @@ class Movement(Check):
         return not known.moved
 
     def after_backward(self, call: Call) -> None:
-        if self.auditor.schedule.updates or self.auditor.backward_passes != _FEWEST_PASSES:
+        if self.audit.schedule.updates or self.run.backward_passes != _FEWEST_PASSES:
             return
-        for optimizer, ledger in self.watcher.updates.ledgers.items():
+        for optimizer, history in self.program.optimizers.items():
             if not optimizer.state and any(p.grad is not None for p in parameters_of(optimizer)):
                 self._unstepped = NeverStepped(
                     optimizer=type(optimizer).__name__,
                     passes=0,
-                    created_at=sites.location_of(ledger.created_at),
+                    created_at=sites.location_of(history.created_at),
                     backward_at=sites.location_of(call.site),
                 )
-                self._writes = self.watcher.parameters.writes
+                self._writes = self.program.parameters.writes
 
     def before_update(self, step: Step) -> None:
-        course = self._courses.get(step.ledger)
+        course = self._courses.get(step.history)
         if course is None:
-            course = self._courses.put(step.ledger, _Course(step.update.step))
+            course = self._courses.put(step.history, _Course(step.update.step))
             for parameter in step.parameters:
                 if parameter.requires_grad:
                     self.track(parameter)
-                    self.watcher.parameters.learnt.put(parameter, True)
+                    self.program.parameters.learnt.put(parameter, True)
         if course.settled:
             return
         pushed = [p for p in step.parameters if step.norms.get(id(p))]
@@ -124,33 +124,31 @@ class Movement(Check):
 
     def after_update(self, update: Update) -> None:
         """Right away, since a program may put the weights back before the next update."""
-        course = self._courses.get(update.ledger)
+        course = self._courses.get(update.history)
         if course is None or course.settled:
             return
         parameters = (
             parameters_of(update.optimizer)
             if update.optimizer
-            else self.watcher.manual.parameters()
+            else self.program.optimizers.by_hand()
         )
         is_low = any(parameter.dtype in _LOW_PRECISION for parameter in parameters)
         if not is_low and not all(self.is_still(p) for p in parameters if self._samples.get(p)):
             course.settled, course.pending = True, None
-            self.auditor.checked("ineffective/not-moving")
+            self.audit.checked("ineffective/not-moving")
 
     def finish(self) -> None:
         for _, course in self._courses.items():
             if course.pending:
-                self.auditor.say(judge_stuck(course.pending))
-        unstepped, watcher = self._unstepped, self.watcher
+                self.audit.say(judge_stuck(course.pending))
+        unstepped = self._unstepped
         if (
             unstepped
-            and not watcher.process.pulse.updates
-            and not watcher.compiled
-            and watcher.parameters.writes == self._writes
+            and not self.run.updates
+            and not self.audit.replayer.recorders.has_compiled
+            and self.program.parameters.writes == self._writes
         ):
-            self.auditor.say(
-                judge_never_stepped(replace(unstepped, passes=self.auditor.backward_passes))
-            )
+            self.audit.say(judge_never_stepped(replace(unstepped, passes=self.run.backward_passes)))
 
     def forget_tensors(self) -> None:
         self._samples.clear()
@@ -163,11 +161,11 @@ class Movement(Check):
             known.pushes = (known.push > 0).int() + (0 if known.pushes is None else known.pushes)
 
     def _look(self, step: Step, course: _Course, updates: int) -> None:
-        self.auditor.checked("ineffective/not-moving")
-        rate = step.update.record.get("rate")
-        earlier = [record.get("rate") or 0 for record in list(step.ledger.history)[-4:-1]]
+        self.audit.checked("ineffective/not-moving")
+        rate = step.update.summary.rate
+        earlier = [past.rate or 0 for past in list(step.history.summaries)[-4:-1]]
         is_warming_up = rate is not None and rate > min(earlier, default=rate)
-        if is_warming_up or (rate == 0 and self.auditor.schedules.drives(step.optimizer)):
+        if is_warming_up or (rate == 0 and self._schedules.drives(step.optimizer)):
             return
         groups: list[Any] = (
             step.optimizer.param_groups if step.optimizer else [{"params": step.parameters}]
@@ -182,7 +180,7 @@ class Movement(Check):
             course.settled, course.pending = True, None
             return
         example = stuck[0] if stuck else max(tallies, key=lambda tally: tally.unmoved)
-        written = self.watcher.parameters.last_write(example.parameter)
+        written = self.program.parameters.last_write(example.parameter)
         course.pending = StuckParameters(
             step=step.update.step,
             updates=updates,
@@ -199,7 +197,7 @@ class Movement(Check):
             update_at=step.location,
         )
         if updates >= _PATIENCE:
-            self.auditor.say(judge_stuck(course.pending))
+            self.audit.say(judge_stuck(course.pending))
             course.settled, course.pending = True, None
 
     def _tally(self, parameter: Tensor, group: dict[str, Any]) -> _Tally | None:

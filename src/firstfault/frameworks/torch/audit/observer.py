@@ -7,31 +7,27 @@ import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from firstfault.frameworks.torch import private, structure, values
+from firstfault.frameworks.torch.audit.check import AuditContext
 from firstfault.frameworks.torch.audit.scores import Score, score_of
-from firstfault.frameworks.torch.encoding import modules_in
-from firstfault.frameworks.torch.forks import can_isolate
-from firstfault.frameworks.torch.functions import Function, Kind, classify
-from firstfault.frameworks.torch.python_functions import caller_of_mode
-from firstfault.frameworks.torch.recorder import Recorder
-from firstfault.frameworks.torch.tape import Call
-from firstfault.frameworks.torch.trace.calls import TracedCall, sample_of
+from firstfault.frameworks.torch.base import private, structure, values
+from firstfault.frameworks.torch.base.encoding import modules_in
+from firstfault.frameworks.torch.base.operations import Function, Kind, classify
+from firstfault.frameworks.torch.base.python_functions import caller_of_mode
+from firstfault.frameworks.torch.record.tape import Call
+from firstfault.frameworks.torch.replay.reruns import entries_of
+from firstfault.frameworks.torch.replay.traced_calls import TracedCall, sample_of
 from firstfault.frameworks.torch.trace.graph import LayerCall, Node, Trace, depends_on_mode
 from firstfault.frameworks.torch.trace.operations import Operation
-from firstfault.frameworks.torch.trace.reruns import entries_of
 from firstfault.frameworks.torch.trace.script import call_module
 from firstfault.observations.common import Maker
 from firstfault.watched import sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.auditor import Auditor
 
 __tracebackhide__ = True  # For pytest.
 
@@ -50,11 +46,12 @@ _SCORES_PER_LINE = 4
 class Observer(TorchFunctionMode):
     """On the mode stack only inside an outermost module call; the recorder passes on the rest."""
 
-    def __init__(self, auditor: Auditor, recorder: Recorder) -> None:
+    def __init__(self, audit: AuditContext, after_call: Callable[[list[Score]], None]) -> None:
         self.trace = Trace()
-        self._auditor = auditor
-        self._recorder = recorder
-        self._keeps_calls = not can_isolate(auditor.watcher)
+        self.is_live = True
+        self._shield, self._replayer, self._recorder = audit.shield, audit.replayer, audit.recorder
+        self._after_call = after_call
+        self._keeps_calls = not audit.replayer.can_isolate()
         self._scores: list[Score] = []
         self._scores_at: Counter[tuple[sites.Site | None, str]] = Counter()
 
@@ -63,31 +60,35 @@ class Observer(TorchFunctionMode):
         if is_dynamo_compiling():
             return func(*args, **kwargs)
         site, relay, operation = None, sites.DIRECT, None
-        with self._auditor.shield:
+        with self._shield:
             site, relay = sites.caller(caller_of_mode(sys._getframe(1)))
             if (function := classify(func)).kind is not Kind.IGNORED:
                 operation = self.begin(func, function, args, kwargs)
         result = relay(func, args, kwargs)
         if operation:
-            with self._auditor.shield:
+            with self._shield:
                 self._record(operation, site, args, kwargs, result)
         return result
 
+    def close(self) -> None:
+        self.is_live = False
+        self.trace.discard()
+
     def begin(self, callee: Any, function: Function, args: Any, kwargs: Any) -> Operation | None:
-        with self._auditor.shield, _unobserved():
+        with self._shield, _unobserved():
             if self._is_watching():
                 return self.trace.script.begin(callee, function, args, kwargs)
         return None
 
     def loose(self, call: Call, operation: Operation, args: Any, kwargs: Any, result: Any) -> None:
-        with self._auditor.shield:
+        with self._shield:
             self.trace.call = call
             self._record(operation, call.site, args, kwargs, result)
             self._after_outermost()
 
     def outermost(self, call: Call, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         is_module, is_visible = call.function.kind is Kind.MODULE, not call.function.is_compiled
-        with self._auditor.shield, _unobserved():
+        with self._shield, _unobserved():
             self.trace.call, first = call, len(self.trace.script.lines)
             if is_module:
                 if structure.has_parameters(args[0]):
@@ -99,11 +100,11 @@ class Observer(TorchFunctionMode):
             try:
                 result = self.module(run, args, kwargs) if is_module else run()
             finally:
-                with self._auditor.shield:
+                with self._shield:
                     private.lift_function_mode(self)
         else:
             result = self.unseen(run, call.function.name, args, kwargs)
-        with self._auditor.shield:
+        with self._shield:
             if is_module and is_visible and self._keeps_calls and self._is_watching():
                 with _unobserved():
                     self._keep(call, first, result)
@@ -112,7 +113,7 @@ class Observer(TorchFunctionMode):
 
     def module(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         trace, module, is_entered, result = self.trace, args[0], False, None
-        with self._auditor.shield, _unobserved():
+        with self._shield, _unobserved():
             if (
                 isinstance(module, SEQUENCE_LAYERS)
                 and len(trace.sequence_layers) < _MOST_LAYER_CALLS
@@ -133,21 +134,21 @@ class Observer(TorchFunctionMode):
                 result = self.unseen(run, type(module).__name__, args, kwargs)
             else:
                 result = run()
-            with self._auditor.shield, _unobserved():
+            with self._shield, _unobserved():
                 if self._is_watching():
                     self._note_result(module, args, kwargs, result)
             return result
         finally:
             trace.modules.pop()
             if is_entered:
-                with self._auditor.shield, _unobserved():
+                with self._shield, _unobserved():
                     trace.script.leave(result)
 
     def custom_function(self, run: Callable[[], Any], name: str, args: Any) -> Any:
         if name == private.CHECKPOINT_STUB:
             return run()
         trace, outer, first = self.trace, self.trace.within, len(self.trace.nodes)
-        with self._auditor.shield:
+        with self._shield:
             site = sites.user_site(sys._getframe())
             trace.within = outer or Maker(name, sites.location_of(site))
             trace.script.note_custom_function(name)
@@ -155,7 +156,7 @@ class Observer(TorchFunctionMode):
             result = run()
         finally:
             trace.within = outer
-        with self._auditor.shield, _unobserved():
+        with self._shield, _unobserved():
             if self._is_watching():
                 # Its forward has been taken down; autograd hands an operand back as a view of it.
                 inner = [value.ref() for n in trace.nodes[first:] for value in n.operation.results]
@@ -169,7 +170,7 @@ class Observer(TorchFunctionMode):
     def unseen(self, run: Callable[[], Any], name: str, args: Any, kwargs: Any) -> Any:
         """For code that a mode would change or cannot see: compiled, scripted or fused."""
         recorder, place, operation = self._recorder, -1, None
-        with self._auditor.shield:
+        with self._shield:
             place = private.lift_function_mode(self)
             is_stock = any(map(structure.is_all_stock, modules_in(args[:1])))
             function = Function(name, Kind.OPAQUE, random=True)
@@ -178,11 +179,11 @@ class Observer(TorchFunctionMode):
         try:
             result = run()
         finally:
-            recorder.observer = self if self._auditor.observer is self else None
-            with self._auditor.shield:
+            recorder.observer = self if self.is_live else None
+            with self._shield:
                 private.insert_function_mode(self, place)
         if operation:
-            with self._auditor.shield, _unobserved():
+            with self._shield, _unobserved():
                 self._record_whole(operation, args, kwargs, result)
         return result
 
@@ -246,14 +247,14 @@ class Observer(TorchFunctionMode):
         given: list[Tensor] = [tensor for ref in refs if (tensor := ref()) is not None]
         if self.trace.is_sharded or len(given) < len(refs):
             return
-        entries, step = [*map(script.value_of, given)], self._auditor.watcher.step
+        entries, step = [*map(script.value_of, given)], self._replayer.run.step
         if traced := TracedCall.since(first, script, entries, result, step):
-            self._recorder.reruns.keep_audited(call, given, traced)
+            self._replayer.reruns.keep_audited(call, given, traced)
 
     def _after_outermost(self) -> None:
-        if self._auditor.observer is self:
+        if self.is_live:
             scores, self._scores = self._scores, []
-            self._auditor.after_call(scores)
+            self._after_call(scores)
 
 
 @contextmanager

@@ -9,10 +9,12 @@ from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import structure, values
-from firstfault.frameworks.torch.audit.check import Check, Step, find_names, labels
-from firstfault.frameworks.torch.encoding import Ref, modules_in
-from firstfault.frameworks.torch.provenance import INITIALISER, Deed
+from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step
+from firstfault.frameworks.torch.audit.movement import Movement
+from firstfault.frameworks.torch.base import structure, values
+from firstfault.frameworks.torch.base.encoding import Ref, modules_in
+from firstfault.frameworks.torch.base.names import find_names, labels
+from firstfault.frameworks.torch.program.parameters import INITIALISER, Touch
 from firstfault.frameworks.torch.trace.graph import Node, Trace, ancestors
 from firstfault.observations.ineffective import Neglect, OrphanedParameters
 from firstfault.rules.ineffective.parameters import judge_orphans
@@ -20,8 +22,7 @@ from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
 
 if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.auditor import Auditor
-    from firstfault.frameworks.torch.names import Names
+    from firstfault.frameworks.torch.base.names import Names
 
 _FEWEST_UPDATES = 2
 _PATIENCE = 32  # Updates, in which the program might still move them itself.
@@ -40,45 +41,46 @@ class _Pending:
 class Orphans(Check):
     rules = ("ineffective/no-optimizer",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext, movement: Movement) -> None:
+        super().__init__(audit)
+        self._movement = movement
         self._first_seen: IdentityMap[int] = IdentityMap()
         self._judged: IdentityMap[bool] = IdentityMap()
         self._pending: list[_Pending] = []
 
     def before_update(self, step: Step) -> None:
-        now = self.auditor.schedule.updates
+        now = self.audit.schedule.updates
         for pending in list(self._pending):
             if self._confirm(pending) and now - pending.since >= _PATIENCE:
                 self._conclude(pending)
         if any(pending.seen.neglect is Neglect.LEFT_OUT for pending in self._pending):
-            self.auditor.schedule.stay()  # The model may be gone by the end of the run.
+            self.audit.schedule.stay()  # The model may be gone by the end of the run.
 
     def on_trace(self, trace: Trace, step: Step | None) -> None:
         if step is None or step.optimizer is None or step.reached is None:
             return
-        self.auditor.checked("ineffective/no-optimizer")
-        optimised = set(map(id, self.auditor.trained_parameters()))
+        self.audit.checked("ineffective/no-optimizer")
+        optimised = set(map(id, self.program.optimizers.trained()))
         outside = (leaf for key, leaf in step.reached.items() if key not in optimised)
         leaves = [p for p in outside if type(p) in values.PLAIN and p.grad is not None]
         leaves = [leaf for leaf in leaves if not self._judged.get(leaf)][:_MOST_TRACKED]
         ages = [self._age(leaf) for leaf in leaves]
         if max(ages, default=0) < _FEWEST_UPDATES:
             if any(isinstance(leaf, nn.Parameter) for leaf in leaves):
-                self.auditor.look_again()
+                self.audit.look_again()
             return
         known = [leaf for leaf, age in zip(leaves, ages, strict=True) if age]
         for leaf in known:
             self._judged.put(leaf, True)
-        still = list(filter(self.auditor.movement.is_still, known))
+        still = list(filter(self._movement.is_still, known))
         if still and (found := self._examine(trace, step, still)):
             seen, chosen = found
-            since = self.auditor.schedule.updates - max(ages)
+            since = self.audit.schedule.updates - max(ages)
             self._pending.append(pending := _Pending(seen, [*map(weakref.ref, chosen)], since))
             if seen.neglect not in (Neglect.LEFT_OUT, Neglect.UNKNOWN):
                 self._conclude(pending)
             elif self._confirm(pending):
-                self.auditor.schedule.stay()
+                self.audit.schedule.stay()
 
     def finish(self) -> None:
         for pending in list(self._pending):
@@ -91,56 +93,56 @@ class Orphans(Check):
 
     def _confirm(self, pending: _Pending) -> bool:
         """Drop the suspicion if they have moved, or have been given to an optimizer."""
-        optimised = set(map(id, self.auditor.trained_parameters()))
+        optimised = set(map(id, self.program.optimizers.trained()))
         alive = [parameter for ref in pending.refs if (parameter := ref()) is not None]
-        if not all(id(p) not in optimised and self.auditor.movement.is_still(p) for p in alive):
+        if not all(id(p) not in optimised and self._movement.is_still(p) for p in alive):
             self._pending.remove(pending)
             return False
         if alive:
             pending.seen = replace(
-                pending.seen, updates=self.auditor.schedule.updates - pending.since
+                pending.seen, updates=self.audit.schedule.updates - pending.since
             )
         return True
 
     def _conclude(self, pending: _Pending) -> None:
         if self._confirm(pending):
             self._pending.remove(pending)
-            self.auditor.say(judge_orphans(pending.seen))
+            self.audit.say(judge_orphans(pending.seen))
 
     def _age(self, leaf: Tensor) -> int:
-        now, first = self.auditor.schedule.updates, self._first_seen.get(leaf)
+        now, first = self.audit.schedule.updates, self._first_seen.get(leaf)
         if first is None:
             first = self._first_seen.put(leaf, now)
-            self.auditor.movement.track(leaf)
+            self._movement.track(leaf)
         return now - first
 
     def _examine(
         self, trace: Trace, step: Step, orphans: list[Tensor]
     ) -> tuple[OrphanedParameters, list[Tensor]] | None:
-        names, provenance = find_names(), self.watcher.parameters
+        names, provenance = find_names(), self.program.parameters
         # A plain tensor that no module holds is an input whose gradient the program wants.
         orphans = [p for p in orphans if isinstance(p, nn.Parameter) or names.tensor(p)]
         if not orphans:
             return None
-        own, built = set(map(id, step.parameters)), step.ledger.created_as
+        own, built = set(map(id, step.parameters)), step.history.created_as
         families = (set(map(id, structure.parameters_in(module))) for module in names.modules)
         beside = set[int]().union(*(family for family in families if family & own))
         holders, targets = _holders(trace, orphans, own), _only_in_targets(trace)
         trains_none = not any(
-            id(p) in (step.reached or {}) for p in self.auditor.trained_parameters()
+            id(p) in (step.reached or {}) for p in self.program.optimizers.trained()
         )
-        kinds: dict[Neglect, list[tuple[Tensor, Deed | None]]] = {}
+        kinds: dict[Neglect, list[tuple[Tensor, Touch | None]]] = {}
         for orphan in sorted(orphans, key=lambda parameter: names.label(parameter) or ""):
             named, unfreezing = names.tensor(orphan), provenance.unfreezing(orphan)
-            event = birth = provenance.birth(named.module, named.attribute) if named else None
-            is_untrained = self._is_untrained(orphan, birth, names)
+            event = first_op = provenance.creating(named.module, named.attribute) if named else None
+            is_untrained = self._is_untrained(orphan, first_op, names)
             if trains_none and not any(step.norms.values()):
                 neglect = Neglect.OTHER_PART if id(orphan) in beside else Neglect.OTHER_MODEL
                 if not any(parameter.requires_grad for parameter in step.parameters):
                     neglect = Neglect.OWN_FROZEN
-                elif id(orphan) in beside and birth and birth.time > built:
+                elif id(orphan) in beside and first_op and first_op.time > built:
                     neglect = Neglect.CREATED_LATER
-            elif id(orphan) in beside and birth and birth.time > built:
+            elif id(orphan) in beside and first_op and first_op.time > built:
                 neglect = Neglect.CREATED_LATER
             elif id(orphan) in beside and unfreezing and unfreezing.time > built:
                 neglect, event = Neglect.UNFROZEN_LATER, unfreezing
@@ -167,11 +169,11 @@ class Orphans(Check):
         )
         return seen, chosen
 
-    def _is_untrained(self, parameter: Tensor, birth: Deed | None, names: Names) -> bool:
+    def _is_untrained(self, parameter: Tensor, first_op: Touch | None, names: Names) -> bool:
         """Whether it was seen to be created, and to get nothing since but its initial values."""
-        provenance, named = self.watcher.parameters, names.tensor(parameter)
+        provenance, named = self.program.parameters, names.tensor(parameter)
         if (
-            birth is None
+            first_op is None
             or provenance.learnt.get(parameter)
             or not (named and getattr(named.module, "training", True))
         ):
@@ -179,7 +181,7 @@ class Orphans(Check):
         written = provenance.writing(parameter)
         if written and written.op != "data":
             return bool(INITIALISER.fullmatch(written.op))
-        return bool(written or _BLANK.match(birth.op) or parameter.numel() <= _LARGEST_SETTING)
+        return bool(written or _BLANK.match(first_op.op) or parameter.numel() <= _LARGEST_SETTING)
 
 
 def _holders(trace: Trace, orphans: list[Tensor], own: set[int]) -> dict[int, nn.Module]:

@@ -7,19 +7,15 @@ import re
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from firstfault.findings import Location
 from firstfault.frameworks.torch.audit import cuts, iterators
-from firstfault.frameworks.torch.audit.check import Check, Step, Streaks
-from firstfault.frameworks.torch.functions import Kind
+from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step, Streaks
+from firstfault.frameworks.torch.base.operations import Kind
 from firstfault.frameworks.torch.trace.graph import REARRANGES, Edge, Node, Trace, ancestors
 from firstfault.observations.ineffective import Break, Cut, DeadTerm, UnusedDecay
 from firstfault.rules.ineffective.penalties import judge_decay, judge_term
 from firstfault.watched import bytecode, sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.auditor import Auditor
 
 _SUMS = re.compile(r"(add|sub)_?")
 _SCALES = re.compile(r"(mul|div|neg)_?|mean|sum")
@@ -36,7 +32,7 @@ class Decay(Check):
         if step.update.step or step.optimizer is None:
             return
         groups = step.optimizer.param_groups
-        self.auditor.checked("ineffective/decay")
+        self.audit.checked("ineffective/decay")
         decayed = [
             g for g in groups if g.get("weight_decay") and any(p.requires_grad for p in g["params"])
         ]
@@ -64,7 +60,7 @@ class Decay(Check):
                     parameters=len(step.parameters),
                     created_at=step.created_at,
                 )
-                self.auditor.say(judge_decay(seen))
+                self.audit.say(judge_decay(seen))
 
 
 def _means_decay(key: object) -> bool:
@@ -80,8 +76,8 @@ def _means_decay(key: object) -> bool:
 class Penalties(Check):
     rules = ("ineffective/penalty",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
         self._streaks = Streaks()
         self._numbers: dict[object, float] = {}
         self._over_iterator: dict[int, DeadTerm] = {}
@@ -98,10 +94,10 @@ class Penalties(Check):
     def on_trace(self, trace: Trace, step: Step | None) -> None:
         if step is None or not trace.backwards:
             return
-        self.auditor.checked("ineffective/penalty")
+        self.audit.checked("ineffective/penalty")
         for iterator, empty in self._over_iterator.items():
             if iterator not in self._claimed:
-                self.auditor.say(judge_term(empty))
+                self.audit.say(judge_term(empty))
         found: dict[object, DeadTerm] = {}
         for backward in trace.backwards:
             if backward.name == "backward" and backward.inputs and backward.inputs[0].live:
@@ -116,9 +112,9 @@ class Penalties(Check):
         for site, term in found.items():
             streak = self._streaks.count(site)
             if streak == _IN_A_ROW and any(step.norms.values()):
-                self.auditor.say(judge_term(term))
+                self.audit.say(judge_term(term))
             elif streak == 1:
-                self.auditor.look_again()
+                self.audit.look_again()
 
     def _dead_term(
         self, trace: Trace, node: Node, sums: list[Node], blank: DeadTerm
@@ -156,7 +152,7 @@ class Penalties(Check):
             ratio = node.constant / total if total else 0.0
             self._numbers[node.site, site], self._numbers[node.site, site, 0] = ratio, total
             if earlier[0] is None:
-                self.auditor.look_again()
+                self.audit.look_again()
             is_tied = earlier[0] and total != earlier[1] and abs(ratio / earlier[0] - 1) < 1e-9
             if is_tied and line[0].inputs[0].node is not node.inputs[0].node:
                 return replace(
@@ -172,8 +168,8 @@ class Penalties(Check):
             return
         self._searched.add((node.site, int((node.site, 0) in self._searched)))
         frame, code = sys._getframe(), node.site.code
-        for _, name, iterator in iterators.used_up_in(self.watcher, frame):
-            used_up = iterators.describe(self.watcher, iterator, frame)
+        for _, name, iterator in iterators.used_up_in(self.program.optimizers, frame):
+            used_up = iterators.describe(self.program.optimizers, iterator, frame)
             consumer = used_up.consumed_at.line if used_up.consumed_at else None
             lines = [
                 n
@@ -181,7 +177,7 @@ class Penalties(Check):
                 if n <= node.site.line and n != consumer
             ]
             if lines:
-                self.auditor.look_again()
+                self.audit.look_again()
                 at = sites.locate(code.co_filename, lines[-1])
                 self._over_iterator.setdefault(
                     id(iterator), replace(blank, iterator=used_up, iterated_at=at)

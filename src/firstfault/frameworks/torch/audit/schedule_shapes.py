@@ -7,9 +7,9 @@ from typing import Any
 
 from torch.optim import lr_scheduler
 
-from firstfault.frameworks.torch import private
+from firstfault.frameworks.torch.base import private
+from firstfault.training.schedule_log import Shape, shape_of
 from firstfault.watched.process import Process
-from firstfault.watched.schedule_log import Shape, shape_of
 
 
 def from_settings(scheduler: Any) -> Shape:

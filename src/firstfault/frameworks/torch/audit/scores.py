@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firstfault.frameworks.torch import values
+from firstfault.frameworks.torch.base import values
 from firstfault.frameworks.torch.trace.graph import Edge, Node, chain, origin
 from firstfault.frameworks.torch.trace.script import is_small
 

@@ -7,19 +7,18 @@ from dataclasses import dataclass, field, replace
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
-from firstfault.frameworks.torch import randomness
 from firstfault.frameworks.torch.audit import worker_streams
-from firstfault.frameworks.torch.audit.check import Check
-from firstfault.frameworks.torch.ledger import Ledger, Update
-from firstfault.frameworks.torch.loaders import samplers_of
+from firstfault.frameworks.torch.audit.check import AuditContext, Check
+from firstfault.frameworks.torch.base import randomness
+from firstfault.frameworks.torch.program.loaders import samplers_of
+from firstfault.frameworks.torch.program.optimizers import OptimizerHistory, Update
 from firstfault.observations.misuse import RepeatedStream
 from firstfault.rules.misuse import judge_stream
+from firstfault.training.epochs import Epoch
 from firstfault.watched import sites
 
 if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.auditor import Auditor
-    from firstfault.frameworks.torch.epochs import Epoch
-    from firstfault.frameworks.torch.loaders import Batch
+    from firstfault.frameworks.torch.program.loaders import Batch
 
 _EPOCHS_EXAMINED = 4
 _MOST_SEEDINGS = 16
@@ -36,15 +35,15 @@ class _Past:
 class Streams(Check):
     rules = ("misuse/random-stream", "distributed/same-shuffle")
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
         self.is_armed = False  # Wants to hear of the next updates.
         self._said = False
         self._run: int | None = None  # When the newest optimizer was made.
         self._pasts: dict[object, _Past] = {}
         self._seeded_at: sites.Site | None = None  # Since training began.
         self._armings = 0
-        self._first: tuple[Ledger, dict[str, int]] | None = None
+        self._first: tuple[OptimizerHistory, dict[str, int]] | None = None
         self._starts: set[tuple[int, str, int, int]] = set()
 
     def on_new_run(self) -> None:
@@ -53,7 +52,7 @@ class Streams(Check):
         self._pasts.clear()
 
     def on_seed(self, frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
-        if self.auditor.schedule.updates:
+        if self.audit.schedule.updates:
             self._seeded_at = sites.user_site(frame)
         self._arm()
 
@@ -63,15 +62,15 @@ class Streams(Check):
             name: randomness.fingerprint(g) for name, g in randomness.global_generators().items()
         }
         if self._first is None:
-            self._first = (update.ledger, now)
+            self._first = (update.history, now)
             return
-        ledger, first = self._first
-        if update.ledger is not ledger:
+        history, first = self._first
+        if update.history is not history:
             return
         self._first, self.is_armed = None, False
-        self.auditor.checked("misuse/random-stream")
+        self.audit.checked("misuse/random-stream")
         for name, state in now.items():
-            start = (ledger.created_as, name, first.get(name, state), state)
+            start = (history.created_as, name, first.get(name, state), state)
             if start in self._starts and first.get(name, state) != state:
                 seeded_at = sites.location_of(self._seeded_at)
                 self._say(
@@ -85,8 +84,8 @@ class Streams(Check):
             self._starts.add(start)
 
     def on_training_batch(self, batch: Batch, epoch: Epoch) -> None:
-        ledgers = self.watcher.updates.ledgers.items()
-        run = max((ledger.created_as for _, ledger in ledgers), default=None)
+        histories = self.program.optimizers.items()
+        run = max((history.created_as for _, history in histories), default=None)
         if run != self._run:  # Far into a sweep, `on_new_run` comes only now and then.
             self._run, self._seeded_at = run, None
             self._pasts.clear()
@@ -100,11 +99,11 @@ class Streams(Check):
             past.seeds.append(batch.feed.base_seed)
             if not self.is_armed:
                 self._arm()
-        self.auditor.checked("misuse/random-stream")
-        if self.watcher.peers:
-            self.auditor.checked("distributed/same-shuffle")
+        self.audit.checked("misuse/random-stream")
+        if self.run.rank is not None:
+            self.audit.checked("distributed/same-shuffle")
         blank = RepeatedStream(
-            step=self.watcher.step,
+            step=self.run.step,
             generator="",
             loader_at=sites.location_of(batch.feed.created_at),
             seeded_at=sites.location_of(self._seeded_at),
@@ -133,14 +132,14 @@ class Streams(Check):
     def _say(self, seen: RepeatedStream) -> None:
         if not self._said:
             finding = judge_stream(seen)
-            if self.watcher.peers and seen.set_epoch:
+            if self.run.rank is not None and seen.set_epoch:
                 finding = replace(finding, rule="distributed/same-shuffle")
-            self._said = self.auditor.say(finding)
+            self._said = self.audit.say(finding)
 
     def _in_workers(self, past: _Past, blank: RepeatedStream) -> RepeatedStream | None:
         records = [
             r
-            for r in worker_streams.read(self.watcher.process.settings.events)
+            for r in worker_streams.read(self.run.process.settings.events)
             if r["seed"] in past.seeds
         ]
         code = next((record["code"] for record in records if record["code"]), None)

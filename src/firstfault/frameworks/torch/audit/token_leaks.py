@@ -7,25 +7,22 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import structure, text_models
-from firstfault.frameworks.torch.audit.check import Check, find_names
+from firstfault.frameworks.torch.audit.check import AuditContext, Check
 from firstfault.frameworks.torch.audit.experiment import Bench, differs
 from firstfault.frameworks.torch.audit.scores import Score, rows_of
-from firstfault.frameworks.torch.encoding import modules_in
+from firstfault.frameworks.torch.base import structure, text_models
+from firstfault.frameworks.torch.base.encoding import modules_in
+from firstfault.frameworks.torch.base.names import find_names
 from firstfault.frameworks.torch.trace.graph import ModelInput, Node, Trace, ancestors, chain
 from firstfault.observations.leak import Probe, VisibleTokens
 from firstfault.rules.leak import is_learnt, judge_tokens
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.auditor import Auditor
 
 _FEWEST_LABELS = 12
 _FEWEST_KINDS = 4
@@ -66,8 +63,8 @@ class _Watch:
 class TokenLeaks(Check):
     rules = ("leak/label-in-input",)
 
-    def __init__(self, auditor: Auditor) -> None:
-        super().__init__(auditor)
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
         self._watches: dict[object, _Watch] = {}
         self._mask_tokens: IdentityMap[int] = IdentityMap()  # Of the models trained with masks.
         self._reported: IdentityMap[VisibleTokens] = IdentityMap()
@@ -77,7 +74,7 @@ class TokenLeaks(Check):
 
     def on_score(self, trace: Trace, score: Score) -> None:
         key = (score.node.site, score.node.grad_enabled, score.weights is None)
-        watch, now = self._watches.setdefault(key, _Watch()), self.auditor.schedule.updates
+        watch, now = self._watches.setdefault(key, _Watch()), self.audit.schedule.updates
         if not score.classifies or now < watch.next_try:
             return
         feeding = ancestors([score.node])
@@ -86,13 +83,13 @@ class TokenLeaks(Check):
         found = [best for given in inputs if (best := _best_alignment(given, score))]
         if not found:
             return
-        self.auditor.checked("leak/label-in-input")
+        self.audit.checked("leak/label-in-input")
         watch.next_try = math.inf
         for alignment in found:
             self._learn_mask(alignment)
-        verdicts = []
+        reporter = []
         for alignment in (a for a in found if a.share >= _LEAST_MATCH):
-            bench = Bench(self.watcher, trace, score.node)
+            bench = Bench(self.audit.replayer, trace, score.node)
             models = modules_in(alignment.given.call.args[:1])
             mask_token = self._mask_tokens.get(models[0]) if models else None
             probe = bench.conduct(
@@ -103,10 +100,10 @@ class TokenLeaks(Check):
             if probe and not probe.depends and alignment.offset:
                 return  # A causal decoder gets these labels; other inputs are there to be copied.
             if probe and models:
-                verdicts.append(
+                reporter.append(
                     (models[0], self._describe(trace, score, alignment, models[0], probe))
                 )
-        for model, seen in verdicts:
+        for model, seen in reporter:
             if judge_tokens(seen):
                 self._report(model, seen, watch)
                 return
@@ -116,17 +113,15 @@ class TokenLeaks(Check):
         earlier = self._reported.get(model)
         if earlier is None:
             self._reported.put(model, named := replace(seen, model=find_names().module(model)))
-            self.auditor.say(judge_tokens(named))
+            self.audit.say(judge_tokens(named))
         elif is_learnt(seen.probe) and not is_learnt(earlier.probe):
             self._reported.put(
                 model, revised := replace(earlier, probe=seen.probe, probed_at=seen.step)
             )
-            self.auditor.say(judge_tokens(revised), revised=True)
-        self.auditor.follows_leak = not is_learnt(seen.probe)
-        if self.auditor.follows_leak:
-            watch.next_try = max(
-                _FIRST_RETRY, 2 * self.auditor.schedule.updates - _FIRST_RETRY // 2
-            )
+            self.audit.say(judge_tokens(revised), revised=True)
+        self.audit.follows_leak = not is_learnt(seen.probe)
+        if self.audit.follows_leak:
+            watch.next_try = max(_FIRST_RETRY, 2 * self.audit.schedule.updates - _FIRST_RETRY // 2)
 
     def _learn_mask(self, alignment: Alignment) -> None:
         hidden = alignment.tokens[:, : alignment.scored.shape[1]][
@@ -154,7 +149,7 @@ class TokenLeaks(Check):
             None,
         )
         return VisibleTokens(
-            step=self.watcher.step,
+            step=self.run.step,
             model="",
             argument=alignment.given.name,
             offset=alignment.offset,

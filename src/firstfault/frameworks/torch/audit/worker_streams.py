@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from firstfault.frameworks.torch import private, randomness, values
+from firstfault.frameworks.torch.base import private, randomness, values
 from firstfault.watched import bytecode, sites
 from firstfault.watched.process import Process
 

@@ -8,13 +8,15 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from firstfault.findings import Finding
-from firstfault.frameworks.torch import private, randomness, values
+from firstfault.frameworks.torch.base import lookups, private, randomness, values
+from firstfault.frameworks.torch.base.names import Names
+from firstfault.frameworks.torch.base.stored_tensors import is_storable, write_state
 from firstfault.frameworks.torch.capsule import program, script, shrinking
 from firstfault.frameworks.torch.capsule.recording import (
     Listing,
@@ -25,19 +27,16 @@ from firstfault.frameworks.torch.capsule.recording import (
     path_to,
     size_of,
 )
-from firstfault.frameworks.torch.names import Names
-from firstfault.frameworks.torch.stored_tensors import is_storable, write_state
-from firstfault.frameworks.torch.taint import Origin
-from firstfault.frameworks.torch.tracer import Violation
+from firstfault.frameworks.torch.replay.plan import ReplayPlan
+from firstfault.frameworks.torch.replay.playback import Change, Replay
+from firstfault.frameworks.torch.replay.taint import Origin
+from firstfault.frameworks.torch.replay.tracer import Violation
 from firstfault.observations.index import Use
 from firstfault.storage import capsule_folder
 from firstfault.storage.capsule_folder import LARGEST_TENSOR_BYTES, RAISES, Step
-from firstfault.watched.nesting import mapped
+from firstfault.training.trials import besides_diagnosis
 from firstfault.watched.process import Process
-from firstfault.watched.trials import besides_diagnosis
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.watcher import Watcher
+from firstfault.watched.trees import mapped
 
 _PATH_BYTES = 4 * 2**20  # Beyond the failing operation's own operands.
 _SUBJECT = "the operations for a capsule"
@@ -71,27 +70,35 @@ class _Draft(Listing):
 
 
 def with_capsule(
-    watcher: Watcher,
+    process: Process,
     finding: Finding,
     origin: Origin,
     names: Names,
     replay: Callable[[Recording], object],
 ) -> Finding:
-    if origin.mark is None or watcher.process.settings.out is None:
+    if origin.mark is None or process.settings.out is None:
         return finding
-    with besides_diagnosis(watcher.process, _SUBJECT):
+    with besides_diagnosis(process, _SUBJECT):
         recording = Recording(origin.mark)
         with suppress(Reached):
             replay(recording)
         with private.without_torch_function():
-            return replace(finding, capsule=_of_value(watcher, recording.last, origin, names))
+            return replace(finding, capsule=_of_value(process, recording.last, origin, names))
     return finding
 
 
+def record(plan: ReplayPlan, recording: Recording) -> None:
+    def prepare(replay: Replay) -> None:
+        replay.tracer.recording, replay.tracer.sees_kernels = recording, True
+
+    with plan.played(None, Change(), prepare):
+        pass
+
+
 def with_index_capsule(
-    watcher: Watcher, finding: Finding, violation: Violation, names: Names
+    process: Process, finding: Finding, violation: Violation, names: Names
 ) -> Finding:
-    with besides_diagnosis(watcher.process, _SUBJECT), private.without_torch_function():
+    with besides_diagnosis(process, _SUBJECT), private.without_torch_function():
         operation, args, kwargs = violation.call or _lookup_as_call(violation)
         given = values.tensors_in([*args, kwargs])
         if (
@@ -107,10 +114,10 @@ def with_index_capsule(
                 )
             )
             # On the CPU, since the device would assert. Our own guard would hold the index back.
-            with watcher.guard.lifted():
+            with lookups.unguarded:
                 if draft.shows(steps, RAISES, "cpu"):
                     text = script.of_steps(steps, draft.tensors, RAISES, "cpu")
-                    name = _write(watcher, draft, RAISES, "cpu", steps, steps, text)
+                    name = _write(process, draft, RAISES, "cpu", steps, steps, text)
                     return replace(finding, capsule=name)
     return finding
 
@@ -125,13 +132,13 @@ def _lookup_as_call(violation: Violation) -> tuple[Any, Any, dict[str, Any]]:
     return aten.select.int, [lookup.table, lookup.dim, int(lookup.index)], {}
 
 
-def _of_value(watcher: Watcher, last: Node | None, origin: Origin, names: Names) -> str | None:
+def _of_value(process: Process, last: Node | None, origin: Origin, names: Names) -> str | None:
     results = [value.tensor for value in last.results if value] if last else []
     result = next(filter(values.kinds_in, results), None)
     if last is None or result is None:
         return None
     kinds, device = values.kinds_in(result), result.device.type
-    born = str(origin.birth.result.value) if origin.birth else None
+    born = str(origin.first_op.result.value) if origin.first_op else None
     fault = born if born in kinds and born else kinds[0]
     for smallest in (shrinking.shrunk(last, result, fault), last):
         room = LARGEST_TENSOR_BYTES - size_of(smallest.operands)
@@ -141,14 +148,14 @@ def _of_value(watcher: Watcher, last: Node | None, origin: Origin, names: Names)
             draft = _Draft(names)
             programs = draft.steps(path), draft.steps([smallest])
             if all(draft.shows(steps, fault, device) for steps in programs):
-                text = origin.birth and script.of_derivative(origin.birth)
+                text = origin.first_op and script.of_derivative(origin.first_op)
                 text = text or script.of_steps(programs[1], draft.tensors, fault, device)
-                return _write(watcher, draft, fault, device, *programs, text)
+                return _write(process, draft, fault, device, *programs, text)
     return None
 
 
 def _write(
-    watcher: Watcher,
+    process: Process,
     draft: _Draft,
     fault: str,
     device: str,
@@ -156,7 +163,7 @@ def _write(
     smallest: list[Step],
     text: str,
 ) -> str | None:
-    out, tensors = watcher.process.settings.out, io.BytesIO()
+    out, tensors = process.settings.out, io.BytesIO()
     write_state(draft.tensors, tensors)
     if (
         out is None
@@ -174,7 +181,7 @@ def _write(
         "tensors": tensors.getvalue(),
         "script": text,
     }
-    watcher.process.run_errand(_store, Path(out, name), contents)
+    process.run_errand(_store, Path(out, name), contents)
     return name
 
 
@@ -182,4 +189,4 @@ def _store(process: Process, folder: Path, contents: dict[str, Any]) -> None:
     try:
         capsule_folder.write_draft(folder, **contents)
     except OSError as error:
-        process.channel.send("message", text=f"warning: no capsule was saved ({error.strerror})")
+        process.say(f"warning: no capsule was saved ({error.strerror})")

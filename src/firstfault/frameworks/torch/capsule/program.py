@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.base import private, values
 from firstfault.storage.capsule_folder import RAISES, Step
 
 _NAME = re.compile(r"aten\.(\w+)\.(\w+)", re.ASCII)

@@ -11,16 +11,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.base import private, values
+from firstfault.frameworks.torch.base.places import Place
+from firstfault.frameworks.torch.base.stored_tensors import is_storable
 from firstfault.frameworks.torch.capsule.program import encode, is_expressible
-from firstfault.frameworks.torch.places import Place
-from firstfault.frameworks.torch.stored_tensors import is_storable
-from firstfault.frameworks.torch.taint import Mark
+from firstfault.frameworks.torch.replay.taint import Mark
 from firstfault.storage.capsule_folder import MOST_OPERATIONS, Step
-from firstfault.watched.nesting import mapped
+from firstfault.watched.trees import mapped
 
 if TYPE_CHECKING:
-    from firstfault.frameworks.torch.tracer import Tracer
+    from firstfault.frameworks.torch.replay.tracer import Tracer
 
 _WINDOW = 1024
 _MOST_HELD_BYTES = 256 * 2**20

@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
+from firstfault.frameworks.torch.base.stored_tensors import loaded
 from firstfault.frameworks.torch.capsule import program
-from firstfault.frameworks.torch.stored_tensors import loaded
 from firstfault.storage.capsule_folder import RAISES, Capsule, limit_memory, read_capsule
 
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firstfault.frameworks.torch import private, values
+from firstfault.frameworks.torch.base import private, values
 from firstfault.frameworks.torch.capsule.program import operation_of
 from firstfault.observations.nonfinite import Operation
 from firstfault.storage.capsule_folder import RAISES, TENSORS, Step
@@ -48,12 +48,12 @@ def of_steps(steps: Sequence[Step], tensors: Mapping[str, Tensor], fault: str, d
     return _script(lines, "raises" if fault == RAISES else f"gives {fault}", is_inline)
 
 
-def of_derivative(birth: Operation) -> str | None:
+def of_derivative(first_op: Operation) -> str | None:
     """For a function of one operand whose gradient is bad, whatever gradient reaches it."""
-    function, x = vars(torch).get(birth.op), birth.forward_input
-    if not birth.backward or birth.hand_written or x is None or not callable(function):
+    function, x = vars(torch).get(first_op.op), first_op.forward_input
+    if not first_op.backward or first_op.hand_written or x is None or not callable(function):
         return None
-    operand = torch.tensor([x], dtype=getattr(torch, birth.result.dtype), device="cpu")
+    operand = torch.tensor([x], dtype=getattr(torch, first_op.result.dtype), device="cpu")
     try:
         with torch.enable_grad(), torch.inference_mode(False):
             leaf = operand.clone().requires_grad_()
@@ -62,7 +62,7 @@ def of_derivative(birth: Operation) -> str | None:
         return None
     if not (kinds := values.kinds_in(gradient)):
         return None
-    lines = [f"x = {_literal(operand)}.requires_grad_()", f"torch.{birth.op}(x).backward()"]
+    lines = [f"x = {_literal(operand)}.requires_grad_()", f"torch.{first_op.op}(x).backward()"]
     return _script([*lines, "print(x.grad)"], f"gives {kinds[0]}", is_inline=True)
 
 

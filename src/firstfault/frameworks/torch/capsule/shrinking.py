@@ -8,11 +8,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firstfault.frameworks.torch import values
+from firstfault.frameworks.torch.base import values
+from firstfault.frameworks.torch.base.lookups import Lookup
 from firstfault.frameworks.torch.capsule.recording import Node, Value
-from firstfault.frameworks.torch.lookups import Lookup
 from firstfault.observations.common import Shape
-from firstfault.watched.nesting import mapped
+from firstfault.watched.trees import mapped
 
 _ELEMENTWISE = ("_to_copy", "copy_", "masked_fill", "masked_fill_", "where")
 _ALONG_ONE_DIM = ("_softmax", "_log_softmax")

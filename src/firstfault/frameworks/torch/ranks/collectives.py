@@ -3,12 +3,10 @@
 from __future__ import annotations
 
 import re
-import sys
 import time
 import weakref
 import zlib
 from dataclasses import asdict
-from functools import partial
 from types import FrameType
 from typing import TYPE_CHECKING, Any
 
@@ -16,29 +14,18 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from firstfault.frameworks.torch import private, values
-from firstfault.frameworks.torch.patching import patches, put
-from firstfault.frameworks.torch.ranks.peers import party_of, wrapper_in
-from firstfault.watched import sites
+from firstfault.frameworks.torch.base import private, values
+from firstfault.frameworks.torch.ranks.groups import ranks_of, wrapper_in
+from firstfault.training.run import Run
+from firstfault.watched import events, sites
 from firstfault.watched.collective_log import CollectiveLog, Entry
 from firstfault.watched.endings import causes, message_of
 from firstfault.watched.process import Process
 
 if TYPE_CHECKING:
-    from firstfault.frameworks.torch.tracer import Tracer
-    from firstfault.frameworks.torch.watcher import Watcher
+    pass
 
-__tracebackhide__ = True  # For pytest.
 
-# A process group's methods, by what they must pair with. Releases differ in which they have.
-_METHODS = {
-    "all_reduce": "allreduce allreduce_coalesced",
-    "all_gather": "allgather allgather_coalesced _allgather_base all_gather_single",
-    "reduce_scatter": "reduce_scatter _reduce_scatter_base reduce_scatter_single",
-    "all_to_all": "alltoall alltoall_base all_to_all_single",
-    "recv": "recv recv_anysource",
-    **{name: name for name in ("broadcast", "reduce", "gather", "scatter", "barrier", "send")},
-}
 _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce")
 _POINT_TO_POINT = ("send", "recv")
 _COPIES = ("all_reduce", "broadcast", "reduce", "all_gather", "send", "recv")
@@ -51,17 +38,14 @@ _CLOSED = re.compile(r"(closed|reset) by peer|broken pipe|read error|remote proc
 
 
 class Collectives:
-    def __init__(self, watcher: Watcher) -> None:
-        self._watcher = watcher
-        self._log = CollectiveLog(watcher.process.channel.stem)
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._log = CollectiveLog(run.process.channel.stem)
         self._calls: dict[tuple[object, ...], int] = {}
         self._positions: dict[str, int] = {}
         self._reducer: weakref.ref[Any] | None = None  # Its gradients go out in the next backward.
         self._has_joined = False
         self.sent: set[tuple[str, int]] = set()  # Kind and size of each floating-point tensor.
-        if not patches.has(dist.ProcessGroup, "barrier"):
-            _patch(watcher)
-            watcher.process.before_exception.append(partial(on_exception, watcher.process))
 
     def before_model_call(self, module: nn.Module | None, site: sites.Site | None) -> None:
         """DistributedDataParallel starts its own collectives from C++."""
@@ -98,7 +82,7 @@ class Collectives:
                 if tensor.is_floating_point() and len(self.sent) < _MOST_SIZES:
                     self.sent.add((kind if kind in _COPIES else "", tensor.numel()))
         site = sites.user_site(frame)
-        self._watcher.process.mark(site)
+        self._run.process.mark(site)
         self._note(group, kind, f"`{name}`", elements, site)
 
     def _note(
@@ -112,20 +96,17 @@ class Collectives:
                 return
             self._calls[key] = len(self._calls)
             location = sites.location_of(site)
-            self._watcher.process.channel.send(
-                "collective",
-                number=self._calls[key],
-                group=f"{label}-{zlib.crc32(repr(party_of(group)).encode()):08x}",
-                kind=kind,
-                name=name,
-                location=location and asdict(location),
+            ranks = f"{label}-{zlib.crc32(repr(ranks_of(group)).encode()):08x}"
+            at = asdict(location) if location else None
+            self._run.process.channel.send(
+                events.CollectiveCall(self._calls[key], ranks, kind, name, at)
             )
         position = -1
         if kind not in _POINT_TO_POINT:
             # A group with two backends counts only one's collectives; we count on from there.
             counted = private.collectives_so_far(group) * _AT_ONE_POSITION
             position = self._positions[label] = max(counted, self._positions.get(label, -1) + 1)
-        step = self._watcher.step
+        step = self._run.step
         self._log.add(Entry(self._calls[key], position, elements, step, int(time.time())))
 
 
@@ -138,67 +119,5 @@ def on_exception(process: Process, error: BaseException) -> None:
         )
         closed = _CLOSED.search(message)
         if is_transport and (closed or _TIMED_OUT.search(message)):
-            process.channel.send("left-waiting", timed_out=not closed)
+            process.channel.send(events.LeftWaiting(timed_out=not closed))
             return
-
-
-class _Done:
-    def wait(self, *args: Any) -> bool:
-        return True
-
-
-def _stands_in(kind: str, args: Any) -> bool:
-    """A replay goes on as if every rank had its values. Logging a loss must not end it."""
-    if kind == "all_gather":
-        *outputs, own = values.tensors_in(args)
-        if any(output.numel() % max(1, own.numel()) for output in outputs) or not own.numel():
-            return False
-        with torch.no_grad():
-            for output in outputs:
-                output.view(-1, own.numel()).copy_(own.flatten())
-    return kind in ("all_gather", "all_reduce", "broadcast", "reduce", "barrier")
-
-
-def _fill_unwritten(tracer: Tracer, group: Any, tensors: Any, options: Any = 0, *_: Any) -> None:
-    """A rank that receives a broadcast into new memory has no values of its own to go on with."""
-    if getattr(options, "rootRank", options) == group.rank():
-        return
-    for tensor in values.tensors_in(tensors):
-        if (memory := tracer.taint.memory(tensor)) and memory.uninitialised:
-            with torch.no_grad():
-                tensor.fill_(1)
-
-
-def _patch(watcher: Watcher) -> None:
-    for kind, names in _METHODS.items():
-        for name in names.split():
-            if name in vars(dist.ProcessGroup):
-                put(dist.ProcessGroup, name, _noting(watcher, kind, name))
-
-
-def _noting(watcher: Watcher, kind: str, name: str) -> Any:
-    original = getattr(dist.ProcessGroup, name)
-
-    def method(self: Any, /, *args: Any, **kwargs: Any) -> Any:
-        recorder = watcher.local.recorder
-        peers, tracer = watcher.peers, recorder.tracer
-        if tracer and tracer.sandbox:
-            if _stands_in(kind, args):
-                tracer.has_passed_over = True
-                if kind == "broadcast" and args:
-                    _fill_unwritten(tracer, self, *args)
-                return _Done()
-        elif peers and watcher.active:
-            with watcher.process.shield:
-                peers.collectives.on_method(self, kind, args, sys._getframe(1))
-        # gloo's threads keep the caller's modes, and would need the GIL to let go of ours. A group
-        # that is destroyed waits for them while it holds the GIL.
-        place = recorder.enter()
-        try:
-            return original(self, *args, **kwargs)
-        finally:
-            recorder.leave(place)
-
-    # By this name pybind11 knows not to call back here, for a group that is written in Python.
-    method.__code__ = method.__code__.replace(co_name=name)
-    return method

@@ -10,7 +10,7 @@ from contextlib import suppress
 import torch
 import torch.distributed as dist
 
-from firstfault.watched.state.framework import State
+from firstfault.training.state.framework import State
 
 _PATIENCE_S = 10.0  # Replicas begin an epoch together, or the first waits at the all-reduce.
 _POLL_S = 0.005

@@ -1,6 +1,6 @@
 """Fingerprints of weights, gradients and inputs, for the launcher to compare between ranks.
 
-They are made from norms that the tripwire reads anyway, so they add no wait for the device.
+They are made from norms that the update check reads anyway, so they add no wait for the device.
 """
 
 from __future__ import annotations
@@ -10,20 +10,21 @@ import zlib
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import asdict, fields
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
-from firstfault.frameworks.torch import private, randomness, structure, values
-from firstfault.frameworks.torch.audit.check import find_names, labels
-from firstfault.frameworks.torch.encoding import modules_in
-from firstfault.frameworks.torch.functions import Kind
-from firstfault.frameworks.torch.ledger import Ledger, Update
-from firstfault.frameworks.torch.loaders import samplers_of
-from firstfault.frameworks.torch.ranks.peers import Peers, party_of, wrapper_in
-from firstfault.frameworks.torch.recorder import Recorder
-from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.base import private, randomness, structure, values
+from firstfault.frameworks.torch.base.encoding import modules_in
+from firstfault.frameworks.torch.base.names import find_names, labels
+from firstfault.frameworks.torch.base.operations import Kind
+from firstfault.frameworks.torch.program.loaders import samplers_of
+from firstfault.frameworks.torch.program.optimizers import OptimizerHistory, Update
+from firstfault.frameworks.torch.program.records import Program
+from firstfault.frameworks.torch.ranks.groups import Wrapping, ranks_of, wrapper_in
+from firstfault.frameworks.torch.record.step import RecordedStep
+from firstfault.frameworks.torch.record.tape import Call
 from firstfault.observations.distributed import (
     Holding,
     Places,
@@ -33,12 +34,10 @@ from firstfault.observations.distributed import (
     pack_norms,
     pack_rows,
 )
-from firstfault.watched import sites
-from firstfault.watched.audit_schedule import is_sampled
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.measuring import Reading
-    from firstfault.frameworks.torch.watcher import Watcher
+from firstfault.training.audit_schedule import is_sampled
+from firstfault.training.run import Run
+from firstfault.watched import events, sites
+from firstfault.watched.identity import IdentityMap
 
 _FIRST_UPDATES = 8
 _LONGEST_GAP = 4096
@@ -61,7 +60,7 @@ class _Part:
             set(map(id, structure.modules_of(wrapper.module))) if wrapper is not None else set()
         )
         self.weights = weights
-        self.written_at = 0  # On the clock of `Provenance`.
+        self.written_at = 0  # On the clock of `Parameters`.
         self.sites: dict[str, sites.Site | None] = {}
         self.seen = Seen(0)
         self.rows: deque[Row] = deque(maxlen=_MOST_ROWS)
@@ -71,17 +70,22 @@ class _Part:
 
 
 class Replicas:
-    def __init__(self, watcher: Watcher, peers: Peers) -> None:
-        self._watcher = watcher
-        self._peers = peers
-        self._parts: dict[Ledger, list[_Part]] = {}
-        self._sizes: dict[Ledger, int] = {}
+    def __init__(
+        self,
+        run: Run,
+        program: Program,
+        wrappers: IdentityMap[Wrapping],
+        sent: set[tuple[str, int]],
+    ) -> None:
+        self._run, self._program, self._wrappers, self._sent = run, program, wrappers, sent
+        self._parts: dict[OptimizerHistory, list[_Part]] = {}
+        self._sizes: dict[OptimizerHistory, int] = {}
         self._keys: list[str] = []
         self._inputs: list[int] = []  # A digest of each model call's, since the last update.
         self._extents: set[tuple[object, int]] = set()
 
     def on_model_call(self, call: Call) -> None:
-        if self._watcher.step < _FIRST_UPDATES and len(self._inputs) < _MOST_CALLS:
+        if self._run.step < _FIRST_UPDATES and len(self._inputs) < _MOST_CALLS:
             with private.without_torch_function():
                 given = [
                     t for ref in call.inputs if (t := ref()) is not None and values.is_dense(t)
@@ -89,58 +93,57 @@ class Replicas:
                 self._inputs += [_digest(given)] if given else []
                 self._extents.update(map(_extent, given))
 
-    def before_update(
-        self, recorder: Recorder, update: Update, parameters: list[Tensor], reading: Reading
-    ) -> None:
-        if update.ledger not in self._parts and len(self._parts) >= _MOST_OPTIMIZERS:
+    def before_update(self, update: Update, norms: list[float], weights: list[float]) -> None:
+        """Of each gradient, and of each weight if they are new or have been written to."""
+        parameters, recorded = update.parameters(), update.recorded
+        if update.history not in self._parts and len(self._parts) >= _MOST_OPTIMIZERS:
             return
-        parts = self._parts.setdefault(update.ledger, [])
-        is_new = self._sizes.get(update.ledger) != len(parameters)  # Or it has got another group.
-        if is_new and len(reading.weights) == len(parameters):
-            self._sizes[update.ledger] = len(parameters)
-            parts += list(self._divide(update, parameters, reading))
+        parts = self._parts.setdefault(update.history, [])
+        is_new = self._sizes.get(update.history) != len(parameters)  # Or it has got another group.
+        if is_new and len(weights) == len(parameters):
+            self._sizes[update.history] = len(parameters)
+            parts += list(self._divide(update, parameters, weights))
         self._note_traffic()
         with_gradient = [p for p in parameters if p.grad is not None]
-        calls = [c for c in recorder.tape.calls if c.function.kind is Kind.MODULE and c.grad]
-        details = self._fingerprints(recorder) if self._inputs else {}
+        calls = [c for c in recorded.tape.calls if c.function.kind is Kind.MODULE and c.grad]
+        details = self._fingerprints(recorded) if self._inputs else {}
         self._inputs, self._extents = [], set()
         for part in parts:
             self._note_calls(part, calls)
             if part.wrapper_id is None and "unfrozen" not in part.sites:
                 self._note_unfreezing(part, with_gradient)
-            if reading.weights:
-                self._note_writes(part, parameters, reading.weights)
+            if weights:
+                self._note_writes(part, parameters, weights)
             if update.step < _FIRST_UPDATES:
                 self._note_loader(part)
-            backward = recorder.last_backward
+            backward = recorded.last_backward
             part.sites |= {"update": update.site, "backward": backward.site if backward else None}
-            pairs = zip(with_gradient, reading.gradients, strict=False)
+            pairs = zip(with_gradient, norms, strict=False)
             gradients = _checksum([norm for p, norm in pairs if id(p) in part.places])
-            passes, rate = self._watcher.audit.backward_passes, update.record.get("rate") or 0.0
+            passes, rate = self._run.backward_passes, update.summary.rate or 0.0
             part.pending = Row(update.step, 0, gradients, passes, min(rate, 1e38), part.seen)
-            part.seen, part.details = Seen(0), {**details, "loss": update.record["loss"]}
+            part.seen, part.details = Seen(0), {**details, "loss": update.summary.loss}
 
     def after_update(self, update: Update, moved: list[int], norms: list[float]) -> None:
         """`moved` holds the ids of parameters."""
-        for part in self._parts.get(update.ledger, ()):
+        for part in self._parts.get(update.history, ()):
             if part.pending and part.pending.step == update.step:
                 _overwrite(part, moved, norms)
                 part.rows.append(part.pending._replace(weights=_checksum(part.weights)))
                 part.pending = None
                 if is_sampled(update.step, _FIRST_UPDATES) or update.step % _LONGEST_GAP == 0:
-                    self._send(part, update.ledger)
+                    self._send(part, update.history)
 
     def finish(self) -> None:
-        self._watcher.updates.settle(stopping=False)
         self._note_traffic()
-        for ledger, parts in self._parts.items():
+        for history, parts in self._parts.items():
             for part in parts:
-                self._send(part, ledger)
+                self._send(part, history)
                 if part.seen & Seen.SYNCED_BY_HAND:
-                    self._watcher.process.channel.send("synced-at-end", number=part.number)
+                    self._run.process.channel.send(events.ReplicaSynced(part.number))
         self._parts = {}
 
-    def _send(self, part: _Part, ledger: Ledger) -> None:
+    def _send(self, part: _Part, history: OptimizerHistory) -> None:
         if not part.rows:
             return
         snapshot = Snapshot(
@@ -150,48 +153,47 @@ class Replicas:
             **part.details,
         )
         part.rows.clear()
-        known = {**part.sites, "schedule": ledger.scheduled_at}
+        known = {**part.sites, "schedule": history.scheduled_at}
         places = {f.name: sites.location_of(known.get(f.name)) for f in fields(Places)}
-        self._watcher.process.channel.send(
-            "snapshot",
-            number=part.number,
-            snapshot=asdict(snapshot),
-            places=asdict(Places(**places)),
-            splits_data=part.splits_data,
+        self._run.process.channel.send(
+            events.ReplicaMeasured(
+                part.number, asdict(snapshot), asdict(Places(**places)), part.splits_data
+            )
         )
 
     def _divide(
-        self, update: Update, parameters: list[Tensor], reading: Reading
+        self, update: Update, parameters: list[Tensor], weights: list[float]
     ) -> Iterator[_Part]:
-        norms = dict(zip(map(id, parameters), reading.weights, strict=True))
-        known = {key for part in self._parts[update.ledger] for key in part.places}
-        for holding, party, wrapper, held in self._holdings(parameters):
+        norms = dict(zip(map(id, parameters), weights, strict=True))
+        known = {key for part in self._parts[update.history] for key in part.places}
+        for holding, rank_group, wrapper, held in self._holdings(parameters):
             named = [(name, parameter) for name, parameter in held if id(parameter) not in known]
             members = [parameter for _, parameter in named]
             if not members:
                 continue
             shapes = [(name, tuple(p.shape)) for name, p in named]
-            key = f"{zlib.crc32(repr([holding, party, shapes]).encode()):08x}"
+            key = f"{zlib.crc32(repr([holding, rank_group, shapes]).encode()):08x}"
             part = _Part(len(self._keys), members, wrapper, [norms[id(p)] for p in members])
-            wrapping = self._peers.wrappers.get(wrapper)
-            part.written_at = wrapping.time if wrapping else self._watcher.parameters.tick()
-            nearest = wrapping or next((w for _, w in self._peers.wrappers.items()), None)
+            wrapping = self._wrappers.get(wrapper)
+            part.written_at = wrapping.time if wrapping else self._program.parameters.tick()
+            nearest = wrapping or next((w for _, w in self._wrappers.items()), None)
             part.sites = {
                 "wrapper": nearest.site if nearest else None,
-                "optimizer": update.ledger.created_at,
+                "optimizer": update.history.created_at,
             }
             if holding not in (Holding.WRAPPED, Holding.SHARDED):
                 owner = find_names().tensor(members[0])
-                birth = owner and self._watcher.parameters.birth(owner.module, owner.attribute)
-                part.sites["created"] = birth.site if birth else None
-            self._watcher.process.channel.send(
-                "replica",
-                number=part.number,
-                key=f"{key}-{self._keys.count(key)}",
-                holding=holding.value,
-                names=[name for name, _ in named],
-                first_weights=pack_norms(part.weights),
-            )
+                creation = owner and self._program.parameters.creating(
+                    owner.module, owner.attribute
+                )
+                part.sites["created"] = creation.site if creation else None
+            replica = {
+                "key": f"{key}-{self._keys.count(key)}",
+                "holding": holding.value,
+                "names": [name for name, _ in named],
+                "first_weights": pack_norms(part.weights),
+            }
+            self._run.process.channel.send(events.ReplicaAdded(part.number, replica))
             self._keys.append(key)
             yield part
 
@@ -201,10 +203,10 @@ class Replicas:
         if private.ranks_holding(parameters):
             sharded = next(filter(private.is_sharded, find_names().modules), None)
             if group := sharded is not None and private.shard_group_of(sharded):
-                yield Holding.SHARDED, party_of(group), None, [("", p) for p in parameters]
+                yield Holding.SHARDED, ranks_of(group), None, [("", p) for p in parameters]
             return
         rest = {id(parameter): parameter for parameter in parameters}
-        for wrapper, wrapping in self._peers.wrappers.items():
+        for wrapper, wrapping in self._wrappers.items():
             held = [
                 (n, p)
                 for n, p in structure.named_parameters(wrapper.module).items()
@@ -220,7 +222,7 @@ class Replicas:
             for holding, named in ((Holding.WRAPPED, wrapped), (Holding.ADDED, added)):
                 if named:
                     inner = wrapper if holding is Holding.WRAPPED else None
-                    yield holding, party_of(wrapper.process_group), inner, list(named)
+                    yield holding, ranks_of(wrapper.process_group), inner, list(named)
             for _, parameter in held:
                 del rest[id(parameter)]
         if loose := [p for p in rest.values() if isinstance(p, nn.Parameter)]:
@@ -228,7 +230,7 @@ class Replicas:
             yield holding, (), None, list(zip(labels(find_names(), [*loose]), loose, strict=True))
 
     def _note_traffic(self) -> None:
-        sent = self._peers.collectives.sent
+        sent = self._sent
         for part in (part for parts in self._parts.values() for part in parts):
             for kind, size in sent:
                 if size > _FEW_NUMBERS:
@@ -256,8 +258,8 @@ class Replicas:
     def _note_writes(self, part: _Part, parameters: list[Tensor], norms: list[float]) -> None:
         _overwrite(part, map(id, parameters), norms)
         own = (p for p in parameters if id(p) in part.places)
-        deeds = filter(None, map(self._watcher.parameters.writing, own))
-        latest = max(deeds, key=lambda deed: deed.time, default=None)
+        touches = filter(None, map(self._program.parameters.writing, own))
+        latest = max(touches, key=lambda touch: touch.time, default=None)
         if latest and latest.time > part.written_at:
             part.written_at, part.sites["write"] = latest.time, latest.site
             part.seen |= Seen.WRITTEN
@@ -265,20 +267,20 @@ class Replicas:
     def _note_unfreezing(self, part: _Part, trained: list[Tensor]) -> None:
         first = next((p for p in trained if id(p) in part.places), None)
         if first is not None:
-            deed = self._watcher.parameters.unfreezing(first)
-            part.sites["unfrozen"] = deed.site if deed else None
+            touch = self._program.parameters.unfreezing(first)
+            part.sites["unfrozen"] = touch.site if touch else None
 
     def _note_loader(self, part: _Part) -> None:
-        if self._watcher.batches:
-            batch = self._watcher.batches[-1]
+        if self._program.loaders.batches:
+            batch = self._program.loaders.batches[-1]
             part.sites |= {"loader": batch.feed.created_at, "loop": batch.site}
             part.splits_data = any(
                 isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1
                 for sampler in samplers_of(batch.feed.loader())
             )
 
-    def _fingerprints(self, recorder: Recorder) -> dict[str, Any]:
-        pins, batches = recorder.tape.pins, self._watcher.batches
+    def _fingerprints(self, recorded: RecordedStep) -> dict[str, Any]:
+        pins, batches = recorded.tape.pins, self._program.loaders.batches
         refs = batches[-1].tensors if batches else []
         held = (pins[id(ref)].held if id(ref) in pins else ref() for ref in refs)
         batch = [tensor for tensor in held if tensor is not None and values.is_dense(tensor)]

@@ -5,17 +5,15 @@ from __future__ import annotations
 import os
 import re
 from collections.abc import Callable, Iterable, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import structure
+from firstfault.frameworks.torch.base import structure
+from firstfault.frameworks.torch.ranks.job import Job
+from firstfault.training.state.contents import SHARDS
+from firstfault.training.state.framework import Unsavable
 from firstfault.watched.muting import without_warnings
-from firstfault.watched.state.contents import SHARDS
-from firstfault.watched.state.framework import Unsavable
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.ranks.peers import Peers
 
 
 def owner(optimizer: Any, objects: Iterable[Any]) -> nn.Module | None:
@@ -86,24 +84,24 @@ def loading(folder: str, given: Mapping[str, tuple[str, Any]]) -> Callable[[], N
     return load_all
 
 
-def write_together(peers: Peers | None, draft: str | None, objects: Mapping[str, Any]) -> None:
+def write_together(job: Job | None, draft: str | None, objects: Mapping[str, Any]) -> None:
     """Rank 0 gives the folder. No rank enters the collectives unless all are ready to."""
     import torch.distributed.checkpoint as checkpoint
 
-    def meet(subject: str, say: Any) -> dict[int, Any]:
-        said = peers.meet(peers.everyone, f"save/{subject}", say) if peers else None
+    def tell_all(subject: str, say: Any) -> dict[int, Any]:
+        said = job.exchange(job.everyone, f"save/{subject}", say) if job else None
         if said is None:
             raise Unsavable("the ranks did not all reach it together")
         return said
 
-    folder, state, problem = meet("folder", draft)[0], {}, None
+    folder, state, problem = tell_all("folder", draft)[0], {}, None
     try:
         state = state_of(objects)
         if not os.path.isdir(folder):
             problem = "the nodes do not share the folder"
     except Exception as error:
         problem = type(error).__name__
-    if problems := meet("ready", problem):
+    if problems := tell_all("ready", problem):
         raise Unsavable(next(iter(problems.values())))
     try:
         with without_warnings():

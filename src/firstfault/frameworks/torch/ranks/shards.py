@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import private, structure
-from firstfault.frameworks.torch.names import Names
-from firstfault.watched import pulse
+from firstfault.frameworks.torch.base import private, structure
+from firstfault.frameworks.torch.base.names import Names
+from firstfault.watched import counters
 
 # The weights, their gradients, and room for the gathering itself and for activations.
 _COPIES_NEEDED = 4
@@ -35,10 +35,10 @@ def fits_whole(models: list[nn.Module], ranks_on_node: int) -> bool:
     if not weights or not all(map(private.can_pause, filter(private.is_sharded, groups))):
         return False
     needed = _COPIES_NEEDED * sum(p.numel() * p.element_size() for p in weights)
-    if private.cuda_in_use():
+    if torch.cuda.is_initialized():
         free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
         return needed < free - torch.cuda.memory_allocated()
-    return needed * ranks_on_node < pulse.available_bytes()
+    return needed * ranks_on_node < counters.available_bytes()
 
 
 @contextmanager

@@ -18,10 +18,10 @@ import torch
 from torch import Tensor, nn
 
 from firstfault.findings import Location
-from firstfault.frameworks.torch import private, values
-from firstfault.frameworks.torch.encoding import Ref, refs_in
-from firstfault.frameworks.torch.functions import Function, Kind
-from firstfault.frameworks.torch.tape import Call
+from firstfault.frameworks.torch.base import private, values
+from firstfault.frameworks.torch.base.encoding import Ref, refs_in
+from firstfault.frameworks.torch.base.operations import Function, Kind
+from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.trace.operations import Operation, Value, shape_of
 from firstfault.frameworks.torch.trace.script import Script, is_small
 from firstfault.observations.common import Maker, Shape

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import private, values
-from firstfault.frameworks.torch.encoding import Ref
-from firstfault.frameworks.torch.functions import Function
+from firstfault.frameworks.torch.base import private, values
+from firstfault.frameworks.torch.base.encoding import Ref
+from firstfault.frameworks.torch.base.operations import Function
 from firstfault.observations.common import Shape
 from firstfault.watched.sites import Site
 

@@ -9,11 +9,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch import private, randomness, structure, values
-from firstfault.frameworks.torch.encoding import Ref, encode
-from firstfault.frameworks.torch.functions import Function, Kind
-from firstfault.frameworks.torch.places import running_lines
-from firstfault.frameworks.torch.tape import autocast_state
+from firstfault.frameworks.torch.base import private, randomness, structure, values
+from firstfault.frameworks.torch.base.encoding import Ref, encode
+from firstfault.frameworks.torch.base.operations import Function, Kind
+from firstfault.frameworks.torch.base.places import running_lines
+from firstfault.frameworks.torch.record.tape import autocast_state
 from firstfault.frameworks.torch.trace.operations import (
     Entered,
     Left,

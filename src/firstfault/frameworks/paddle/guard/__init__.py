@@ -1,0 +1,1 @@
+"""Measure each update for the core, and carry out what it decides."""

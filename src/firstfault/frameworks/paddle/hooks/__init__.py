@@ -1,0 +1,1 @@
+"""Every patch of the framework, and `attach`, which builds the parts and wires them."""

@@ -1,0 +1,1 @@
+"""Records of what the program owns: optimizers, parameters and loaders."""

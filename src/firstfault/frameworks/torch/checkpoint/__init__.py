@@ -1,0 +1,1 @@
+"""Save and restore models, optimizers and random state."""

@@ -1,1 +1,0 @@
-"""Try remedies on a replay, word them as lines to paste, and apply them in flight."""

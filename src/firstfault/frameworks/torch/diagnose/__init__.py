@@ -1,0 +1,1 @@
+"""One module for each symptom, from a recorded step to a finding."""

@@ -1,0 +1,137 @@
+"""The eager replay was finite. Run the compiled code again, to see whether it is at fault.
+
+Only for a program that is to be stopped: nothing can keep the writes of a compiled kernel in check.
+"""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import replace
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from firstfault.frameworks.torch.base import private, randomness, structure, values
+from firstfault.frameworks.torch.base.encoding import decode, modules_in
+from firstfault.frameworks.torch.base.names import Names
+from firstfault.frameworks.torch.record.tape import Call
+from firstfault.frameworks.torch.replay.plan import ReplayPlan
+from firstfault.frameworks.torch.replay.playback import Change, Replay
+from firstfault.frameworks.torch.replay.sandbox import Sandbox
+from firstfault.observations.compiled import Miscompiled
+from firstfault.watched import sites
+from firstfault.watched.trees import mapped
+
+_INPUTS = "compiled-inputs.pt"
+
+
+def runs_compiled_code(call: Call) -> bool:
+    return call.function.is_compiled or any(map(private.is_compiled, _modules(call)))
+
+
+def find_miscompiled(
+    replay_plan: ReplayPlan, names: Names, step: int, out: str | None
+) -> Miscompiled | None:
+    """None where random numbers may be all that differs."""
+    without_dropout = False
+    with _played(replay_plan, compiled=True) as (replay, is_bad, has_drawn):
+        if not is_bad:
+            return None
+        if not has_drawn:
+            return _describe(replay, names, step, out, without_dropout)
+    replay_plan, without_dropout = _in_eval_mode(replay_plan), True
+    with _played(replay_plan, compiled=False) as (replay, is_bad, _):
+        if is_bad or replay.error or replay.lost:
+            return None
+    with _played(replay_plan, compiled=True) as (replay, is_bad, has_drawn):
+        is_proved = is_bad and not has_drawn
+        return _describe(replay, names, step, out, without_dropout) if is_proved else None
+
+
+class _Draws(Change):
+    """Notes whether any compiled call moved a generator on."""
+
+    def __init__(self) -> None:
+        self.has_drawn = False
+        self._running: Call | None = None
+
+    def arguments(self, call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        self.settle()
+        self._running = call if runs_compiled_code(call) else None
+        return args, kwargs
+
+    def settle(self) -> None:
+        before = dict(self._running.random if self._running else ())
+        for generator, state in randomness.save(randomness.framework_generators()):
+            self.has_drawn |= generator in before and not torch.equal(state, before[generator])
+
+
+@contextmanager
+def _played(replay_plan: ReplayPlan, *, compiled: bool) -> Iterator[tuple[Replay, bool, bool]]:
+    draws = _Draws()
+    with replay_plan.staged(None, draws, compiled=compiled) as (replay, sandbox):
+        replay.run(replay_plan.roots, replay_plan.wanted)
+        draws.settle()
+        yield (
+            replay,
+            any(map(values.kinds_in, replay_plan.damaged(replay, sandbox))),
+            draws.has_drawn,
+        )
+
+
+def _in_eval_mode(replay_plan: ReplayPlan) -> ReplayPlan:
+    def prepare(sandbox: Sandbox) -> None:
+        replay_plan.prepare(sandbox)
+        for call in filter(runs_compiled_code, replay_plan.replayer.tape.everything()):
+            for root in modules_in(call.args):
+                sandbox.protect_module(root)
+                for module in structure.modules_of(root):
+                    # A replay would set a called module's mode back, and all that lies within.
+                    if module is not root and module is not private.wrapped_by(root):
+                        module.training = False
+
+    return replace(replay_plan, prepare=prepare)
+
+
+def _modules(call: Call) -> Iterator[nn.Module]:
+    return (module for root in modules_in(call.args[:1]) for module in structure.modules_of(root))
+
+
+def _describe(
+    replay: Replay, names: Names, step: int, out: str | None, without_dropout: bool
+) -> Miscompiled | None:
+    def has_bad_result(call: Call) -> bool:
+        made = (tensor for ref in call.outputs if (tensor := replay.made(ref)) is not None)
+        return any(set(values.kinds_in(tensor)) - {values.MINUS_INF} for tensor in made)
+
+    calls = list(filter(runs_compiled_code, replay.calls))
+    if not calls:
+        return None
+    first = next(filter(has_bad_result, calls), None)
+    call = first or calls[-1]
+    module = next(iter(modules_in(call.args[:1])), None) if call.training is not None else None
+    return Miscompiled(
+        step=step,
+        name=call.function.name if module is None else names.module(private.innermost(module)),
+        location=sites.location_of(call.site),
+        backward=first is None and any(c.function.name == "backward" for c in replay.calls),
+        without_dropout=without_dropout,
+        inputs=_save_inputs(replay, call, out) if out and module is not None else None,
+    )
+
+
+def _save_inputs(replay: Replay, call: Call, out: str) -> str | None:
+    """As `compare` takes them: a tuple or a dict of tensors."""
+    args, kwargs = decode(call.args, replay.resolve)[1:], decode(call.kwargs, replay.resolve) or {}
+    named = {name: value for name, value in kwargs.items() if value is not None}
+    if (args and named) or not all(type(value) is Tensor for value in (*args, *named.values())):
+        return None
+    inputs = mapped(tuple(args) or named, lambda t: t.detach().clone(), Tensor)
+    path = os.path.join(out, _INPUTS)
+    with suppress(OSError, RuntimeError):
+        torch.save(inputs, path)
+        return sites.shown(path)
+    return None

@@ -1,0 +1,131 @@
+"""An exception ended the program: see whether a bad index or a non-finite value lies behind it."""
+
+from __future__ import annotations
+
+import re
+import weakref
+from collections.abc import Callable
+
+from firstfault.findings import Finding
+from firstfault.frameworks.torch.base.operations import GRADIENT_KINDS
+from firstfault.frameworks.torch.diagnose import index, unbounded_scores
+from firstfault.frameworks.torch.diagnose.nonfinite import Investigation, bad_locals, investigate
+from firstfault.frameworks.torch.program.optimizers import Update
+from firstfault.frameworks.torch.program.records import Program
+from firstfault.frameworks.torch.record.recorder import Recorder
+from firstfault.frameworks.torch.record.tape import Call, dependencies
+from firstfault.frameworks.torch.replay.replayer import Replayer
+from firstfault.rules.index import judge_sentinel
+from firstfault.rules.misuse import judge_unbounded
+from firstfault.training.diagnosis import Diagnosis
+from firstfault.training.reporter import tested_nearby
+from firstfault.training.unconfirmed import UnconfirmedNans
+from firstfault.watched import sites
+from firstfault.watched.endings import causes, message_of
+
+# These only say where to look. A finding needs the bad value or index itself.
+_OF_INDEX = re.compile(
+    r"index|indices|out of (range|bounds)|class values|must match|invalid for input of size", re.I
+)
+_OF_VALUES = re.compile(
+    r"\bnans?\b|\binf\b|infinit|finite|invalid (values|numeric|multinomial)|between 0 and 1|"
+    r"probabilit|converge|definite",
+    re.IGNORECASE,
+)
+_REFUSALS = (AssertionError, ValueError, RuntimeError)  # What a program raises on purpose.
+
+
+class PostMortem:
+    def __init__(
+        self,
+        replayer: Replayer,
+        program: Program,
+        nans: UnconfirmedNans[Update],
+        error: BaseException,
+    ) -> None:
+        self._replayer, self._program, self._nans, self._error = replayer, program, nans, error
+        self._run, self._aftermath = replayer.run, replayer.process.ending(error)
+
+    def examine(self) -> None:
+        """Each cause gets each explainer, in their order, until one accounts for it."""
+        explainers = (self._bad_index, self._sentinel, self._unbounded_scores, self._bad_value)
+        for cause in causes(self._error):
+            call = _failed_call(self._replayer.recorders.current, cause)
+            if any(explain(cause, call) for explain in explainers):
+                return
+
+    def _say(self, finding: Finding | None, origin: object = None) -> bool:
+        if finding:
+            self._run.reporter.publish(finding, self._aftermath, origin)
+        return finding is not None
+
+    def _investigate(
+        self, error: BaseException, inquire: Callable[[Investigation], Diagnosis | None]
+    ) -> Diagnosis | None:
+        return investigate(self._replayer, self._program, inquire, error=error)
+
+    def _bad_index(self, error: BaseException, call: Call | None) -> bool:
+        if not (isinstance(error, IndexError) or _OF_INDEX.search(message_of(error))):
+            return False
+        bad = index.diagnose_exception(self._replayer, self._program, error, call)
+        # A NaN that is cast to an integer makes a wild index; the NaN is the first fault.
+        is_cast = bad and bad.cast_from_nonfinite
+        if (
+            is_cast
+            and call
+            and (found := self._investigate(error, lambda i: i.cast_to_index(call)))
+        ):
+            aftermath = "The value was cast to an integer and used as an index, which raised."
+            self._run.reporter.publish(found.finding, aftermath)
+            return True
+        return self._say(bad.finding if bad else None)
+
+    def _sentinel(self, error: BaseException, call: Call | None) -> bool:
+        use = index.diagnose_sentinel(self._run.step, error)
+        return self._say(judge_sentinel(use) if use else None)
+
+    def _unbounded_scores(self, error: BaseException, call: Call | None) -> bool:
+        scores = unbounded_scores.behind(error, self._run.step)
+        return self._say(judge_unbounded(scores) if scores else None)
+
+    def _bad_value(self, error: BaseException, call: Call | None) -> bool:
+        found = self._diagnose_value(error, call)
+        return found is not None and self._say(found.finding, found.origin)
+
+    def _diagnose_value(self, error: BaseException, call: Call | None) -> Diagnosis | None:
+        entries = sites.traceback_entries(error.__traceback__)
+        inheritance, tape = self._program.inheritance, self._replayer.tape
+        last = [call] if call else tape.calls[-1:]
+        if not entries or inheritance.is_in(dependencies(tape.everything(), last, [])):
+            return None
+        frames = [entry.tb_frame for entry in entries]
+        is_of_values = _OF_VALUES.search(message_of(error)) or isinstance(error, FloatingPointError)
+        is_tested = sites.is_users(frames[0]) and tested_nearby(frames[0], entries[0].tb_lineno)
+        is_refusal = isinstance(error, _REFUSALS) or type(error) is Exception
+        if not is_of_values and not (is_tested and is_refusal):
+            return None
+        if call and call.function.kind in GRADIENT_KINDS:  # Anomaly mode, or strict clipping.
+            found = self._investigate(error, lambda i: i.gradients(None))
+            return found if found and found.origin else None
+        if call and (found := self._investigate(error, lambda i: i.failure(call))):
+            return found
+        ref = self._nans.last_noticed()
+        if ref is None and is_of_values:
+            users = next((n for n, frame in enumerate(frames) if sites.is_users(frame)), 0)
+            ref = next(map(weakref.ref, bad_locals(frames[: users + 1])), None)
+            if ref is None:
+                self._run.reporter.publish_held(self._run.process.ending(error))
+        if ref is None or inheritance.follows_ruin(tape, [ref]):
+            return None
+        return self._investigate(error, lambda i: i.value(ref))
+
+
+def _failed_call(recorder: Recorder, error: BaseException) -> Call | None:
+    call = recorder.failed
+    if call is None or call.error_id != id(error) or call not in recorder.tape.calls:
+        return None
+    # The address of an exception that was handled may have been used again.
+    lines = {
+        (id(e.tb_frame.f_code), e.tb_lineno) for e in sites.traceback_entries(error.__traceback__)
+    }
+    return call if call.site is None or (id(call.site.code), call.site.line) in lines else None

@@ -1,0 +1,194 @@
+"""Run one expression of the program as if its source had been changed.
+
+A change is a template of Python source. The same template is evaluated here and pasted into the
+user's line, so that what is verified is what is printed.
+"""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from collections.abc import Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch.compiler import is_dynamo_compiling
+from torch.overrides import TorchFunctionMode
+
+from firstfault.frameworks.torch.base import private
+from firstfault.frameworks.torch.base.operations import Kind, classify
+from firstfault.frameworks.torch.base.places import invoke
+from firstfault.frameworks.torch.record.tape import Call
+from firstfault.frameworks.torch.remedies import clip_gradient
+from firstfault.frameworks.torch.replay.playback import Change
+from firstfault.watched import sites
+from firstfault.watched.sites import Span
+
+Key = int | str | tuple[int, int]  # A place, a keyword, or a part of the tuple at a place.
+
+_REFLECTED = re.compile(r"__r(add|sub|mul|div|truediv|floordiv|pow|matmul|mod)__")
+
+
+@dataclass(frozen=True)
+class Seen:
+    """The arguments that an expression last had, in the order in which they are written."""
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: Mapping[str, Any]
+    autocast: str | None
+
+    def get(self, key: Key) -> Any:
+        if isinstance(key, tuple):
+            return self.args[key[0]][key[1]]
+        if isinstance(key, str):
+            return self.kwargs.get(key)
+        return self.args[key] if key < len(self.args) else None
+
+    def items(self) -> list[tuple[Key, Any]]:
+        return [*enumerate(self.args), *self.kwargs.items()]
+
+
+@dataclass(frozen=True)
+class Rewrite(Change):
+    span: Span
+    op: str
+    operands: Mapping[Key, str] = field(default_factory=dict)  # `{}` is the operand.
+    keywords: Mapping[str, Any] = field(default_factory=dict)
+    result: str = "{call}"  # `{0}` and `{1}` are the operands.
+    without_autocast: str | None = None
+    seen: list[Seen] | None = None  # Set to learn what the expression is given.
+
+    def install(self, undo: ExitStack) -> None:
+        _REWRITER.add(self)
+        undo.callback(_REWRITER.remove, self)
+
+    def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        order = -1 if is_reflected(function) else 1
+        written = tuple(args[::order])
+        if self.seen is not None:
+            devices = (d for d in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(d))
+            self.seen[:] = [Seen(function, written, kwargs, next(devices, None))]
+        with ExitStack() as stack:
+            if self.without_autocast:
+                stack.enter_context(torch.autocast(self.without_autocast, enabled=False))
+            changed, kwargs = with_templates(self.operands, written, {**kwargs, **self.keywords})
+            result = function(*changed[::order], **kwargs) if "{call}" in self.result else None
+            return _compiled(self.result)(*(*written, None, None)[:2], result)
+
+
+@dataclass(frozen=True)
+class RewriteInputs(Change):
+    """The same, for the arguments of a model's outermost call."""
+
+    span: Span
+    operands: Mapping[Key, str]
+
+    def arguments(self, call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
+        if call.function.kind is not Kind.MODULE or not call.site or call.site.span() != self.span:
+            return args, kwargs
+        changed, kwargs = with_templates(self.operands, args[1:], kwargs)
+        return (args[0], *changed), kwargs
+
+
+def is_reflected(function: Any) -> bool:
+    """As in `1 / x`, which hands over its operands the other way round."""
+    return bool(_REFLECTED.fullmatch(getattr(function, "__name__", "")))
+
+
+def is_method(function: Any) -> bool:
+    return "Tensor" in getattr(function, "__qualname__", "").rpartition(".")[0]
+
+
+def with_templates(templates: Mapping[Key, str], args: Any, kwargs: Any) -> tuple[Any, Any]:
+    args, kwargs = list(args), dict(kwargs)
+    for key, template in templates.items():
+        if isinstance(key, tuple):
+            parts = list(args[key[0]])
+            parts[key[1]] = _evaluate(template, parts[key[1]])
+            args[key[0]] = tuple(parts)
+        elif isinstance(key, str):
+            kwargs[key] = _evaluate(template, kwargs[key])
+        else:
+            args[key] = _evaluate(template, args[key])
+    return args, kwargs
+
+
+def _evaluate(template: str, operand: Any) -> Any:
+    return _compiled(template)(operand, None, None)
+
+
+@functools.cache
+def _compiled(template: str) -> Any:
+    """Templates are our own text, and numbers."""
+    source = template.format("first", "second", call="call")
+    return eval(f"lambda first, second, call: {source}", {"clip_gradient": clip_gradient})
+
+
+class _Rewriter(TorchFunctionMode):
+    """Lies under every other mode, so that the tape holds the program's own calls."""
+
+    def __init__(self) -> None:
+        self._rewrites: list[Rewrite] = []
+
+    def add(self, rewrite: Rewrite) -> None:
+        if not self._rewrites:
+            private.insert_function_mode(self, private.place_under_users_modes())
+        self._rewrites.append(rewrite)
+
+    def remove(self, rewrite: Rewrite) -> None:
+        self._rewrites = [other for other in self._rewrites if other is not rewrite]
+        if not self._rewrites:
+            private.lift_function_mode(self)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if is_dynamo_compiling():
+            return func(*args, **kwargs)
+        function = classify(func)
+        if function.kind is Kind.BACKWARD:
+            with private.mode_inside_backward(self):
+                return func(*args, **kwargs)
+        named = [rewrite for rewrite in self._rewrites if rewrite.op == function.name]
+        spans = _running_spans() if named else []
+        call = functools.partial(_plainly, func)
+        for rewrite in (rewrite for rewrite in named if rewrite.span in spans):
+            call = functools.partial(rewrite.run, _like(func, call))
+        return call(args, kwargs)
+
+
+def _plainly(function: Any, args: Any, kwargs: Any) -> Any:
+    return function(*args, **kwargs)
+
+
+def _like(function: Any, call: Any) -> Any:
+    """`call`, under the names of `function`."""
+
+    def renamed(*args: Any, **kwargs: Any) -> Any:
+        return call(args, kwargs)
+
+    return functools.wraps(function, ("__name__", "__qualname__"), ())(renamed)
+
+
+def _running_spans() -> list[Span]:
+    """Of the innermost library's line, if there is one, and of the user's."""
+    spans: list[Span] = []
+    for frame in sites.frames_from(sys._getframe()):
+        code = frame.f_code
+        if code is private.ENGINE_CODE:
+            break
+        if code is invoke.__code__:
+            outer = (frame.f_locals["library"] if not spans else None, frame.f_locals["site"])
+            return [*spans, *(site.span() for site in outer if site)]
+        owner = sites.PLUMBING if sites.is_relay(code) else sites.owner(code.co_filename)
+        if owner == sites.USER:
+            return [*spans, sites.site_of(frame).span()]
+        if owner == sites.LIBRARY and not spans:
+            spans.append(sites.site_of(frame).span())
+    return spans
+
+
+_REWRITER = _Rewriter()

@@ -1,0 +1,138 @@
+"""The patches that only audits need."""
+
+from __future__ import annotations
+
+import functools
+import sys
+from collections import deque
+from collections.abc import Callable
+from types import FrameType
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import nn
+from torch.optim import lr_scheduler
+
+from firstfault.frameworks.torch.audit.check import Check
+from firstfault.frameworks.torch.base.patching import Callee, put, undoing
+from firstfault.frameworks.torch.base.private import in_compiled_code, never_compiled
+from firstfault.training.ruins import Ruins
+from firstfault.watched import sites
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.audit.auditor import Auditor
+
+__tracebackhide__ = True  # For pytest.
+
+Listener = Callable[[FrameType, Any, Any, Any], None]
+
+
+def install(audit: Auditor, ruins: Ruins) -> None:
+    def on_load(frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
+        ruins.refresh()  # The model may be gone before anything else happens.
+        audit.checkpoints.on_load(frame, args, kwargs, result)
+
+    _listen(
+        audit,
+        audit.checkpoints,
+        [nn.Module],
+        "load_state_dict",
+        on_load,
+        audit.checkpoints.before_load,
+    )
+    _listen(
+        audit,
+        audit.switches,
+        [nn.Module],
+        "train",
+        audit.switches.after_switch,
+        audit.switches.before_switch,
+    )
+    _listen(audit, audit.streams, [torch, torch.random], "manual_seed", audit.streams.on_seed)
+    schedulers = [k for k in vars(lr_scheduler).values() if isinstance(k, type)]
+    schedulers = [k for k in schedulers if issubclass(k, lr_scheduler.LRScheduler)]
+
+    def on_schedule_step(frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
+        audit.schedules.on_step(frame, args, kwargs, result)
+        if audit.run.rank is not None and (
+            history := audit.program.optimizers.get(args[0].optimizer)
+        ):
+            history.scheduled_at = sites.user_site(frame)
+
+    _listen(audit, audit.schedules, schedulers, "__init__", audit.schedules.on_created)
+    _listen(audit, audit.schedules, schedulers, "step", on_schedule_step)
+    undoing.callback(
+        audit.run.process.when_imported(
+            "transformers.modeling_utils", lambda: _from_pretrained(audit)
+        )
+    )
+
+
+def _listen(
+    audit: Auditor,
+    check: Check,
+    owners: list[Any],
+    name: str,
+    after: Listener,
+    before: Listener | None = None,
+) -> None:
+    """Tell a check of each outermost call of a function, which may call itself or its kin."""
+    process = audit.run.process
+
+    def wrap(original: Callee) -> Callee:
+        @functools.wraps(original)
+        @never_compiled
+        def listened(*args: Any, **kwargs: Any) -> Any:
+            if in_compiled_code():
+                return original(*args, **kwargs)
+            frame = sys._getframe(1)
+            relay, is_heard = process.relay_from(frame), False
+            with process.shield:
+                is_heard = id(check) not in audit.busy and audit.is_here()
+            if not is_heard:
+                return relay(original, args, kwargs)
+            if before:
+                audit.tell(check, lambda: before(frame, args, kwargs, None))
+            audit.busy.add(id(check))
+            try:
+                result = relay(original, args, kwargs)
+            finally:
+                audit.busy.discard(id(check))
+            audit.tell(check, lambda: after(frame, args, kwargs, result))
+            return result
+
+        return listened
+
+    wrapped = functools.cache(wrap)
+    for owner in owners:
+        if name in vars(owner):
+            put(owner, name, wrapped(vars(owner)[name]))
+
+
+def _from_pretrained(audit: Auditor) -> None:
+    """Transformers fills a model without `load_state_dict`, and logs which keys it missed."""
+    module: Any = sys.modules["transformers.modeling_utils"]
+    base: Any = getattr(module, "PreTrainedModel", object)
+    load = getattr(vars(base).get("from_pretrained"), "__func__", None)
+    log, reports = getattr(module, "log_state_dict_report", None), deque[Any](maxlen=1)
+    if load is None:
+        return
+
+    def log_and_keep(*args: Any, **kwargs: Any) -> Any:
+        reports.append(getattr(kwargs.get("loading_info"), "__dict__", {}))
+        return log(*args, **kwargs) if log else None
+
+    @functools.wraps(load)
+    def from_pretrained(cls: type, /, *args: Any, **kwargs: Any) -> Any:
+        frame, checkpoints = sys._getframe(1), audit.checkpoints
+        reports.clear()
+        result = audit.run.process.relay_from(frame)(load, (cls, *args), kwargs)
+        model = result[0] if type(result) is tuple else result
+        report = reports.pop() if reports else {}
+        audit.tell(checkpoints, lambda: checkpoints.on_pretrained(frame, model, report))
+        audit.tell(audit.switches, lambda: audit.switches.on_pretrained(frame, model))
+        return result
+
+    put(base, "from_pretrained", classmethod(from_pretrained))
+    if log:
+        put(module, "log_state_dict_report", functools.wraps(log)(log_and_keep))

@@ -1,0 +1,1 @@
+"""Run taped calls again, and follow each non-finite value to its origin."""

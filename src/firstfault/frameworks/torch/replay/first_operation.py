@@ -1,0 +1,273 @@
+"""Describe the operation that made a non-finite value, while its operands are at hand."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from firstfault.frameworks.torch.base import private, values
+from firstfault.frameworks.torch.base.names import Names
+from firstfault.frameworks.torch.base.places import Place
+from firstfault.observations.common import Maker, Shape
+from firstfault.observations.nonfinite import Circumstance, Operand, Operation
+
+_COPIES = ("_to_copy", "clone")
+_OVERWRITES = re.compile(r"copy_|fill_|zero_|normal_|uniform_|bernoulli_|random_|.*_like|new_.*")
+_CONSTANTS = re.compile(
+    r"full|full_like|new_full|fill_?|scalar_tensor|masked_fill_?|index_fill_?|scatter_?|.*pad.*"
+)
+_ELEMENTWISE = (*_COPIES, "copy_", "masked_fill", "masked_fill_", "where")
+_SPREADS = re.compile(r"(var|std)(_mean)?")
+_MOST_OPERANDS = 3
+_LARGEST_RECOMPUTED = 2**25
+
+
+class Past(NamedTuple):
+    """Where an operand came from. The fields are those of `Operand`."""
+
+    name: str | None
+    maker: Maker | None
+    learned: bool
+    raw: Tensor | None
+    terms: float
+
+
+class Step:
+    """One operation that has just run."""
+
+    def __init__(
+        self,
+        operation: Any,
+        args: Any,
+        kwargs: dict[str, Any],
+        before: dict[int, Tensor],
+        place: Place,
+    ) -> None:
+        self.operation = operation
+        self.kernel: str = operation.overloadpacket.__name__
+        self.args = args
+        self.kwargs = kwargs
+        self.before = before  # Copies of the tensors that it wrote to.
+        self.place = place
+
+    @property
+    def is_plain_copy(self) -> bool:
+        return self.kernel in _COPIES
+
+    @property
+    def is_elementwise(self) -> bool:
+        return self.kernel in _ELEMENTWISE or torch.Tag.pointwise in self.operation.tags
+
+    def reads(self, tensor: Tensor) -> bool:
+        """False for a tensor that only lends its shape or its memory."""
+        if self.args and tensor is self.args[0]:
+            return not _OVERWRITES.fullmatch(self.kernel)
+        return tensor is not self.kwargs.get("out")
+
+    def fills(self, output: Tensor) -> bool:
+        """Whether all of the output's memory was written."""
+        local = values.dense(output)
+        whole = local is not None and local.nbytes == local.untyped_storage().nbytes()
+        return whole and (self.is_elementwise or not self.reads(output))
+
+    def reach(self, tensor: Tensor, kind: str, shape: torch.Size) -> Tensor | None:
+        """Which results depend on this operand's bad elements. None if that is not known."""
+        operand = self.before.get(id(tensor), tensor)
+        if not self.is_elementwise or values.floats(operand) is not operand:
+            return None
+        reach = values.mask_of(operand, kind)
+        if self.kernel == "where" and self.args[1] is not self.args[2]:
+            reach = reach & (self.args[0] if tensor is self.args[1] else ~self.args[0])
+        try:
+            return reach.to(self._device()).broadcast_to(shape)
+        except RuntimeError:
+            return None
+
+    def all_ignored(self) -> int | None:
+        """The ignore index, if this is a loss and every label is that."""
+        is_loss = self.kernel in ("nll_loss_forward", "nll_loss2d_forward")
+        return self.args[4] if is_loss and (self.args[1] == self.args[4]).all() else None
+
+    def selected_rows(self, tensor: Tensor) -> Tensor | None:
+        """A mask of the rows that were picked, where the operation draws a batch from a table."""
+        if tensor is not self.args[0] or values.floats(tensor) is not tensor:
+            return None
+        if self.kernel == "index":
+            picked = self.args[1][0]
+        elif self.kernel == "embedding" or (self.kernel == "index_select" and self.args[1] == 0):
+            picked = self.args[1 if self.kernel == "embedding" else 2]
+        else:
+            return None
+        if picked is None or picked.dtype not in (torch.int64, torch.int32):
+            return None
+        rows = torch.zeros(len(tensor), dtype=torch.bool, device=tensor.device)
+        rows[picked] = True
+        return rows.view(-1, *[1] * (tensor.dim() - 1))
+
+    def _device(self) -> torch.device:
+        tensors = values.tensors_in(self.args)
+        return self.kwargs.get("device") or next(
+            (t.device for t in tensors if t.dim()), tensors[0].device
+        )
+
+
+def describe(
+    step: Step,
+    output: Tensor,
+    mask: Tensor,
+    about: Callable[[Tensor], Past],
+    names: Names,
+) -> Operation:
+    result, place = values.bad_value(output, mask), step.place
+    circumstance = _circumstance(step, result.element)
+    operands = []
+    for argument in step.args:
+        if (
+            isinstance(argument, Tensor)
+            and step.reads(argument)
+            and values.floats(argument) is not None
+        ):
+            earlier = step.before.get(id(argument), argument)
+            at = result.element if step.is_elementwise else None
+            operands.append(_operand(earlier, at, result.shape, about(argument)))
+        elif (
+            step.is_elementwise
+            and isinstance(argument, Tensor)
+            and argument.dtype is not torch.bool
+        ):
+            operands.append(
+                _operand(argument.double(), result.element, result.shape, about(argument))
+            )
+        elif type(argument) is float or (type(argument) is int and step.is_elementwise):
+            operands.append(Operand(value=float(argument)))
+    exact = forward_input = None
+    if circumstance is None:
+        with suppress(RuntimeError, IndexError, TypeError):  # Not every kernel has a float64 form.
+            exact = _in_float64(step, result.shape, result.element)
+    if place.backward:
+        with suppress(RuntimeError):
+            forward_input = _forward_input(result.shape, result.element)
+    return Operation(
+        kernel=step.kernel.strip("_"),
+        result=result,
+        operands=tuple(operands[:_MOST_OPERANDS]),
+        backward=place.backward,
+        hand_written=place.hand_written,
+        forward_input=forward_input,
+        exact=exact,
+        circumstance=circumstance,
+        module_type=None if place.module is None else type(place.module).__name__,
+        call=place.call,
+        **place.describe(names),
+    )
+
+
+def _operand(tensor: Tensor, element: Shape | None, shape: Shape, past: Past) -> Operand:
+    local = values.floats(tensor)
+    assert local is not None
+    finite = local[local.isfinite()]
+    value = raw = None
+    if element is not None:
+        with suppress(RuntimeError):
+            value = local.broadcast_to(shape)[element].item()
+            if past.raw is not None and past.raw.shape == local.shape:
+                raw = float(past.raw.broadcast_to(shape)[element])
+    others = finite if value is None else finite[finite != value]
+    return Operand(
+        value=value,
+        dtype=values.dtype_name(local.dtype),
+        shape=tuple(local.shape),
+        low=finite.min().item() if finite.numel() else None,
+        high=finite.max().item() if finite.numel() else None,
+        name=past.name,
+        maker=past.maker,
+        learned=past.learned,
+        raw=raw,
+        alike=finite.numel() - others.numel(),
+        others=(others.min().item(), others.max().item()) if others.numel() else None,
+        terms=past.terms,
+    )
+
+
+def _circumstance(step: Step, element: Shape) -> Circumstance | None:
+    kernel, args = step.kernel, step.args
+    first = args[0] if args and isinstance(args[0], Tensor) else None
+    numbers = [a for a in (*args, *step.kwargs.values()) if type(a) is float]
+    if _CONSTANTS.fullmatch(kernel) and not all(map(math.isfinite, numbers)):
+        return Circumstance.CONSTANT
+    if step.is_elementwise and any(map(math.isinf, numbers)) and not _makes_nan(step):
+        return Circumstance.CONSTANT  # As in `torch.ones(n) * -inf`.
+    if first is None:
+        return None
+    if not first.numel():
+        return Circumstance.EMPTY
+
+    if _SPREADS.fullmatch(kernel):
+        dims = args[1] if len(args) > 1 and isinstance(args[1], list) else range(first.dim())
+        if math.prod(first.shape[dim] for dim in dims) == 1:
+            return Circumstance.SINGLE_ELEMENT
+    if kernel in ("_softmax", "_log_softmax"):
+        row: list[Any] = list(element)
+        row[args[1]] = slice(None)
+        return Circumstance.MASKED_ROW if first[tuple(row)].isneginf().all() else None
+    if "attention" in kernel or "transformer_encoder" in kernel or "masked_softmax" in kernel:
+        for mask in values.tensors_in([*args[1:], step.kwargs]):
+            hidden = (
+                mask
+                if mask.dtype is torch.bool
+                else mask.isneginf()
+                if mask.is_floating_point()
+                else None
+            )
+            if hidden is not None and hidden.dim() > 1 and hidden.all(-1).any():
+                return Circumstance.MASKED_ROW
+    return None
+
+
+def _makes_nan(step: Step) -> bool:
+    plain = [step.before.get(id(a), a) if isinstance(a, Tensor) else a for a in step.args]
+    copies = [a.clone() if isinstance(a, Tensor) else a for a in plain]
+    return bool(step.operation(*copies, **step.kwargs).isnan().any())
+
+
+def _widened(value: Any, step: Step) -> Any:
+    if isinstance(value, Tensor):
+        earlier = step.before.get(id(value), value).detach()
+        return earlier.to(torch.float64 if value.is_floating_point() else value.dtype, copy=True)
+    if isinstance(value, torch.dtype) and value.is_floating_point:
+        return torch.float64
+    return [_widened(item, step) for item in value] if isinstance(value, list) else value
+
+
+def _in_float64(step: Step, shape: Shape, element: Shape) -> float | None:
+    """Finite here and not there means that the type ran out of range or of precision."""
+    tensors = values.tensors_in([*step.args, step.kwargs])
+    if torch.Tag.nondeterministic_seeded in step.operation.tags or "out" in step.kwargs:
+        return None
+    if sum(tensor.numel() for tensor in tensors) > _LARGEST_RECOMPUTED:
+        return None
+
+    args = _widened(list(step.args), step)
+    results = step.operation(
+        *args, **{k: _widened(value, step) for k, value in step.kwargs.items()}
+    )
+    same_shape = (
+        t for t in values.tensors_in([results, args]) if t.shape == shape and t.is_floating_point()
+    )
+    wide = next(same_shape, None) if "batch_norm" not in step.kernel or len(shape) > 1 else None
+    return None if wide is None else wide[element].item()
+
+
+def _forward_input(shape: Shape, element: Shape) -> float | None:
+    node = private.running_node()
+    saved = private.saved_tensor(node, "self")
+    if saved is None and node.name().startswith("Sqrt"):
+        root = private.saved_tensor(node, "result")
+        saved = None if root is None else root.square()
+    return saved[element].item() if saved is not None and saved.shape == shape else None

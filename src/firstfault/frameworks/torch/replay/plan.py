@@ -1,0 +1,141 @@
+"""The part of the tape that shows a fault, ready to be replayed many times."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager, suppress
+from dataclasses import dataclass, field
+
+from torch import Tensor
+
+from firstfault.frameworks.torch.base import private, values
+from firstfault.frameworks.torch.base.encoding import Ref
+from firstfault.frameworks.torch.base.names import Names
+from firstfault.frameworks.torch.base.operations import GRADIENT_KINDS, Kind
+from firstfault.frameworks.torch.record.tape import Call
+from firstfault.frameworks.torch.replay.playback import Change, Replay
+from firstfault.frameworks.torch.replay.replayer import Replayer
+from firstfault.frameworks.torch.replay.running import Unfit
+from firstfault.frameworks.torch.replay.sandbox import Sandbox
+
+
+@dataclass(frozen=True)
+class ReplayPlan:
+    replayer: Replayer
+    roots: Sequence[Call] = ()
+    wanted: Sequence[Ref] = ()
+    damaged: Callable[[Replay, Sandbox], list[Tensor]] = lambda replay, sandbox: []
+    prepare: Callable[[Sandbox], None] = lambda sandbox: None
+    prefer_live: bool = False
+    losses: Sequence[Ref] = field(default_factory=list)
+    has_gradients: bool = False
+    meets_bad_index: bool = False
+    # False once a replay has shown that it writes to nothing of the program's.
+    needs_guard: bool = True
+    kept: dict[int, tuple[int, int]] = field(default_factory=dict)  # Shared by its replays.
+
+    @property
+    def raises(self) -> bool:
+        return self.meets_bad_index or any(call.error_id for call in self.roots)
+
+    @contextmanager
+    def staged(
+        self, names: Names | None, change: Change | None = None, *, compiled: bool = False
+    ) -> Iterator[tuple[Replay, Sandbox]]:
+        """A replay that has yet to run. With a change, it follows no NaN."""
+        with ExitStack() as undo:
+            if change:
+                change.install(undo)
+            with Sandbox(eager=not compiled) as sandbox:
+                if self.has_gradients and not self.prefer_live:
+                    unspoil_buffers(self.replayer, sandbox)
+                self.prepare(sandbox)
+                replay = Replay(self.replayer, names, sandbox, self.prefer_live, change, self.kept)
+                undo.callback(replay.release_frames)
+                replay.tracer.sees_kernels = self.needs_guard or change is None
+                if compiled:
+                    replay.tracer.sees_kernels = replay.tracer.sees_calls = False
+                yield replay, sandbox
+
+    @contextmanager
+    def played(
+        self,
+        names: Names | None,
+        change: Change | None = None,
+        prepare: Callable[[Replay], None] = lambda replay: None,
+    ) -> Iterator[tuple[Replay, Sandbox]]:
+        """Raises `Unfit` where a change needs the program's Python, and that may not be run."""
+        reruns = self.replayer.reruns
+        while True:
+            with self.staged(names, change) as (replay, sandbox):
+                prepare(replay)
+                replay.run(self.roots, self.wanted, self.meets_bad_index and change is None)
+                if replay.unfit and not reruns.is_rationed:
+                    reruns.uses_traces = False  # In a sealed fork, the Python does no harm.
+                    continue
+                if replay.unfit and change:
+                    raise Unfit(replay.unfit)
+                if change:
+                    change.after_backward(sandbox.leaves)
+                yield replay, sandbox
+                return
+
+    def check_traces(self) -> None:
+        """Drop each that, run with nothing changed, does not give what its call's Python gave."""
+
+        def prepare(replay: Replay) -> None:
+            replay.checks_traces = True
+
+        if any(self.replayer.reruns.own.values()):
+            with suppress(Unfit), self.played(None, Change(), prepare):
+                pass
+
+
+def unspoil_buffers(replayer: Replayer, sandbox: Sandbox) -> None:
+    """Or a NaN that this step wrote to a buffer would pass for one that was there before."""
+    for (module, name), clean in reversed(replayer.step.clean_buffers):
+        buffer = None if (owner := module()) is None else private.buffers_of(owner).get(name)
+        if buffer is not None and buffer.shape == clean.shape and values.kinds_in(buffer):
+            sandbox.protect_values(buffer)
+            buffer.data.copy_(clean)
+
+
+def of_gradients(
+    replayer: Replayer, parameters: Sequence[Tensor] | None, step: list[Call] | None = None
+) -> ReplayPlan:
+    """Of these parameters or, with None, of all; by default in the last step that made any."""
+    tape = replayer.tape
+    last = tape.calls[-1] if tape.calls and step is None else None
+    running = [last] if last and last.function.is_compiled and not last.end_node else []
+    if running:  # The whole step is compiled, and we are inside it.
+        step = tape.calls
+    elif step is None:
+        steps = [tape.calls, *reversed(tape.earlier)]
+        step = next((s for s in steps if any(c.function.kind in GRADIENT_KINDS for c in s)), [])
+    roots = [call for call in step if call.function.kind in (*GRADIENT_KINDS, Kind.GET_GRAD)]
+    roots += running
+    edited = [ref for call in roots if call.function.kind is Kind.GET_GRAD for ref in call.outputs]
+    losses = [ref for _, ref in replayer.step.losses] if step is tape.calls else []
+    passes = [call for call in roots if call.function.name == "backward"]
+
+    def damaged(replay: Replay, sandbox: Sandbox) -> list[Tensor]:
+        return [p.grad for p in parameters or sandbox.leaves if p.grad is not None]
+
+    def prepare(sandbox: Sandbox) -> None:
+        for parameter in parameters or ():
+            sandbox.protect_gradient(parameter)
+
+    losses = losses or [call.inputs[0] for call in passes if call.inputs]
+    return ReplayPlan(replayer, roots, edited, damaged, prepare, losses=losses, has_gradients=True)
+
+
+def before(replayer: Replayer) -> ReplayPlan | None:
+    """An earlier step that called backward from the same line as this one."""
+    if replayer.step.last_backward is None:
+        return None
+    site = replayer.step.last_backward.site
+    for step in reversed(replayer.tape.earlier):
+        passes = (call.site for call in step if call.function.kind is Kind.BACKWARD)
+        if site and any(other and other.span() == site.span() for other in passes):
+            return of_gradients(replayer, None, step)
+    return None

@@ -1,0 +1,107 @@
+"""Which traces may stand in for the Python of a thread's taped calls."""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections import OrderedDict
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any
+
+from torch import Tensor
+
+from firstfault.frameworks.torch.base.encoding import ATOMS, Ref, Weak, refs_in
+from firstfault.frameworks.torch.record.tape import Call
+from firstfault.frameworks.torch.trace.operations import shape_of
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.replay.traced_calls import TracedCall
+
+_MOST_KEPT = 32  # Of audited calls; a training loop makes a few kinds.
+
+
+class Reruns(threading.local):
+    def __init__(self, audited: OrderedDict[object, TracedCall]) -> None:
+        """Each thread has its own state, but for the traces of audited calls."""
+        self.is_rationed = False  # In the program's own process: each call's Python runs once.
+        self.uses_traces = False
+        self.own: dict[Call, TracedCall | None] = {}  # Of the calls whose Python has been replayed.
+        self.has_run_python = False
+        self.borrowed_from: int | None = None  # The audited step whose trace stood in.
+        self._alike: OrderedDict[object, TracedCall] = OrderedDict()
+        self._audited = audited
+
+    @contextmanager
+    def during_diagnosis(self, *, is_rationed: bool) -> Iterator[None]:
+        self.is_rationed, self.uses_traces = is_rationed, True
+        self.has_run_python, self.borrowed_from = False, None
+        try:
+            yield
+        finally:
+            self.is_rationed = self.uses_traces = False
+            self.forget_own()
+
+    def keep_audited(self, call: Call, given: Sequence[Tensor], traced: TracedCall) -> None:
+        self._audited[key := _kind_of(call, given)] = traced
+        self._audited.move_to_end(key)
+        if len(self._audited) > _MOST_KEPT:
+            self._audited.popitem(last=False)
+
+    def keep_own(self, call: Call, given: Sequence[Tensor], traced: TracedCall | None) -> None:
+        self.own[call] = traced
+        if traced:
+            self._alike[_kind_of(call, given)] = traced
+
+    def audited(self, call: Call, given: Sequence[Tensor]) -> TracedCall | None:
+        """That of an audited call of this module from this line, on tensors of these shapes."""
+        traced = self._audited.get(_kind_of(call, given)) if self.is_rationed else None
+        self.borrowed_from = traced.step if traced else self.borrowed_from
+        return traced
+
+    def like(self, call: Call, given: Sequence[Tensor]) -> TracedCall | None:
+        """The same, among the calls of the failing step."""
+        return self._alike.get(_kind_of(call, given))
+
+    def distrust(self, traced: TracedCall) -> None:
+        self.own = {call: None if other is traced else other for call, other in self.own.items()}
+        self._alike = OrderedDict(item for item in self._alike.items() if item[1] is not traced)
+
+    def forget_tensors(self) -> None:
+        self._audited.clear()
+        self.borrowed_from = None
+
+    def forget_own(self) -> None:
+        self.own, self._alike = {}, OrderedDict()
+
+
+def entries_of(call: Call) -> list[Ref]:
+    return [*call.inputs, *refs_in(call.state)]
+
+
+def _kind_of(call: Call, given: Sequence[Tensor]) -> object:
+    firsts: dict[int, int] = {}
+    tensors = [
+        (shape_of(t), t.dtype, t.device, firsts.setdefault(id(ref), place))
+        for place, (t, ref) in enumerate(zip(given, entries_of(call), strict=True))
+    ]
+    state = [entry[:2] for entry in call.state if refs_in(entry)] if refs_in(call.state) else ()
+    constants = _frozen([call.args, call.kwargs, state])
+    return (
+        call.site and call.site.span(),
+        call.grad,
+        call.training,
+        call.autocast,
+        constants,
+        *tensors,
+    )
+
+
+def _frozen(encoded: Any) -> object:
+    if type(encoded) is Weak:
+        return id(encoded.ref())
+    if type(encoded) is weakref.ref:
+        return Tensor
+    if isinstance(encoded, dict | list | tuple):
+        return tuple(map(_frozen, encoded.items() if isinstance(encoded, dict) else encoded))
+    return encoded if type(encoded) in ATOMS else id(encoded)

@@ -1,0 +1,399 @@
+"""Watch every operation, in a replay or under --deep, and know where each one ran."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import weakref
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+from torch.overrides import TorchFunctionMode
+
+from firstfault.frameworks.torch import remedies
+from firstfault.frameworks.torch.base import lookups, private, values
+from firstfault.frameworks.torch.base.lookups import Lookup
+from firstfault.frameworks.torch.base.names import Names
+from firstfault.frameworks.torch.base.operations import Kind, classify
+from firstfault.frameworks.torch.base.places import Place, running_lines
+from firstfault.frameworks.torch.base.python_functions import caller_of_mode
+from firstfault.frameworks.torch.replay.sandbox import Sandbox
+from firstfault.frameworks.torch.replay.taint import Mark, Taint
+from firstfault.watched import sites
+from firstfault.watched.trees import mapped
+
+if TYPE_CHECKING:
+    from firstfault.frameworks.torch.trace.script import Script
+
+_COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
+_RUNNING_STATISTICS = ("running_mean", "running_var")  # BatchNorm writes these without saying so.
+
+
+class Collective(RuntimeError):
+    """A replay never enters one: the other ranks would not."""
+
+
+class ActiveModule(NamedTuple):
+    module: nn.Module
+    call: int
+    task: int
+    kwargs: dict[str, Any]
+
+
+class Violation(NamedTuple):
+    lookup: Lookup
+    place: Place
+    modules: tuple[ActiveModule, ...]
+    call: tuple[Any, Any, dict[str, Any]] | None = None  # The kernel and its arguments.
+
+
+class Tracer:
+    def __init__(
+        self,
+        names: Callable[[nn.Module | None], Names],
+        sandbox: Sandbox | None,
+        *,
+        lasts: bool = False,
+    ) -> None:
+        """With `lasts`, its modes keep it alive: they may stay on in a thread that it has left."""
+        self.sandbox = sandbox  # None while the program itself is running.
+        self.taint = Taint(names)
+        # A cycle would keep every model that a replay has met until the next collection.
+        owner: Any = self if lasts else weakref.proxy(self)
+        self.naming = _Naming(owner)
+        self.dispatch = _Dispatch(owner)
+        self.site: sites.Site | None = None  # Of the taped call that is being replayed.
+        self.on_result: Callable[[Any], None] | None = None
+        self.script: Script | None = None  # Set while a replay takes a trace.
+        self.follows = True  # False where only the results count.
+        self.sees_kernels = True  # Several times slower, but it is what keeps writes in check.
+        self.sees_calls = True  # Dynamo would trace the mode that names them.
+        self.had_to_guard = False  # Against a write to the program's tensors, or a collective.
+        self.recording: Any = None  # Of a capsule, which then runs each kernel.
+        self.violation: Violation | None = None
+        self.clipped: list[Violation] = []
+        self.failed_operands: list[Tensor] = []
+        self.has_passed_over = False  # A collective, so later values may not be the real ones.
+        self.withheld: list[Tensor] = []  # What a collective would have sent.
+        self.own_error: str | None = None  # Its type.
+        self.op: str | None = None
+        self.outer_op: str | None = None  # Such as clipping, whose parts the user never wrote.
+        self._recorded: tuple[Sequence[sites.Site], sites.Site | None] = ((), None)
+        self._modules: list[ActiveModule] = []
+        self._calls: Counter[int] = Counter()
+        self._operations: Counter[Any] = Counter()
+        self._total = 0
+        self._nodes: dict[int, Place] = {}
+        self._earlier_nodes: dict[int, Place] = {}
+
+    def end_step(self) -> None:
+        self._earlier_nodes, self._nodes = self._nodes, {}
+        self._calls.clear()
+        self.taint.forget_dead()
+
+    def calls_of(self, module: nn.Module) -> int:
+        return self._calls[id(module)]
+
+    def call_module(self, callee: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        module, result = args[0], None
+        if self.sandbox and isinstance(module, nn.parallel.DistributedDataParallel):
+            return module.module(*_on_device_of(module, args[1:]), **_on_device_of(module, kwargs))
+        script = self.script if private.backward_task() < 0 else None
+        with self.inside(module, args[1:], kwargs):
+            if script is None:
+                return callee(*args, **kwargs)
+            with self.own_work():
+                script.enter(module, args[1:], kwargs)
+            try:
+                return (result := callee(*args, **kwargs))
+            finally:
+                with self.own_work():
+                    script.leave(result)
+
+    @contextmanager
+    def inside(self, module: nn.Module, args: Any, kwargs: dict[str, Any]) -> Iterator[None]:
+        if self.sandbox and private.would_gather(module):
+            raise Collective
+        task = private.backward_task()
+        self._calls[id(module)] += task < 0
+        with self.own_work():
+            if self.sandbox:
+                self.sandbox.protect_module(module)
+                if self._calls[id(module)] == 1:
+                    _clear_statistics(module, self.sandbox)
+            if not self._modules and self.follows:
+                place = replace(self.here("forward"), module=module)
+                self.taint.note_entry(values.tensors_in([*args, kwargs]), place)
+        self._modules.append(ActiveModule(module, self._calls[id(module)], task, kwargs))
+        try:
+            yield
+        finally:
+            self._modules.pop()
+
+    @contextmanager
+    def standing_at(
+        self, lines: Sequence[sites.Site], library: sites.Site | None
+    ) -> Iterator[None]:
+        """For an operation of a trace, whose lines are not on the stack."""
+        self._recorded = (lines, library)
+        try:
+            yield
+        finally:
+            self._recorded = ((), None)
+
+    def unnamed(self, forward: Callable[..., Any], module: nn.Module) -> Callable[..., Any]:
+        """`forward` without the naming mode, where that would turn its fused path off."""
+        if module.training:
+            return forward
+
+        def call(*args: Any, **kwargs: Any) -> Any:
+            place = private.lift_function_mode(self.naming)
+            try:
+                return forward(*args, **kwargs)
+            finally:
+                private.insert_function_mode(self.naming, place)
+
+        return call
+
+    def name_next_node(self, name: str) -> None:
+        if self.script:
+            self.script.note_custom_function(name)
+        self._nodes[private.next_sequence_number()] = replace(self.here(name), op=name)
+
+    def name_nodes_since(self, first: int, op: str) -> None:
+        unnamed = [n for n in range(first, private.next_sequence_number()) if n not in self._nodes]
+        if unnamed:
+            self._nodes.update(dict.fromkeys(unnamed, self.here(op)))
+
+    def here(self, kernel: str) -> Place:
+        lines, library = running_lines()
+        lines, library = [*lines, *self._recorded[0]], library or self._recorded[1]
+        node = private.running_node()
+        active = self._modules[-1] if self._modules else None
+        if node is not None and not (active and active.task == private.backward_task()):
+            kind = type(node).__name__
+            custom = (
+                isinstance(node, torch.autograd.function.BackwardCFunction)
+                and "Checkpoint" not in kind
+            )
+            if custom or not (lines and torch.is_grad_enabled()):  # Else a checkpoint recomputes.
+                return self._in_backward(node, kernel, lines, library)
+        if self.site and self.site not in lines:
+            lines.append(self.site)
+        module, call = (active.module, active.call) if active else (None, 1)
+        return Place(self.outer_op or self.op or kernel, tuple(lines), module, call, library)
+
+    def _in_backward(
+        self, node: Any, kernel: str, lines: list[sites.Site], library: sites.Site | None
+    ) -> Place:
+        number = private.sequence_number(node)
+        forward = self._nodes.get(number) or self._earlier_nodes.get(number)
+        if forward is None:  # Made outside the trace, or only adding a gradient to `.grad`.
+            name = node.name().rpartition(":")[2].partition("Backward")[0].lower()
+            forward = Place(name or kernel, (self.site,) if self.site else ())
+        return replace(
+            forward,
+            lines=(*lines[:1], *forward.lines),
+            library=library or forward.library,
+            backward=True,
+            hand_written=bool(lines),
+        )
+
+    @contextmanager
+    def own_work(self) -> Iterator[None]:
+        """An odd tensor may defeat us. That loses part of a trail; it must not end the run."""
+        try:
+            with private.without_torch_function(), private.without_dispatch_modes():
+                yield
+        except Exception as error:
+            self.own_error = type(error).__name__
+
+    def check_lookups(self, found: list[Lookup], op: str) -> None:
+        for lookup in found:
+            if lookup.clipped:
+                self.clipped.append(Violation(lookup, self.here(op), tuple(self._modules)))
+            elif lookup.violations().any():
+                self.violation = Violation(lookup, self.here(op), tuple(self._modules))
+                return
+
+    def operate(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if not hasattr(operation, "overloadpacket"):  # A higher-order operator.
+            return operation(*args, **kwargs)
+        kernel, is_composite, may_write = _traits(operation)
+        written = _written(operation, kernel, args, kwargs) if may_write else []
+        if self.sandbox:
+            if operation.namespace in _COLLECTIVES:
+                self.had_to_guard = True
+                self.withheld += _sent(operation, kernel, args, kwargs)
+                raise Collective
+            if is_composite:  # Arrives whole when its inputs skip autograd.
+                with self.dispatch:
+                    return private.run_composite(operation, args, kwargs)
+            if kernel in lookups.KERNELS:
+                self._refuse_bad_index(operation, kernel, args, kwargs)
+            if outside := [tensor for tensor in written if not self.taint.owns(tensor)]:
+                self.had_to_guard = True
+                if not self._modules and private.backward_task() < 0:
+                    return outside[0] if private.schema_of(operation).returns else None
+                for tensor in outside:
+                    self.sandbox.protect_values(tensor)
+        self._operations[operation] += 1
+        self._total += 1
+        mark = Mark(operation, self._operations[operation], self._total)
+        if not self.follows:
+            if self.recording:
+                result = self.recording.run(self, mark, args, kwargs, written)
+            else:
+                result = operation(*args, **kwargs)
+            if not operation.is_view:
+                with self.own_work():
+                    self.taint.own_new(values.tensors_in(result), [*args, kwargs])
+            return result
+        before = {}
+        with self.own_work():
+            before = {id(t): t.detach().clone() for t in written if values.floats(t) is not None}
+        try:
+            result = operation(*args, **kwargs)
+        except Exception:
+            self.failed_operands = values.tensors_in([*args, kwargs])
+            raise
+        if not operation.is_view or kernel == "lift_fresh":
+            with self.own_work():
+                place = self.here(kernel.strip("_"))
+                self._nodes.setdefault(private.next_sequence_number() - 1, place)
+                self.taint.follow(mark, args, kwargs, result, written, before, place)
+        return result
+
+    def _refuse_bad_index(self, operation: Any, kernel: str, args: Any, kwargs: Any) -> None:
+        earlier = self.violation
+        with self.own_work():
+            self.check_lookups(lookups.of_kernel(kernel, args), kernel)
+        if self.violation and self.violation is not earlier:
+            self.violation = self.violation._replace(call=(operation, args, kwargs))
+            raise IndexError("index out of range")
+
+
+class _Dispatch(private.TorchDispatchMode):
+    supports_higher_order_operators = True
+
+    def __init__(self, tracer: Tracer) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+        self._tracer = tracer
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # True would import Dynamo, which takes seconds. We force eager instead.
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(map(private.is_jagged, types)):
+            return NotImplemented  # It then computes on its values, and those operations come here.
+        with private.without_torch_function():
+            return self._tracer.operate(func, args, kwargs or {})
+
+
+class _Naming(TorchFunctionMode):
+    """Kernels have names like `addmm`. This notes the function that the user called."""
+
+    def __init__(self, tracer: Tracer) -> None:
+        self._tracer = tracer
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        tracer, function, kwargs = self._tracer, classify(func), kwargs or {}
+        frame = caller_of_mode(sys._getframe(1))
+        _, relay = sites.caller(frame)
+        if function.kind is Kind.IGNORED:
+            return relay(func, args, kwargs)
+        if (script := tracer.script) and not script.is_inside_whole:
+            relay = functools.partial(_scripted, tracer, script, relay)
+        if function.kind is Kind.BACKWARD:
+            return relay(func, args, kwargs)
+        outer, tracer.op = tracer.op, function.name
+        first = private.next_sequence_number()
+        try:
+            if (
+                tracer.sandbox
+                and tracer.follows
+                and function.name in ("one_hot", "index", "index_put")
+            ):
+                with tracer.own_work():
+                    tracer.check_lookups(
+                        lookups.of_function(function.name, args, kwargs), function.name
+                    )
+                if tracer.violation and tracer.violation.place.op == "one_hot" == function.name:
+                    raise IndexError("class out of range")
+            result = relay(func, args, kwargs)
+            if tracer.follows or tracer.recording:
+                tracer.name_nodes_since(first, function.name)
+            if tracer.on_result and frame.f_globals is not vars(remedies):
+                tracer.on_result(result)
+            return result
+        finally:
+            tracer.op = outer
+
+
+def _scripted(
+    tracer: Tracer, script: Script, relay: sites.Relay, func: Any, args: Any, kwargs: Any
+) -> Any:
+    operation = None
+    with tracer.own_work():
+        operation = script.begin(func, classify(func), args, kwargs)
+    result = relay(func, args, kwargs)
+    with tracer.own_work():
+        assert operation
+        script.end(operation, args, kwargs, result)
+    return result
+
+
+def _clear_statistics(module: nn.Module, sandbox: Sandbox) -> None:
+    """Training writes them and never reads them, so a NaN in them is the cause of nothing."""
+    if isinstance(module, private.BatchNorm) and module.training:
+        for buffer in filter(
+            values.kinds_in, values.tensors_in(private.tensors_of(module)["buffer"])
+        ):
+            sandbox.protect_values(buffer)
+            buffer.data.nan_to_num_(1.0, 1.0, 1.0)
+
+
+def _on_device_of(wrapper: nn.parallel.DistributedDataParallel, inputs: Any) -> Any:
+    """The wrapper would have moved them."""
+    device = wrapper.device
+    return mapped(inputs, lambda t: t.to(device), Tensor) if wrapper.device_ids else inputs
+
+
+@functools.cache
+def _traits(operation: Any) -> tuple[str, bool, bool]:
+    """Its kernel's name, whether it is composite, and whether it may write to an argument."""
+    kernel = operation.overloadpacket.__name__
+    may_write = private.schema_of(operation).is_mutable or _updates_statistics(kernel)
+    return kernel, private.is_composite(operation), may_write
+
+
+def _updates_statistics(kernel: str) -> bool:
+    return "batch_norm" in kernel and "backward" not in kernel
+
+
+def _sent(collective: Any, kernel: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    """Without the buffers that it would fill, which hold whatever was there before."""
+    if "recv" in kernel:
+        return []
+    names = (argument.name for argument in private.schema_of(collective).arguments)
+    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    return values.tensors_in([value for name, value in given.items() if not name.startswith("out")])
+
+
+def _written(operation: Any, kernel: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+    schema = private.schema_of(operation)
+    given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
+    updates_statistics = _updates_statistics(kernel) and bool(given.get("training"))
+    changed = [
+        given.get(argument.name)
+        for argument in schema.arguments
+        if (argument.alias_info and argument.alias_info.is_write)
+        or (updates_statistics and argument.name in _RUNNING_STATISTICS)
+    ]
+    return values.tensors_in(changed)

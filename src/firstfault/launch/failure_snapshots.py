@@ -1,0 +1,91 @@
+"""Have doctor look into what the watched processes took down when they failed."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+from firstfault.doctor import symptoms
+from firstfault.findings import Finding, Location, Severity
+from firstfault.launch import output_folder
+from firstfault.observations.symptom import Symptom
+from firstfault.rules import words
+
+_MOST_SNAPSHOTS = 4
+_PROBE_LIMIT_S = 30
+
+
+def diagnose(files: Sequence[bytes], *, failed: bool, is_explained: bool) -> list[Finding]:
+    """`is_explained`: the run has its cause already, so a code that is merely decoded adds none."""
+    snapshots: dict[tuple[str, ...], tuple[dict[str, Any], list[Symptom]]] = {}
+    for line in (line for file in files for line in file.splitlines()):
+        with suppress(ValueError):  # A line that a full disk cut short.
+            snapshot = json.loads(line)
+            has_mkl = any("/libmkl_" in path for path in snapshot["loaded"])
+            text = (
+                "VSL_RNG_ERROR_ARS5_NOT_SUPPORTED" if snapshot["holds_status"] else snapshot["text"]
+            )
+            known = symptoms.recognise(text or "", mkl_is_loaded=has_mkl)[:1]
+            if known or snapshot["generators"]:
+                snapshots.setdefault(tuple(symptom.title for symptom in known), (snapshot, known))
+    findings: dict[tuple[str, str | None], Finding] = {}
+    for snapshot, known in sorted(snapshots.values(), key=lambda pair: not pair[1])[
+        :_MOST_SNAPSHOTS
+    ]:
+        for finding in _look_into(snapshot, known, is_explained):
+            shown = finding if failed else replace(finding, severity=Severity.NOTE)
+            findings.setdefault((finding.rule, finding.op), shown)
+    return list(findings.values())
+
+
+def _look_into(
+    snapshot: dict[str, Any], known: list[Symptom], is_explained: bool
+) -> Iterator[Finding]:
+    # Most failures are not native, and never come this far.
+    from firstfault.doctor import causes
+    from firstfault.doctor.examiner import Examiner
+    from firstfault.doctor.names import Labels
+    from firstfault.doctor.packages import running_environment
+    from firstfault.doctor.probing import Ending, as_probe
+    from firstfault.doctor.scan import RealProcess
+    from firstfault.observations.cpu import Cpu
+
+    prefix, interpreter, version = snapshot["python"]
+    facts: dict[str, Any] = {
+        name: frozenset(value) if isinstance(value, list) else value
+        for name, value in (snapshot["cpu"] or {}).items()
+    }
+    cpu = Cpu(**facts) if facts else None
+    python = running_environment(prefix, interpreter, version, snapshot["import_path"])
+    examiner = Examiner(
+        cpu=cpu, variables=snapshot["variables"], python=python, limit_s=_PROBE_LIMIT_S
+    )
+    examiner.prober.results += [
+        as_probe(f"MKL {name}", Labels()(path), Ending(answer=answer))
+        for name, (path, answer) in snapshot["generators"].items()
+    ]
+    if not known:
+        if finding := examiner.ars5_failure():
+            is_of_another_cause = snapshot["text"] is not None or is_explained
+            yield replace(
+                finding,
+                severity=Severity.NOTE if is_of_another_cause else Severity.WARNING,
+                aftermath="The program used this part of MKL; its generator is not known.",
+            )
+        return
+    setting = causes.FailureSnapshot(
+        process=RealProcess(program=interpreter, loaded=snapshot["loaded"]),
+        suspects=[path for path in snapshot["files"] if os.path.isfile(path)],
+        may_probe=False,
+    )
+    with output_folder.scratch() as scratch:
+        diagnosis = causes.diagnose(known[0], setting, examiner, scratch)
+    places = [Location.from_json(place) for place in snapshot["places"]]
+    place = places[0] if places else None
+    related = words.related(place, words.called_from(places[1:]))
+    for finding in diagnosis.findings if is_explained else diagnosis.or_decoded:
+        yield replace(finding, location=place, label="the error came here", related=related)

@@ -1,0 +1,249 @@
+"""Decide when a diagnosis becomes a finding.
+
+A NaN that ruins no weight may be one that the program deals with. Its diagnosis is held, and what
+the program does next settles it: a test drops it, printing the value publishes it, and at the end
+of the run it becomes a note.
+"""
+
+from __future__ import annotations
+
+import linecache
+import re
+import sys
+from collections import Counter
+from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from enum import Enum, auto
+from types import FrameType
+from typing import Any, NoReturn
+
+from firstfault.errors import FaultError
+from firstfault.findings import Finding, Severity
+from firstfault.training.audit_schedule import is_sampled
+from firstfault.watched import events, sites
+from firstfault.watched.process import Process
+
+MOST_FINDINGS = 20
+MOST_NOTES = 3
+_TEST_REACH_LINES = 5
+_TEST = re.compile(r"is_?(nan|finite|inf)|nan_to_num|nan(mean|sum|m[ia])|\b([\w.]+) [!=]= \3\b")
+# As numbers print; "NaN" alone is more often a word in a message.
+_PRINTED_NAN = re.compile(r"(?<![A-Za-z_])nan(?![A-Za-z_])|[:=] ?NaN")
+_PRINTED_INF = re.compile(r"(?<![A-Za-z_-])inf(?![A-Za-z_])|[:=] ?Infinity")
+
+
+class Gravity(Enum):
+    """What it means if the program prints a held value."""
+
+    GRAVE = auto()  # A result is wrong: publish.
+    TENTATIVE = auto()  # It may yet be a training loss, which the update will judge.
+    MILD = auto()  # The update showed that it did no harm.
+
+
+@dataclass
+class Held:
+    finding: Finding
+    note: str  # What to say if nothing settles it.
+    origin: object
+    gravity: Gravity
+    warning: str | None = None  # Makes it a warning at the end, unless a test clears it first.
+
+
+class Reporter:
+    def __init__(self, process: Process) -> None:
+        self._process, self._send = process, process.channel.send
+        self._counts: Counter[str] = Counter()
+        self._published: set[str] = set()
+        self._origins: set[object] = set()
+        self._held: dict[str, Held] = {}
+        self._notes: dict[str, Finding] = {}
+        self._listening: list[tuple[Any, Callable[[str], Any]]] = []
+        self._printed: set[re.Pattern[str]] = set()
+        self.stopped = False  # And no update has been made since.
+
+    @property
+    def holding(self) -> bool:
+        return bool(self._held)
+
+    def publish(
+        self,
+        finding: Finding,
+        aftermath: str | None = None,
+        origin: object = None,
+        *,
+        revised: bool = False,
+    ) -> None:
+        """One finding per cause: a second one only adds to the count, unless it is `revised`."""
+        if revised and finding.id in self._published:
+            self._send(events.Revised(replace(finding, aftermath=aftermath).to_json(), True))
+            return
+        self._held = {
+            key: held
+            for key, held in self._held.items()
+            if key != finding.id and (origin is None or held.origin != origin)
+        }
+        self._origins.add(origin)
+        if finding.id in self._published:
+            self.recurred(finding.id)
+        elif len(self._published) < MOST_FINDINGS:
+            self._published.add(finding.id)
+            self._counts[finding.id] = max(1, self._counts[finding.id])
+            finding = replace(finding, aftermath=aftermath, count=self._counts[finding.id])
+            self._process.report_libraries()
+            self._send(events.Found(finding.to_json()))
+            if finding.severity is Severity.ERROR:
+                self._process.channel.say_if_unheard(*_in_brief(finding))
+
+    def amend(self, finding: Finding) -> None:
+        """Change a published finding in the report, without showing it again."""
+        if finding.id in self._published:
+            self._send(events.Revised(finding.to_json(), False))
+
+    def note(self, finding: Finding) -> None:
+        """Something that may be intended. It waits for the end, in case a warning overtakes it."""
+        if len(self._notes) < MOST_FINDINGS:
+            self._notes[finding.id] = finding
+
+    def recurred(self, finding_id: str, trial: int | None = None) -> int:
+        """Each new `trial` is told at once, since a pool's workers are killed when it is done."""
+        count = self._counts[finding_id] = self._counts[finding_id] + 1
+        is_told = trial is not None or is_sampled(count, 1)  # Keeps the file bounded.
+        if finding_id in self._published and is_told:
+            self._send(events.Counted(finding_id, count, trial))
+        return count
+
+    def knows(self, finding_id: str) -> bool:
+        return finding_id in self._published or finding_id in self._held
+
+    def has_published(self, finding_id: str) -> bool:
+        return finding_id in self._published
+
+    def explain(self, origin: object) -> None:
+        """A published finding accounts for this too."""
+        self._origins.add(origin)
+
+    def hold(self, finding: Finding, note: str, origin: object, gravity: Gravity) -> None:
+        self.recurred(finding.id)
+        known = self.knows(finding.id) or (origin is not None and origin in self._origins)
+        if not known and len(self._held) < MOST_FINDINGS:
+            self._held[finding.id] = Held(finding, note, origin, gravity)
+
+    def escalate(self, finding_id: str, aftermath: str) -> None:
+        if held := self._held.get(finding_id):
+            self.publish(held.finding, aftermath, held.origin)
+
+    def warn_at_end(self, finding_id: str, warning: str) -> None:
+        if held := self._held.get(finding_id):
+            held.warning = warning
+
+    def publish_held(self, aftermath: str) -> None:
+        for finding_id, held in list(self._held.items()):
+            if held.gravity is Gravity.GRAVE:
+                self.escalate(finding_id, aftermath)
+            elif held.gravity is Gravity.TENTATIVE:
+                held.warning = aftermath
+        self._stop_listening()
+
+    def drop_tentative(self) -> None:
+        if self._held:
+            self._held = {k: h for k, h in self._held.items() if h.gravity is not Gravity.TENTATIVE}
+
+    def drop_held(self) -> None:
+        self._held.clear()
+        self._stop_listening()
+
+    def stop(self, finding: Finding | None, aftermath: str, *, revised: bool = False) -> NoReturn:
+        self.drop_held()  # Earlier signs of the fault that has now struck.
+        self._send(events.Stopping(finding.id if finding else None))
+        if finding:
+            self.publish(finding, aftermath, revised=revised)
+        self.stopped = True
+        if finding is None:
+            raise FaultError(aftermath)
+        raise FaultError(f"{finding.title}. {aftermath}", [replace(finding, aftermath=aftermath)])
+
+    def resume(self) -> None:
+        """The program has caught our exception, and trains on."""
+        self.stopped = False
+
+    def listen_for(self, value: float) -> None:
+        """The program has read this non-finite value; see whether it prints it."""
+        if all(held.gravity is Gravity.MILD for held in self._held.values()):
+            return
+        self._printed.add(_PRINTED_NAN if value != value else _PRINTED_INF)
+        if not self._listening:
+            for stream in (sys.stdout, sys.stderr):
+                with suppress(AttributeError, TypeError):
+                    self._listen_to(stream)
+
+    def _listen_to(self, stream: Any) -> None:
+        if "write" in vars(stream):
+            return
+        write = stream.write
+
+        def listening_write(text: str) -> Any:
+            written = write(text)
+            with self._process.shield:
+                if isinstance(text, str) and any(p.search(text) for p in self._printed):
+                    self._on_printed(sys._getframe(1))
+            return written
+
+        stream.write = listening_write
+        self._listening.append((stream, listening_write))
+
+    def _on_printed(self, frame: FrameType) -> None:
+        if tested_nearby(frame):
+            self.drop_held()
+            return
+        place = sites.location_of(sites.user_site(frame))
+        where = f" (line {place.line})" if place else ""
+        self.publish_held(f"The program printed the value{where} and went on.")
+
+    def _stop_listening(self) -> None:
+        for stream, write in self._listening:
+            if vars(stream).get("write") is write:
+                del stream.write
+        self._listening.clear()
+        self._printed.clear()
+
+    def finish(self) -> None:
+        self._stop_listening()
+        notes = 0
+        for held in list(self._held.values()):
+            if held.warning:
+                self.publish(replace(held.finding, severity=Severity.WARNING), held.warning)
+            elif notes < MOST_NOTES:
+                notes += 1
+                self.publish(replace(held.finding, severity=Severity.NOTE), held.note)
+        unsaid = [finding for key, finding in self._notes.items() if key not in self._published]
+        for finding in unsaid[: MOST_NOTES - notes]:
+            self.publish(finding)
+        for finding_id in self._published:
+            if self._counts[finding_id] > 1:
+                self._send(events.Counted(finding_id, self._counts[finding_id]))
+
+
+def _in_brief(finding: Finding) -> list[str]:
+    place = f" at {finding.location.file}:{finding.location.line}" if finding.location else ""
+    step = "" if finding.step is None else f", step {finding.step}"
+    lines = [f"error[{finding.rule}]{place}{step}: {finding.title}", finding.cause]
+    lines += finding.fix.text.splitlines() if finding.fix else []
+    return [*lines, finding.aftermath] if finding.aftermath else lines
+
+
+def tested_nearby(frame: FrameType | None, line: int | None = None) -> bool:
+    """Whether the user's code around the running lines tests a number for NaN.
+
+    `math.isnan(x)` and `x != x` leave nothing to observe, so this reads the source. It is only
+    ever a reason to stay silent.
+    """
+    for caller in filter(sites.is_users, sites.frames_from(frame)):
+        code, here = caller.f_code, (line if caller is frame else None) or caller.f_lineno or 0
+        own_lines = {number for _, _, number in code.co_lines() if number}
+        for number in own_lines & set(
+            range(here - _TEST_REACH_LINES, here + _TEST_REACH_LINES + 1)
+        ):
+            if _TEST.search(linecache.getline(code.co_filename, number).partition("#")[0]):
+                return True
+    return False
