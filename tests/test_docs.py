@@ -1,15 +1,35 @@
 """The docs show what the product does today."""
 
 import re
+import shlex
 import shutil
 
 import pytest
-from support.harness import ROOT, firstfault, warm_python
+from support.harness import ROOT, execute, firstfault, warm_python
+from support.jobs import LOOPBACK
 from support.pages import assert_shows, examples
+from support.workshop import tool
 
 from firstfault.findings.catalogue import RULES
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/*.md"))]
+SYMPTOMS = (ROOT / "docs/symptoms.md").read_text()
+SYMPTOM_EXAMPLES = re.findall(r"```sh\n([^`]*)```\s*```text\n(.*?)```", SYMPTOMS, re.DOTALL)
+
+
+def anchors(text):
+    """Of a page's headings, as GitHub makes them."""
+    prose = re.sub(r"```.*?```", "", text, flags=re.DOTALL)
+    headings = re.findall(r"^#+ (.*)", prose.lower(), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).replace(" ", "-") for heading in headings]
+
+
+def warm_firstfault(folder, command, *arguments):
+    """Any command, without the seconds that importing PyTorch takes."""
+    if command == "run":
+        return firstfault(folder, "run", "--python", warm_python(1), *arguments, **LOOPBACK)
+    (folder / "main.py").write_text("import firstfault.__main__")
+    return execute([warm_python(1), "main.py", command, *arguments], folder)
 
 
 def without_numbers(text):
@@ -39,6 +59,28 @@ def test_threads_page_shows_what_its_commands_print(tmp_path, thread, block):
     assert_shows(shown, "".join(run.stderr for run in runs))
 
 
+@pytest.mark.parametrize(
+    ("command", "shown"),
+    SYMPTOM_EXAMPLES,
+    ids=[command.rpartition("/")[2].strip() for command, _ in SYMPTOM_EXAMPLES],
+)
+def test_symptoms_page_shows_what_its_commands_print(tmp_path, command, shown):
+    if "broken_import" in command:
+        tool("cc")
+    shutil.copytree(ROOT / "examples", tmp_path / "examples")
+
+    run = warm_firstfault(tmp_path, *shlex.split(command)[1:])
+
+    assert_shows(shown, run.stdout + run.stderr)
+
+
+def test_every_symptom_has_a_row_and_a_tested_example():
+    rows = re.findall(r"^\| \[.*?\]\(#(.*?)\)", SYMPTOMS, re.MULTILINE)
+
+    assert [*rows, "something-else"] == anchors(SYMPTOMS)[1:]
+    assert len(rows) <= len(SYMPTOM_EXAMPLES) == SYMPTOMS.count("```text")
+
+
 def test_rules_page_is_the_catalogue(tmp_path):
     printed = firstfault(tmp_path, "explain", "--markdown").stdout
 
@@ -62,6 +104,11 @@ def test_every_option_of_run_is_documented(tmp_path):
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https:)([^)#:]+)[^)]*\)", page.read_text())
+    def leads_somewhere(link):
+        file, _, anchor = link.partition("#")
+        target = page.parent / file if file else page
+        return target.exists() and (not anchor or anchor in anchors(target.read_text()))
 
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+    links = re.findall(r"\]\((?!https:)([^):]+)\)", page.read_text())
+
+    assert [link for link in links if not leads_somewhere(link)] == []
