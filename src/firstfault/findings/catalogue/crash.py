@@ -8,11 +8,11 @@ RULES = (
         needs=Needs.PROCESS,
         summary="a process that died of SIGSEGV, SIGBUS, SIGFPE, SIGILL or SIGABRT",
         details=(
-            "The finding gives the step, the Python line, the native library, and what the "
-            "faulting address was: a read-only memory map, a file that shrank, full shared "
-            "memory, a null pointer or the end of the stack. For SIGILL it gives the "
+            "The finding gives the step, the Python line and the native library. It says what lay "
+            "at the address that failed: a read-only memory map, a file that shrank, shared memory "
+            "that is full, a null pointer or the end of the stack. For SIGILL it gives the "
             "instruction, the CPU extension that it needs, and whether this CPU model should have "
-            "that. Loader workers are covered."
+            "that extension. DataLoader workers are covered too."
         ),
         faulty='x = torch.from_numpy(np.load(path, mmap_mode="r")[:32])\nx.clamp_(-1, 1)',
         fixed='x = torch.from_numpy(np.load(path, mmap_mode="r")[:32].copy())\nx.clamp_(-1, 1)',
@@ -27,10 +27,14 @@ RULES = (
         summary="a process that was ended by SIGKILL",
         details=(
             "SIGKILL comes from the kernel's out-of-memory killer, a scheduler or a person. The "
-            "finding gives the step, the last line seen and the course of memory use. Where the "
-            "kernel counted a kill for memory during the run, it is `crash/out-of-memory`."
+            "finding gives the step, the last line that was seen and how memory use developed. If "
+            "the kernel counted an out-of-memory kill during the run, the finding is "
+            "`crash/out-of-memory` instead."
         ),
-        limits="No handler runs, so the line is that of the last PyTorch call that was seen.",
+        limits=(
+            "A process cannot react to SIGKILL, so the line is that of the last PyTorch call that "
+            "was seen. A very short run may have no step, line or memory figures."
+        ),
     ),
     Rule(
         id="crash/out-of-memory",

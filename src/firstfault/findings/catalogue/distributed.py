@@ -6,21 +6,22 @@ RULES = (
     Rule(
         id="distributed/drift",
         needs=Needs.RANKS,
-        summary="replicas whose weights part",
+        summary="replicas whose weights come to differ",
         details=(
-            "After every update, each rank notes the norm of each parameter. The finding gives "
-            "the first step and parameter at which ranks differ, and what was seen there: a call "
-            "that bypasses the wrapper, `no_sync` up to the update, a parameter outside the "
-            "wrapper, weights loaded on one rank, a cast after the wrapping, another learning "
-            "rate, or a skipped step."
+            "Under DistributedDataParallel, all ranks should hold the same weights. firstfault "
+            "compares each parameter's norm across the ranks. The finding gives the first step and "
+            "parameter at which they differ, and the cause if it was seen: a call that bypasses "
+            "the wrapper, `no_sync` that lasts up to the update, a parameter outside the wrapper, "
+            "weights loaded on one rank only, a cast after wrapping, different learning rates, or "
+            "a step that one rank skipped."
         ),
         faulty="loss = criterion(model.module(x), y)",
         fixed="loss = criterion(model(x), y)",
         limits=(
-            "Local SGD parts its replicas on purpose, so a program that sends tensors as large as "
-            "its parameters itself is passed over, and the verdict waits for 1,024 updates or the "
-            "end of the run. Past step 512 the first step may be a range. Buffers and sharded "
-            "parameters are not compared."
+            "Local SGD lets its replicas differ on purpose. So drift is reported only after 1,024 "
+            "updates or at the end of the run, and not if the program itself sends tensors as "
+            "large as its parameters. Past step 512, the first step may be given as a range. "
+            "Buffers and sharded parameters are not compared."
         ),
         unseen="no two ranks at hand made updates under DistributedDataParallel",
     ),
@@ -29,9 +30,10 @@ RULES = (
         needs=Needs.RANKS,
         summary="ranks that train on identical batches",
         details=(
-            "In the first eight updates, ranks that average their gradients compare what their "
-            "models are given, and their losses. Tensor and pipeline parallel ranks are meant to "
-            "share a batch, and are not compared."
+            "Without a `DistributedSampler`, every rank may load the same batches, so more ranks "
+            "add nothing. In the first eight updates, firstfault compares the inputs and losses of "
+            "ranks that average their gradients. Tensor-parallel and pipeline-parallel ranks are "
+            "meant to share a batch, and are not compared."
         ),
         faulty="loader = DataLoader(dataset, batch_size=32, shuffle=True)",
         fixed="loader = DataLoader(dataset, batch_size=32, sampler=DistributedSampler(dataset))",
@@ -46,9 +48,9 @@ RULES = (
         needs=Needs.AUDIT,
         summary="a distributed sampler that shuffles every epoch into the same order",
         details=(
-            "A `DistributedSampler` seeds its shuffle from the epoch that it was last told. This "
-            "is the form that `misuse/random-stream` takes among several ranks, and silencing that "
-            "rule silences this one too."
+            "A `DistributedSampler` seeds its shuffle from the epoch that `set_epoch` last gave "
+            "it. Without that call, every epoch has the same order. This is a special case of "
+            "`misuse/random-stream`, and silencing that rule silences this one too."
         ),
         faulty="for epoch in range(10):\n    train(loader)",
         fixed="for epoch in range(10):\n    sampler.set_epoch(epoch)\n    train(loader)",
@@ -61,16 +63,19 @@ RULES = (
         needs=Needs.RANKS,
         summary="ranks that wait in different collectives, or for a rank that never comes",
         details=(
-            "Each rank's latest collectives are kept where the launcher can read them. When two "
-            "ranks have entered different ones at the same position, and nothing has moved for ten "
-            "seconds or the job has failed, the finding gives each rank's line. The job is not "
-            "ended. A rank that finished early, or never came before a timeout, is named too."
+            "All ranks must call the same collectives, such as `all_reduce` and `barrier`, in the "
+            "same order. firstfault records each rank's latest ones. If two ranks are in different "
+            "collectives at the same point of that order, the finding gives each rank's line. It "
+            "is shown once nothing has moved for ten seconds, or the job has failed. The job is "
+            "left running. A rank that finished early, or did not arrive before a timeout, is "
+            "named too."
         ),
         faulty="if rank == 0:\n    dist.all_reduce(loss)",
         fixed="dist.all_reduce(loss)",
         limits=(
-            "Collectives that compiled code or a DTensor starts are not noted, nor any after "
-            "`Join`. Two calls of one kind and size pair without a hang, and are not found."
+            "Collectives that compiled code or a DTensor starts are not recorded, nor any after "
+            "`Join`. If ranks make different calls of the same kind and size, nothing hangs, and "
+            "the mistake is not found."
         ),
         unseen="not every rank of a job is at hand",
     ),
@@ -79,11 +84,15 @@ RULES = (
         needs=Needs.RANKS,
         summary="a rank that raised, exited or vanished while the others went on",
         details=(
-            "The others then fail with a closed connection or a timeout, and their tracebacks bury "
-            "the first. The finding names the rank that went first, with its line. A rank that a "
-            "signal killed gets a `crash` finding instead, with its number."
+            "When one rank fails, the others fail with a closed connection or a timeout, and their "
+            "tracebacks bury the first one. The finding names the rank that went first, with its "
+            "line. A rank that a signal killed gets a `crash` finding instead, with its rank "
+            "number."
         ),
-        limits="A node that holds only waiting ranks gives a note; merge the nodes' folders.",
+        limits=(
+            "A node on which all ranks only waited gives a note. To find the rank, merge the "
+            "nodes' output folders with `firstfault report`."
+        ),
         unseen="not every rank of a job is at hand",
     ),
 )

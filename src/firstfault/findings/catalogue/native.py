@@ -5,68 +5,80 @@ from functools import partial
 from firstfault.findings.catalogue.rule import Needs, Rule
 
 _rule = partial(Rule, needs=Needs.DOCTOR, language="sh")
-_NO_GPU = "It has been tested against a stand-in for the driver, and never on a GPU."
+_NO_GPU = "It has been tested against a simulated driver, and never on a GPU."
 
 RULES = (
     _rule(
         id="library/missing",
-        summary="a library that is needed, and is nowhere",
+        summary="a library that is needed and not installed",
         details=(
-            "A file names a library that the loader does not find, and no release of it is among "
-            "the examined files or the system's. The finding lists where it was looked for."
+            "A file needs a shared library that the dynamic loader does not find. No release of "
+            "that library is among the examined files or the system's. The finding lists where it "
+            "was looked for."
         ),
         limits=(
-            "A library that code loads by a computed name is seen only when a program runs. A "
-            "wheel's need is left unchecked if the wheels that it requires were not given."
+            "A library whose name is computed at run time is seen only when a program runs. A "
+            "wheel's libraries may come from the wheels that it requires, so they are not checked "
+            "unless those are given too."
         ),
     ),
     _rule(
         id="library/soname",
         summary="a library that is there under a slightly different name",
         details=(
-            "The loader takes only the exact name. `libmkl_rt.so.2` does not answer to "
-            "`libmkl_rt.so`, even once it is loaded, nor `libcublas.so.12` to `libcublas.so.11`."
+            "The loader takes only the exact name. A file that needs `libmkl_rt.so` does not "
+            "accept `libmkl_rt.so.2`, even if that is already loaded. Nor does one that needs "
+            "`libcublas.so.11` accept `libcublas.so.12`."
         ),
         faulty="gcc -shared jni.c -lmkl_rt    # against a build whose soname is libmkl_rt.so",
         fixed="gcc -shared jni.c -l:libmkl_rt.so.2    # against the one that is shipped",
-        limits="Names match if they differ only in a version or in auditwheel's hash.",
+        limits=(
+            "Two names count as the same library only if they differ in nothing but a version or "
+            "auditwheel's hash."
+        ),
     ),
     _rule(
         id="library/unreachable",
         summary="a library that is installed where the loader does not look",
         details=(
             "The file exists, but no RPATH, RUNPATH or search path leads to it, and nothing loads "
-            "it first. A RUNPATH serves only the file that has it, not that file's dependencies."
+            "it first. A RUNPATH applies only to the file that has it, not to that file's "
+            "dependencies."
         ),
         faulty="gcc main.c -Llib -lmodel",
         fixed="gcc main.c -Llib -lmodel -Wl,-rpath,'$ORIGIN/lib'",
         limits=(
-            "A package that loads libraries by hand and names this one, or lists a folder for "
-            "them, is trusted to load it in time."
+            "If a package loads libraries itself, and names this one or lists a folder of them, it "
+            "is trusted to load it in time."
         ),
     ),
     _rule(
         id="library/shadowed",
-        summary="a bundled library that loses to another build from outside",
+        summary="a bundled library in whose place another build is loaded",
         details=(
-            "A file comes with a library, and gets another build through LD_LIBRARY_PATH, "
-            "LD_PRELOAD or the system's folders. It is an error if that build lacks a symbol, and "
-            "otherwise a warning: upgrading the bundled copy would change nothing."
+            "A package ships its own copy of a library, but the loader picks another build, "
+            "through LD_LIBRARY_PATH, LD_PRELOAD or the system's folders. It is an error if that "
+            "build lacks a symbol. Otherwise it is a warning, because upgrading the bundled copy "
+            "would change nothing."
         ),
         faulty="LD_LIBRARY_PATH=/usr/local/cuda/lib64 python train.py",
         fixed="env -u LD_LIBRARY_PATH python train.py",
-        limits="A compiler's runtime, such as libstdc++, counts only if a symbol is lost.",
+        limits=(
+            "A compiler's runtime, such as libstdc++, is reported only if a symbol is missing as a "
+            "result."
+        ),
     ),
     _rule(
         id="library/duplicate",
         summary="two different builds under one soname",
         details=(
-            "A process holds one library per soname. Whichever build is loaded first serves the "
-            "users of both, so the order of imports decides what runs."
+            "Two packages ship different builds of a library under the same name (soname), and a "
+            "process can hold only one. Whichever is loaded first serves both packages, so the "
+            "order of imports decides what runs."
         ),
         limits=(
-            "Whether a program imports both packages is not known. A compiler's runtime counts "
-            "only if a symbol is lost."
+            "Whether a program imports both packages is not known. A compiler's runtime is "
+            "reported only if a symbol is missing as a result."
         ),
     ),
     _rule(
@@ -74,8 +86,9 @@ RULES = (
         summary="two OpenMP runtimes in one process",
         details=(
             "Intel's and LLVM's runtimes end the process with `OMP: Error #15` when a second copy "
-            "of either starts. Two copies of GNU's libgomp run, but share neither threads nor "
-            "settings. libgomp beside one of the others is no fault, nor is a wheel's own copy."
+            "of either starts. Two copies of GNU's libgomp do run, but share neither threads nor "
+            "settings. libgomp beside one of the others is not reported, nor is a wheel's own copy "
+            "of it."
         ),
         limits="Whether a program starts both is not known.",
     ),
@@ -83,15 +96,15 @@ RULES = (
         id="library/symbol",
         summary="a symbol that no loaded library defines",
         details=(
-            "The file was built against another release of a dependency, or for the other C++ "
-            "string ABI. The finding demangles the symbol, and names the ABI of each side if the "
-            "same function exists for the other one."
+            "This is the loader's `undefined symbol`. The file was built against another release "
+            "of a dependency, or for the other C++ string ABI. The finding demangles the symbol. "
+            "If the same function exists for the other ABI, it names the ABI of each side."
         ),
         faulty="g++ -shared -D_GLIBCXX_USE_CXX11_ABI=0 op.cpp -lengine",
         fixed="g++ -shared -D_GLIBCXX_USE_CXX11_ABI=1 op.cpp -lengine",
         limits=(
             "With lazy binding, a missing function fails only when it is called. A symbol that "
-            "another examined library could lend through RTLD_GLOBAL is taken as defined."
+            "another examined library could provide through RTLD_GLOBAL is taken as defined."
         ),
     ),
     _rule(
@@ -99,7 +112,8 @@ RULES = (
         summary="a symbol version, such as GLIBCXX_3.4.30, that the loaded library lacks",
         details=(
             "The library that the loader picks is older than the one that the file was built "
-            "against. The finding gives its newest version, and a copy that would do, if any."
+            "against. The finding gives the newest version that it has, and names a newer copy if "
+            "there is one."
         ),
         limits="A library without any versions is accepted, as the loader accepts it.",
     ),
@@ -107,8 +121,8 @@ RULES = (
         id="library/architecture",
         summary="a file that is built for another processor",
         details=(
-            "The loader passes over such a file in silence, and then reports that none exists. A "
-            "JAR or package that also holds a build for this machine is sound."
+            "The loader skips such a file without a word, and then reports that the library does "
+            "not exist. A JAR or package that also holds a build for this machine is not reported."
         ),
         limits="Nothing else is checked in such a file.",
     ),
@@ -116,19 +130,20 @@ RULES = (
         id="library/executable-stack",
         summary="a library that asks for an executable stack",
         details=(
-            "From glibc 2.41 on, `dlopen` refuses it. One assembly file without a stack note is "
-            "enough to mark a library. On an older glibc this is a note."
+            "From glibc 2.41 on, `dlopen` refuses such a library. One assembly file without a "
+            "`.note.GNU-stack` section is enough to mark the whole library. On an older glibc this "
+            "is a note."
         ),
         faulty="gcc -shared model.c kernel.s",
         fixed="gcc -shared model.c kernel.s -Wl,-z,noexecstack",
-        limits="A refusal by SELinux is not foreseen.",
+        limits="It does not predict a refusal by SELinux.",
     ),
     _rule(
         id="library/corrupt",
         summary="a library or an archive that cannot be read",
         details=(
-            "It is cut short, malformed, or something else under a library's name, such as a Git "
-            "LFS pointer. The other files are still examined."
+            "The file is truncated or malformed, or is something else under a library's name, such "
+            "as a Git LFS pointer. The other files are still examined."
         ),
         limits="Only the parts that the loader reads are checked, not the code.",
     ),
@@ -136,8 +151,9 @@ RULES = (
         id="library/load-failure",
         summary="a load that failed, for a cause that no other rule found",
         details=(
-            "A program or a probe failed with a message of the loader, or a framework could not be "
-            "imported, and the files on this machine do not show why. The message is decoded."
+            "A program, or doctor's test of a library, failed with a message from the loader; or a "
+            "framework could not be imported. The files on this machine do not show why, so the "
+            "finding only explains the message."
         ),
         limits="If the program still exits with 0, this is a note.",
     ),
@@ -154,9 +170,10 @@ RULES = (
         id="cpu/missing-feature",
         summary="a library that needs a CPU feature that is not there",
         details=(
-            "MKL's ARS5 generator needs AES-NI; a probe died of an instruction that CPUID does not "
-            "list; or a file records a newer x86-64 level. If this CPU model has the feature, the "
-            "firmware or a hypervisor has most likely switched it off."
+            "MKL's ARS5 generator needs AES-NI, and the CPU lacks it. Or doctor's test of a "
+            "library died of an instruction that the CPU does not have, or a file says that it "
+            "needs a newer x86-64 level. If this CPU model should have the feature, the firmware "
+            "or a hypervisor has most likely switched it off."
         ),
         faulty="qemu-x86_64 -cpu Skylake-Client,-aes ./program",
         fixed="qemu-x86_64 -cpu Skylake-Client ./program",
@@ -166,8 +183,8 @@ RULES = (
         id="cpu/hidden-feature",
         summary="a feature that this CPU model has, and CPUID does not list",
         details=(
-            "The firmware or a hypervisor hides it. This is a note until something that needs the "
-            "feature is found."
+            "The firmware or a hypervisor hides the feature. This is only a note, unless something "
+            "is found that needs it."
         ),
         limits="Intel's models from Nehalem and AMD's from Bulldozer on are known.",
     ),
@@ -175,18 +192,22 @@ RULES = (
         id="cpu/probe",
         summary="a library that loads, and then crashes or computes a wrong answer",
         details=(
-            "MKL, NumPy, PyTorch, Paddle and ONNX Runtime each multiply two matrices in a child "
-            "process, and the result is compared with the known one. Random draws are checked for "
-            "their mean and spread."
+            "doctor probes MKL, NumPy, PyTorch, Paddle and ONNX Runtime: each multiplies two "
+            "matrices in a child process, and the result is compared with the known one. Random "
+            "draws are checked for their mean and spread."
         ),
-        limits="Only the current environment is probed. A probe that runs out of time is no fault.",
+        limits=(
+            "Only the current environment is probed. A probe that runs out of time is not reported "
+            "as a fault."
+        ),
     ),
     _rule(
         id="device/driver",
         summary="an NVIDIA driver that is too old for the framework, or does not start",
         details=(
-            "The framework's major CUDA release is above the driver's, or `cuInit` fails, as it "
-            "does with a linking stub or after a driver upgrade without a reboot."
+            "The framework was built for a newer major CUDA release than the driver supports. Or "
+            "`cuInit` fails, as it does with a stub library that is meant only for linking, or "
+            "after a driver upgrade without a reboot."
         ),
         limits=_NO_GPU,
     ),
@@ -206,8 +227,8 @@ RULES = (
         id="device/hidden",
         summary="GPUs that the environment hides",
         details=(
-            "The driver shows no GPU, and shows some once CUDA_VISIBLE_DEVICES is unset. Hiding "
-            "only some of them is no fault."
+            "The driver shows no GPU, but does show some once CUDA_VISIBLE_DEVICES is unset. "
+            "Hiding only some of the GPUs is not reported."
         ),
         faulty="CUDA_VISIBLE_DEVICES=1 python train.py    # on a machine with one GPU",
         fixed="CUDA_VISIBLE_DEVICES=0 python train.py",
