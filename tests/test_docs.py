@@ -81,6 +81,14 @@ def test_every_symptom_has_a_row_and_a_tested_example():
     assert len(rows) <= len(SYMPTOM_EXAMPLES) == SYMPTOMS.count("```text")
 
 
+def test_fixes_page_shows_the_fix_of_its_example(tmp_path):
+    shown = re.search(r"```text\n(.*?)```", (ROOT / "docs/fixes.md").read_text(), re.DOTALL)[1]
+
+    run = warm_firstfault(tmp_path, "run", ROOT / "examples/symptoms/nan_loss.py")
+
+    assert_shows(shown, run.stderr)
+
+
 def test_rules_page_is_the_catalogue(tmp_path):
     printed = firstfault(tmp_path, "explain", "--markdown").stdout
 
