@@ -1,5 +1,6 @@
 import functools
 import signal
+from contextlib import ExitStack
 
 import pytest
 from hypothesis import settings
@@ -14,6 +15,14 @@ settings.load_profile("seeded")
 
 # A shell starts a background job with this ignored, and the programs under test would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_configure(config):
+    from support import warm
+
+    stack = ExitStack()
+    config.add_cleanup(stack.close)
+    stack.enter_context(warm.servers())
 
 
 @functools.cache

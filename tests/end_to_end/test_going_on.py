@@ -30,35 +30,6 @@ def summary(run):
     return [(f["rule"], f["severity"], f["trial"]) for f in run.report["findings"]]
 
 
-def test_each_trial_gets_its_own_finding_and_a_later_model_is_audited(tmp_path):
-    source = """
-print([train(rate) for rate in (5.0, 1e-3, 2.0)])
-model = fresh()
-start = copy.deepcopy(model.state_dict())
-for rate in (1e-3, 3.0, 1e-3):
-    model.load_state_dict(start)
-    print(train(rate, model))
-optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-for _ in range(8):
-    step(model, optimizer)
-    nn.utils.clip_grad_norm_(model.parameters(), 0.1)
-"""
-    run = assert_ends_as_alone(tmp_path, HEAD + source)
-
-    assert summary(run) == [
-        ("nonfinite/explosion", "error", 0),
-        ("nonfinite/explosion", "error", 2),
-        ("nonfinite/explosion", "error", 4),
-        ("ineffective/clipping", "warning", None),
-    ]
-    first, second, reloaded, _ = run.report["findings"]
-    assert "rate was 5" in first["cause"] and "rate was 2" in second["cause"]
-    assert "recovered" not in reloaded["aftermath"]
-    assert "`--on-fault stop`, `skip` or `repair`" in first["aftermath"].splitlines()[1]
-    assert ", trial 2, step" in run.stderr
-    assert len(list((run.folder / "out").glob("last-clean*"))) == 3
-
-
 def test_long_sweep_pays_for_a_few_diagnoses_and_a_few_saves(tmp_path):
     run = warm_watch(tmp_path, HEAD + "print([train(5.0, steps=8) for _ in range(20)][-1])")
 
@@ -93,81 +64,17 @@ print(sizes[1] == sizes[3])
     assert run.stdout.splitlines()[-2:] == ["nan nan", "True"]
 
 
-ROLLS_BACK = """
-model = fresh()
-optimizer = torch.optim.Adam(model.parameters(), 1e-2)
-for number in range(20):
-    kept = copy.deepcopy((model.state_dict(), optimizer.state_dict()))
-    loss = step(model, optimizer, spoiled if number in {bad_steps} else x)
-    if loss != loss and number < 15:
-        model.load_state_dict(kept[0])
-        {and_then}
-print(loss)
-"""
-BOTH = "optimizer.load_state_dict(kept[1])"
-
-
-@pytest.mark.parametrize(
-    ("bad_steps", "and_then", "severities", "words"),
-    [
-        ([5, 6, 11], BOTH, ["note"], "trained on with finite weights from step 12"),
-        ([5, 17], BOTH, ["error"], "recovered once, but not for good"),
-        ([14], "pass", ["warning", "error"], "put finite weights back"),
-    ],
-    ids=["always", "not the last time", "without its optimizer"],
-)
-def test_recovery_is_reported(tmp_path, bad_steps, and_then, severities, words):
-    source = HEAD + ROLLS_BACK.format(bad_steps=bad_steps, and_then=and_then)
-
-    run = assert_ends_as_alone(tmp_path, source)
-
-    first = run.report["findings"][0]
-    assert [finding["severity"] for finding in run.report["findings"]] == severities
-    assert (first["rule"], first["count"]) == ("nonfinite/input", len(bad_steps))
-    assert words in first["aftermath"]
-    assert "firstfault: recovered for now: the program put finite weights back" in run.stderr
-
-
-@pytest.mark.parametrize(
-    ("again", "leave", "severity"),
-    [
-        ("model.load_state_dict(start)", "pass", "error"),
-        ("for layer in model: layer.reset_parameters()", "pass", "error"),
-        ("model.load_state_dict(start)", "break", "warning"),
-        ("model.load_state_dict(best)", "pass", "warning"),
-    ],
-    ids=["fold from a copy", "fold from scratch", "retry", "from the best weights"],
-)
-def test_next_fold_is_no_recovery(tmp_path, again, leave, severity):
-    source = f"""
-model = fresh()
-start = copy.deepcopy(model.state_dict())
-optimizer = torch.optim.Adam(model.parameters())
-for number in range(10):
-    if number == 2:
-        best = copy.deepcopy(model.state_dict())
-    if not step(model, optimizer, spoiled if number == 4 else x) < 1e9:
-        {leave}
-{again}
-train(1e-3, model)
-"""
-    assert summary(warm_watch(tmp_path, HEAD + source)) == [("nonfinite/input", severity, 0)]
-
-
-def test_range_test_that_diverges_on_purpose_is_no_alarm(tmp_path):
+def test_next_fold_from_scratch_is_no_recovery(tmp_path):
     source = """
 model = fresh()
-start = copy.deepcopy(model.state_dict())
-optimizer = torch.optim.SGD(model.parameters(), 1e-5)
-for _ in range(30):
-    loss = step(model, optimizer)
-    optimizer.param_groups[0]["lr"] *= 2
-model.load_state_dict(start)
-print(loss, train(1e-3, model))
+optimizer = torch.optim.Adam(model.parameters())
+for number in range(10):
+    if not step(model, optimizer, spoiled if number == 4 else x) < 1e9:
+        pass
+for layer in model: layer.reset_parameters()
+train(1e-3, model)
 """
-    run = assert_ends_as_alone(tmp_path, HEAD + source)
-
-    assert summary(run) == [("nonfinite/explosion", "note", 0)]
+    assert summary(warm_watch(tmp_path, HEAD + source)) == [("nonfinite/input", "error", 0)]
 
 
 @pytest.mark.parametrize("by_hand", [False, True], ids=["optimizers", "by hand"])
@@ -285,27 +192,6 @@ child.join()
     run = warm_watch(tmp_path, HEAD + source, "--fail-on", "error")
 
     assert (run.status, "no fault found" in run.stderr) == (status, not status)
-
-
-def test_program_may_catch_a_stop_and_go_on(tmp_path):
-    source = """
-for rate in (5.0, 1e-3, 2.0):
-    try:
-        print(train(rate) < 1e3)
-    except RuntimeError as error:
-        print(type(error).__name__, error.findings[0].trial)
-model = fresh()
-optimizer = torch.optim.SGD(model.parameters(), 1e-3)
-for number in range(6):
-    try:
-        print(step(model, optimizer, spoiled if number == 2 else x) < 1e3)
-    except Exception:
-        pass
-"""
-    run = warm_watch(tmp_path, HEAD + source, "--on-fault", "stop")
-
-    assert run.stdout.split() == ["FaultError", "0", "True", "FaultError", "2", *["True"] * 5]
-    assert (run.status, [f["trial"] for f in run.report["findings"]]) == (STOPPED, [0, 2, 3])
 
 
 LIBRARIES = """

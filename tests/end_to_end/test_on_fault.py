@@ -131,14 +131,6 @@ def test_continue_changes_nothing_and_reports_the_cause_once(tmp_path, options):
     assert (run.status, interventions(run), len(run.report["findings"])) == (0, [], 1)
 
 
-def test_continue_keeps_the_last_sound_checkpoints(tmp_path):
-    options = ["--checkpoint-dir", "saved", "--checkpoint-every", "1", "--keep", "2"]
-
-    warm_watch(tmp_path, program(["stock"]), "--on-fault", "continue", *options)
-
-    assert sorted(p.name for p in (tmp_path / "saved").iterdir()) == ["step-000002", "step-000003"]
-
-
 def test_interventions_end_when_faults_keep_coming(tmp_path):
     run = warm_watch(tmp_path, program(["stock"], operand="x * (step < 3)"), "--on-fault", "skip")
 

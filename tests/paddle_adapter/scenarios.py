@@ -8,11 +8,10 @@ and `# alike:` lines replace it in the fixed twin and in the healthy look-alike.
 import json
 import re
 import shutil
-import sys
 from dataclasses import dataclass
 from pathlib import Path
 
-from support.harness import Run, execute, firstfault
+from support.harness import PADDLE, Run, execute, firstfault, warm_python
 
 PROGRAMS = Path(__file__).parent / "programs"
 _DIRECTIVE = re.compile(r"( *)# (expect|related|fixed|alike): (.*)")
@@ -80,11 +79,13 @@ def lay_out(folder, programs):
     return ["each.py", *(f"{name}.py" for name in programs)]
 
 
-def watch_all(folder, programs, *options):
-    run = firstfault(folder, "run", "--out", "out", *options, *lay_out(folder, programs))
+def watch_all(folder, programs, *options, afresh=False):
+    """`afresh` has firstfault arrive before Paddle, as it does for a user."""
+    python = [] if afresh else ["--python", warm_python(1, PADDLE)]
+    run = firstfault(folder, "run", "--out", "out", *python, *options, *lay_out(folder, programs))
     assert run.report["environment"]["internal_error"] is None, run.report["environment"]
     return Batch(run)
 
 
 def run_all(folder, programs):
-    return Batch(execute([sys.executable, *lay_out(folder, programs)], folder))
+    return Batch(execute([warm_python(1, PADDLE), *lay_out(folder, programs)], folder))

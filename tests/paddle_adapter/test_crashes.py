@@ -31,7 +31,7 @@ def test_signal_is_reported_with_its_line_and_step(tmp_path):
         "worker": PROGRAM.format(WORKER),
     }
 
-    batch = watch_all(tmp_path, programs)
+    batch = watch_all(tmp_path, programs, afresh=True)
 
     assert [summary(f) for f in batch.findings("handled")] == [("crash/signal", 7, 7)]
     assert [summary(f) for f in batch.findings("unhandled")] == [("crash/signal", 7, 7)]

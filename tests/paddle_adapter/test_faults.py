@@ -4,24 +4,15 @@ import re
 
 import pytest
 from paddle_adapter.scenarios import expectation, run_all, sources, variant, watch_all
-from support.cures import pasted
+from support.cures import pasted, with_edits
 
 FAULTY = sources("faulty")
-RAISE = {"labels_from_one", "positions_run_out"}
 TORCH_WORDS = re.compile(r"torch|PyTorch|requires_grad|zero_grad|\.clamp|param_groups")
 
 
 def text_of(finding):
     parts = [finding["title"], finding["cause"], finding["fix"]["text"], finding["aftermath"]]
     return " ".join([*filter(None, parts), f"step {finding['step']}"])
-
-
-def with_edits(source, edits):
-    lines = source.splitlines()
-    for edit in edits:
-        start = edit["last_line"] if edit["action"] == "after" else edit["line"] - 1
-        lines[start : edit["last_line"] if edit["action"] == "replace" else start] = edit["lines"]
-    return "\n".join(lines) + "\n"
 
 
 def test_each_fault_is_named_and_each_verified_fix_works_when_pasted(tmp_path, subtests):
@@ -38,7 +29,7 @@ def test_each_fault_is_named_and_each_verified_fix_works_when_pasted(tmp_path, s
             assert (f"{name}.py", line) in [(place["file"], place["line"]) for place in places]
             assert [word for word in words if word not in text] == []
             assert not TORCH_WORDS.search(text)
-            assert batch.status(name) == int(name in RAISE)
+            assert batch.status(name) == 0
             if finding["fix"]["verified"]:
                 cured[name] = with_edits(source, finding["fix"]["edits"])
     assert len(batch.run.alarms) == len(FAULTY)

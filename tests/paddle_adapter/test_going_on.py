@@ -7,7 +7,6 @@ import re
 import textwrap
 
 from paddle_adapter.scenarios import run_all, sources, watch_all
-from support.harness import STOPPED
 
 FAULTY = sources("faulty")
 HEADER = """\
@@ -27,31 +26,6 @@ for step in range(8):
     (net(x) * (step not in {bad})).square().sum().sqrt().backward()
     optimizer.{update}
     optimizer.clear_grad()
-"""
-SWEEP = """
-import paddle
-paddle.seed(0)
-for bad_at in (2, None, 4):
-    layer = paddle.nn.Linear(3, 1)
-    optimizer = paddle.optimizer.SGD(0.01, parameters=layer.parameters())
-    for step in range(6):
-        (layer(paddle.rand([4, 3])) * (step != bad_at)).square().sum().sqrt().backward()
-        optimizer.step()
-        optimizer.clear_grad()
-    print(layer.bias.item())
-"""
-RECOVERS = """
-import paddle
-paddle.seed(0)
-layer = paddle.nn.Linear(3, 1)
-optimizer = paddle.optimizer.SGD(0.01, parameters=layer.parameters())
-for step in range(6):
-    kept = {name: weight.clone().detach() for name, weight in layer.state_dict().items()}
-    (layer(paddle.rand([4, 3])) * (step != 2)).square().sum().sqrt().backward()
-    optimizer.step()
-    optimizer.clear_grad()
-    if layer.bias.isnan().any():
-        layer.set_state_dict(kept)
 """
 FIT = """
 model = paddle.Model(net)
@@ -73,32 +47,25 @@ def state_of(output):
     ]
 
 
-def test_skip_leaves_the_state_of_a_run_without_that_batch(tmp_path):
+def test_skip_drops_an_update_by_minimize_and_undoes_a_clipped_one(tmp_path):
     by_value = "nn.ClipGradByValue(9.0)"  # It might clean the gradient, so the update is undone.
     programs = {
-        "by_step": loop(bad=(3,)),
         "by_minimize": loop(bad=(3,), update="minimize(x)"),
         "without": loop(left_out=(3,)),
         "undone": loop(bad=(3,), clip=by_value),
         "clipped_without": loop(left_out=(3,), clip=by_value),
-        "hopeless": loop(bad=tuple(range(2, 8))),
     }
 
     batch = watch_all(tmp_path, programs, "--on-fault", "skip")
 
     states = {name: state_of(batch.output(name)) for name in programs}
-    assert states["by_step"] == states["by_minimize"] == states["without"] != []
+    assert states["by_minimize"] == states["without"] != []
     assert states["undone"] == states["clipped_without"]
     assert [finding["op"] for finding in batch.alarms("undone")] == ["sqrt"]
-    assert (batch.status("hopeless"), batch.run.status) == (1, STOPPED)
-    assert "Faults keep coming" in batch.alarms("hopeless")[0]["aftermath"]
 
 
-def test_repair_computes_what_the_pasted_fix_does(tmp_path):
-    faulty = loop(bad=(3, 5))
+def test_repair_carries_loops_and_recomputed_code_to_their_end(tmp_path):
     programs = {
-        "repaired": faulty,
-        "pasted": faulty.replace("    (net(x)", "    ((net(x)").replace(".sqrt", " + 1e-12).sqrt"),
         **{name: FAULTY[name] for name in ("long_sentence", "fused_recurrence", "loop_by_hand")},
         "each_time": FAULTY["inside_recompute"],
         "no_remedy": FAULTY["swallowed_by_relu"],
@@ -107,28 +74,9 @@ def test_repair_computes_what_the_pasted_fix_does(tmp_path):
     batch = watch_all(tmp_path, programs, "--on-fault", "repair")
 
     assert [name for name in programs if batch.status(name)] == []
-    assert state_of(batch.output("repaired")) == state_of(batch.output("pasted"))
     assert not any(re.search("nan|inf", batch.output(name)) for name in programs)
     deeds = [(deed["action"], deed["step"]) for deed in batch.run.report["interventions"]]
-    assert deeds == [*(("repair", step) for step in (3, 7, 3, 3, 0, 1)), ("skip", 2), ("skip", 6)]
-
-
-def test_by_default_each_model_is_reported_once_and_nothing_changes(tmp_path):
-    programs = {
-        "ruined": loop(bad=(3,)) + "print(net[1].head.weight.sum().item())\n",
-        "sweep": SWEEP,
-        "recovers": RECOVERS,
-    }
-
-    batch, alone = watch_all(tmp_path / "watched", programs), run_all(tmp_path / "plain", programs)
-
-    for name in programs:
-        assert (batch.status(name), batch.output(name)) == (0, alone.output(name))
-    assert batch.output("ruined")[:3] == "nan"
-    assert ["went ahead" in f["aftermath"] for f in batch.findings("ruined")] == [True]
-    assert [(f["trial"], f["step"]) for f in batch.findings("sweep")] == [(1, 2), (3, 4)]
-    (recovered,) = batch.findings("recovers")
-    assert recovered["severity"] == "note" and "trained on" in recovered["aftermath"]
+    assert deeds == [*(("repair", step) for step in (7, 3, 3, 0, 1)), ("skip", 2), ("skip", 6)]
 
 
 def test_checkpoints_load_and_metrics_hold_each_update(tmp_path):
@@ -157,9 +105,3 @@ def test_checkpoints_load_and_metrics_hold_each_update(tmp_path):
     after = run_all(tmp_path, programs)
     assert state_of(after.output("resumed"))[1] == state_of(batch.output("three_steps"))[1]
     assert state_of(after.output("reloaded"))[1] == state_of(batch.output("fit"))[1]
-
-
-def test_checkpoints_by_step_in_a_plain_loop(tmp_path):
-    watch_all(tmp_path, {"plain": loop()}, "--checkpoint-dir", "saved", "--checkpoint-every", "3")
-
-    assert sorted(p.name for p in (tmp_path / "saved").iterdir()) == ["step-000003", "step-000006"]

@@ -1,6 +1,6 @@
 """The public remedies, on Paddle's layers and tensors. Paddle stays out of pytest's own process."""
 
-from support.harness import plain
+from support.harness import warm_plain
 
 PROGRAM = """
     import collections, math
@@ -46,6 +46,6 @@ PROGRAM = """
 
 
 def test_remedies_accept_paddle(tmp_path):
-    run = plain(tmp_path, PROGRAM)
+    run = warm_plain(tmp_path, PROGRAM)
 
     assert run.stdout == "done\n", run.stderr

@@ -12,7 +12,7 @@ def test_healthy_programs_keep_their_bits(tmp_path):
     programs = sources("healthy")
     expected = run_all(tmp_path / "plain", programs)
 
-    batch = watch_all(tmp_path / "watched", programs)
+    batch = watch_all(tmp_path / "watched", programs, afresh=True)
 
     assert [name for name in programs if expected.status(name) or batch.status(name)] == []
     assert {n: batch.output(n) for n in programs} == {n: expected.output(n) for n in programs}

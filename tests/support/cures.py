@@ -79,6 +79,15 @@ def pasted(source, printed):
     return "".join(lines)
 
 
+def with_edits(source, edits):
+    """Do to a script what the report's `edits` say, as an editor would."""
+    lines = source.splitlines()
+    for edit in edits:
+        start = edit["last_line"] if edit["action"] == "after" else edit["line"] - 1
+        lines[start : edit["last_line"] if edit["action"] == "replace" else start] = edit["lines"]
+    return "\n".join(lines) + "\n"
+
+
 def assert_cured(run, name):
     fix = run.finding["fix"]
     assert bool(fix["verified"]) == (name in CURES) == ("Verified" in fix["text"]), run.stderr

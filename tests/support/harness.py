@@ -1,19 +1,15 @@
 """Run programs in real subprocesses, with and without firstfault."""
 
-import atexit
-import functools
 import json
 import os
 import re
-import shlex
-import shutil
-import socket
 import subprocess
 import sys
-import tempfile
 import textwrap
 from dataclasses import dataclass
 from pathlib import Path
+
+from support import warm
 
 ROOT = Path(__file__).parents[2]
 PROGRAMS = ROOT / "tests" / "programs"
@@ -21,6 +17,14 @@ FIRSTFAULT = [sys.executable, "-m", "firstfault"]
 STOPPED = 86
 TIME_LIMIT_S = 300
 TIMINGS = re.compile(r"'\w+_(runtime|per_second)': [^,}]+")  # In Trainer's log.
+
+# What each warm server imports. What an adapter imports only on need is left to it.
+_WATCHING = ("firstfault.watched.bootstrap", "firstfault.rules.*")
+TORCH = ("torch._dynamo", *_WATCHING, "firstfault.frameworks.torch.hooks.*")
+LIBRARIES = (*TORCH, "transformers.trainer", "lightning")
+PADDLE = ("paddle", *_WATCHING, "firstfault.frameworks.paddle.hooks.*")
+LAUNCHER = ("firstfault.cli.*", "firstfault.launch.run", "firstfault.render.*", "rich.console")
+_USES_LIBRARY = re.compile(r"transformers|lightning|accelerate")
 
 # Appended to a program, this prints everything that watching it could have disturbed.
 FINGERPRINT = """
@@ -92,8 +96,14 @@ def execute(command, folder, *, input="", **variables):
     return Run(done.returncode, done.stdout, done.stderr, folder)
 
 
-def firstfault(folder, *arguments, **settings):
-    return execute([*FIRSTFAULT, *arguments], folder, **settings)
+def warm_firstfault():
+    return [warm_python(1, LAUNCHER), "-m", "firstfault"]
+
+
+def firstfault(folder, *arguments, input="", **variables):
+    """With variables it starts afresh, since an interpreter reads some only as it starts."""
+    command = FIRSTFAULT if variables else warm_firstfault()
+    return execute([*command, *arguments], folder, input=input, **variables)
 
 
 def place(folder, program):
@@ -104,54 +114,50 @@ def place(folder, program):
     return folder
 
 
+def swapped(program, **lines):
+    """Replace each line that ends in `# NAME` with the text of that name."""
+    for name, new in lines.items():
+        old = re.search(rf"^( *).*  # {name}\n", program, re.MULTILINE)
+        text = textwrap.indent(textwrap.dedent(new).strip(), old[1])
+        program = program.replace(old[0], text + "\n")
+    return program
+
+
 def watch(folder, program, *options, **settings):
-    return firstfault(
-        place(folder, program), "run", "--out", "out", *options, "train.py", **settings
-    )
+    """The launcher and the program both start as they do for a user."""
+    command = [*FIRSTFAULT, "run", "--out", "out", *options, "train.py"]
+    return execute(command, place(folder, program), **settings)
 
 
 def plain(folder, program, **settings):
     return execute([sys.executable, "train.py"], place(folder, program), **settings)
 
 
-@functools.cache
-def warm_python(threads, *modules):
-    """The path of an interpreter that has PyTorch and these modules imported already."""
-    if os.environ.get("FIRSTFAULT_TEST_COLD"):
-        return sys.executable
-    folder, warm = Path(tempfile.mkdtemp()), ROOT / "tests/support/warm"
-    with socket.socket(socket.AF_UNIX) as listener:
-        listener.bind(str(folder / "socket"))
-        listener.listen()
-        server = subprocess.Popen(
-            [sys.executable, warm / "server.py", str(listener.fileno()), *modules],
-            env=environment(threads),
-            pass_fds=[listener.fileno()],
-            stdin=subprocess.DEVNULL,
-            stdout=subprocess.DEVNULL,
-        )
-    atexit.register(lambda: (server.kill(), server.wait(), shutil.rmtree(folder)))
-    client = shlex.join(map(str, [sys.executable, "-IS", warm / "client.py", folder / "socket"]))
-    (folder / "python").write_text(f'#!/bin/sh\nexec {client} "$@"\n')
-    (folder / "python").chmod(0o755)
-    return folder / "python"
+def warm_python(threads=1, modules=TORCH):
+    return warm.interpreter(modules, environment(threads))
 
 
-def warm_python_for(program, threads):
+def warm_python_for(program, threads=1):
     text = program.read_text() if isinstance(program, Path) else program
-    return warm_python(threads, *["transformers.trainer"] * ("transformers" in text))
+    if "import paddle" in text:
+        return warm_python(threads, PADDLE)
+    return warm_python(threads, LIBRARIES if _USES_LIBRARY.search(text) else TORCH)
 
 
-def warm_plain(folder, program, threads=1):
-    """`plain`, without the seconds that importing PyTorch takes."""
+def warm_plain(folder, program, threads=1, **variables):
+    """`plain`, without the seconds that importing the framework takes."""
     python = warm_python_for(program, threads)
-    return execute([python, "train.py"], place(folder, program), threads=threads)
+    return execute([python, "train.py"], place(folder, program), threads=threads, **variables)
 
 
-def warm_watch(folder, program, *options, threads=1):
-    """Likewise. firstfault then arrives after PyTorch, so this cannot test how it gets in."""
+def warm_watch(folder, program, *options, threads=1, **variables):
+    """Likewise. firstfault then arrives after the framework, and the interpreter is not unloaded.
+
+    So this cannot test how firstfault gets in or out. Nor is the program the launcher's child.
+    """
     python = warm_python_for(program, threads)
-    return watch(folder, program, "--python", python, *options, threads=threads)
+    command = [*warm_firstfault(), "run", "--out", "out", "--python", python, *options, "train.py"]
+    return execute(command, place(folder, program), threads=threads, **variables)
 
 
 def text_of(finding):

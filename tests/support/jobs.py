@@ -1,11 +1,8 @@
 """One data-parallel training script with named lines to swap, and ways to run it on gloo."""
 
-import re
 import socket
-import sys
-import textwrap
 
-from support.harness import ROOT, execute, firstfault
+from support.harness import ROOT, execute, firstfault, swapped, warm_firstfault, warm_python
 
 SCRIPT = """\
 import contextlib, datetime, os, sys, time
@@ -46,11 +43,7 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 
 def script(**lines):
-    text = SCRIPT
-    for name, new in lines.items():
-        old = re.search(rf"^( *).*  # {name}\n", text, re.MULTILINE)
-        text = text.replace(old[0], textwrap.indent(textwrap.dedent(new).strip(), old[1]) + "\n")
-    return text
+    return swapped(SCRIPT, **lines)
 
 
 def free_port():
@@ -74,10 +67,9 @@ def forked(folder, scripts, ranks, *options, watched=True):
     for name, text in scripts.items():
         (folder / f"{name}.py").write_text(text)
     launcher = ROOT / "tests/support/forking_launcher.py"
-    command = [sys.executable, launcher, ranks, *(f"{name}.py" for name in scripts)]
-    if not watched:
-        return execute(command, folder, **LOOPBACK)
-    return firstfault(folder, "run", "--out", "out", *options, "--", *command, **LOOPBACK)
+    command = [warm_python(), launcher, ranks, *(f"{name}.py" for name in scripts)]
+    watching = [*warm_firstfault(), "run", "--out", "out", *options, "--"] if watched else []
+    return execute([*watching, *command], folder, **LOOPBACK)
 
 
 def alarms_of(run, name):
