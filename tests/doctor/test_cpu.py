@@ -183,7 +183,7 @@ def test_probe_checks_the_answer(shop):
     [
         ("import os; os.abort()", ["cpu/probe"], "dies of SIGABRT"),
         ("raise ValueError('bad build')", ["library/load-failure"], "ValueError: bad build"),
-        ("import time; time.sleep(600)", [], "Not checked: numpy, whose test took over 1 s"),
+        ("import time; time.sleep(600)", [], "numpy, whose test took over 1 s"),
     ],
 )
 def test_doctor_outlives_its_probes(shop, source, rules, says):

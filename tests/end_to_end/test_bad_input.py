@@ -5,7 +5,15 @@ import subprocess
 import sys
 
 import pytest
-from support.harness import FIRSTFAULT, PROGRAMS, firstfault, place, plain, watch
+from support.harness import (
+    FIRSTFAULT,
+    PROGRAMS,
+    firstfault,
+    place,
+    warm_plain,
+    warm_watch,
+    watch,
+)
 
 LEAVES_A_MARK = "open('ran', 'w').close()"
 
@@ -119,10 +127,10 @@ def test_program_goes_on_when_our_code_fails(tmp_path, victim):
         f"{victim} = lambda *args: 1 / 0\n"
     )
 
-    run = watch(tmp_path, sabotage + healthy, "--fail-on", "error")
+    run = warm_watch(tmp_path, sabotage + healthy, "--fail-on", "error")
 
     assert run.report["outcome"]["failed_gate"]  # So its own status was 0.
-    assert (run.status, run.stdout) == (1, plain(tmp_path, healthy).stdout)
+    assert (run.status, run.stdout) == (1, warm_plain(tmp_path, healthy).stdout)
     assert run.stderr.count("ended the watching") == 1
     assert not run.report["outcome"]["complete"]
     assert "ZeroDivisionError" in run.report["environment"]["internal_error"]
@@ -134,7 +142,7 @@ def test_check_that_fails_is_switched_off_and_the_others_go_on(tmp_path):
         "losses.Broadcasts.on_trace = lambda *args: 1 / 0\n"
     )
 
-    run = watch(tmp_path, sabotage + (PROGRAMS / "clipping/faulty.py").read_text())
+    run = warm_watch(tmp_path, sabotage + (PROGRAMS / "clipping/faulty.py").read_text())
 
     assert (run.status, [f["rule"] for f in run.alarms]) == (0, ["ineffective/clipping"])
     assert "Not watched: misuse/broadcast, as firstfault failed" in run.stderr

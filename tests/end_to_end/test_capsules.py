@@ -2,14 +2,13 @@
 
 import json
 import shutil
-import sys
 
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from safetensors.torch import load_file
-from support.harness import ROOT, execute, firstfault, watch
+from support.harness import ROOT, execute, firstfault, warm_python, warm_watch
 
 from firstfault.errors import UsageError
 from firstfault.frameworks.torch.capsule import program
@@ -160,9 +159,9 @@ def test_large_operands_are_cut_down_to_the_element_that_fails(tmp_path):
         optimizer.step()
     """
 
-    capsule = tmp_path / "out" / watch(tmp_path, source).finding["capsule"]
+    capsule = tmp_path / "out" / warm_watch(tmp_path, source).finding["capsule"]
 
     assert LARGEST_TENSOR_BYTES < 4 * 3000**2
     assert sum(path.stat().st_size for path in capsule.iterdir()) < 10_000
     assert "torch.tensor([-2.0]" in (capsule / "repro.py").read_text()
-    assert execute([sys.executable, "repro.py"], capsule).stdout == "tensor([nan])\n"
+    assert execute([warm_python(), "repro.py"], capsule).stdout == "tensor([nan])\n"

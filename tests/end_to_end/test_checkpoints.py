@@ -4,7 +4,14 @@ import json
 import signal
 
 import pytest
-from support.harness import PROGRAMS, assert_left_alone, firstfault, place, plain, watch
+from support.harness import (
+    PROGRAMS,
+    assert_left_alone,
+    firstfault,
+    place,
+    warm_plain,
+    warm_watch,
+)
 
 TIED = """
     import random, numpy as np, torch
@@ -70,7 +77,7 @@ def entries(folder):
 
 
 def resumed(folder, entry, first):
-    return plain(
+    return warm_plain(
         folder, TIED.format(before=RESUME.format(entry=entry, first=first), during="")
     ).stdout
 
@@ -85,7 +92,7 @@ def test_each_epoch_is_saved_and_the_program_keeps_its_bits(tmp_path):
 
 @pytest.mark.parametrize("library", ["lightning", "accelerate"])
 def test_epoch_of_a_library_ends_after_its_last_update(tmp_path, library):
-    watch(tmp_path, IN_A_FUNCTION.format(library=library), "--checkpoint-dir", "saved")
+    warm_watch(tmp_path, IN_A_FUNCTION.format(library=library), "--checkpoint-dir", "saved")
 
     summaries = [
         json.loads((tmp_path / "saved" / e / "checkpoint.json").read_text())
@@ -98,9 +105,9 @@ def test_epoch_of_a_library_ends_after_its_last_update(tmp_path, library):
 
 def test_run_resumes_to_the_same_bits_after_a_kill_during_a_save(tmp_path):
     dies = "if step == 11: import os; os.fsync = lambda file: os.kill(os.getpid(), 9)"
-    expected = plain(tmp_path, TIED.format(before="", during="")).stdout
+    expected = warm_plain(tmp_path, TIED.format(before="", during="")).stdout
 
-    run = watch(tmp_path, TIED.format(before="", during=dies), *EVERY_4, "--keep", "1")
+    run = warm_watch(tmp_path, TIED.format(before="", during=dies), *EVERY_4, "--keep", "1")
 
     assert (run.status, entries(tmp_path)) == (-signal.SIGKILL, ["step-000008"])
     assert resumed(tmp_path, "step-000008", 8) == expected
@@ -111,7 +118,7 @@ def test_full_disk_costs_a_warning_and_no_older_checkpoint(tmp_path):
         "if step == 6: import resource; resource.setrlimit(resource.RLIMIT_FSIZE, (12_000, 12_000))"
     )
 
-    run = watch(tmp_path, TIED.format(before="", during=limit), *EVERY_4, "--keep", "1")
+    run = warm_watch(tmp_path, TIED.format(before="", during=limit), *EVERY_4, "--keep", "1")
 
     assert (run.status, [path.name for path in (tmp_path / "saved").iterdir()]) == (
         0,
@@ -128,13 +135,13 @@ def test_stored_checkpoint_of_format_1_resumes(tmp_path):
         + "; print(state['optimizers'][0]['state'][0]['step'])"
     )
 
-    run = plain(tmp_path, TIED.format(before=loads, during=""))
+    run = warm_plain(tmp_path, TIED.format(before=loads, during=""))
 
     assert run.stdout.startswith("tensor(4.)\n"), run.stderr
 
 
 def test_run_without_a_loader_says_that_it_saw_no_epoch(tmp_path):
-    run = watch(tmp_path, PROGRAMS / "forward/fixed.py", "--checkpoint-dir", "saved")
+    run = warm_watch(tmp_path, PROGRAMS / "forward/fixed.py", "--checkpoint-dir", "saved")
 
     assert "no whole pass over a training DataLoader was seen" in run.stderr
 

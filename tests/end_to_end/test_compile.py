@@ -1,11 +1,13 @@
 """torch.compile: watching changes neither the graphs nor the bits, and a NaN is still located."""
 
-from support.harness import plain, watch
+from support.harness import warm_plain, watch
 
 GPT_2 = """
     import hashlib, os, torch
     from torch._dynamo.utils import counters
     from transformers import GPT2Config, GPT2LMHeadModel
+    from torch._inductor import config
+    config.cpp.vec_isa_ok, config.compile_threads = False, 1  # Or the C++ compiler takes 30 s more.
     torch.manual_seed(0)
     model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=32, n_positions=8, use_cache=False))
     compiled = torch.compile(model)
@@ -58,7 +60,7 @@ WAYS_TO_COMPILE = """
 
 def test_gpt_2_under_inductor_keeps_its_graphs_and_bits_and_its_nan_is_located(tmp_path):
     cache = {"TORCHINDUCTOR_CACHE_DIR": str(tmp_path / "inductor")}
-    expected = plain(tmp_path, GPT_2, **cache)
+    expected = warm_plain(tmp_path, GPT_2, **cache)
     assert expected.status == 0, expected.stderr
 
     run = watch(tmp_path, GPT_2, **cache)
@@ -72,4 +74,4 @@ def test_every_way_to_compile_keeps_its_graphs_and_a_compiled_step_is_replayed(t
     run = watch(tmp_path, WAYS_TO_COMPILE)
 
     assert (run.status, run.finding["op"]) == (0, "sqrt")
-    assert run.stdout == plain(tmp_path, WAYS_TO_COMPILE).stdout
+    assert run.stdout == warm_plain(tmp_path, WAYS_TO_COMPILE).stdout

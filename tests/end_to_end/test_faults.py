@@ -1,5 +1,6 @@
 """Each faulty program gets one finding, with the right rule, line, step and reason."""
 
+import re
 from typing import NamedTuple
 
 import pytest
@@ -18,6 +19,8 @@ RULE_OF_FOLDER = {
     and r.id != "ineffective/setting"
 }
 SIGFPE, SIGBUS, SIGKILL = -8, -7, -9
+# One crash of each kind meets our handlers in their real order. A SIGKILL needs the real parent.
+STARTS_AFRESH = re.compile(r"killed/|signal/(faulty|in_worker)|out-of-memory/faulty")
 RUINS = None  # Its bad update goes ahead, and it ends as it does alone.
 
 
@@ -150,7 +153,7 @@ def assert_diagnosed(run, name):
 
 @pytest.mark.parametrize("name", FAULTS)
 def test_fault_is_diagnosed_on_one_screen_with_its_fix_and_capsule(tmp_path, name):
-    run = (watch if RULE_OF_FOLDER[name.partition("/")[0]].startswith("crash/") else warm_watch)(
+    run = (watch if STARTS_AFRESH.match(name) else warm_watch)(
         tmp_path,
         PROGRAMS / f"{name}.py",
         *["--on-fault", "stop"] * (FAULTS[name].status == STOPPED),
@@ -173,7 +176,7 @@ def test_checks_for_accelerators_find_the_same_fault(tmp_path, name):
 
 @pytest.mark.parametrize("name", ["forward/long_evaluation_sum", "backward/long_sequence_in_rnn"])
 def test_several_threads_find_the_same_fault(tmp_path, name):
-    assert_diagnosed(watch(tmp_path, PROGRAMS / f"{name}.py", threads=4), name)
+    assert_diagnosed(warm_watch(tmp_path, PROGRAMS / f"{name}.py", threads=4), name)
 
 
 def test_weights_are_put_back_after_an_optimizer_of_the_programs_own(tmp_path):

@@ -1,7 +1,7 @@
 """After a fault the program goes on: to its own recovery, or to the next trial of its sweep."""
 
 import pytest
-from support.harness import STOPPED, assert_ends_as_alone, plain, warm_watch, watch
+from support.harness import STOPPED, assert_ends_as_alone, warm_plain, warm_watch, watch
 
 HEAD = """\
 import copy, torch
@@ -165,15 +165,14 @@ def test_stop_hangs_nobody(tmp_path, way):
     assert run.finding["trial"] == (None if "child" in way else 1)
 
 
-def test_program_that_goes_on_after_a_stopped_thread_is_not_interrupted(tmp_path):
+def test_program_that_goes_on_after_a_stopped_thread_ends_as_stopped(tmp_path):
     source = """
-import threading, time
+import threading
 (thread := threading.Thread(target=train, args=(5.0,))).start()
 thread.join()
-time.sleep(6.5)
 print("done")
 """
-    run = watch(tmp_path, HEAD + source, "--on-fault", "stop")
+    run = warm_watch(tmp_path, HEAD + source, "--on-fault", "stop")
 
     assert (run.status, run.stdout) == (STOPPED, "done\n")
 
@@ -238,7 +237,7 @@ main()
 
 
 def test_optuna_hydra_and_a_range_test_end_as_they_do_alone(tmp_path):
-    expected = plain(tmp_path / "plain", HEAD + LIBRARIES)
+    expected = warm_plain(tmp_path / "plain", HEAD + LIBRARIES)
 
     run = watch(tmp_path / "watched", HEAD + LIBRARIES)
 

@@ -19,6 +19,9 @@ from support.harness import (
     firstfault,
     place,
     plain,
+    warm_plain,
+    warm_python,
+    warm_watch,
     watch,
 )
 
@@ -172,7 +175,7 @@ def test_terminated_program_still_gets_a_report(tmp_path):
 
 def test_finding_is_shown_while_the_program_still_runs(tmp_path):
     program = (PROGRAMS / "buffer/faulty.py").read_text() + "input()"
-    command = [*FIRSTFAULT, "run", "train.py"]
+    command = [*FIRSTFAULT, "run", "--python", warm_python(), "train.py"]
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, cwd=place(tmp_path, program), **pipes) as process:
         assert any(line.startswith("error[nonfinite/buffer]") for line in process.stderr)
@@ -218,9 +221,10 @@ def test_other_exception_keeps_its_traceback_and_status(tmp_path, failing):
         optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
         {failing}
     """
-    expected = plain(tmp_path, program)
+    alone, watched = (plain, watch) if "model" in failing else (warm_plain, warm_watch)
+    expected = alone(tmp_path, program)
 
-    run = watch(tmp_path, program)
+    run = watched(tmp_path, program)
 
     assert run.stderr.rpartition("firstfault: ")[0] == expected.stderr
     assert (run.status, run.report["findings"]) == (1, [])
@@ -232,6 +236,6 @@ def test_other_exception_keeps_its_traceback_and_status(tmp_path, failing):
 
 @pytest.mark.parametrize(("level", "status"), [("error", 0), ("warning", 1)])
 def test_fail_on_turns_a_warning_into_a_failure(tmp_path, level, status):
-    run = watch(tmp_path, PROGRAMS / "forward/accuracy_hides_it.py", "--fail-on", level)
+    run = warm_watch(tmp_path, PROGRAMS / "forward/accuracy_hides_it.py", "--fail-on", level)
 
     assert (run.finding["severity"], run.status) == ("warning", status)

@@ -2,9 +2,10 @@
 
 import importlib.metadata
 import platform
+import sys
 
 import pytest
-from support.harness import PROGRAMS, firstfault, place, warm_python, watch
+from support.harness import PROGRAMS, firstfault, place, warm_python, warm_watch, watch
 
 FINDING_FIELDS = {
     *("id", "rule", "severity", "title", "cause", "op", "module", "step", "ranks", "count"),
@@ -26,7 +27,7 @@ def test_clean_run_ends_with_one_line_and_describes_its_environment(tmp_path):
 
 
 def test_stored_report_shows_the_same_finding_without_the_source(tmp_path):
-    run = watch(tmp_path, PROGRAMS / "backward/faulty.py")
+    run = warm_watch(tmp_path, PROGRAMS / "backward/faulty.py")
     (tmp_path / "train.py").unlink()
 
     again = firstfault(tmp_path, "report", "out")
@@ -103,3 +104,27 @@ def test_other_commands_hide_the_secrets_of_theirs(tmp_path, command):
     stored = str(run.report)
     assert "swordfish" not in stored and "SECRET" not in stored and "--threads" in stored
     assert "no fault found" not in run.stderr  # The command failed.
+
+
+def test_script_from_windows_gets_the_same_finding_in_the_c_locale(tmp_path):
+    script = (
+        'import torch; w = torch.nn.Parameter(torch.zeros(2)); é = "é"; loss = w.sqrt().sum()\n'
+        "loss.backward()\n"
+        "torch.optim.SGD([w], lr=0.1).step()\n"
+    )
+    on_windows = script.rstrip("\n").replace("\n", "\r\n").encode("utf-8-sig")
+    findings = []
+    for name, raw, locale in [
+        ("clean", script.encode(), {}),
+        ("mes données (2)", on_windows, {"LC_ALL": "C"}),
+    ]:
+        (folder := tmp_path / name).mkdir()
+        (folder / "train.py").write_bytes(raw)
+        python = ["--python", warm_python(1)]
+        run = firstfault(folder, "run", "--out", "out", *python, "train.py", **locale)
+        findings.append({key: run.finding[key] for key in ("location", "related", "cause", "fix")})
+
+    place = findings[1]["location"]
+    assert findings[1] == findings[0] and findings[1]["fix"]["edits"]
+    if sys.version_info >= (3, 11):
+        assert place["source"][place["column"] : place["end_column"]] == "w.sqrt()"

@@ -8,7 +8,7 @@ import textwrap
 import pytest
 from safetensors import safe_open
 from safetensors.torch import load_file
-from support.harness import plain, warm_plain, warm_watch, watch
+from support.harness import warm_plain, warm_watch
 
 # Every kind of state, and random numbers drawn before, in and after each epoch's loop.
 TRAINS = """
@@ -342,14 +342,14 @@ def test_printed_lines_resume_a_trainer(tmp_path):
     trying = "build({!r})\ntry: {}\nexcept firstfault.FaultError: pass\n"
     program = LIBRARIES + "".join(trying.format(*pair) for pair in STARTS.items())
 
-    run = watch(tmp_path, program, *SAVING, "--on-fault", "stop", SPOIL="1")
+    run = warm_watch(tmp_path, program, *SAVING, "--on-fault", "stop", SPOIL="1")
     resuming, epochs = LIBRARIES, names(tmp_path / "saved")
     for library, finding, epoch in zip(STARTS, run.alarms, epochs, strict=True):
         lines = printed_lines(finding)
         from_epoch = re.sub("out/last-clean(-2)?", f"saved/{epoch}", lines)
         for name, job in {"whole": STARTS[library], "epoch": from_epoch, "fault": lines}.items():
             resuming += f"build({library!r})\n{job}\nshow('{library}_{name}')\n"
-    after = plain(tmp_path, resuming)
+    after = warm_plain(tmp_path, resuming)
 
     assert after.status == 0, after.stderr
     ends = dict(re.findall(r"^end (\w+) (.*)", after.stdout, re.MULTILINE))

@@ -14,10 +14,12 @@ from support.harness import (
     FIRSTFAULT,
     PROGRAMS,
     STOPPED,
+    TIME_LIMIT_S,
     environment,
     firstfault,
     place,
     warm_plain,
+    warm_python,
     warm_watch,
 )
 
@@ -63,7 +65,7 @@ def members_of(session):
 
 
 def left_behind(session):
-    deadline = time.monotonic() + 30
+    deadline = time.monotonic() + TIME_LIMIT_S
     while members_of(session) and time.monotonic() < deadline:
         time.sleep(0.1)
     return members_of(session)
@@ -160,7 +162,14 @@ def test_stop_is_explained_where_the_launcher_cannot_hear_of_it(tmp_path, mishap
     imports = "import json, os, resource, shutil, torch._dynamo\n"
     settings = "settings = json.loads(os.environ['FIRSTFAULT_RUN'])\n"
     pipes = {"stdin": subprocess.PIPE, "stderr": subprocess.PIPE, "stdout": subprocess.DEVNULL}
-    with launch(tmp_path, f"{imports}{settings}{mishap}\n{FAULTY}", *STOPPING, **pipes) as run:
+    with launch(
+        tmp_path,
+        f"{imports}{settings}{mishap}\n{FAULTY}",
+        *STOPPING,
+        "--python",
+        warm_python(),
+        **pipes,
+    ) as run:
         run.wait()
         said = run.communicate("\n")[1]
 

@@ -3,7 +3,7 @@
 import ast
 
 import pytest
-from support.harness import FINGERPRINT, PROGRAMS, warm_plain, watch
+from support.harness import FINGERPRINT, PROGRAMS, warm_plain, warm_watch
 
 import firstfault
 
@@ -128,7 +128,7 @@ print(model[0].weight.isnan().any().item())
 def test_block_under_run_hears_what_the_launcher_reports(tmp_path):
     program = "with firstfault.watch() as session:\n    train(clip_late=True)\nprint(session.findings[0].rule)"
 
-    done = watch(tmp_path, BEFORE + program)
+    done = warm_watch(tmp_path, BEFORE + program)
 
     assert done.stdout == "ineffective/clipping\n" == done.finding["rule"] + "\n"
     assert done.stderr.count("warning[") == 1

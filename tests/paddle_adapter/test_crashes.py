@@ -4,7 +4,7 @@ from paddle_adapter.scenarios import lay_out, watch_all
 from support.harness import watch
 
 PROGRAM = """\
-import ctypes, os, signal
+import ctypes, multiprocessing, os, signal
 import paddle
 from toy import Net, Points, train
 
@@ -16,7 +16,10 @@ WORKER = """\
 class Fatal(Points):
     def __getitem__(self, index):
         os.kill(os.getpid(), signal.SIGFPE)
-list(paddle.io.DataLoader(Fatal(), num_workers=1, timeout=1))
+batches = iter(paddle.io.DataLoader(Fatal(), num_workers=1))
+for worker in multiprocessing.active_children():
+    worker.join()
+os._exit(1)  # Paddle itself would wait for the batch until its time is up.
 """
 
 

@@ -4,27 +4,43 @@ import json
 import signal
 import subprocess
 
+import pytest
 from support.harness import FIRSTFAULT, Run, environment, execute, firstfault, text_of
-from support.jobs import LOOPBACK, alarms_of, forked, free_port, script, torchrun, watch_torchrun
+from support.jobs import LOOPBACK, alarms_of, forked, script, torchrun, watch_torchrun
+from support.ports import reserved_port
 
-IMPATIENT = 'dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=5))'
+# Only once no collective can succeed any more, so that a slow machine changes nothing.
+IMPATIENT = "dist.distributed_c10d._set_pg_timeout(datetime.timedelta(seconds=3))\n"
+COMES_TOO_LATE = """
+while rank == 0 and not os.path.exists("gave up"): time.sleep(0.05)
+try:
+    dist.barrier()
+finally:
+    open("gave up", "w").close()
+"""
 STUCK, LOST = "distributed/stuck", "distributed/lost-rank"
 BATCH_NORM = "net = nn.Sequential(nn.Linear(6, 12), nn.BatchNorm1d(12), nn.Linear(12, 3))"
 
 # The rule, the ranks, parts of the lines that are shown, words of the finding, and the script.
 FAILING = {
     "logs_on_one": (STUCK, [0, 1], ["all_reduce(loss", "loss.backward"], "different collectives",
-        script(init=IMPATIENT, after="if rank == 0 and step == 4: dist.all_reduce(loss.detach())")),
+        script(after=f"if step == 4: {IMPATIENT}if rank == 0 and step == 4: dist.all_reduce(loss.detach())")),
     "evaluates_on_one": (STUCK, [0, 1], ["dist.barrier", "model(inputs)"], "model.module",
-        script(init=IMPATIENT, net=BATCH_NORM, between="if rank == 0: model(inputs)\ndist.barrier()")),
+        script(net=BATCH_NORM, between=IMPATIENT + "if rank == 0: model(inputs)\ndist.barrier()")),
     "ends_early": (STUCK, [0, 1], ["loss.backward"], "same number of batches",
-        script(init=IMPATIENT, after="if rank == 1 and step == 9: break", leave="pass")),
+        script(after="if rank == 1 and step == 9: break", leave="pass")),
     "too_slow": (STUCK, [0, 1], ["dist.barrier"], "waited for rank 0",
-        script(init=IMPATIENT, between="if rank == 0: time.sleep(7)\ndist.barrier()")),
+        script(between=IMPATIENT + COMES_TOO_LATE)),
     "raises": (LOST, [1], ["{}[step]"], "KeyError", script(after="if rank == 1 and step == 4: {}[step]")),
     "exits": (LOST, [0], ["sys.exit(3)"], "status 3", script(after="if rank == 0 and step == 4: sys.exit(3)")),
     "vanishes": (LOST, [1], [], "vanished", script(after="if rank == 1 and step == 4: os._exit(1)")),
 }  # fmt: skip
+
+
+@pytest.fixture
+def port():
+    with reserved_port() as number:
+        yield number
 
 
 def shown(finding):
@@ -85,11 +101,11 @@ def test_hang_is_reported_while_it_lasts(tmp_path):
     assert "rank 1 entered `barrier`" in finding["cause"]
 
 
-def test_two_nodes_merge_into_what_neither_can_see(tmp_path):
+def test_two_nodes_merge_into_what_neither_can_see(tmp_path, port):
     dies = "if rank == 1 and step == 9: os.kill(os.getpid(), 9)"
     whole_set = "loader = DataLoader(dataset, batch_size=8)"
     (tmp_path / "train.py").write_text(script(loader=whole_set, after=dies))
-    meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={free_port()}")
+    meeting = ("--nnodes=2", "--master-addr=127.0.0.1", f"--master-port={port}")
     commands = [
         [*FIRSTFAULT, "run", "--out", f"node {n}", "--", *torchrun(1, *meeting, f"--node-rank={n}")]
         for n in range(2)

@@ -182,7 +182,7 @@ def assert_ends_as_alone(folder, program, *options):
     return run
 
 
-def assert_left_alone(folder, program, *options, watch=watch, **settings):
+def assert_left_alone(folder, program, *options, watch=warm_watch, **settings):
     """The same output, weights, buffers, gradients and random state, and no alarm."""
     source = program.read_text() + FINGERPRINT
     expected = warm_plain(folder / "plain", source, **settings)

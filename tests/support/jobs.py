@@ -1,7 +1,5 @@
 """One data-parallel training script with named lines to swap, and ways to run it on gloo."""
 
-import socket
-
 from support.harness import ROOT, execute, firstfault, swapped, warm_firstfault, warm_python
 
 SCRIPT = """\
@@ -44,11 +42,6 @@ LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo"}
 
 def script(**lines):
     return swapped(SCRIPT, **lines)
-
-
-def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        return free.getsockname()[1]
 
 
 def torchrun(ranks, *options):

@@ -27,4 +27,4 @@ def test_healthy_program_is_left_alone(tmp_path, name):
     "name", ["every_kind_of_lookup", "masked_attention_log_zero", "grad_scaler_overflow"]
 )
 def test_other_ways_of_watching_leave_it_alone_too(tmp_path, name, option):
-    assert_left_alone(tmp_path, PROGRAMS / f"healthy/{name}.py", option, watch=warm_watch)
+    assert_left_alone(tmp_path, PROGRAMS / f"healthy/{name}.py", option)

@@ -5,7 +5,7 @@ away, and the next model may not fit beside it.
 """
 
 import pytest
-from support.harness import warm_watch, watch
+from support.harness import warm_watch
 
 TORCH = """
     import gc, sys, weakref, torch, torch._dynamo
@@ -85,7 +85,7 @@ def test_dropped_model_and_optimizer_are_freed(tmp_path, loss, options, rules):
 
 
 def test_dropped_paddle_model_is_freed_after_a_repair(tmp_path):
-    run = watch(tmp_path, PADDLE, "--on-fault", "repair")
+    run = warm_watch(tmp_path, PADDLE, "--on-fault", "repair")
 
     assert run.finding["rule"] == "nonfinite/forward"
     assert run.stdout == "[True, True]\n"

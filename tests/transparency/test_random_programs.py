@@ -5,7 +5,7 @@ from pathlib import Path
 
 from hypothesis import Phase, given, settings
 from hypothesis import strategies as st
-from support.harness import FINGERPRINT, assert_ends_as_alone, assert_left_alone, warm_watch
+from support.harness import FINGERPRINT, assert_ends_as_alone, assert_left_alone
 
 IN_PLACE = "nn.ReLU(inplace=True)"
 # Each takes and gives [batch, 8].
@@ -132,7 +132,7 @@ def test_random_program_keeps_its_bits(design, threads, options):
     with tempfile.TemporaryDirectory() as folder:
         (program := Path(folder, "random.py")).write_text(source(design))
 
-        assert_left_alone(Path(folder), program, *options, watch=warm_watch, threads=threads)
+        assert_left_alone(Path(folder), program, *options, threads=threads)
 
 
 @few

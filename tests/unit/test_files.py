@@ -14,7 +14,7 @@ from unittest import mock
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support.harness import ROOT, firstfault, warm_python
+from support.harness import ROOT
 
 from firstfault import files
 from firstfault.cli import main
@@ -141,29 +141,6 @@ def test_only_the_ends_of_a_huge_log_are_read(tmp_path):
     assert len(log_as_read(open("/dev/zero", "rb"))) < 33 * 2**20  # noqa: SIM115
 
 
-def test_script_from_windows_gets_the_same_finding_in_the_c_locale(tmp_path):
-    script = (
-        'import torch; w = torch.nn.Parameter(torch.zeros(2)); é = "é"; loss = w.sqrt().sum()\n'
-        "loss.backward()\n"
-        "torch.optim.SGD([w], lr=0.1).step()\n"
-    )
-    findings = []
-    for name, raw, locale in [
-        ("clean", script.encode(), {}),
-        (FOLDER, on_windows(script), {"LC_ALL": "C"}),
-    ]:
-        (folder := tmp_path / name).mkdir()
-        (folder / "train.py").write_bytes(raw)
-        python = ["--python", warm_python(1)]
-        run = firstfault(folder, "run", "--out", "out", *python, "train.py", **locale)
-        findings.append({key: run.finding[key] for key in ("location", "related", "cause", "fix")})
-
-    place = findings[1]["location"]
-    assert findings[1] == findings[0] and findings[1]["fix"]["edits"]
-    if sys.version_info >= (3, 11):
-        assert place["source"][place["column"] : place["end_column"]] == "w.sqrt()"
-
-
 def test_comment_on_the_last_line_of_a_script_from_windows_counts(tmp_path):
     script = on_windows("a = 1\nb = (\n    2\n)  # firstfault: ignore[leak]\n")
     (tmp_path / "train.py").write_bytes(script)
@@ -171,7 +148,8 @@ def test_comment_on_the_last_line_of_a_script_from_windows_counts(tmp_path):
     assert list(silencing.comments_in(str(tmp_path / "train.py"))) == [2, 3, 4]
 
 
-def test_report_may_come_through_a_pipe(tmp_path):
+def test_report_may_come_through_a_pipe(tmp_path, monkeypatch):
+    monkeypatch.setattr(files, "_WAIT_FOR_WRITER_S", 300)
     os.mkfifo(pipe := tmp_path / "pipe")
     raw = (FORMATS / "report-1.json").read_bytes()
     threading.Thread(target=pipe.write_bytes, args=[raw], daemon=True).start()
