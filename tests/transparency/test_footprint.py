@@ -14,10 +14,10 @@ COUNTS_OBJECTS = """
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     peaks = [0, 0]
-    for step in range(18_000):
+    for step in range(2 * {half}):
         {step}
         if step % 199 == 0:
-            peaks[step > 9000] = max(peaks[step > 9000], len(gc.get_objects()))
+            peaks[step > {half}] = max(peaks[step > {half}], len(gc.get_objects()))
     print(peaks[1] - peaks[0])
 """
 
@@ -32,16 +32,17 @@ def test_no_package_is_loaded_but_ours(tmp_path, imports):
 
 
 @pytest.mark.parametrize(
-    "step",
+    ("half", "step"),
     [
-        "optimizer.zero_grad(); model(torch.randn(4)).sum().backward(); optimizer.step()",
-        "model.zero_grad(); model(torch.randn(4)).sum().backward()",
-        "with torch.no_grad(): model(torch.randn(4)).softmax(0).argmax().item()",
-        "with torch.no_grad(): state = model(state if step else torch.ones(4)).tanh()",
+        # An update empties the tape. Without one, the first half must be enough to fill it.
+        (1000, "optimizer.zero_grad(); model(torch.randn(4)).sum().backward(); optimizer.step()"),
+        (9000, "model.zero_grad(); model(torch.randn(4)).sum().backward()"),
+        (9000, "with torch.no_grad(): model(torch.randn(4)).softmax(0).argmax().item()"),
+        (9000, "with torch.no_grad(): state = model(state if step else torch.ones(4)).tanh()"),
     ],
     ids=["training", "no optimizer", "inference", "endless chain"],
 )
-def test_nothing_piles_up_from_step_to_step(tmp_path, step):
-    run = warm_watch(tmp_path, COUNTS_OBJECTS.format(step=step))
+def test_nothing_piles_up_from_step_to_step(tmp_path, half, step):
+    run = warm_watch(tmp_path, COUNTS_OBJECTS.format(half=half, step=step))
 
-    assert int(run.stdout) < 4500  # One object kept per step would give 9000.
+    assert int(run.stdout) < half / 2  # One object kept per step would give `half`.
