@@ -152,7 +152,7 @@ def test_other_commands_do_not_load_it(tmp_path):
 def test_input_files_are_compared_and_the_worst_is_named(compare):
     _, (x,) = subjects("precisions").softmax_by_hand(fixed=False)
     with open("subject.py", "w") as file:
-        file.write("from comparing import subjects\n")
+        file.write("from support.comparing import subjects\n")
         file.write("build = lambda: subjects('precisions').softmax_by_hand(False)")
     np.save("quiet.npy", x.double().numpy() / 10)
     torch.save((x,), "loud.pt")
