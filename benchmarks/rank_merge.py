@@ -15,6 +15,7 @@ from firstfault.launch import merging, reporting
 from firstfault.launch.collector import Collector
 from firstfault.launch.silencing import Silencer
 from firstfault.observations.distributed import Places, Row, Snapshot, pack_norms, pack_rows
+from firstfault.watched import events
 from firstfault.watched.collective_log import CollectiveLog, Entry
 
 PARAMETERS, UPDATES = 300, 1024
@@ -26,32 +27,27 @@ def events_of(rank, world_size):
     def weights(step):
         return [1 + n + step + (rank == DRIFTS and step >= 100) for n in range(PARAMETERS)]
 
-    yield "start", {"pid": 0, "python": "3", "executable": "python"}
-    yield "framework", {"name": "torch", "version": "2", "problem": None}
-    yield "rank", {"job": "simulated", "rank": rank, "world_size": world_size}
+    yield events.Started(0, "3", "python")
+    yield events.FrameworkLoaded("torch", "2", None)
+    yield events.Joined("simulated", rank, world_size)
     for number, kind in enumerate(["all_reduce", "barrier"]):
-        group = {"group": "0", "kind": kind, "name": kind}
-        yield (
-            "collective",
-            {"number": number, **group, "location": {"file": "t.py", "line": number}},
-        )
+        yield events.CollectiveCall(number, "0", kind, kind, {"file": "t.py", "line": number})
     names = [f"layers.{n}.weight" for n in range(PARAMETERS)]
     replica = {"key": "model-0", "holding": "wrapped", "first_weights": pack_norms(weights(-1))}
-    yield "replica", {"number": 0, "names": names, **replica}
+    yield events.ReplicaAdded(0, {"names": names, **replica})
     for earlier, step in zip([-1, *SNAPSHOTS], SNAPSHOTS, strict=False):
         steps = range(earlier + 1, step + 1)[-256:]
         rows = [Row(s, s + (rank == DRIFTS and s >= 100), s, s, 0.1, 0) for s in steps]
         norms, inputs = pack_norms(weights(step)), rank if step < 8 else None
         snapshot = Snapshot(step=step, weights=norms, rows=pack_rows(rows), inputs=inputs)
-        rest = {"places": asdict(Places()), "splits_data": True}
-        yield "snapshot", {"number": 0, "snapshot": asdict(snapshot), **rest}
+        yield events.ReplicaMeasured(0, asdict(snapshot), asdict(Places()), True)
 
 
 def simulate(folder, ranks, world_size):
     folder.mkdir()
     for rank in ranks:
-        lines = (json.dumps({"event": name, **rest}) for name, rest in events_of(rank, world_size))
-        (folder / f"{rank}.events").write_text("\n".join(lines) + "\n")
+        lines = map(events.encode, events_of(rank, world_size))
+        (folder / f"{rank}.events").write_bytes(b"".join(lines))
         log = CollectiveLog(str(folder / str(rank)))
         for position in range(UPDATES - 200, UPDATES + 1):
             log.add(Entry(int(rank == STRAYS and position == UPDATES), position, -1, position, 0))

@@ -6,9 +6,7 @@ PYTEST_DONT_REWRITE: a watched pytest finds this package imported already, and w
 from __future__ import annotations
 
 import importlib
-import os
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstfault._version import __version__ as __version__
 from firstfault.api import clip_error, drop_bad_samples, restore, run_in_float32

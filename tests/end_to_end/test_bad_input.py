@@ -119,11 +119,14 @@ def test_interpreter_that_ignores_our_hook_is_not_called_clean(tmp_path):
     assert {check["state"] for check in run.report["checks"]} == {"skipped"}
 
 
-@pytest.mark.parametrize("victim", ["tape.Tape.capture", "updates.Updates._after", "measuring.ask"])
+@pytest.mark.parametrize(
+    "victim", ["tape.Tape.capture", "updates.UpdateGuard._after", "measuring.Measurer.ask"]
+)
 def test_program_goes_on_when_our_code_fails(tmp_path, victim):
     healthy = (PROGRAMS / "forward/fixed.py").read_text()
     sabotage = (
-        "import torch\nfrom firstfault.frameworks.torch import measuring, tape, updates\n"
+        "import torch\nfrom firstfault.frameworks.torch.guard import measuring, updates\n"
+        "from firstfault.frameworks.torch.record import tape\n"
         f"{victim} = lambda *args: 1 / 0\n"
     )
 

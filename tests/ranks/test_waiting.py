@@ -69,7 +69,7 @@ def test_killed_rank_is_named_and_not_those_that_waited(tmp_path):
     kills = "if rank == 1 and step == 4: os.kill(os.getpid(), 9)"
     # torchrun's SIGTERM may come while a rank that was cut off still examines its exception.
     hurries = (
-        "if rank == 2: sys.modules['firstfault.watched.endings'].Endings._take_down_scene"
+        "if rank == 2: sys.modules['firstfault.watched.endings'].Endings._take_snapshot"
         " = lambda *_: os.kill(os.getpid(), 15)"
     )
 

@@ -5,8 +5,8 @@ from paddle import nn
 from planting import sabotage
 
 CARRIERS = """
-    hooks.taped hooks.told hooks.apply hooks.__call__ hooks.update hooks.__next__
-    recorder.run recorder.aside updates.step watcher.active imports.find_spec
+    calls.taped calls.told calls.apply calls.__call__ calls.update calls.__next__
+    recorder.run recorder.unrecorded updates.step imports.find_spec
 """
 
 

@@ -10,19 +10,21 @@ from torch.utils.data import DataLoader, TensorDataset
 
 FUSED = "--fused" in sys.argv
 CARRIERS = """
-    hooks.call_module hooks.forward hooks.apply_function hooks.scale_loss hooks.unscale_untaped
-    hooks.step_or_skip hooks.zero_grad hooks.clip hooks._noting hooks.register_parameter
-    hooks.swap_tensors hooks.empty_cache hooks.listened private.in_compiled_code process.relay_from
+    calls.call_module calls.forward calls.apply_function gradients.scale_loss
+    gradients.unscale_untaped gradients.step_or_skip gradients.zero_grad gradients.clip
+    parameters.register_parameter parameters.swap_tensors parameters.empty_cache audit.listened
+    private.in_compiled_code process.relay_from events.tell
     outermost.tape_module outermost.tape_call outermost.tape_gradient_edit
     recorder.__torch_function__ recorder._record python_functions.handle_torch_function
-    recorder.enter recorder.leave watcher.before_read
-    stepping.profile_hook_step stepping.create_optimizer stepping.untaped_step stepping.checked_step
+    recorder.enter recorder.leave optimizers.profile_hook_step optimizers.create_optimizer
+    optimizers.untaped_step optimizers.checked_step
     updates.step updates._checked updates.checked_closure updates.skipped updates._gate
-    latch.prepare latch.poll latch.make_room latch.settle latch._judge_oldest
+    deferred.prepare pending_reads.before_read pending_reads.poll pending_reads.make_room
+    pending_reads.wait pending_reads.flush pending_reads._judge index_guard.flush_if_full
     observer.__torch_function__ observer.outermost observer.module observer.custom_function
-    observer.unseen auditor.tell auditor._each
+    observer.unseen auditor.tell check._each
     loaders.__init__ loaders.note_loader loaders._reset loaders._next_index loaders.__next__
-    index_guard.guarded index_guard.settle private.proceed
+    index_guard.guarded private.proceed
 """
 
 
@@ -80,5 +82,7 @@ def train():
 
 torch.optim.SGD([nn.Parameter(torch.ones(1))])  # The first one imports much.
 sabotage(
-    train, CARRIERS, only=("updates._gate", "latch", "index_guard", "watcher") if FUSED else ""
+    train,
+    CARRIERS,
+    only=("updates._gate", "deferred", "index_guard", "pending_reads") if FUSED else "",
 )

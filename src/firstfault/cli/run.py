@@ -6,8 +6,8 @@ import argparse
 import glob
 import os
 import sys
-from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Iterable
+from contextlib import suppress
 from pathlib import Path
 
 # The program waits for these imports. All others come once it has started.
@@ -161,18 +161,3 @@ def _report_folder(chosen: Path | None) -> Path:
         if set_aside(output_folder.writable(chosen, "--out")):
             return chosen
     return output_folder.prepare(chosen)
-
-
-@contextmanager
-def scratch() -> Iterator[str]:
-    try:
-        folder = tempfile.TemporaryDirectory(prefix=scratch_prefix(), ignore_cleanup_errors=True)
-    except OSError as error:
-        raise UsageError(f"no temporary folder can be made ({error}); set TMPDIR") from None
-    with ExitStack() as held:
-        held.enter_context(folder)
-        with suppress(OSError):  # It gets its name only once it is locked.
-            mark = held.enter_context(open(os.path.join(folder.name, f"{OWNER}.part"), "w"))
-            if locks.hold(mark):
-                os.rename(mark.name, os.path.join(folder.name, OWNER))
-        yield folder.name

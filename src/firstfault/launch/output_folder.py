@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import itertools
+import os
 import tempfile
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -33,7 +35,7 @@ def scratch_prefix() -> str:
 
 def store(report: Report, folder: Path) -> str:
     """Write the report, there or elsewhere, and say where it is."""
-    from firstfault.findings.report import write_report
+    from firstfault.findings.report import write_report  # Not before the program starts.
 
     try:
         return f"Report: {write_report(report, folder)}"
@@ -72,3 +74,18 @@ def _new_folder() -> Path:
         with suppress(FileExistsError):  # Another run took it first.
             folder.mkdir()
             return folder
+
+
+@contextmanager
+def scratch() -> Iterator[str]:
+    try:
+        folder = tempfile.TemporaryDirectory(prefix=scratch_prefix(), ignore_cleanup_errors=True)
+    except OSError as error:
+        raise UsageError(f"no temporary folder can be made ({error}); set TMPDIR") from None
+    with ExitStack() as held:
+        held.enter_context(folder)
+        with suppress(OSError):  # It gets its name only once it is locked.
+            mark = held.enter_context(open(os.path.join(folder.name, f"{OWNER}.part"), "w"))
+            if locks.hold(mark):
+                os.rename(mark.name, os.path.join(folder.name, OWNER))
+        yield folder.name

@@ -11,6 +11,7 @@ from firstfault.launch import unfinished
 from firstfault.launch.capsules import Capsules
 from firstfault.launch.collector import Collector
 from firstfault.storage.capsule_folder import write_compared_draft
+from firstfault.watched import events
 
 NO_PID = 2**22 + 1  # Above Linux's highest.
 RUNNING = Report(command="run", outcome=Outcome(status=None, state="running"))
@@ -22,14 +23,14 @@ def fault(**fields):
 
 def test_collector_stops_growing_and_still_counts(tmp_path):
     collector, sizes = Collector(tmp_path, id, id), []
-    events = [
-        {"event": "start", "pid": NO_PID, "python": "3", "executable": "python"},
-        {"event": "finding", "finding": fault().to_json()},
-        {"event": "check-failed", "rules": ["leak/future"], "error": "KeyError"},
+    told = [
+        events.Started(NO_PID, "3", "python"),
+        events.Found(fault().to_json()),
+        events.Failed("KeyError", "", ["leak/future"]),
     ]
     for number in range(1000, 1600):
-        (tmp_path / f"{number}.events").write_text("".join(json.dumps(e) + "\n" for e in events))
-        (tmp_path / f"{number}.scene").write_text("{}" * 100)
+        (tmp_path / f"{number}.events").write_bytes(b"".join(map(events.encode, told)))
+        (tmp_path / f"{number}.snapshot").write_text("{}" * 100)
         if number % 300 == 99:
             collector.poll(final=True)
             sizes.append(len(pickle.dumps(collector)))

@@ -8,16 +8,17 @@ from support.harness import warm_watch, watch
 PROGRAM = """
     import json, random, weakref, zlib, torch, torch.nn.functional as F
     from torch import nn
-    from firstfault.frameworks.torch import hooks, routines
+    from firstfault.frameworks.torch.hooks import calls
+    from firstfault.frameworks.torch.record import call_cache
     from firstfault.frameworks.torch.base.encoding import Weak
 
-    routines.LONGEST_RUN = {longest_run}
-    recorder, dice = hooks._latest[0].local.recorder, random.Random(0)
+    call_cache.LONGEST_RUN = {longest_run}
+    recorder, dice = calls._latest[0].current, random.Random(0)
     torch.manual_seed(0)
     layers = nn.ModuleList([nn.Linear(4, 4), nn.Dropout(0.2), nn.GRUCell(4, 4)])
     cell, scale = nn.LSTMCell(4, 4), nn.Parameter(torch.ones(4))
     optimizer = torch.optim.SGD([*layers.parameters(), *cell.parameters(), scale], lr=0.01)
-    outside, tapes, sketches = torch.randn(2, 4), [], 0
+    outside, tapes, compact = torch.randn(2, 4), [], 0
 
     def told(value, names):
         if isinstance(value, weakref.ref):
@@ -44,9 +45,9 @@ PROGRAM = """
             loss = loss + F.mse_loss(torch.cat([x[:, :2], y[:, 2:]], 1), outside) + x.max(1)[0].sum()
         del act
         loss.backward()
-        sketches += sum(type(entry) is tuple for entry in recorder.tape.entries)
+        compact += sum(type(entry) is tuple for entry in recorder.tape.entries)
         names = {{}}
-        tapes.append([recorder.model_calls, recorder.batch_shape, len(recorder.tape.pins)])
+        tapes.append([recorder.step.model_calls, recorder.step.batch_shape, len(recorder.tape.pins)])
         for call in recorder.tape.calls:
             states = [zlib.crc32(state.numpy()) for _, state in call.random]
             values = told([call.args, call.kwargs, call.inputs, call.outputs, call.writes], names)
@@ -54,15 +55,15 @@ PROGRAM = """
             tapes.append([call.function.name, call.site.line, values, states, how])
         optimizer.step()
         optimizer.zero_grad()
-    print(json.dumps([sketches, tapes]))
+    print(json.dumps([compact, tapes]))
 """
 
 
 def test_short_way_tapes_what_the_long_way_does(tmp_path):
     runs = [warm_watch(tmp_path / str(n), PROGRAM.format(longest_run=n)) for n in (0, 256)]
 
-    (none, expected), (sketches, tapes) = (json.loads(run.stdout) for run in runs)
-    assert none == 0 and sketches > len(tapes) / 3
+    (none, expected), (compact, tapes) = (json.loads(run.stdout) for run in runs)
+    assert none == 0 and compact > len(tapes) / 3
     assert tapes == expected
     assert runs[0].report["watched"] == runs[1].report["watched"]
 
