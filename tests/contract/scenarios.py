@@ -239,7 +239,6 @@ SCENARIOS = {
     ),
     "eight bad losses of which the first were tested": Scenario(
         loop(**SCALED, forward=NAN_AT.format("range(2, 10)") + "\nif step < 6:\n    fw.isnan(loss)"), [Found("nonfinite/forward", "keeps skipping updates", step=6, count=4)],
-        fails_in={"paddle": "a bad loss that the program tested restarts the count, so it is a note"},
     ),
     # Silent faults.
     "clipping after the update": one_line(

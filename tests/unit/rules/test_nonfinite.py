@@ -87,7 +87,7 @@ def test_unproved_lead_is_not_stated_as_the_cause():
 
 
 @pytest.mark.parametrize(
-    ("birth", "from_model", "matters"),
+    ("first_op", "from_model", "matters"),
     [
         (operation("div", 0.0, 0.0, result=math.nan), True, True),
         (operation("div", 0.0, 0.0, result=math.nan), False, False),

@@ -85,7 +85,7 @@ class Auditor(AuditContext):
 
     def tell(self, check: Check, event: Callable[[], None]) -> None:
         """Run one event of one check, from a patch of ours."""
-        if self._recorders.current is self.recorder and check in self._checks:
+        if self._recorders.local.recorder is self.recorder and check in self._checks:
             self._each(lambda _: event(), [check])
 
     def on_batch(self, batch: Batch, epoch: Epoch) -> None:

@@ -5,25 +5,22 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
 from firstfault.findings import Location
+from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.base import values
 from firstfault.frameworks.torch.program.optimizers import OptimizerHistory, Update
 from firstfault.frameworks.torch.program.records import Program
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.replay.replayer import Replayer
+from firstfault.frameworks.torch.trace.graph import Trace
 from firstfault.training.audit_schedule import is_sampled, taking_turns
 from firstfault.training.audits import Audits
 from firstfault.watched import sites
 from firstfault.watched.process import Shield
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.scores import Score
-    from firstfault.frameworks.torch.trace.graph import Trace
-
 
 FREE_TRACES = 64
 _TRACES_AFTER_A_CHANGE = 4

@@ -5,7 +5,6 @@ from __future__ import annotations
 import re
 import weakref
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
 
 from torch import Tensor, nn
 
@@ -13,16 +12,13 @@ from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step
 from firstfault.frameworks.torch.audit.movement import Movement
 from firstfault.frameworks.torch.base import structure, values
 from firstfault.frameworks.torch.base.encoding import Ref, modules_in
-from firstfault.frameworks.torch.base.names import find_names, labels
+from firstfault.frameworks.torch.base.names import Names, find_names, labels
 from firstfault.frameworks.torch.program.parameters import INITIALISER, Touch
 from firstfault.frameworks.torch.trace.graph import Node, Trace, ancestors
 from firstfault.observations.ineffective import Neglect, OrphanedParameters
 from firstfault.rules.ineffective.parameters import judge_orphans
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.base.names import Names
 
 _FEWEST_UPDATES = 2
 _PATIENCE = 32  # Updates, in which the program might still move them itself.

@@ -5,20 +5,17 @@ from __future__ import annotations
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field, replace
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from firstfault.frameworks.torch.audit import worker_streams
 from firstfault.frameworks.torch.audit.check import AuditContext, Check
 from firstfault.frameworks.torch.base import randomness
-from firstfault.frameworks.torch.program.loaders import samplers_of
+from firstfault.frameworks.torch.program.loaders import Batch, samplers_of
 from firstfault.frameworks.torch.program.optimizers import OptimizerHistory, Update
 from firstfault.observations.misuse import RepeatedStream
 from firstfault.rules.misuse import judge_stream
 from firstfault.training.epochs import Epoch
 from firstfault.watched import sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.program.loaders import Batch
 
 _EPOCHS_EXAMINED = 4
 _MOST_SEEDINGS = 16

@@ -6,7 +6,7 @@ import heapq
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,11 +16,9 @@ from firstfault.frameworks.torch.base.places import Place
 from firstfault.frameworks.torch.base.stored_tensors import is_storable
 from firstfault.frameworks.torch.capsule.program import encode, is_expressible
 from firstfault.frameworks.torch.replay.taint import Mark
+from firstfault.frameworks.torch.replay.tracer import Tracer
 from firstfault.storage.capsule_folder import MOST_OPERATIONS, Step
 from firstfault.watched.trees import mapped
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.replay.tracer import Tracer
 
 _WINDOW = 1024
 _MOST_HELD_BYTES = 256 * 2**20

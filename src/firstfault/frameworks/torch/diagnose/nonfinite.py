@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from functools import partial
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -22,6 +22,7 @@ from firstfault.frameworks.torch.diagnose.compiled import find_miscompiled, runs
 from firstfault.frameworks.torch.diagnose.optimizer_arithmetic import diagnose_inner_step
 from firstfault.frameworks.torch.fixes.proving import Traced, prove_nonfinite
 from firstfault.frameworks.torch.fixes.repair import as_repair
+from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.program.records import Program
 from firstfault.frameworks.torch.record.tape import Call, dependencies
 from firstfault.frameworks.torch.replay import plan as plans
@@ -41,9 +42,6 @@ from firstfault.rules.nonfinite import is_worth_reporting, judge_nonfinite, orig
 from firstfault.training.diagnosis import Diagnosis, Symptom
 from firstfault.training.trials import besides_diagnosis
 from firstfault.watched import isolation, sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.program.optimizers import Update
 
 
 def diagnose_apart(

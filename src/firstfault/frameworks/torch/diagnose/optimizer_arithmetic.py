@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from firstfault.frameworks.torch.capsule.recording import Recording
 from firstfault.frameworks.torch.fixes.rehearsal import of_option, rehearse, with_setting
 from firstfault.frameworks.torch.fixes.repair import as_repair
 from firstfault.frameworks.torch.fixes.trials import Trials
+from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.program.records import Program
 from firstfault.frameworks.torch.replay import optimizer_copy
 from firstfault.frameworks.torch.replay.replayer import Replayer
@@ -31,9 +32,6 @@ from firstfault.rules.proof import with_trials
 from firstfault.training.diagnosis import Diagnosis
 from firstfault.training.trials import Clock, besides_diagnosis
 from firstfault.watched import sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.program.optimizers import Update
 
 
 def diagnose_update(

@@ -52,7 +52,7 @@ class IndexGuard:
         self._finding_at: dict[object, str] = {}
 
     def flush_if_full(self) -> None:
-        if self._reads.count(Topic.INDICES) >= _FLUSH_AT:
+        if len(self._reads.queued.get(Topic.INDICES, ())) >= _FLUSH_AT:
             self._reads.flush(Topic.INDICES)
 
     def install(self, backend: str) -> None:

@@ -7,20 +7,18 @@ import sys
 from collections import deque
 from collections.abc import Callable
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch import nn
 from torch.optim import lr_scheduler
 
+from firstfault.frameworks.torch.audit.auditor import Auditor
 from firstfault.frameworks.torch.audit.check import Check
 from firstfault.frameworks.torch.base.patching import Callee, put, undoing
 from firstfault.frameworks.torch.base.private import in_compiled_code, never_compiled
 from firstfault.training.ruins import Ruins
 from firstfault.watched import sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.auditor import Auditor
 
 __tracebackhide__ = True  # For pytest.
 

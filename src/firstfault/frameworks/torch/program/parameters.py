@@ -5,18 +5,15 @@ from __future__ import annotations
 import re
 import sys
 from types import FrameType
-from typing import TYPE_CHECKING, NamedTuple
+from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from firstfault.frameworks.torch.record.recorder import Recorder
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.observations.common import Maker
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.record.recorder import Recorder
-
 
 INITIALISER = re.compile(
     r"(kaiming_|xavier_|trunc_)?(normal|uniform)_|orthogonal_|constant_|zero_|fill_"

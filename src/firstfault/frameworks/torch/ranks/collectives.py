@@ -8,7 +8,7 @@ import weakref
 import zlib
 from dataclasses import asdict
 from types import FrameType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,10 +21,6 @@ from firstfault.watched import events, sites
 from firstfault.watched.collective_log import CollectiveLog, Entry
 from firstfault.watched.endings import causes, message_of
 from firstfault.watched.process import Process
-
-if TYPE_CHECKING:
-    pass
-
 
 _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce")
 _POINT_TO_POINT = ("send", "recv")

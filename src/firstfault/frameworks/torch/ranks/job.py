@@ -5,11 +5,12 @@ from __future__ import annotations
 import itertools
 import os
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from firstfault.frameworks.torch.base import private
+from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.program.records import Program
 from firstfault.frameworks.torch.ranks.collectives import Collectives
 from firstfault.frameworks.torch.ranks.exchange import Exchange
@@ -18,10 +19,6 @@ from firstfault.frameworks.torch.ranks.replicas import Replicas
 from firstfault.training.run import Run
 from firstfault.watched import events, sites
 from firstfault.watched.identity import IdentityMap
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.program.optimizers import Update
-
 
 _IN_STEP_S = 30.0  # Ranks reach an update together, as a collective has just ended.
 _generations = itertools.count()

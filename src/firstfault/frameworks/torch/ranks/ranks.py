@@ -2,21 +2,19 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import nn
 
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.program.records import Program
+from firstfault.frameworks.torch.ranks.job import Job
 from firstfault.frameworks.torch.record.pending_reads import PendingReads, Topic
 from firstfault.frameworks.torch.record.recorder import Recorder
 from firstfault.frameworks.torch.record.recorders import Recorders
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.training.adapter import OUT_OF_STEP, Agreement
 from firstfault.watched import sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.ranks.job import Job
 
 
 class Ranks:

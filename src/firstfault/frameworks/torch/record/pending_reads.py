@@ -9,7 +9,6 @@ from collections import deque
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from enum import Enum, auto
-from functools import partial
 from itertools import islice
 from typing import NamedTuple
 
@@ -91,9 +90,8 @@ class PendingReads:
 
     def flush(self, *topics: Topic, may_raise: bool = True) -> None:
         """Wait once for the device, and judge what is queued under these topics."""
-        if self.queued and (reads := self.take(*topics)):
-            fetch = partial(values.read, _flat(reads), together=self._run.settings.like_cuda)
-            self._judge(reads, fetch, self._recorders.current.step, may_raise)
+        if not self.queued.keys().isdisjoint(topics):
+            self._judge(topics, may_raise)
 
     def keep_first_nonzero(self, topic: Topic) -> None:
         """Wait for the device, and judge nothing yet."""
@@ -110,17 +108,16 @@ class PendingReads:
         """Judge what has come."""
         come = 0
         with self._shield:
-            there = [sent.is_there() for sent in self.in_flight] if self._is_main() else []
+            there = [sent.is_there() for sent in self.in_flight]
             come = max([*there, False].index(False), len(there) + 1 - _MOST_IN_FLIGHT)
         self.wait(come)
 
     def wait(self, most: int = _MOST_IN_FLIGHT, *, may_raise: bool = True) -> None:
         """Judge what is in flight. For when the device is waited for anyway."""
         for _ in range(most):
-            if not (self.in_flight and self._is_main()):
+            if not self.in_flight or self._recorders.local.recorder is not self._recorders.main:
                 return
-            sent = self.in_flight.popleft()
-            self._judge(sent.reads, sent.numbers, sent.step, may_raise)
+            self._judge((), may_raise)
 
     def wait_at_end(self) -> None:
         with suppress(FaultError):  # The launcher has heard of it.
@@ -151,20 +148,17 @@ class PendingReads:
         self.queued.clear()
         self.in_flight.clear()
 
-    def _is_main(self) -> bool:
-        return self._recorders.current is self._recorders.main
-
-    def _judge(
-        self,
-        reads: list[Read],
-        fetch: Callable[[], list[float]],
-        step: RecordedStep,
-        may_raise: bool,
-    ) -> None:
+    def _judge(self, topics: Sequence[Topic], may_raise: bool) -> None:
+        """With no topic, the oldest that is in flight."""
         error = None
         with self._shield, self._recorders.unrecorded():
             with private.without_torch_function():
-                numbers = iter(fetch())
+                if topics:
+                    reads, step = self.take(*topics), self._recorders.current.step
+                    numbers = iter(values.read(_flat(reads), together=self._run.settings.like_cuda))
+                else:
+                    sent = self.in_flight.popleft()
+                    reads, step, numbers = sent.reads, sent.step, iter(sent.numbers())
             for scalars, then in reads:
                 if error := then(Arrived([*islice(numbers, len(scalars))], step, may_raise)):
                     self.drop_in_flight()

@@ -19,11 +19,11 @@ from firstfault.frameworks.torch.record.recorders import Recorders
 from firstfault.frameworks.torch.record.step import RecordedStep
 from firstfault.frameworks.torch.record.tape import Tape
 from firstfault.frameworks.torch.replay.reruns import Reruns
+from firstfault.frameworks.torch.replay.tracer import Tracer
 from firstfault.watched import isolation, sites
 
 if TYPE_CHECKING:
     from firstfault.frameworks.torch.replay.deep import Deep
-    from firstfault.frameworks.torch.replay.tracer import Tracer
 
 Result = TypeVar("Result")
 

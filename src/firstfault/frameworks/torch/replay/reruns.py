@@ -7,16 +7,14 @@ import weakref
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from torch import Tensor
 
 from firstfault.frameworks.torch.base.encoding import ATOMS, Ref, Weak, refs_in
 from firstfault.frameworks.torch.record.tape import Call
+from firstfault.frameworks.torch.replay.traced_calls import TracedCall
 from firstfault.frameworks.torch.trace.operations import shape_of
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.replay.traced_calls import TracedCall
 
 _MOST_KEPT = 32  # Of audited calls; a training loop makes a few kinds.
 

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -24,11 +24,9 @@ from firstfault.frameworks.torch.base.places import Place, running_lines
 from firstfault.frameworks.torch.base.python_functions import caller_of_mode
 from firstfault.frameworks.torch.replay.sandbox import Sandbox
 from firstfault.frameworks.torch.replay.taint import Mark, Taint
+from firstfault.frameworks.torch.trace.script import Script
 from firstfault.watched import sites
 from firstfault.watched.trees import mapped
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.trace.script import Script
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
 _RUNNING_STATISTICS = ("running_mean", "running_var")  # BatchNorm writes these without saying so.
