@@ -97,8 +97,8 @@ class Adapter(ABC, Generic[U]):
         """The step's fault is dealt with, and its results need no diagnosis of their own."""
 
     @abstractmethod
-    def is_bad_result(self, value: Any) -> bool:
-        """Whether it is not finite, and was computed: masking a data set's NaNs tests no result."""
+    def is_result(self, value: Any) -> bool:
+        """Whether this step computed it, and it did not come from outside."""
 
     @abstractmethod
     def after_bad_buffers(self, update: U, buffers: Sequence[Any], *, mend: bool) -> None:

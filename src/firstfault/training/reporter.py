@@ -7,30 +7,20 @@ of the run it becomes a note.
 
 from __future__ import annotations
 
-import linecache
-import re
-import sys
 from collections import Counter
-from collections.abc import Callable
-from contextlib import suppress
 from dataclasses import dataclass, replace
 from enum import Enum, auto
-from types import FrameType
-from typing import Any, NoReturn
+from typing import NoReturn
 
 from firstfault.errors import FaultError
 from firstfault.findings import Finding, Severity
 from firstfault.training.audit_schedule import is_sampled
-from firstfault.watched import events, sites
+from firstfault.training.reactions import Reactions
+from firstfault.watched import events
 from firstfault.watched.process import Process
 
 MOST_FINDINGS = 20
 MOST_NOTES = 3
-_TEST_REACH_LINES = 5
-_TEST = re.compile(r"is_?(nan|finite|inf)|nan_to_num|nan(mean|sum|m[ia])|\b([\w.]+) [!=]= \3\b")
-# As numbers print; "NaN" alone is more often a word in a message.
-_PRINTED_NAN = re.compile(r"(?<![A-Za-z_])nan(?![A-Za-z_])|[:=] ?NaN")
-_PRINTED_INF = re.compile(r"(?<![A-Za-z_-])inf(?![A-Za-z_])|[:=] ?Infinity")
 
 
 class Gravity(Enum):
@@ -58,8 +48,7 @@ class Reporter:
         self._origins: set[object] = set()
         self._held: dict[str, Held] = {}
         self._notes: dict[str, Finding] = {}
-        self._listening: list[tuple[Any, Callable[[str], Any]]] = []
-        self._printed: set[re.Pattern[str]] = set()
+        self.reactions = Reactions(process, on_test=self.drop_held, on_print=self.publish_held)
         self.stopped = False  # And no update has been made since.
 
     @property
@@ -143,7 +132,7 @@ class Reporter:
                 self.escalate(finding_id, aftermath)
             elif held.gravity is Gravity.TENTATIVE:
                 held.warning = aftermath
-        self._stop_listening()
+        self.reactions.stop_listening()
 
     def drop_tentative(self) -> None:
         if self._held:
@@ -151,7 +140,7 @@ class Reporter:
 
     def drop_held(self) -> None:
         self._held.clear()
-        self._stop_listening()
+        self.reactions.forget()
 
     def stop(self, finding: Finding | None, aftermath: str, *, revised: bool = False) -> NoReturn:
         self.drop_held()  # Earlier signs of the fault that has now struck.
@@ -169,46 +158,14 @@ class Reporter:
 
     def listen_for(self, value: float) -> None:
         """The program has read this non-finite value; see whether it prints it."""
-        if all(held.gravity is Gravity.MILD for held in self._held.values()):
-            return
-        self._printed.add(_PRINTED_NAN if value != value else _PRINTED_INF)
-        if not self._listening:
-            for stream in (sys.stdout, sys.stderr):
-                with suppress(AttributeError, TypeError):
-                    self._listen_to(stream)
-
-    def _listen_to(self, stream: Any) -> None:
-        if "write" in vars(stream):
-            return
-        write = stream.write
-
-        def listening_write(text: str) -> Any:
-            written = write(text)
-            with self._process.shield:
-                if isinstance(text, str) and any(p.search(text) for p in self._printed):
-                    self._on_printed(sys._getframe(1))
-            return written
-
-        stream.write = listening_write
-        self._listening.append((stream, listening_write))
-
-    def _on_printed(self, frame: FrameType) -> None:
-        if tested_nearby(frame):
-            self.drop_held()
-            return
-        place = sites.location_of(sites.user_site(frame))
-        where = f" (line {place.line})" if place else ""
-        self.publish_held(f"The program printed the value{where} and went on.")
-
-    def _stop_listening(self) -> None:
-        for stream, write in self._listening:
-            if vars(stream).get("write") is write:
-                del stream.write
-        self._listening.clear()
-        self._printed.clear()
+        if self.reactions.is_waiting or any(
+            h.gravity is not Gravity.MILD for h in self._held.values()
+        ):
+            self.reactions.listen_for(value)
 
     def finish(self) -> None:
-        self._stop_listening()
+        self.reactions.settle()
+        self.reactions.forget()
         notes = 0
         for held in list(self._held.values()):
             if held.warning:
@@ -230,20 +187,3 @@ def _in_brief(finding: Finding) -> list[str]:
     lines = [f"error[{finding.rule}]{place}{step}: {finding.title}", finding.cause]
     lines += finding.fix.text.splitlines() if finding.fix else []
     return [*lines, finding.aftermath] if finding.aftermath else lines
-
-
-def tested_nearby(frame: FrameType | None, line: int | None = None) -> bool:
-    """Whether the user's code around the running lines tests a number for NaN.
-
-    `math.isnan(x)` and `x != x` leave nothing to observe, so this reads the source. It is only
-    ever a reason to stay silent.
-    """
-    for caller in filter(sites.is_users, sites.frames_from(frame)):
-        code, here = caller.f_code, (line if caller is frame else None) or caller.f_lineno or 0
-        own_lines = {number for _, _, number in code.co_lines() if number}
-        for number in own_lines & set(
-            range(here - _TEST_REACH_LINES, here + _TEST_REACH_LINES + 1)
-        ):
-            if _TEST.search(linecache.getline(code.co_filename, number).partition("#")[0]):
-                return True
-    return False

@@ -59,6 +59,8 @@ class Run:
             self.metrics.rank, self.sweep.rank = rank, str(rank)
 
     def begin_update(self, update: Attempt) -> None:
+        if self.reporter.reactions.is_waiting:
+            self.reporter.reactions.settle()
         self.latest, update.summary.epoch = update.history, self.epochs.number
         self.process.mark(update.site)
         self.process.counters.cells[STEP] = update.step
@@ -83,6 +85,8 @@ class Run:
 
     def count_backward(self, *, trains: bool = True) -> None:
         self.backward_passes += trains
+        if self.reporter.reactions.is_waiting:
+            self.reporter.reactions.settle()
         self.reporter.drop_tentative()
 
     def count_model_call(self, site: sites.Site | None) -> None:

@@ -8,19 +8,19 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import Counter, deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from types import FrameType
 from typing import Any, Generic
 
-from firstfault.training.adapter import Adapter, Outcome, U
+from firstfault.training.adapter import Adapter, Outcome, U, Weights
 from firstfault.training.audit_schedule import is_sampled
 from firstfault.training.diagnosis import Diagnosis, Symptom
 from firstfault.training.fault_policy import FaultPolicy
 from firstfault.training.history import History, Reading
-from firstfault.training.reporter import Gravity, tested_nearby
+from firstfault.training.reporter import Gravity
 from firstfault.training.run import Run
-from firstfault.watched import sites
+from firstfault.watched import nan_tests, sites
 
 Ref = weakref.ref[Any]  # To a tensor.
 
@@ -30,11 +30,15 @@ _COLLAPSED_SCALE = 2.0**-10  # A gradient that overflows at this scale is not on
 # A loss that is not finite in so many updates from the start, or in a row, is no odd batch.
 _BAD_FROM_THE_START, _BAD_IN_A_ROW = 8, 100
 _RECENT_TESTS = 8  # A loop tests a few values in each step.
+_REFUSALS = (AssertionError, ValueError, RuntimeError, ArithmeticError)  # Raised on purpose.
 _UNSEEN = "The program was not seen to print it, test it or train on it."
 
 
 class UnconfirmedNans(Generic[U]):
-    def __init__(self, run: Run, adapter: Adapter[U], policy: FaultPolicy[U]) -> None:
+    def __init__(
+        self, run: Run, adapter: Adapter[U], weights: Weights, policy: FaultPolicy[U]
+    ) -> None:
+        self._weights = weights
         self._run, self._adapter, self._policy = run, adapter, policy
         self._attempts: Counter[object] = Counter()
         self._last: dict[object, str] = {}  # The finding that each place gave.
@@ -50,40 +54,64 @@ class UnconfirmedNans(Generic[U]):
     def on_test(self, ref: Ref) -> None:
         """The user's own code asks whether this tensor is finite."""
         self._tested.append((ref, self._run.model_calls))
-        if self._run.reporter.holding and self.was_tested():
-            self._run.reporter.drop_held()
+        reporter = self._run.reporter
+        if (reporter.holding or reporter.reactions.is_waiting) and self.was_tested():
+            reporter.drop_held()
 
     def was_tested(self) -> bool:
-        """Whether the user has tested a bad result since a model was last called."""
-        return self._last_tested() is not None
+        """Whether the user has tested a bad result. Masking the NaNs of a data set is not that."""
+        return any(self._adapter.is_result(ref()) for ref in self._bad_and_tested())
 
-    def is_read_untested(self, ref: Ref, frame: FrameType) -> bool:
-        """The program reads a non-finite value. False if it tests it too."""
-        self._last_read = (ref, self._run.model_calls)
-        if self.was_tested() or tested_nearby(frame):
-            self._run.reporter.drop_held()
-            return False
-        return True
+    def on_bad_read(
+        self, ref: Ref, value: float, frame: FrameType, look: Callable[[], object]
+    ) -> None:
+        """The program reads a non-finite value. Unless it tests it, `look` is for its cause."""
+        self._last_read, reporter = (ref, self._run.model_calls), self._run.reporter
+        if self.was_tested():
+            reporter.drop_held()
+            return
+        reporter.reactions.unless_tested(frame, sites.user_site(frame), look)
+        reporter.listen_for(value)
 
     def last_noticed(self) -> Ref | None:
-        """A non-finite result that the program tested or read since it last called a model."""
+        """A non-finite value that the program tested or read since it last called a model."""
         read = self._last_read
-        return self._last_tested() or (
-            read[0] if read and read[1] == self._run.model_calls else None
-        )
+        is_recent = read and read[1] == self._run.model_calls
+        return next(self._bad_and_tested(), read[0] if read and is_recent else None)
 
-    def _last_tested(self) -> Ref | None:
-        recent = (ref for ref, when in reversed(self._tested) if when == self._run.model_calls)
-        is_bad = self._adapter.is_bad_result
-        return next((ref for ref in recent if (value := ref()) is not None and is_bad(value)), None)
+    def is_refusal(self, error: BaseException) -> bool:
+        """Whether the user's own code raised this because it found a value not to be finite."""
+        entry = next(iter(sites.traceback_entries(error.__traceback__)), None)
+        is_meant = isinstance(error, _REFUSALS) or type(error) is Exception
+        if not (entry and is_meant and sites.is_users(entry.tb_frame)):
+            return False
+        return self._has_tested() or nan_tests.has_raised(
+            entry.tb_frame, entry.tb_lasti, entry.tb_lineno
+        )
 
     def before_failing_exit(self) -> None:
         """The program gives up, as in `if not math.isfinite(loss): sys.exit(1)`."""
         run = self._run
-        if run.active and not run.reporter.stopped and tested_nearby(sys._getframe()):
-            ref = self.last_noticed()
-            if ref and (found := self._adapter.diagnose(Symptom.LAST_RESULT, ref, None)):
-                run.reporter.publish(found.finding, "The program tested the value and gave up.")
+        ref = self.last_noticed() if run.active and not run.reporter.stopped else None
+        if not (ref and (self._has_tested() or nan_tests.has_led_here(sys._getframe()))):
+            return
+        if found := self._adapter.diagnose(Symptom.LAST_RESULT, ref, None):
+            run.reporter.publish(found.finding, "The program tested the value and gave up.")
+
+    def _has_tested(self) -> bool:
+        is_read = self._last_read and self._last_read[1] == self._run.model_calls
+        return any(self._bad_and_tested()) or bool(
+            is_read and self._run.reporter.reactions.has_tested
+        )
+
+    def _bad_and_tested(self) -> Iterator[Ref]:
+        """Since a model was last called, newest first."""
+        for ref, when in reversed(self._tested):
+            if when == self._run.model_calls and (value := ref()) is not None:
+                with self._weights.unrecorded():
+                    is_bad = self._weights.kinds_in(value)
+                if is_bad:
+                    yield ref
 
     def on_decision(self, finding_id: str, op: str, site: sites.Site | None) -> None:
         """An operation such as `argmax` is given the NaN of a held finding."""
@@ -158,6 +186,7 @@ class UnconfirmedNans(Generic[U]):
 
     def _on_bad_loss(self, update: U, loss: Any, note: str, gravity: Gravity) -> str | None:
         self._adapter.conclude(update, Outcome.HARMLESS)
+        self._run.reporter.drop_tentative()
         if self.was_tested():
             return None
         diagnose = partial(self._adapter.diagnose, Symptom.VALUE, loss, update)

@@ -31,7 +31,7 @@ class Updates(Generic[U]):
         self._ruins, self._checkpoints = ruins, checkpoints
         self._trained_since: IdentityMap[int] = IdentityMap()
         self.policy = FaultPolicy(run, adapter, ruins, checkpoints)
-        self.nans = UnconfirmedNans(run, adapter, self.policy)
+        self.nans = UnconfirmedNans(run, adapter, weights, self.policy)
 
     def begin(self, update: U) -> None:
         history = update.history

@@ -112,10 +112,9 @@ class PaddleAdapter(Adapter[Update]):
             for parameter in update.parameters:
                 parameter.clear_gradient()
 
-    def is_bad_result(self, value: Tensor) -> bool:
-        with self._recorder.unrecorded():
-            slot = self._recorder.tape.find(value)
-            return slot is not None and slot.pinned is None and bool(values.kinds_in(value))
+    def is_result(self, value: Tensor) -> bool:
+        slot = self._recorder.tape.find(value)
+        return slot is not None and slot.pinned is None
 
     def after_bad_buffers(self, update: Update, buffers: Sequence[Any], *, mend: bool) -> None:
         if mend:

@@ -19,7 +19,7 @@ from firstfault.frameworks.paddle.program.records import Program
 from firstfault.frameworks.paddle.record.recorder import Failure, Recorder
 from firstfault.frameworks.paddle.record.tape import Call, Slot
 from firstfault.training.diagnosis import Symptom
-from firstfault.training.reporter import Gravity, tested_nearby
+from firstfault.training.reporter import Gravity
 from firstfault.training.run import Run
 from firstfault.training.unconfirmed import UnconfirmedNans
 from firstfault.watched import sites
@@ -78,20 +78,19 @@ class NanWatch:
         # Minus infinity is a masked score, and infinity in an array a distance or a bound.
         if largest < math.inf or (largest == math.inf and numbers.size > 1):
             return
-        if self._nans.is_read_untested(weakref.ref(args[0]), sys._getframe()):
-            self._suspect(args[0], sites.here())
-            self._run.reporter.listen_for(largest)
+        look = partial(self._look_at_read, args[0], sites.here())
+        self._nans.on_bad_read(weakref.ref(args[0]), largest, sys._getframe(), look)
+
+    def _look_at_read(self, tensor: Tensor, site: sites.Site | None) -> None:
+        with self._recorder.unrecorded():
+            self._suspect(tensor, site)
 
     def after_exception(self, error: BaseException, failure: Failure | None) -> None:
-        entries = sites.traceback_entries(error.__traceback__)
-        frames, is_of_values = [e.tb_frame for e in entries], _OF_VALUES.search(message_of(error))
-        is_tested = (
-            entries and sites.is_users(frames[0]) and tested_nearby(frames[0], entries[0].tb_lineno)
-        )
-        ref = None
-        if entries and is_of_values and failure:
+        frames = [entry.tb_frame for entry in sites.traceback_entries(error.__traceback__)]
+        is_of_values, ref = frames and _OF_VALUES.search(message_of(error)), None
+        if is_of_values and failure:
             ref = next(map(weakref.ref, filter(values.kinds_in, values.leaves(failure.args))), None)
-        elif entries and (is_of_values or is_tested):
+        elif is_of_values or self._nans.is_refusal(error):
             ref = self._nans.last_noticed()
         if ref and (found := self._adapter.diagnose(Symptom.LAST_RESULT, ref, None, frames)):
             self._run.reporter.publish(found.finding, self._run.process.ending(error), found.origin)

@@ -18,7 +18,6 @@ from firstfault.frameworks.torch.replay.replayer import Replayer
 from firstfault.rules.index import judge_sentinel
 from firstfault.rules.misuse import judge_unbounded
 from firstfault.training.diagnosis import Diagnosis
-from firstfault.training.reporter import tested_nearby
 from firstfault.training.unconfirmed import UnconfirmedNans
 from firstfault.watched import sites
 from firstfault.watched.endings import causes, message_of
@@ -32,7 +31,6 @@ _OF_VALUES = re.compile(
     r"probabilit|converge|definite",
     re.IGNORECASE,
 )
-_REFUSALS = (AssertionError, ValueError, RuntimeError)  # What a program raises on purpose.
 
 
 class PostMortem:
@@ -100,9 +98,7 @@ class PostMortem:
             return None
         frames = [entry.tb_frame for entry in entries]
         is_of_values = _OF_VALUES.search(message_of(error)) or isinstance(error, FloatingPointError)
-        is_tested = sites.is_users(frames[0]) and tested_nearby(frames[0], entries[0].tb_lineno)
-        is_refusal = isinstance(error, _REFUSALS) or type(error) is Exception
-        if not is_of_values and not (is_tested and is_refusal):
+        if not (is_of_values or self._nans.is_refusal(error)):
             return None
         if call and call.function.kind in GRADIENT_KINDS:  # Anomaly mode, or strict clipping.
             found = self._investigate(error, lambda i: i.gradients(None))

@@ -131,10 +131,8 @@ class TorchAdapter(Adapter[Update]):
             for gradient in gradients_of(update.parameters()):
                 gradient.detach().zero_()  # Not None: the program may read it before it clears it.
 
-    def is_bad_result(self, value: Tensor) -> bool:
-        with self._recorders.unrecorded():
-            is_outside = id(weakref.ref(value)) in self._replayer.tape.pins
-            return not is_outside and bool(values.kinds_in(value))
+    def is_result(self, value: Tensor) -> bool:
+        return id(weakref.ref(value)) not in self._replayer.tape.pins
 
     def after_bad_buffers(self, update: Update, buffers: Sequence[Any], *, mend: bool) -> None:
         if mend:

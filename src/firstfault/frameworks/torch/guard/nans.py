@@ -99,10 +99,16 @@ class NanWatch:
             kinds = values.kinds_in(tensor)
             # Minus infinity is a masked score, and infinity in an array a distance or a bound.
             is_bad = values.NAN in kinds or (values.INF in kinds and tensor.numel() == 1)
-            if is_bad and self._nans.is_read_untested(weakref.ref(tensor), frame):
-                self._on_bad_read(tensor, math.nan if values.NAN in kinds else math.inf, frame)
+        if is_bad:
+            value = math.nan if values.NAN in kinds else math.inf
+            look = partial(self._look_at_read, tensor, sites.user_site(frame))
+            self._nans.on_bad_read(weakref.ref(tensor), value, frame, look)
 
-    def _on_bad_read(self, tensor: Tensor, value: float, frame: FrameType) -> None:
+    def _look_at_read(self, tensor: Tensor, site: sites.Site | None) -> None:
+        with self._recorders.unrecorded():
+            self._on_bad_read(tensor, site)
+
+    def _on_bad_read(self, tensor: Tensor, site: sites.Site | None) -> None:
         run, step, ref = self._run, self._replayer.step, weakref.ref(tensor)
         lineage = dependencies(step.tape.everything(), [], [ref])
         if self._inheritance.is_in(lineage):
@@ -118,9 +124,8 @@ class NanWatch:
             self._reads.flush(Topic.WEIGHTS, may_raise=False)
             may_train = is_updated and any(c.grad and c.training is not False for c in lineage)
             gravity = Gravity.TENTATIVE if may_train and tensor.requires_grad else Gravity.GRAVE
-            self._hold(sites.user_site(frame), step, ref, gravity)
+            self._hold(site, step, ref, gravity)
             self._inheritance.account_for([ref])
-        run.reporter.listen_for(value)
 
     def _hold(self, place: object, step: RecordedStep, ref: Ref, gravity: Gravity) -> str | None:
         def diagnose() -> Diagnosis | None:
