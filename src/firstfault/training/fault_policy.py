@@ -170,19 +170,19 @@ class FaultPolicy(Generic[U]):
 
         by_hand = update.history.optimizer is None
         kept = "weights and buffers" if by_hand else "weights, buffers and optimizer state"
-        action, deed = "skip", f"dropped the update; {kept} are as before"
+        action, text = "skip", f"dropped the update; {kept} are as before"
         aftermath = f"The update{update.place} was dropped, {_WENT_ON}"
         if redone:
             stays = ", which stays on" if lasts else ""
-            action, deed = "repair", f"redid the step with a remedy{stays}: {fix}"
+            action, text = "repair", f"redid the step with a remedy{stays}: {fix}"
             aftermath = f"The step was redone with this fix, {_WENT_ON}"
         elif lasts:
-            action, deed = "repair", f"dropped the update, and put a remedy on: {fix}"
+            action, text = "repair", f"dropped the update, and put a remedy on: {fix}"
         elif self._choice == "repair" and fix is None:
-            deed += "; there is no proved remedy that can be put on"
+            text += "; there is no proved remedy that can be put on"
         if finding:
             self._run.reporter.publish(self._first.setdefault(finding.id, finding), aftermath)
-        self._announce(update, action, deed, finding, agreed=agreement.is_everyone)
+        self._announce(update, action, text, finding, agreed=agreement.is_everyone)
 
     def _stop(
         self, update: U, finding: Finding | None, has_moved: bool, agreement: Agreement

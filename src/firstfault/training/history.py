@@ -14,7 +14,7 @@ from firstfault.observations.summary import StepSummary
 from firstfault.training.diagnosis import Diagnosis
 from firstfault.watched import sites
 
-STEPS_KEPT = 256  # Enough to show a slow explosion from its calm start.
+STEPS_KEPT = 256  # Enough to show a slow explosion from its start.
 _RECENT_STEPS = 20  # A median of so many is steady, and still follows the training.
 
 

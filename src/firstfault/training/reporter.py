@@ -19,8 +19,8 @@ from firstfault.training.reactions import Reactions
 from firstfault.watched import events
 from firstfault.watched.process import Process
 
-MOST_FINDINGS = 20
-MOST_NOTES = 3
+MOST_FINDINGS = 20  # Of one process. Nobody reads further, and the report stays small.
+MOST_NOTES = 3  # What a healthy program may be told, as the docs promise.
 
 
 class Gravity(Enum):

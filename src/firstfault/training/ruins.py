@@ -92,8 +92,8 @@ class Ruins:
             ]
         if was_clean and not spoiled:
             history.ruined = False
-            deed = f"trained on with finite weights from step {history.step}"
-            self._recovered(ruin, deed, Severity.NOTE)
+            recovery = f"trained on with finite weights from step {history.step}"
+            self._recovered(ruin, recovery, Severity.NOTE)
             self._close(ruin)
         elif history.ruined:
             ruin.weights = [*map(weakref.ref, spoiled)]
@@ -128,9 +128,9 @@ class Ruins:
         elif ruin.history.ruined and not any(map(self._weights.kinds_in, alive)):
             ruin.history.ruined = False
             is_meant = _is_range_test(ruin.history)
-            deed = "put finite weights back" + ", after a test of rising rates" * is_meant
+            recovery = "put finite weights back" + ", after a test of rising rates" * is_meant
             if is_meant or not self._is_next_training(ruin):
-                self._recovered(ruin, deed, Severity.NOTE if is_meant else Severity.WARNING)
+                self._recovered(ruin, recovery, Severity.NOTE if is_meant else Severity.WARNING)
 
     def _is_next_training(self, ruin: _Ruin) -> bool:
         """A loop over folds trains on with NaNs, and then begins anew. That mends nothing."""
@@ -151,14 +151,14 @@ class Ruins:
         for record in self._records.values():
             self._tell(record, finally_=True)
 
-    def _recovered(self, ruin: _Ruin, deed: str, severity: Severity) -> None:
+    def _recovered(self, ruin: _Ruin, recovery: str, severity: Severity) -> None:
         if (record := ruin.record) is None:
             return
         is_news = record.open[ruin] is Severity.ERROR
-        record.open[ruin], record.recovery = severity, deed
+        record.open[ruin], record.recovery = severity, recovery
         record.recoveries += is_news
         if is_news and is_sampled(record.recoveries, _FREE_MESSAGES):
-            self._run.process.say(f"recovered for now: the program {deed}")
+            self._run.process.say(f"recovered for now: the program {recovery}")
         self._tell(record)
 
     def _close(self, ruin: _Ruin) -> None:

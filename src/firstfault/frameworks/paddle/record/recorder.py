@@ -33,8 +33,8 @@ _DECORATORS = tuple(
     for part in ("utils/", "base/wrapped_decorator", "base/framework", "base/dygraph/base")
 )
 _HIGH_LEVEL = os.path.join(_PADDLE, "hapi")
-_MOST_CODES = 50_000
-_LARGEST_COPY = 16 * 2**20
+_MOST_CODES = 50_000  # A cap on memory, for programs that generate code.
+_LARGEST_COPY = 16 * 2**20  # A batch is smaller; a copy of this takes milliseconds.
 _CONTAINERS = (list, tuple, dict)
 _STOP_GRADIENT = Kernel(lambda t, flag: setattr(t, "stop_gradient", flag), "detach", Kind.FLAG)
 

@@ -18,9 +18,9 @@ from firstfault.frameworks.paddle.base.kernels import CHANGES_OPERAND, Kernel, K
 from firstfault.observations.common import Maker
 from firstfault.watched import sites
 
-_MOST_CALLS = 32_768
-_MOST_BYTES = 128 * 2**20
-_SEGMENTS = 3
+_MOST_CALLS = 32_768  # A cap on memory. Every operation is taped, inside layers too.
+_MOST_BYTES = 128 * 2**20  # Of outside tensors: the memory that watching may add.
+_SEGMENTS = 3  # This step, a healthy one to compare with, and one for a second optimizer.
 
 
 class Slot:
@@ -39,6 +39,8 @@ class Slot:
 
 
 class LayerCall:
+    """One call of a layer, within the call of its parent."""
+
     outputs: Any = None  # Slots, nested as the result was.
 
     def __init__(self, layer: Any, site: sites.Site | None, parent: LayerCall | None) -> None:

@@ -28,7 +28,7 @@ from firstfault.watched import sites
 __tracebackhide__ = True  # For pytest.
 
 _FREE_DIAGNOSES = 2  # Of one line. Then ever fewer.
-_FLUSH_AT = 512
+_FLUSH_AT = 512  # Lookups. One wait for so many costs little, and the tape still has them.
 _PRUNE_AT = 4096  # Only reached by a loop that calls no model and reads no value.
 
 

@@ -23,7 +23,7 @@ from firstfault.training.run import Run
 # Below this, one copy and one product cost less than a norm per tensor.
 _MOST_JOINED_ELEMENTS = 2**16
 _LARGEST_BACKUP = 256 * 2**20  # Copied before every update: about 0.1 s on the host.
-_SMALLEST_HALF = 2.0**-24
+_SMALLEST_HALF = 2.0**-24  # In float16, anything below half of this rounds to 0.
 
 
 class Questions(NamedTuple):

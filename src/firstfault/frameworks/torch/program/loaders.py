@@ -25,9 +25,9 @@ from firstfault.training.epochs import Epoch, EpochCounter
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
 
-_RECENT_BATCHES = 128
-_FIRST_INDICES = 16
-_MOST_PREFETCHED = 4096
+_RECENT_BATCHES = 128  # As many as one update is taken to accumulate.
+_FIRST_INDICES = 16  # Two shuffles of a data set hardly ever agree on so many.
+_MOST_PREFETCHED = 4096  # A cap on memory; workers fetch 2 batches ahead each by default.
 _RANDOM_SAMPLERS = (RandomSampler, SubsetRandomSampler, WeightedRandomSampler)
 
 

@@ -22,11 +22,12 @@ from firstfault.training.history import Attempt, History
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
 
-_ALWAYS_CHECKED = 16
-_CHECKED_EVERY = 8
+_ALWAYS_CHECKED = 16  # Updates. Adam's moments and a warm-up are least settled in the first.
+_CHECKED_EVERY = 8  # Updates. Checking the weights then costs an eighth of what it would.
+# Its square, times the updates between two checks, is far below float32's 3e38.
 _LARGEST_BOUND = 1e8
-_LARGEST_KNOWN_GOOD = 32 * 2**20
-_ORDINARY = 3
+_LARGEST_KNOWN_GOOD = 32 * 2**20  # A quarter of the memory that the tape may add.
+_ORDINARY = 3  # Times the lowest gradient norm so far; batches alone differ by about that.
 _NUMBERS = (float, int)
 _BOUNDED_OPTIMIZERS = ("SGD", "Adam", "AdamW")
 
@@ -101,7 +102,7 @@ class Update(Attempt):
         return group["line_search_fn"] is not None if "line_search_fn" in group else None
 
     def cannot_spoil_weights(self) -> bool:
-        """A tame update in a wide type, like one that was checked a moment ago.
+        """A bounded update in a wide type, like one that was checked a moment ago.
 
         On the CPU, checking the weights every time would be a large part of the whole cost.
         """

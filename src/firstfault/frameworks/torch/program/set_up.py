@@ -14,8 +14,8 @@ from firstfault.frameworks.torch.record.tape import Call
 from firstfault.observations.common import Maker
 from firstfault.watched import sites
 
-_MOST_CHECKS = 200
-_MOST_ORIGINS = 16
+_MOST_CHECKS = 200  # Operations. Each is a pass over its result, so this caps the time at start.
+_MOST_ORIGINS = 16  # A cap on memory; a program spoils a few tensors at most.
 
 
 class SetUp:

@@ -1,8 +1,8 @@
 """Calls that a loop makes again and again.
 
-Between two kernels the caches are cold, so each line of ours costs many times what it would in a
-tight loop. What was decided about a call is therefore kept, and a repeat leaves only a sketch on
-the tape, to be spelt out if anything reads it. What could change a decision clears the routines.
+Recording a call is slow the first time. When a loop makes the same call again, we reuse that work
+and store only a compact entry, which is expanded if anything reads the tape. Whatever could change
+what was decided about a call clears the cache.
 """
 
 from __future__ import annotations
@@ -22,7 +22,7 @@ from firstfault.watched import counters, sites
 
 # Then the call is looked at in full again, which is when memory is sampled and the tape is swept.
 LONGEST_RUN = 256
-_MOST_CACHED = 1024
+_MOST_CACHED = 1024  # A cap on memory; a loop has a few hundred calls between modules at most.
 _ENCODED = frozenset({tuple, list, slice, nn.Parameter})
 
 Key = tuple[int, int, int]  # The calling code and instruction, and the module or function.
@@ -33,6 +33,8 @@ class _Unknown(Exception):
 
 
 class CachedCall:
+    """What was decided about one call from one line, for as long as `left` lasts."""
+
     # In the order of use, so that a repeat touches little memory.
     __slots__ = (
         *("left", "grad", "autocast", "is_direct", "training", "cells", "number", "draws"),
@@ -48,9 +50,8 @@ class CachedCall:
         self.draws = bool(call.random)
         self.relay: Any = caller.relay
         self.is_model = False
-        self.is_examined = (
-            call.function.is_loss or call.function.decides
-        )  # Unless it is trained on.
+        # Unless it is trained on.
+        self.is_examined = call.function.is_loss or call.function.decides
         self.generators: list[Any] = []
         self.module: Any = None
         self.first = Call(call.callee, call.function, call.site)

@@ -43,7 +43,7 @@ _getframe = sys._getframe
 
 
 def tape_module(recorder: Recorder, callee: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """`tape_call` for `Module.__call__`, with a short way for a routine call."""
+    """`tape_call` for `Module.__call__`, with a short way for a cached call."""
     encoded = mode = None
     try:
         frame, module = _getframe(2), args[0]

@@ -18,7 +18,7 @@ from firstfault.frameworks.torch.base import private, randomness, structure, val
 from firstfault.frameworks.torch.base.encoding import Ref
 
 _LARGEST_CHECKED_BUFFER = 2**16  # Larger ones are masks and tables, unless they are seen to change.
-_MOST_ATTRIBUTES = 64
+_MOST_ATTRIBUTES = 64  # Each is saved before every call, so this caps that cost.
 _DRAWING = re.compile(r"Dropout|RReLU|Fractional|Attention|Transformer|Lazy|(RNN|GRU|LSTM)$")
 
 Slot = tuple[Ref, str]  # A submodule, and the name of an attribute or buffer.
@@ -27,6 +27,8 @@ BufferCopies = list[tuple[Slot, Tensor]]
 
 @dataclass
 class SideEffectSnapshot:
+    """A model before one call, to see afterwards what that call changed."""
+
     effects: SideEffects
     attributes: list[tuple[nn.Module, dict[str, Any]]]
     buffer_versions: dict[int, int]

@@ -19,15 +19,16 @@ from firstfault.frameworks.torch.base.operations import GRADIENT_KINDS, Function
 from firstfault.watched.sites import Site
 
 BUDGET_BYTES = 128 * 2**20  # Accelerator memory counts double.
-MOST_CALLS = 8192
+MOST_CALLS = 8192  # A cap on memory, for a step that never ends in an update.
 _LEAST_CHARGE = BUDGET_BYTES // 1024  # Caps the number of small tensors too.
-_LARGEST_COPY = 16 * 2**20
-_ALWAYS_COPIED = 64 * 2**10
-_EARLIER_STEPS = 2
-_FIRST_SWEEP = 1024
-_RECENT_CALLS = 256
-_RECENT_GRADIENT_CALLS = 128
-_MOST_LASTING = 256
+_LARGEST_COPY = 16 * 2**20  # A batch is smaller; a copy of this takes milliseconds.
+_ALWAYS_COPIED = 64 * 2**10  # A copy of this costs no more than the call that makes it.
+_EARLIER_STEPS = 2  # A healthy one to compare with, and one for a second optimizer.
+_FIRST_SWEEP = 1024  # Calls. An ordinary step has fewer, and so is never swept.
+_RECENT_CALLS = 256  # Kept by any sweep: a few batches of an evaluation.
+_RECENT_GRADIENT_CALLS = 128  # As many as one update is taken to accumulate.
+_MOST_LASTING = 256  # A cap on memory; set-up leaves a few tensors, such as the data.
+# At one line. Far below the chain that overflows the stack (see autograd.py).
 _MOST_READS_IN_VAIN = 64
 _UNREAD = (-1, 0)
 _MODULE = Kind.MODULE  # Looking up an enum member is slow.
@@ -101,7 +102,7 @@ class Makers:
 
 class Tape:
     def __init__(self) -> None:
-        # Calls, and sketches of calls: a `Routine` and the arguments of its `spell_out`.
+        # Calls, and compact entries: a `CachedCall` and the arguments of its `expand`.
         self.entries: list[Any] = []
         self.pins: dict[int, Pin] = {}
         self.aliases: dict[int, tuple[Ref, Ref]] = {}
@@ -127,7 +128,7 @@ class Tape:
         return [_expand(entries, 0) for entries in self._earlier]
 
     def of_kind(self, kind: Kind) -> list[Call]:
-        """This step's calls of a kind that is never sketched, as modules and pure ones are."""
+        """This step's calls of a kind that is never cached, as modules and pure ones are."""
         return [e for e in self.entries if type(e) is Call and e.function.kind is kind]
 
     def capture(
