@@ -245,7 +245,7 @@ class Auditor(AuditContext):
 
     def _shows_ruin(self, trace: Trace) -> bool:
         """What a ruined model computes says nothing of the program."""
-        with self._recorders.unrecorded():
+        with self._recorders.unseen():
             return self.program.inheritance.is_in(filter(None, {n.call: 0 for n in trace.nodes}))
 
     def _drop_trace(self) -> None:

@@ -40,7 +40,7 @@ class Recorders:
     @contextmanager
     def unseen(self) -> Iterator[None]:
         """Unrecorded, and hidden from the program's own modes too."""
-        with self.unrecorded(), private.without_torch_function():
+        with private.without_torch_function(), self.unrecorded():
             yield
 
     def want_calls(self, part: object, wants: bool = True) -> None:
