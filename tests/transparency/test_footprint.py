@@ -11,6 +11,8 @@ LISTS_PACKAGES = """
 
 COUNTS_OBJECTS = """
     import gc, torch
+    from firstfault.storage import metrics
+    metrics._FLUSH_SECONDS = 0  # Or the count of objects would depend on the machine's speed.
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Dropout())
     optimizer = torch.optim.SGD(model.parameters(), lr=0.01)
     peaks = [0, 0]

@@ -75,6 +75,9 @@ def run(arguments):
 
         sites.treat_as_plumbing(os.path.dirname(__file__))
         bootstrap.start()
+    elif arguments[:2] != ["-m", "firstfault"]:  # A plain program finds nothing of ours loaded.
+        for name in [name for name in sys.modules if name.partition(".")[0] == "firstfault"]:
+            del sys.modules[name]
     sys.modules["_server"] = sys.modules["__main__"]
     sys.modules["__main__"] = program = types.ModuleType("__main__")
     if arguments[0] == "-m":
