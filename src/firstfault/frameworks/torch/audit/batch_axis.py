@@ -13,6 +13,7 @@ from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.audit.token_leaks import next_token_axis
 from firstfault.frameworks.torch.base import structure
 from firstfault.frameworks.torch.base.names import find_names
+from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.diagnose import sources
 from firstfault.frameworks.torch.trace.graph import LayerCall, ModelInput, Node, Trace, ancestors
 from firstfault.observations.common import Maker, Shape
@@ -142,7 +143,7 @@ def _may_mix(node: Node, count: int) -> bool:
     if not node.inputs or not node.inputs[0].floating:
         return False
     before, after = node.inputs[0].shape, node.shape
-    if node.name in ("softmax", "log_softmax"):
+    if node.name in Ops.SOFTMAX:
         return (
             node.dim == 0
             and after[0] == count

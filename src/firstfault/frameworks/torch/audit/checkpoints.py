@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from firstfault.frameworks.torch.audit.check import AuditContext, Check
 from firstfault.frameworks.torch.base import private, structure, values
 from firstfault.frameworks.torch.base.encoding import Ref
-from firstfault.frameworks.torch.program.parameters import INITIALISER
+from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.record.events import tell
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.observations.common import Shape
@@ -162,7 +162,7 @@ class Checkpoints(Check):
         self.audit.checked("ineffective/checkpoint")
         matrices = [p for ref in load.loaded if (p := ref()) is not None and p.dim() > 1]
         touches = (self.program.parameters.writing(parameter) for parameter in matrices)
-        later = [d for d in touches if d and d.time > load.time and INITIALISER.fullmatch(d.op)]
+        later = [d for d in touches if d and d.time > load.time and d.op in Ops.INITIALISER]
         seen = replace(
             load.seen,
             matrices=len(matrices),
@@ -180,7 +180,7 @@ class Checkpoints(Check):
             for p in structure.parameters_in(model)
         ]
         return not any(learnt for _, learnt in touches) and any(
-            d and INITIALISER.fullmatch(d.op) for d, _ in touches
+            d and d.op in Ops.INITIALISER for d, _ in touches
         )
 
     def _is_own(self, own: Mapping[str, Tensor], state: Any) -> bool:
@@ -194,7 +194,7 @@ class Checkpoints(Check):
             if private.storage_key(given) != private.storage_key(parameter):
                 return False
             written = self.program.parameters.writing(parameter)
-            if written and written.op != "data" and not INITIALISER.fullmatch(written.op):
+            if written and written.op != "data" and written.op not in Ops.INITIALISER:
                 return False
         return bool(own)
 

@@ -2,13 +2,9 @@
 
 from __future__ import annotations
 
-import re
-
-from firstfault.frameworks.torch.base.operations import Kind
+from firstfault.frameworks.torch.base.operations import Kind, Ops
 from firstfault.frameworks.torch.trace.graph import Node
 from firstfault.observations.ineffective import Break, Cut
-
-_FLAT = re.compile(r"(round|floor|ceil|trunc|sign|sgn)_?")
 
 
 def cut_at(node: Node) -> Cut | None:
@@ -16,7 +12,7 @@ def cut_at(node: Node) -> Cut | None:
     if not any(edge.live for edge in node.inputs):
         return None
     if node.live and kind is not Kind.FROM_HOST:
-        return Cut.FLAT if _FLAT.fullmatch(node.name) else None
+        return Cut.FLAT if node.name in Ops.FLAT else None
     if node.within:
         return Cut.CHECKPOINT if "Checkpoint" in node.within.op else Cut.CUSTOM_FUNCTION
     if kind is Kind.BACKWARD:

@@ -13,7 +13,7 @@ from torch import Tensor
 from firstfault.frameworks.torch.base import private, structure, values
 from firstfault.frameworks.torch.base.encoding import modules_in
 from firstfault.frameworks.torch.base.names import Names
-from firstfault.frameworks.torch.base.operations import Kind
+from firstfault.frameworks.torch.base.operations import Kind, Ops
 from firstfault.frameworks.torch.replay.replayer import Replayer
 from firstfault.frameworks.torch.replay.running import (
     Run,
@@ -32,7 +32,6 @@ from firstfault.watched import events
 Result = TypeVar("Result")
 Switch = Callable[[Node, Any, Any], tuple[Any, Any]]  # Gives an operation other arguments.
 _NOISE_IN_EPSILONS = {torch.float32: 100, torch.float64: 1e6}
-_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
 
 
 @dataclass
@@ -67,7 +66,7 @@ def without_batch_statistics(node: Node, args: Any, kwargs: Any) -> tuple[Any, A
 
 def as_in_evaluation(node: Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
     """Without dropout, too."""
-    if node.name in _RECURRENT:
+    if node.name in Ops.RECURRENT:
         return tuple(0.0 if type(arg) is float else arg for arg in args), kwargs
     if "dropout" in node.name or "attention" in node.name:
         off = {"training": False, "train": False, "dropout_p": 0.0}
@@ -158,7 +157,7 @@ class Bench:
         for node in self._nodes:
             if node.function.kind is Kind.GET_GRAD or node.name == "backward":
                 raise Unfit("the loss depends on the gradients of an earlier pass")
-            if node.name in _RECURRENT and node.training and torch.cuda.is_initialized():
+            if node.name in Ops.RECURRENT and node.training and torch.cuda.is_initialized():
                 raise Unfit("a second run would reseed cuDNN's dropout")
 
 

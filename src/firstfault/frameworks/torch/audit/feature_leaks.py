@@ -16,8 +16,9 @@ from firstfault.frameworks.torch.audit.token_leaks import has_bottleneck
 from firstfault.frameworks.torch.base import values
 from firstfault.frameworks.torch.base.encoding import modules_in
 from firstfault.frameworks.torch.base.names import find_names
+from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.record.tape import dependencies
-from firstfault.frameworks.torch.trace.graph import REARRANGES, ModelInput, Node, Trace, ancestors
+from firstfault.frameworks.torch.trace.graph import ModelInput, Node, Trace, ancestors
 from firstfault.observations.leak import Probe, VisibleFeature
 from firstfault.rules.leak import is_learnt, judge_feature
 from firstfault.watched import sites
@@ -150,7 +151,7 @@ class FeatureLeaks(Check):
         made: set[int] = set()
         for call in dependencies(tape.calls, [], [score.node.inputs[1 - score.side].ref]):
             used = set(map(id, call.inputs))
-            if used & made or (used & source and not REARRANGES.fullmatch(call.function.name)):
+            if used & made or (used & source and call.function.name not in Ops.REARRANGING):
                 made.update(map(id, call.outputs))
             elif used & source:
                 source.update(map(id, call.outputs))

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 
 import torch
 from torch import Tensor
@@ -11,16 +10,8 @@ from torch import Tensor
 from firstfault.frameworks.torch.audit.check import Check, Step
 from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.base.names import find_names
-from firstfault.frameworks.torch.base.operations import Kind
-from firstfault.frameworks.torch.trace.graph import (
-    REARRANGES,
-    Edge,
-    Node,
-    Trace,
-    ancestors,
-    chain,
-    origin,
-)
+from firstfault.frameworks.torch.base.operations import Kind, Ops
+from firstfault.frameworks.torch.trace.graph import Edge, Node, Trace, ancestors, chain, origin
 from firstfault.observations.common import Shape
 from firstfault.observations.misuse import OuterBroadcast, ScoredProbabilities
 from firstfault.rules.misuse import judge_broadcast, judge_probabilities
@@ -34,15 +25,7 @@ _SQUASHED_BEFORE = {
     "kl_div": ("softmax",),
     "ctc_loss": ("softmax",),
 }
-_NORMALISES = ("log_softmax", "logsumexp")
 _FEWEST_ROWS = 4
-_BINARY = re.compile(r"(sub|add|mul|div)_?|where")
-_ELEMENTWISE = re.compile(
-    r"(sub|add|mul|div|pow|square|abs|neg|exp|log|log1p|sqrt|relu|clamp(_min|_max)?|clip)_?"
-    r"|min|max|minimum|maximum|where|softplus|detach|float|to|[gl][te]"
-)
-_TOTALS = ("mean", "sum", "norm")
-_BROADCASTING = ("mse_loss", "l1_loss", "smooth_l1_loss", "huber_loss", "poisson_nll_loss")
 
 
 class Probabilities(Check):
@@ -58,9 +41,7 @@ class Probabilities(Check):
         if node.name == "nll_loss" and not score.reduced:
             return
         source, shape = origin(score.predicted), score.predicted.shape
-        classes = (
-            shape[1] if len(shape) > 1 and node.name in ("cross_entropy", "nll_loss") else None
-        )
+        classes = shape[1] if len(shape) > 1 and node.name in Ops.CLASS_LOSS else None
         if source and source.name in wrong:
             self._say(node, source, classes)
         elif node.name == "cross_entropy" and _sums_to_one(score.prediction):
@@ -68,7 +49,7 @@ class Probabilities(Check):
 
     def on_trace(self, trace: Trace, step: Step | None) -> None:
         for node in trace.nodes:
-            source = origin(node.inputs[0]) if node.name in _NORMALISES and node.live else None
+            source = origin(node.inputs[0]) if node.name in Ops.NORMALISING and node.live else None
             if source and source.name == "softmax" and node in ancestors(trace.backwards):
                 self._say(
                     node, source, source.shape[source.dim] if source.dim is not None else None
@@ -152,13 +133,11 @@ def _joint(one: Shape, other: Shape) -> Shape:
 def _is_outer(node: Node) -> bool:
     """[n, 1, ...] against [n, ...], which gives [n, n, ...]."""
     if len(node.inputs) < 2 or not (
-        node.function.is_loss
-        or _BINARY.fullmatch(node.name)
-        or node.name in ("gt", "lt", "ge", "le")
+        node.function.is_loss or node.name in Ops.BINARY or node.name in Ops.ORDERING
     ):
         return False
     low, high = sorted((edge.shape for edge in _operands(node)), key=len)
-    if node.function.is_loss and node.name not in _BROADCASTING:
+    if node.function.is_loss and node.name not in Ops.BROADCASTING_LOSS:
         return False
     if len(low) == len(high):
         return len(low) == 2 and low == high[::-1] != high and 1 in low
@@ -180,11 +159,7 @@ def _is_pairwise(node: Node) -> bool:
         {
             id(edge.ref),
             *(id(n) for n in chain(edge)),
-            *(
-                id(n.inputs[0].ref)
-                for n in chain(edge)
-                if n.inputs and REARRANGES.fullmatch(n.name)
-            ),
+            *(id(n.inputs[0].ref) for n in chain(edge) if n.inputs and n.name in Ops.REARRANGING),
         }
         for edge in _operands(node)
     )
@@ -194,7 +169,7 @@ def _is_pairwise(node: Node) -> bool:
 def _is_unsqueezed(edge: Edge) -> bool:
     maker = edge.node
     return bool(
-        maker and REARRANGES.fullmatch(maker.name) and len(maker.inputs[0].shape) < len(maker.shape)
+        maker and maker.name in Ops.REARRANGING and len(maker.inputs[0].shape) < len(maker.shape)
     )
 
 
@@ -208,10 +183,10 @@ def _averaged_whole(outer: Node) -> Node | None:
         for user in node.users:
             if user in made or user.function.kind in (Kind.READ, Kind.TEST):
                 continue
-            if not user.shape and (user.name in _TOTALS or user.name in _BROADCASTING):
+            if not user.shape and (user.name in Ops.TOTAL or user.name in Ops.BROADCASTING_LOSS):
                 total = total or user
             elif user.shape == outer.shape and (
-                _ELEMENTWISE.fullmatch(user.name) or user.name in _BROADCASTING
+                user.name in Ops.ELEMENTWISE or user.name in Ops.BROADCASTING_LOSS
             ):
                 made.add(user)
                 pending.append(user)

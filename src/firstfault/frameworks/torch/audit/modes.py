@@ -15,6 +15,7 @@ from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.base import structure
 from firstfault.frameworks.torch.base.encoding import modules_in
 from firstfault.frameworks.torch.base.names import find_names
+from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.trace.graph import Node, Trace, ancestors, drops, keeps_statistics
 from firstfault.observations.misuse import TrainedInEvalMode, ValidatedInTrainMode
@@ -24,7 +25,6 @@ from firstfault.watched.identity import IdentityMap
 
 _IN_A_ROW = 2
 _CALLS_WAITED = 16
-_SPREADS = ("std", "var", "std_mean", "var_mean", "quantile")
 
 
 @dataclass(eq=False)
@@ -221,7 +221,7 @@ class ValidationMode(Check):
             return  # Its backward pass may be yet to come.
         self._settled.add((call.site, call.grad))
         is_estimate = any(
-            n.name in _SPREADS and n.noisy and n.module_ref is None for n in trace.nodes
+            n.name in Ops.SPREAD and n.noisy and n.module_ref is None for n in trace.nodes
         )
         if call in trained_on or is_estimate or self._repeats_input(trace, call):
             return

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import weakref
 from dataclasses import dataclass, replace
 
@@ -13,7 +12,8 @@ from firstfault.frameworks.torch.audit.movement import Movement
 from firstfault.frameworks.torch.base import structure, values
 from firstfault.frameworks.torch.base.encoding import Ref, modules_in
 from firstfault.frameworks.torch.base.names import Names, find_names, labels
-from firstfault.frameworks.torch.program.parameters import INITIALISER, Touch
+from firstfault.frameworks.torch.base.operations import Ops
+from firstfault.frameworks.torch.program.parameters import Touch
 from firstfault.frameworks.torch.trace.graph import Node, Trace, ancestors
 from firstfault.observations.ineffective import Neglect, OrphanedParameters
 from firstfault.rules.ineffective.parameters import judge_orphans
@@ -23,7 +23,6 @@ from firstfault.watched.identity import IdentityMap
 _FEWEST_UPDATES = 2
 _PATIENCE = 32  # Updates, in which the program might still move them itself.
 _MOST_TRACKED = 4096
-_BLANK = re.compile(r"zeros|ones|full|empty|rand")
 _LARGEST_SETTING = 4  # Elements of a temperature or a loss's weights.
 
 
@@ -176,8 +175,8 @@ class Orphans(Check):
             return False
         written = provenance.writing(parameter)
         if written and written.op != "data":
-            return bool(INITIALISER.fullmatch(written.op))
-        return bool(written or _BLANK.match(first_op.op) or parameter.numel() <= _LARGEST_SETTING)
+            return written.op in Ops.INITIALISER
+        return bool(written or first_op.op in Ops.BLANK or parameter.numel() <= _LARGEST_SETTING)
 
 
 def _holders(trace: Trace, orphans: list[Tensor], own: set[int]) -> dict[int, nn.Module]:

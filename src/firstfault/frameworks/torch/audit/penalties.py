@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import difflib
-import re
 import sys
 from collections.abc import Iterator
 from dataclasses import replace
@@ -11,15 +10,12 @@ from dataclasses import replace
 from firstfault.findings import Location
 from firstfault.frameworks.torch.audit import cuts, iterators
 from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step, Streaks
-from firstfault.frameworks.torch.base.operations import Kind
-from firstfault.frameworks.torch.trace.graph import REARRANGES, Edge, Node, Trace, ancestors
+from firstfault.frameworks.torch.base.operations import Kind, Ops
+from firstfault.frameworks.torch.trace.graph import Edge, Node, Trace, ancestors
 from firstfault.observations.ineffective import Break, Cut, DeadTerm, UnusedDecay
 from firstfault.rules.ineffective.penalties import judge_decay, judge_term
 from firstfault.watched import bytecode, sites
 
-_SUMS = re.compile(r"(add|sub)_?")
-_SCALES = re.compile(r"(mul|div|neg)_?|mean|sum")
-_OF_WEIGHTS = re.compile(r"(vector_)?norm|pow|square|abs|sum|mean|mul|sub|detach|data|cat|dot")
 _IN_A_ROW = 2
 _MOST_TERMS = 512
 _MODIFIERS = ("scale", "mult", "multiplier", "factor", "ratio", "end", "schedule", "init", "base")
@@ -203,10 +199,10 @@ def _sums(root: Edge) -> Iterator[Node]:
         ):
             continue
         seen.add(node)
-        if _SUMS.fullmatch(node.name):
+        if node.name in Ops.SUM:
             yield node
             pending += node.inputs
-        elif (_SCALES.fullmatch(node.name) or REARRANGES.fullmatch(node.name)) and sum(
+        elif (node.name in Ops.SCALING or node.name in Ops.REARRANGING) and sum(
             e.live for e in node.inputs
         ) == 1:
             pending += node.inputs
@@ -227,8 +223,8 @@ def _cuts_behind(term: Edge) -> Iterator[Node]:
 
 def _is_of_weights(node: Node) -> bool:
     is_plain = (
-        _OF_WEIGHTS.fullmatch(node.name)
-        or REARRANGES.fullmatch(node.name)
+        node.name in Ops.WEIGHT_PENALTY
+        or node.name in Ops.REARRANGING
         or node.function.kind is Kind.READ
     )
     sources = [edge for edge in node.inputs if edge.live]
@@ -256,7 +252,7 @@ def _left_out(trace: Trace, backward: Node, step: Step) -> dict[object, DeadTerm
         step.optimizer and any(g.get("weight_decay") for g in step.optimizer.param_groups)
     ):
         return {}
-    sums = [user for user in loss.users if _SUMS.fullmatch(user.name)]
+    sums = [user for user in loss.users if user.name in Ops.SUM]
     feeding = ancestors(trace.backwards) if sums else set()
     for node in (node for node in sums if node not in feeding):
         for edge in node.inputs:

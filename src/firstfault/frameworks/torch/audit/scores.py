@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,11 +9,10 @@ import torch
 from torch import Tensor
 
 from firstfault.frameworks.torch.base import values
+from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.trace.graph import Edge, Node, chain, origin
 from firstfault.frameworks.torch.trace.script import is_small
 
-_CLASSIFIES = ("cross_entropy", "nll_loss")
-_DISTANCE = re.compile(r"pow|square|abs|norm")
 _TARGET = ("target", "targets")
 
 
@@ -37,7 +35,7 @@ class Score:
     @property
     def classifies(self) -> bool:
         is_labels = self.target is not None and not self.target.is_floating_point()
-        return is_labels and self.node.name in (*_CLASSIFIES, "gather")
+        return is_labels and self.node.name in Ops.PICKS_CLASS
 
     @property
     def predicted(self) -> Edge:
@@ -61,7 +59,7 @@ def score_of(node: Node, args: Any, kwargs: Any) -> Score | None:
         return Score(node, int(swapped), prediction.detach(), node.kept, ignored, not node.shape)
     if name in ("sub", "eq", "gather") and len(inputs) > 1:
         return _by_hand(node, values.tensors_in([args, kwargs]))
-    if _DISTANCE.fullmatch(name) and inputs and (difference := origin(inputs[0])):
+    if name in Ops.DISTANCE and inputs and (difference := origin(inputs[0])):
         if difference.name == "sub" and difference.kept is not None:
             return Score(difference, int(_is_data(difference.inputs[0])), None, difference.kept)
     elif name in ("mul", "index", "masked_select") and len(inputs) == 2:
@@ -96,7 +94,7 @@ def _by_hand(node: Node, operands: list[Tensor]) -> Score | None:
 
 def _masked(node: Node, operands: list[Tensor]) -> Score | None:
     for place, edge in enumerate(node.inputs):
-        loss = next((n for n in chain(edge) if n.name in (*_CLASSIFIES, "gather")), None)
+        loss = next((n for n in chain(edge) if n.name in Ops.PICKS_CLASS), None)
         other = operands[1 - place] if len(operands) == 2 else None
         if loss and loss.kept is not None and other is not None and is_small(other):
             is_mask = other.numel() == loss.kept.numel() > 1 and _is_data(node.inputs[1 - place])

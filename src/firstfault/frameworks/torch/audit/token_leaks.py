@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import functools
 import math
-import re
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
@@ -18,6 +17,7 @@ from firstfault.frameworks.torch.audit.scores import Score, rows_of
 from firstfault.frameworks.torch.base import structure, text_models
 from firstfault.frameworks.torch.base.encoding import modules_in
 from firstfault.frameworks.torch.base.names import find_names
+from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.trace.graph import ModelInput, Node, Trace, ancestors, chain
 from firstfault.observations.leak import Probe, VisibleTokens
 from firstfault.rules.leak import is_learnt, judge_tokens
@@ -31,7 +31,6 @@ _PROBES = 8
 _MOST_ROUNDS = 4
 _MASKED_SHARE = 7  # One position in this many, as in BERT's training.
 _FIRST_RETRY = 16
-_MIXES = re.compile(r".*attention.*|lstm|gru|rnn_.*|conv1d|softmax|forward")
 
 
 @dataclass
@@ -145,7 +144,11 @@ class TokenLeaks(Check):
         )
         feeding = ancestors([score.node])
         mixer = next(
-            (n for n in trace.nodes if n in feeding and _MIXES.fullmatch(n.name) and n.module_ref),
+            (
+                n
+                for n in trace.nodes
+                if n in feeding and n.name in Ops.MIXES_POSITIONS and n.module_ref
+            ),
             None,
         )
         return VisibleTokens(

@@ -1,13 +1,100 @@
-"""Sort PyTorch's functions by what the tape must do about them."""
+"""What is known of PyTorch's operations: families by name, and what the tape must do about each."""
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable
 from enum import Enum, auto
 from typing import Any, NamedTuple
 
 import torch
+
+_MOST_KNOWN = 4096  # A cap on memory: more functions than PyTorch has.
+
+
+class Ops(Enum):
+    """Families of operations, asked as `name in Ops.LOSS`. A pattern matches the whole name."""
+
+    # By the names that users write. First, what an operation computes.
+    RANDOM = (
+        r".*(rand|uniform|dropout|bernoulli|multinomial|gumbel|exponential|geometric|cauchy"
+        r"|dirichlet|binomial|rrelu|attention|fractional|orthogonal|lstm|gru|rnn).*"
+        r"|.*(normal_?|poisson|gamma)"
+    )
+    DECIDING = r"(arg)?(max|min|sort)|topk|[gl][te]|round|sign"
+    PARTIAL = r"(div|true_divide|log|log2|log10|log1p|r?sqrt|pow|exp|acos|asin|half)_?"
+    FLAT = r"(round|floor|ceil|trunc|sign|sgn)_?"  # The gradient is zero everywhere.
+    ORDERING = r"[gl][te]"
+    BINARY = r"(sub|add|mul|div)_?|where"
+    ELEMENTWISE = (
+        r"(sub|add|mul|div|pow|square|abs|neg|exp|log|log1p|sqrt|relu|clamp(_min|_max)?|clip)_?"
+        r"|min|max|minimum|maximum|where|softplus|detach|float|to|[gl][te]"
+    )
+    TAKES_NUMBER = r"(add|sub)_?|mul|div|pow"
+    REFLECTED = r"__r(add|sub|mul|div|truediv|floordiv|pow|matmul|mod)__"
+    SUM = r"(add|sub)_?"
+    SCALING = r"(mul|div|neg)_?|mean|sum"
+    TOTAL = r"mean|sum|norm"
+    SPREAD = r"(var|std)(_mean)?|quantile"
+    DISTANCE = r"pow|square|abs|norm"
+    SOFTMAX = r"(log_)?softmax"
+    NORMALISING = r"log_softmax|logsumexp"
+    # Layers.
+    RECURRENT = r"lstm|gru|rnn_tanh|rnn_relu"
+    MIXES_POSITIONS = r".*attention.*|lstm|gru|rnn_.*|conv1d|softmax|forward"
+    MODE_SENSITIVE = r"(feature_)?(alpha_)?dropout(\dd)?_?|batch_norm"
+    TAKES_NO_MASK = r".*(linear|conv|_norm|lstm|gru|rnn).*"
+    # Losses.
+    LOSS = r".*(_loss|cross_entropy.*|kl_div.*)"
+    CLASS_LOSS = r"cross_entropy|nll_loss"
+    PICKS_CLASS = rf"{CLASS_LOSS}|gather"
+    BROADCASTING_LOSS = r"(mse|l1|smooth_l1|huber|poisson_nll)_loss"
+    WEIGHT_PENALTY = r"(vector_)?norm|pow|square|abs|sum|mean|mul|sub|detach|data|cat|dot"
+    # Those that hand on values, in another shape, type or place.
+    REARRANGING = (
+        r"(view|reshape|expand)(_as)?|(un)?(flatten|squeeze)_?|permute|transpose|t|m?T|contiguous"
+        r"|clone|index|narrow|select|unbind|split|chunk|movedim|to|type(_as)?|float|double|half"
+        r"|cpu|cuda"
+    )
+    MOVES_INDICES = (
+        r"index(_select|_put)?|gather|narrow|split|chunk|unbind|cat|stack|pad|roll|repeat|expand"
+        r"|copy_|view|reshape|flatten|(un)?squeeze|t|T|transpose|permute|contiguous|clone|detach"
+        r"|to|long|int|cpu|cuda|pin_memory"
+    )
+    CONVERSION = r"to|cuda|cpu|float|half|bfloat16|double|long|contiguous|pin_memory"
+    KEEPS_ROWS = r"to|cuda|cpu|float|long|contiguous|(un)?squeeze"
+    # With only these in its statement, turning autocast off changes no other operation's type.
+    SAME_WITHOUT_AUTOCAST = (
+        r"t|transpose|permute|view|reshape|(un)?squeeze|flatten|contiguous|size|sqrt|len|float"
+        r"|masked_fill|softmax|sum|mean"
+    )
+    # Those that make or overwrite a tensor.
+    SHAPE_ONLY = r".*_like|new_(?!tensor).*"  # They read no operand's values.
+    SECOND_IS_SHAPE = r".*_as|to"
+    BLANK = r"(zeros|ones|full|empty|rand).*"
+    INITIALISER = r"(kaiming_|xavier_|trunc_)?(normal|uniform)_|orthogonal_|constant_|zero_|fill_"
+    UPDATE_ARITHMETIC = r"(_foreach_)?(add|sub|mul|div|lerp).*"
+    ASSIGNMENT = r"(_foreach_)?copy_.*|data|set_.*"
+
+    # By the names of ATen kernels.
+    COPY_KERNEL = r"_to_copy|clone"
+    SOFTMAX_KERNEL = r"_(log_)?softmax"
+    UNTAGGED_POINTWISE = rf"{COPY_KERNEL}|copy_|masked_fill_?|where"
+    VARIANCE = r"(var|std)(_mean)?"
+    APPLIES_MASK = r"(add|sub)_?|rsub|div"
+    OVERWRITING = r"copy_|fill_|zero_|normal_|uniform_|bernoulli_|random_|.*_like|new_.*"
+    WRITES_CONSTANT = (
+        r"full|full_like|new_full|fill_?|scalar_tensor|masked_fill_?|index_fill_?|scatter_?|.*pad.*"
+    )
+
+    def __contains__(self, name: str) -> bool:
+        return _matches(self._value_, name)
+
+
+@functools.lru_cache(_MOST_KNOWN)
+def _matches(pattern: str, name: str) -> bool:
+    return re.fullmatch(pattern, name) is not None
 
 
 class Kind(Enum):
@@ -38,7 +125,7 @@ class Function(NamedTuple):
     is_loss: bool = False
     decides: bool = False  # Turns scores into a choice, and so hides a NaN.
     partial: bool = False  # Can be undefined or overflow.
-    examined: bool = False  # One of the last three, or a test: `Suspicions` wants to see it.
+    examined: bool = False  # One of the last three, or a test: the NaN guard wants to see it.
     is_compiled: bool = False
 
 
@@ -72,15 +159,6 @@ _SETTERS = {"grad": Kind.SET_GRAD, "_grad": Kind.SET_GRAD, "data": Kind.SET_DATA
 _SETTERS |= {"requires_grad": Kind.DECORATE}
 _OPERATORS = {"truediv": "div", "getitem": "index", "setitem": "index_put", "floordiv": "div"}
 
-_RANDOM = re.compile(
-    r"rand|normal_?$|uniform|dropout|bernoulli|multinomial|gumbel|poisson$|exponential|geometric"
-    r"|cauchy|gamma$|dirichlet|binomial|rrelu|attention|fractional|orthogonal|lstm|gru|rnn"
-)
-_LOSS = re.compile(r"_loss$|cross_entropy|kl_div")
-_DECIDES = re.compile(r"(arg)?(max|min|sort)|topk|[gl][te]|round|sign")
-_PARTIAL = re.compile(r"(div|true_divide|log|log2|log10|log1p|r?sqrt|pow|exp|acos|asin|half)_?")
-_MOST_KNOWN = 4096
-
 KNOWN: dict[Any, Function] = {}
 
 
@@ -90,10 +168,6 @@ def classify(function: Callable[..., Any]) -> Function:
             KNOWN.clear()
         KNOWN[function] = _describe(function)
     return KNOWN[function]
-
-
-def is_loss(name: str) -> bool:
-    return bool(_LOSS.search(name))
 
 
 def _describe(function: Callable[..., Any]) -> Function:
@@ -110,10 +184,10 @@ def _describe(function: Callable[..., Any]) -> Function:
     found = Function(
         name,
         kind,
-        random=bool(_RANDOM.search(name)),
-        is_loss=is_loss(name),
-        decides=bool(_DECIDES.fullmatch(name)),
-        partial=bool(_PARTIAL.fullmatch(name)),
+        random=name in Ops.RANDOM,
+        is_loss=name in Ops.LOSS,
+        decides=name in Ops.DECIDING,
+        partial=name in Ops.PARTIAL,
     )
     examined = kind is Kind.TEST or found.is_loss or found.decides or found.partial
     return found._replace(examined=examined)

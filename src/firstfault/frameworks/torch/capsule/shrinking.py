@@ -10,12 +10,10 @@ from torch import Tensor
 
 from firstfault.frameworks.torch.base import values
 from firstfault.frameworks.torch.base.lookups import Lookup
+from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.capsule.recording import Node, Value
 from firstfault.observations.common import Shape
 from firstfault.watched.trees import mapped
-
-_ELEMENTWISE = ("_to_copy", "copy_", "masked_fill", "masked_fill_", "where")
-_ALONG_ONE_DIM = ("_softmax", "_log_softmax")
 
 
 def shrunk(node: Node, result: Tensor, kind: str) -> Node:
@@ -24,9 +22,9 @@ def shrunk(node: Node, result: Tensor, kind: str) -> Node:
     kernel, args = node.operation.overloadpacket.__name__, node.args
     if not result.dim() or values.floats(result) is not result:
         return node
-    if torch.Tag.pointwise in node.operation.tags or kernel in _ELEMENTWISE:
+    if torch.Tag.pointwise in node.operation.tags or kernel in Ops.UNTAGGED_POINTWISE:
         return replace(node, args=mapped(args, lambda v: _at(v, result.shape, element), Value))
-    if kernel in _ALONG_ONE_DIM:
+    if kernel in Ops.SOFTMAX_KERNEL:
         return replace(node, args=[_line(args[0], element, args[1]), *args[1:]])
     if kernel in ("mm", "bmm", "addmm", "baddbmm"):
         *bias, left, right = args

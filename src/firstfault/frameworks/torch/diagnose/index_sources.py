@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import time
 from contextlib import suppress
 from dataclasses import replace
@@ -15,7 +14,7 @@ from torch.utils.data import TensorDataset, default_collate
 
 from firstfault.frameworks.torch.base import lookups, private, values
 from firstfault.frameworks.torch.base.encoding import Ref
-from firstfault.frameworks.torch.base.operations import Kind
+from firstfault.frameworks.torch.base.operations import Kind, Ops
 from firstfault.frameworks.torch.diagnose.sources import RELOAD_SECONDS, batch_of
 from firstfault.frameworks.torch.program.loaders import Batch, Loaders
 from firstfault.frameworks.torch.record.tape import Call
@@ -26,11 +25,6 @@ from firstfault.observations.index import BadIndex, Use
 from firstfault.watched import sites
 from firstfault.watched.isolation import IsolationError
 
-_MOVES = re.compile(
-    r"index(_select|_put)?|gather|narrow|split|chunk|unbind|cat|stack|pad|roll|repeat|expand|copy_"
-    r"|view|reshape|flatten|(un)?squeeze|t|T|transpose|permute|contiguous|clone|detach"
-    r"|to|long|int|cpu|cuda|pin_memory"
-)
 _LABELS_SAMPLED = 2048
 _LAST_FIRST_POSITION = 2  # RoBERTa's. Ids that count up from further on are sorted data.
 _FEWEST_BATCHES = 4  # One batch may hold an anchor, a positive and a negative.
@@ -94,7 +88,7 @@ def _is_carried(ref: Ref, calls: list[Call]) -> bool:
             function = call.function
             if call.error_id or function.is_loss or function.kind in (Kind.MODULE, Kind.OPAQUE):
                 return True
-            if _MOVES.fullmatch(function.name):
+            if function.name in Ops.MOVES_INDICES:
                 carriers.update(map(id, (*call.outputs, *call.writes)))
             elif call is calls[-1] or function.name in lookups.KERNELS:
                 return True

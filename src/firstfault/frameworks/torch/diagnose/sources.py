@@ -12,7 +12,7 @@ from torch import Tensor
 from firstfault.frameworks.torch.base import private, values
 from firstfault.frameworks.torch.base.encoding import Ref
 from firstfault.frameworks.torch.base.names import Names
-from firstfault.frameworks.torch.base.operations import Kind
+from firstfault.frameworks.torch.base.operations import Kind, Ops
 from firstfault.frameworks.torch.base.places import invoke
 from firstfault.frameworks.torch.program.loaders import Batch, Loaders
 from firstfault.frameworks.torch.program.optimizers import Optimizers
@@ -30,18 +30,6 @@ from firstfault.watched.isolation import IsolationError
 
 RELOAD_SECONDS = 2.0
 _MOST_RELOADS = 500
-_MOVES = (
-    "to",
-    "cuda",
-    "cpu",
-    "float",
-    "half",
-    "bfloat16",
-    "double",
-    "long",
-    "contiguous",
-    "pin_memory",
-)
 
 
 def describe(replayer: Replayer, program: Program, names: Names, origin: Origin) -> Source | None:
@@ -111,7 +99,7 @@ def batch_of(
         ):
             return batch
         maker = tape.maker_of(ref)
-        is_move = maker and maker.function.name in _MOVES and maker.inputs
+        is_move = maker and maker.function.name in Ops.CONVERSION and maker.inputs
         ref = maker.inputs[0] if maker and is_move else None
     if tensor is not None and values.is_dense(tensor):
         key = private.storage_key(tensor)

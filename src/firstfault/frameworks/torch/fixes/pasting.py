@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -12,6 +11,7 @@ from torch import nn
 from firstfault.findings import Edit
 from firstfault.frameworks.torch.base import private, structure
 from firstfault.frameworks.torch.base.names import Names
+from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.base.places import Place
 from firstfault.frameworks.torch.fixes.rewriting import Key, Rewrite, Seen, is_method, is_reflected
 from firstfault.training.pasting import before_the_loop, filled
@@ -19,12 +19,6 @@ from firstfault.training.pasting import edits_or_none as edits_or_none
 from firstfault.watched import sites
 from firstfault.watched.sites import Span
 from firstfault.watched.source_file import Change, SourceFile, Unpastable, name_of
-
-# With these in its statement, turning autocast off changes no other operation's type.
-_SAME_WITHOUT_AUTOCAST = re.compile(
-    r"t|transpose|permute|view|reshape|(un)?squeeze|flatten|contiguous|size|sqrt|len|float"
-    r"|masked_fill|softmax|sum|mean"
-)
 
 
 def of_rewrite(rewrite: Rewrite, seen: Seen, place: Place, names: Names) -> Edit:
@@ -228,7 +222,7 @@ def _without_autocast(source: SourceFile, node: Any, device: str, changes: list[
     for other in ast.walk(statement):
         name = name_of(other) or ""
         is_product = isinstance(other, ast.BinOp) and name == "matmul"
-        is_unknown = isinstance(other, ast.Call) and not _SAME_WITHOUT_AUTOCAST.fullmatch(name)
+        is_unknown = isinstance(other, ast.Call) and name not in Ops.SAME_WITHOUT_AUTOCAST
         if other is not node and (is_product or is_unknown):
             raise Unpastable
     header = importing_torch(source, f'with torch.autocast("{device}", enabled=False):')

@@ -7,7 +7,6 @@ user's line, so that what is verified is what is printed.
 from __future__ import annotations
 
 import functools
-import re
 import sys
 from collections.abc import Mapping
 from contextlib import ExitStack
@@ -19,7 +18,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
 from firstfault.frameworks.torch.base import private
-from firstfault.frameworks.torch.base.operations import Kind, classify
+from firstfault.frameworks.torch.base.operations import Kind, Ops, classify
 from firstfault.frameworks.torch.base.places import invoke
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.remedies import clip_gradient
@@ -28,8 +27,6 @@ from firstfault.watched import sites
 from firstfault.watched.sites import Span
 
 Key = int | str | tuple[int, int]  # A place, a keyword, or a part of the tuple at a place.
-
-_REFLECTED = re.compile(r"__r(add|sub|mul|div|truediv|floordiv|pow|matmul|mod)__")
 
 
 @dataclass(frozen=True)
@@ -96,7 +93,7 @@ class RewriteInputs(Change):
 
 def is_reflected(function: Any) -> bool:
     """As in `1 / x`, which hands over its operands the other way round."""
-    return bool(_REFLECTED.fullmatch(getattr(function, "__name__", "")))
+    return getattr(function, "__name__", "") in Ops.REFLECTED
 
 
 def is_method(function: Any) -> bool:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import ast
 import math
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -15,7 +14,7 @@ from firstfault.findings import Edit
 from firstfault.frameworks.torch.base import structure, values
 from firstfault.frameworks.torch.base.encoding import Ref, modules_in
 from firstfault.frameworks.torch.base.names import Names
-from firstfault.frameworks.torch.base.operations import GRADIENT_KINDS, Kind
+from firstfault.frameworks.torch.base.operations import GRADIENT_KINDS, Kind, Ops
 from firstfault.frameworks.torch.fixes import pasting
 from firstfault.frameworks.torch.fixes.changes import KeepRows, PreparedFix
 from firstfault.frameworks.torch.fixes.rewriting import is_reflected
@@ -24,8 +23,6 @@ from firstfault.frameworks.torch.remedies import sound_rows
 from firstfault.frameworks.torch.replay.playback import Replay
 from firstfault.observations.candidates import DropSamples
 from firstfault.watched.source_file import SourceFile, Unpastable, binds, literal, name_of
-
-_KEEPS_ROWS = re.compile(r"to|cuda|cpu|float|long|contiguous|(un)?squeeze")
 
 
 class Entry(NamedTuple):
@@ -168,7 +165,7 @@ def _variable(source: SourceFile, entry: Entry, names: Names) -> Any:
     given += [(kwargs.get(k.arg), k.value) for k in getattr(node, "keywords", ())]
     found = next((written for value, written in given if value is entry.ref), None)
     while isinstance(found, ast.Call) and isinstance(found.func, ast.Attribute):
-        if not _KEEPS_ROWS.fullmatch(found.func.attr):
+        if found.func.attr not in Ops.KEEPS_ROWS:
             raise Unpastable
         found = found.func.value
     is_field = isinstance(found, ast.Subscript) and isinstance(

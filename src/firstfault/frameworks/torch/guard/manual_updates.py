@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 import weakref
 from functools import partial
 
@@ -12,7 +11,7 @@ from torch import Tensor, nn
 from firstfault.frameworks.torch.audit.auditor import Auditor
 from firstfault.frameworks.torch.base import structure, values
 from firstfault.frameworks.torch.base.encoding import modules_in
-from firstfault.frameworks.torch.base.operations import Kind
+from firstfault.frameworks.torch.base.operations import Kind, Ops
 from firstfault.frameworks.torch.guard.measuring import Measurer, Questions
 from firstfault.frameworks.torch.guard.updates import UpdateGuard
 from firstfault.frameworks.torch.program.optimizers import Backup, Optimizers, Update
@@ -22,9 +21,6 @@ from firstfault.frameworks.torch.record.step import RecordedStep
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.training.run import Run
 from firstfault.training.updates import Updates
-
-_ARITHMETIC = re.compile(r"(_foreach_)?(add|sub|mul|div|lerp)")
-_ASSIGNMENT = re.compile(r"(_foreach_)?copy_|data$|set_")
 
 
 class ManualUpdates:
@@ -44,8 +40,10 @@ class ManualUpdates:
     def before_write(
         self, recorder: Recorder, call: Call, targets: list[Tensor], operands: list[Tensor]
     ) -> None:
-        assigns, target = _ASSIGNMENT.match(call.function.name), targets[0]
-        if not (recorder.step.last_backward and (assigns or _ARITHMETIC.match(call.function.name))):
+        assigns, target = call.function.name in Ops.ASSIGNMENT, targets[0]
+        if not (
+            recorder.step.last_backward and (assigns or call.function.name in Ops.UPDATE_ARITHMETIC)
+        ):
             return
         if recorder.hand_update is None and not self._is_update(recorder.step, target):
             return

@@ -2,22 +2,18 @@
 
 from __future__ import annotations
 
-import re
 import sys
 from types import FrameType
 from typing import NamedTuple
 
 from torch import Tensor, nn
 
+from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.record.recorder import Recorder
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.observations.common import Maker
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
-
-INITIALISER = re.compile(
-    r"(kaiming_|xavier_|trunc_)?(normal|uniform)_|orthogonal_|constant_|zero_|fill_"
-)
 
 
 class Touch(NamedTuple):
@@ -63,7 +59,7 @@ class Parameters:
     def _note_write(self, parameter: Tensor, call: Call) -> None:
         self.writes += 1
         name, caller = call.function.name, None
-        if self.learnt.get(parameter) and INITIALISER.fullmatch(name):
+        if self.learnt.get(parameter) and name in Ops.INITIALISER:
             lines = (
                 sites.site_of(f) for f in sites.frames_from(sys._getframe()) if sites.is_users(f)
             )
@@ -86,7 +82,7 @@ class Parameters:
 
     def was_initialised(self, parameter: Tensor) -> bool:
         touch = self._written.get(parameter)
-        return bool(touch and INITIALISER.fullmatch(touch.op))
+        return bool(touch and touch.op in Ops.INITIALISER)
 
     def was_set_since(self, parameter: Tensor, time: int) -> bool:
         write = self._written.get(parameter)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import re
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -13,17 +12,11 @@ from torch import Tensor
 
 from firstfault.frameworks.torch.base import private, values
 from firstfault.frameworks.torch.base.names import Names
+from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.base.places import Place
 from firstfault.observations.common import Maker, Shape
 from firstfault.observations.nonfinite import Circumstance, Operand, Operation
 
-_COPIES = ("_to_copy", "clone")
-_OVERWRITES = re.compile(r"copy_|fill_|zero_|normal_|uniform_|bernoulli_|random_|.*_like|new_.*")
-_CONSTANTS = re.compile(
-    r"full|full_like|new_full|fill_?|scalar_tensor|masked_fill_?|index_fill_?|scatter_?|.*pad.*"
-)
-_ELEMENTWISE = (*_COPIES, "copy_", "masked_fill", "masked_fill_", "where")
-_SPREADS = re.compile(r"(var|std)(_mean)?")
 _MOST_OPERANDS = 3
 _LARGEST_RECOMPUTED = 2**25
 
@@ -58,16 +51,16 @@ class Step:
 
     @property
     def is_plain_copy(self) -> bool:
-        return self.kernel in _COPIES
+        return self.kernel in Ops.COPY_KERNEL
 
     @property
     def is_elementwise(self) -> bool:
-        return self.kernel in _ELEMENTWISE or torch.Tag.pointwise in self.operation.tags
+        return self.kernel in Ops.UNTAGGED_POINTWISE or torch.Tag.pointwise in self.operation.tags
 
     def reads(self, tensor: Tensor) -> bool:
         """False for a tensor that only lends its shape or its memory."""
         if self.args and tensor is self.args[0]:
-            return not _OVERWRITES.fullmatch(self.kernel)
+            return self.kernel not in Ops.OVERWRITING
         return tensor is not self.kwargs.get("out")
 
     def fills(self, output: Tensor) -> bool:
@@ -199,7 +192,7 @@ def _circumstance(step: Step, element: Shape) -> Circumstance | None:
     kernel, args = step.kernel, step.args
     first = args[0] if args and isinstance(args[0], Tensor) else None
     numbers = [a for a in (*args, *step.kwargs.values()) if type(a) is float]
-    if _CONSTANTS.fullmatch(kernel) and not all(map(math.isfinite, numbers)):
+    if kernel in Ops.WRITES_CONSTANT and not all(map(math.isfinite, numbers)):
         return Circumstance.CONSTANT
     if step.is_elementwise and any(map(math.isinf, numbers)) and not _makes_nan(step):
         return Circumstance.CONSTANT  # As in `torch.ones(n) * -inf`.
@@ -208,11 +201,11 @@ def _circumstance(step: Step, element: Shape) -> Circumstance | None:
     if not first.numel():
         return Circumstance.EMPTY
 
-    if _SPREADS.fullmatch(kernel):
+    if kernel in Ops.VARIANCE:
         dims = args[1] if len(args) > 1 and isinstance(args[1], list) else range(first.dim())
         if math.prod(first.shape[dim] for dim in dims) == 1:
             return Circumstance.SINGLE_ELEMENT
-    if kernel in ("_softmax", "_log_softmax"):
+    if kernel in Ops.SOFTMAX_KERNEL:
         row: list[Any] = list(element)
         row[args[1]] = slice(None)
         return Circumstance.MASKED_ROW if first[tuple(row)].isneginf().all() else None

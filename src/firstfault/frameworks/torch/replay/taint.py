@@ -7,7 +7,6 @@ block of memory remembers where its NaNs and infinities came from, and the damag
 from __future__ import annotations
 
 import itertools
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -20,7 +19,7 @@ from torch import Tensor, nn
 from firstfault.frameworks.torch.base import private, values
 from firstfault.frameworks.torch.base.encoding import Ref
 from firstfault.frameworks.torch.base.names import Named, Names
-from firstfault.frameworks.torch.base.operations import is_loss
+from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.base.places import Place
 from firstfault.frameworks.torch.base.values import INF, MINUS_INF, NAN
 from firstfault.frameworks.torch.replay import first_operation
@@ -30,8 +29,6 @@ from firstfault.observations.nonfinite import BadValue, Circumstance, Operation
 
 _LONGEST_CHAIN = 100_000
 _LONGEST_PATH = 24
-_SUMS = ("add", "sub", "rsub", "add_", "sub_", "div")
-_TAKES_NO_MASK = re.compile(r"linear|conv|_norm|lstm|gru|rnn")
 _MOST_SUMS = 3  # As in `(squares - mean**2) / n + eps`.
 
 
@@ -280,7 +277,7 @@ class Taint:
         if unexplained.any():
             candidates = [*candidates, self._born(step, output, unexplained, inputs, chain)]
         origin = min(candidates, key=_blame)
-        at_loss = is_loss(step.place.op) and not step.place.backward
+        at_loss = step.place.op in Ops.LOSS and not step.place.backward
         if origin.place is not step.place and (
             (kind == NAN and not inherited[NAN])
             or (at_loss and origin.rank > BlamePriority.LOG_OF_ZERO)
@@ -298,7 +295,7 @@ class Taint:
         if origin.rank is BlamePriority.OUTSIDE_MASK and origin.found:
             is_data = self._names(None).tensor(origin.found.tensor) is None
             return user.circumstance is Circumstance.MASKED_ROW or not is_data
-        return origin.rank is BlamePriority.CONSTANT and not _TAKES_NO_MASK.search(user.op or "")
+        return origin.rank is BlamePriority.CONSTANT and (user.op or "") not in Ops.TAKES_NO_MASK
 
     def _born(
         self,
@@ -335,7 +332,7 @@ class Taint:
         maker = (mask_origin and mask_origin.place) or memory.maker
         terms, link = 0.0, memory.link
         for _ in range(_MOST_SUMS):
-            if link and link.parent and link.kernel in _SUMS:
+            if link and link.parent and link.kernel in Ops.APPLIES_MASK:
                 terms, link = max(terms, link.parent.peak), link.parent
         return first_operation.Past(
             name=named.name if named else None,

@@ -7,7 +7,6 @@ given and made, as shapes, types and weak references, and copies only of small o
 from __future__ import annotations
 
 import math
-import re
 import weakref
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
@@ -20,7 +19,7 @@ from torch import Tensor, nn
 from firstfault.findings import Location
 from firstfault.frameworks.torch.base import private, values
 from firstfault.frameworks.torch.base.encoding import Ref, refs_in
-from firstfault.frameworks.torch.base.operations import Function, Kind
+from firstfault.frameworks.torch.base.operations import Function, Kind, Ops
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.trace.operations import Operation, Value, shape_of
 from firstfault.frameworks.torch.trace.script import Script, is_small
@@ -31,15 +30,6 @@ MOST_NODES = 20_000
 _RECENT_INPUTS = 8
 _NEARBY_NODES = 4
 _LARGEST_MATCHED = 4096
-
-# These hand on their first operand's values, in another shape or type.
-REARRANGES = re.compile(
-    r"(view|reshape|expand)(_as)?|(un)?(flatten|squeeze)_?|permute|transpose|t|m?T|contiguous|clone"
-    r"|index|narrow|select|unbind|split|chunk|movedim|to|type(_as)?|float|double|half|cpu|cuda"
-)
-_SHAPE_ONLY = re.compile(r".*_like|new_(?!tensor).*")
-_SECOND_IS_SHAPE = re.compile(r".*_as|to")
-_MODE_SENSITIVE = re.compile(r"(feature_)?(alpha_)?dropout(\dd)?_?|batch_norm")
 
 
 class Edge(NamedTuple):
@@ -162,9 +152,9 @@ class Trace:
         """Once the script has the operation. Call with torch functions switched off."""
         name, kind = operation.function.name, operation.function.kind
         operands = values.tensors_in([*args, kwargs] if kwargs else args)
-        if _SHAPE_ONLY.fullmatch(name):
+        if name in Ops.SHAPE_ONLY:
             operands = []
-        elif _SECOND_IS_SHAPE.fullmatch(name):
+        elif name in Ops.SECOND_IS_SHAPE:
             del operands[1:]
         node = Node(
             number=len(self.nodes),
@@ -274,11 +264,11 @@ def chain(edge: Edge) -> Iterator[Node]:
     node = edge.node
     while node is not None:
         yield node
-        node = node.inputs[0].node if node.inputs and REARRANGES.fullmatch(node.name) else None
+        node = node.inputs[0].node if node.inputs and node.name in Ops.REARRANGING else None
 
 
 def origin(edge: Edge) -> Node | None:
-    return next((node for node in chain(edge) if not REARRANGES.fullmatch(node.name)), None)
+    return next((node for node in chain(edge) if node.name not in Ops.REARRANGING), None)
 
 
 def _first_number(result: Any) -> float | None:
@@ -291,19 +281,19 @@ def _first_number(result: Any) -> float | None:
 
 def _note_arguments(node: Node, args: Any, kwargs: dict[str, Any]) -> None:
     name, second = node.name, args[1] if len(args) > 1 else None
-    if name in ("add", "add_", "sub", "sub_", "mul", "div", "pow") and type(second) in (int, float):
+    if name in Ops.TAKES_NUMBER and type(second) in (int, float):
         node.constant = second
-    elif name in ("softmax", "log_softmax"):
+    elif name in Ops.SOFTMAX:
         dim = kwargs.get("dim", second)
         node.dim = dim % len(node.shape) if type(dim) is int and node.shape else None
     elif name in ("index", "masked_select"):
         if isinstance(second, Tensor) and second.dtype is torch.bool and is_small(second):
             node.mask = second.clone()
-    elif _MODE_SENSITIVE.fullmatch(name):
+    elif name in Ops.MODE_SENSITIVE:
         is_norm = name == "batch_norm"
         if (second is not None) if is_norm else kwargs.get("p"):
             node.training = kwargs.get("training")
-    elif name in ("lstm", "gru", "rnn_tanh", "rnn_relu", "multi_head_attention_forward"):
+    elif name in Ops.RECURRENT or name == "multi_head_attention_forward":
         layer = node.module
         if layer is not None and drops(layer):
             node.training = layer.training
