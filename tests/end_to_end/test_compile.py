@@ -7,7 +7,7 @@ GPT_2 = """
     from torch._dynamo.utils import counters
     from transformers import GPT2Config, GPT2LMHeadModel
     from torch._inductor import config
-    config.cpp.vec_isa_ok, config.compile_threads = False, 1  # Or the C++ compiler takes 30 s more.
+    config.cpp.vec_isa_ok, config.compile_threads = False, 1  # Spares most of the compiler's time.
     torch.manual_seed(0)
     model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=16, n_head=2, vocab_size=32, n_positions=8, use_cache=False))
     compiled = torch.compile(model)

@@ -64,7 +64,12 @@ def sample_of(run):
     ids=["DDP", "FSDP2"],
 )
 def test_one_of_four_ranks_is_named_with_its_sample(tmp_path, wrap, options, status):
-    run = watch_torchrun(tmp_path, script(data=A_ZERO, net=TAKES_LOG, wrap=wrap), 4, *options)
+    text = script(data=A_ZERO, net=TAKES_LOG, wrap=wrap)
+
+    if wrap == SHARD:
+        run = forked(tmp_path, {"train": text}, 4, *options)
+    else:
+        run = watch_torchrun(tmp_path, text, 4, *options)
 
     finding = run.finding
     assert (run.status, finding["rule"], finding["ranks"]) == (status, "nonfinite/backward", [2])
