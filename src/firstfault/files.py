@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import codecs
 import io
 import json
 import os
@@ -17,8 +18,8 @@ from firstfault.errors import UsageError
 REPORT = "report.json"
 MIB, GIB = 2**20, 2**30
 DEEPEST = 100  # We write about 10 levels. Python's stack holds about 300.
-_LONGEST_LINE = MIB
-_WAIT_FOR_WRITER_S = 2
+_LONGEST_LINE = MIB  # A cap on memory. Our tables' lines take about 100 bytes.
+_WAIT_FOR_WRITER_S = 2  # Against a hang. A shell opens a pipe's other end before it starts us.
 
 
 @contextmanager
@@ -71,8 +72,7 @@ def left_behind(file: str | Path, offset: int = 0) -> bytes:
 
 def encoding_of(raw: bytes) -> str:
     """UTF-8 with or without a BOM, or UTF-16 as PowerShell's `>` writes it."""
-    # A log that was rotated while it was open starts with NULs.
-    return "utf-8" if raw.startswith(bytes(4)) else json.detect_encoding(raw)
+    return "utf-16" if raw.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
 
 
 def decoded(raw: bytes, errors: str = "replace") -> str:
