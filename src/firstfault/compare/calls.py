@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any, ClassVar, TypeVar
@@ -11,7 +10,7 @@ import numpy as np
 
 from firstfault.compare.metrics import Array
 from firstfault.errors import UsageError
-from firstfault.watched.trees import mapped
+from firstfault.watched.trees import DEEPEST, contents, mapped
 
 Inputs = TypeVar("Inputs", bound="Call")
 
@@ -73,17 +72,14 @@ class Call:
         return self.map(chosen)
 
 
-def flattened(value: Any, kind: Any, name: str = "output") -> dict[str, Any]:
+def flattened(value: Any, kind: Any, name: str = "output", depth: int = DEEPEST) -> dict[str, Any]:
     """Every tensor of that kind in a structure, by its path."""
     if isinstance(value, kind):
         return {name: value}
-    if dataclasses.is_dataclass(value) and not isinstance(value, Mapping | type):
-        value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, Mapping):
+    held = contents(value) if depth else ()
+    if type(held) is dict:
         prefix = "" if name in ("", "output") else f"{name}."
-        parts = [(f"{prefix}{key}", item) for key, item in value.items()]
-    elif isinstance(value, tuple | list):
-        parts = [(f"{name}[{n}]", item) for n, item in enumerate(value)]
+        parts = [(f"{prefix}{key}", item) for key, item in held.items()]
     else:
-        return {}
-    return {path: t for key, item in parts for path, t in flattened(item, kind, key).items()}
+        parts = [(f"{name}[{n}]", item) for n, item in enumerate(held)]
+    return {p: t for key, item in parts for p, t in flattened(item, kind, key, depth - 1).items()}

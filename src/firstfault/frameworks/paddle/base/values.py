@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import paddle
@@ -12,12 +12,13 @@ from paddle import Tensor
 from firstfault.frameworks.paddle.base import private
 from firstfault.observations.common import Shape
 from firstfault.observations.nonfinite import BadValue
+from firstfault.training import elements
+from firstfault.watched import trees
 
-NAN, INF, MINUS_INF = "nan", "inf", "-inf"
+NAN, INF, MINUS_INF = elements.NAN, elements.INF, elements.MINUS_INF
 _WIDE = (paddle.float32, paddle.float64)
 _FLOATS = (*_WIDE, paddle.float16, paddle.bfloat16)
-_HALF_UNDERFLOW = 3e-8
-_SEQUENCES = (list, tuple)
+_HALF_UNDERFLOW = 3e-8  # Half of float16's least number, 2**-24.
 
 
 def dtype_of(tensor: Tensor) -> str:
@@ -71,11 +72,7 @@ def finite_range(numbers: Any) -> tuple[float | None, float | None]:
 
 
 def first_true(mask: Any) -> Shape:
-    place, element = int(mask.argmax()), []
-    for size in reversed(mask.shape):
-        place, index = divmod(place, size)
-        element.append(index)
-    return tuple(element[::-1])
+    return elements.unravel(int(mask.argmax()), mask.shape)
 
 
 def bad_value(tensor: Tensor, mask: Any = None) -> BadValue:
@@ -114,19 +111,11 @@ def norm(tensors: Iterable[Tensor]) -> float:
     if not squares:
         return 0.0
     total = math.fsum(private.stack(squares, 0).numpy().ravel().tolist())
-    return math.sqrt(total) if total < math.inf else _wide_norm(kept)
+    return math.sqrt(total) if total < math.inf else elements.total_norm(kept, inspect, _norm_over)
 
 
-def _wide_norm(tensors: Sequence[Tensor]) -> float:
-    """Finite numbers whose squares overflow."""
-    norms = []
-    for tensor in tensors:
-        peak, kinds = inspect(tensor)
-        if kinds:
-            return math.nan if NAN in kinds else math.inf
-        if peak:
-            norms.append(peak * math.sqrt(((array(tensor).astype("float64") / peak) ** 2).sum()))
-    return min(math.hypot(*norms), 1e308)
+def _norm_over(tensor: Tensor, largest: float) -> float:
+    return math.sqrt(((array(tensor).astype("float64") / largest) ** 2).sum())
 
 
 def overwrite(tensor: Tensor, contents: Tensor) -> None:
@@ -138,11 +127,4 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 def leaves(value: Any, kind: Any = Tensor) -> list[Any]:
-    """The items of this type in nested lists, tuples and dicts."""
-    if isinstance(value, kind):
-        return [value]
-    if isinstance(value, dict):
-        value = list(value.values())
-    if isinstance(value, _SEQUENCES):
-        return [leaf for item in value for leaf in leaves(item, kind)]
-    return []
+    return trees.leaves(value, kind)

@@ -19,9 +19,12 @@ Ref = weakref.ref[Any]
 ATOMS = frozenset(
     {int, float, bool, str, type(None), type(...), torch.dtype, torch.device, torch.Size, type}
 )
+# Caps on the time and memory of one call's record. What lies past them is held as it is.
 _DEEPEST = 5
 _LONGEST = 4096
 _MOST_ATTRIBUTES = 64
+_FEW = 16  # A longer list that begins with a number or a text is taken to hold only such.
+_LARGEST_COPIED_BYTES = 2**16  # Of an array; a larger one is only referred to.
 
 
 class Missing(Exception):
@@ -54,11 +57,8 @@ def encode(value: Any, refer: Callable[[Tensor], Ref], depth: int = 0) -> Any:
     if issubclass(kind, Tensor):
         return refer(value)
     if kind is tuple or kind is list:
-        if (
-            depth > _DEEPEST
-            or len(value) > _LONGEST
-            or (len(value) > 16 and type(value[0]) in ATOMS)
-        ):
+        is_data = len(value) > _FEW and type(value[0]) in ATOMS
+        if is_data or depth > _DEEPEST or len(value) > _LONGEST:
             return _Packed(None, value)
         return kind(
             [item if type(item) in ATOMS else encode(item, refer, depth + 1) for item in value]
@@ -74,7 +74,8 @@ def encode(value: Any, refer: Callable[[Tensor], Ref], depth: int = 0) -> Any:
     if issubclass(kind, tuple) and hasattr(kind, "_fields"):
         return _Packed(kind, encode(tuple(value), refer, depth + 1))
     if kind.__name__ == "ndarray":
-        return _Packed(None, value.copy()) if value.nbytes <= 2**16 else Weak(weakref.ref(value))
+        is_small = value.nbytes <= _LARGEST_COPIED_BYTES
+        return _Packed(None, value.copy()) if is_small else Weak(weakref.ref(value))
     return _freeze(value, refer, depth)
 
 

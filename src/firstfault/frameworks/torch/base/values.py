@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
@@ -12,15 +12,19 @@ from torch import Tensor
 from firstfault.frameworks.torch.base import private
 from firstfault.observations.common import Shape
 from firstfault.observations.nonfinite import BadValue
+from firstfault.training import elements
+from firstfault.watched import trees
 
-NAN, INF, MINUS_INF = "nan", "inf", "-inf"
+NAN, INF, MINUS_INF = elements.NAN, elements.INF, elements.MINUS_INF
+unravel = elements.unravel
 PLAIN = (Tensor, torch.nn.Parameter)
 _ONLY_TENSORS = frozenset(PLAIN)
 _FLOATS = frozenset({torch.float16, torch.bfloat16, torch.float32, torch.float64})
 _READABLE_DEVICES = ("cpu", "cuda", "xpu", "mps")  # Reading a lazy device's tensor compiles it.
 _TESTS = {NAN: torch.isnan, INF: torch.isposinf, MINUS_INF: torch.isneginf}
-_DEEPEST = 6
-_LONGEST_SEARCHED = 4096
+_DEEPEST = 6  # This and the next cap the time of a search that runs at every call.
+_LONGEST = 4096
+_FEW = 8  # A longer list that begins with a number or a text is taken to hold only such.
 
 
 def dense(tensor: Tensor) -> Tensor | None:
@@ -84,14 +88,6 @@ def first_true(mask: Tensor) -> Shape:
     return unravel(int(mask.reshape(-1).to(torch.uint8).argmax()), mask.shape)
 
 
-def unravel(flat: int, shape: Sequence[int]) -> Shape:
-    element = []
-    for size in reversed(shape):
-        flat, coordinate = divmod(flat, size)
-        element.append(coordinate)
-    return tuple(reversed(element))
-
-
 def bad_value(tensor: Tensor, mask: Tensor | None = None) -> BadValue:
     """Describe the first element under `mask`; by default, the first that is not finite."""
     values = floats(tensor)
@@ -133,44 +129,26 @@ def read(scalars: Sequence[Tensor], *, together: bool = False) -> list[float]:
 
 
 def exact_norm(tensors: Iterable[Tensor]) -> float:
-    """The total norm, also where the squares overflow."""
-    parts = []
-    for tensor in tensors:
-        largest, kinds = inspect(tensor)
-        values = floats(tensor)
-        if kinds:
-            return math.nan if NAN in kinds else math.inf
-        if largest and values is not None:
-            scaled = (values.detach() / largest).float()
-            parts.append(largest * torch.linalg.vector_norm(scaled).item())
-    return math.hypot(*parts)
+    def norm_over(values: Tensor, largest: float) -> float:
+        return float(torch.linalg.vector_norm((values.detach() / largest).float()))
+
+    readable = (values for values in map(floats, tensors) if values is not None)
+    return elements.total_norm(readable, inspect, norm_over)
 
 
-def tensors_in(value: Any, depth: int = 0) -> list[Tensor]:
+def tensors_in(value: Any) -> list[Tensor]:
     """The tensors in a result or a batch, in a fixed order."""
     kind = type(value)
-    if issubclass(kind, Tensor):
+    if kind in _ONLY_TENSORS:
         return [value]
-    if depth >= _DEEPEST:
-        return []
-    if (
-        kind is tuple
-        and len(value) <= _LONGEST_SEARCHED
-        and _ONLY_TENSORS.issuperset(map(type, value))
-    ):
+    if kind is tuple and len(value) <= _LONGEST and _ONLY_TENSORS.issuperset(map(type, value)):
         return list(value)
-    if issubclass(kind, tuple | list):
-        if len(value) > _LONGEST_SEARCHED or (
-            len(value) > 8 and type(value[0]) in (int, float, str)
-        ):
-            return []
-        items = value
-    elif issubclass(kind, dict):
-        items = dict.values(value)
-    elif issubclass(kind, torch.distributions.Distribution) or "__dataclass_fields__" in vars(kind):
-        items = getattr(value, "__dict__", {}).values()
-    elif issubclass(kind, Mapping):  # Its own methods might load data; look at what it holds.
-        items = [getattr(value, "__dict__", {}).get("data")]
-    else:
-        return []
-    return [tensor for item in items for tensor in tensors_in(item, depth + 1)]
+    return trees.leaves(value, Tensor, _DEEPEST, _worth_searching)
+
+
+def _worth_searching(value: Any) -> Any:
+    held = trees.contents(value, _LONGEST)
+    if not held and issubclass(type(value), torch.distributions.Distribution):
+        return vars(value)
+    is_data = len(held) > _FEW and type(held) is not dict and type(held[0]) in (int, float, str)
+    return () if is_data else held
