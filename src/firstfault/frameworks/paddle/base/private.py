@@ -202,13 +202,11 @@ def children(layer: Any) -> dict[str, Any]:
     }
 
 
-def tensors_of(layer: Any) -> dict[str, Any]:
-    state = vars(layer)
-    return {**state, **state.get("_buffers", {}), **state.get("_parameters", {})}
-
-
-def is_buffer(layer: Any, name: str) -> bool:
-    return name in vars(layer).get("_buffers", {}) or name in ("_mean", "_variance")
+def tensors_of(layer: Any) -> dict[str, dict[str, Any]]:
+    """By role. BatchNorm registers its statistics as parameters."""
+    parameters = dict(vars(layer).get("_parameters", {}))
+    statistics = {n: parameters.pop(n) for n in ("_mean", "_variance") if n in parameters}
+    return {"parameter": parameters, "buffer": {**statistics, **vars(layer).get("_buffers", {})}}
 
 
 def as_plain_call(args: Any) -> tuple[Any, Any] | None:
@@ -227,11 +225,6 @@ def is_on_host() -> bool:
 
 def has_peers() -> bool:
     return bool(paddle.distributed.is_initialized() and paddle.distributed.get_world_size() > 1)
-
-
-def registered(layer: Any) -> dict[str, Any]:
-    """Its own parameters and buffers, in the order of its `state_dict`."""
-    return {**vars(layer).get("_parameters", {}), **vars(layer).get("_buffers", {})}
 
 
 def dynamic_mode() -> Any:

@@ -1,27 +1,27 @@
-"""What a module holds, found without its methods: a subclass may shadow or override any of them."""
+"""What PyTorch's modules and optimizers hold, found without their methods."""
 
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from firstfault.frameworks.torch.base import private
+from firstfault.training.modules import Structure
 
 
-def named_modules(root: nn.Module) -> Iterator[tuple[str, nn.Module]]:
-    """In PyTorch's order, each once, however deep they are nested."""
-    seen: set[int] = set()
-    pending = [("", root)]
-    while pending:
-        path, module = pending.pop()
-        if id(module) not in seen:
-            seen.add(id(module))
-            yield path, module
-            children = reversed(private.children_of(module).items())
-            pending += [(f"{path}.{name}" if path else name, child) for name, child in children]
+class TorchStructure(Structure):
+    Tensor, Module = Tensor, nn.Module
+    children = staticmethod(private.children_of)
+    own_tensors = staticmethod(private.tensors_of)
+    wrapped_by = staticmethod(private.wrapped_by)
+
+
+named_modules = TorchStructure().named_modules
+named_parameters = partial(TorchStructure().named_tensors, repeats=False)
 
 
 def modules_of(root: nn.Module) -> Iterator[nn.Module]:
@@ -30,15 +30,6 @@ def modules_of(root: nn.Module) -> Iterator[nn.Module]:
 
 def own_parameters(module: nn.Module) -> dict[str, Tensor]:
     return {name: p for name, p in private.tensors_of(module)["parameter"].items() if p is not None}
-
-
-def named_parameters(root: nn.Module) -> dict[str, Tensor]:
-    """A tied one is there under each of its names."""
-    return {
-        f"{path}.{name}" if path else name: parameter
-        for path, module in named_modules(root)
-        for name, parameter in own_parameters(module).items()
-    }
 
 
 def parameters_in(root: nn.Module) -> list[Tensor]:
