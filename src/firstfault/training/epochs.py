@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from enum import Enum, auto
 from typing import Any
 
-FIRST_BATCHES = 64  # A pass that has not trained by then is an evaluation.
-_MOST_DATA_SETS = 64
+# A pass that has not trained by then is an evaluation: a loop runs backward on every batch, and
+# libraries fetch only a few ahead.
+FIRST_BATCHES = 64
+_MOST_DATA_SETS = 64  # A cap on memory, for a program that makes a new one for every pass.
 
 Data = tuple[str, int]  # A data set's class and id.
 

@@ -9,23 +9,34 @@ from __future__ import annotations
 
 import sys
 import weakref
+from dataclasses import dataclass
 from typing import Any
 
 from firstfault.storage.checkpoint_folder import DRAFT, LAST_CLEAN, CheckpointFolder, next_attempt
 from firstfault.training.epochs import Data, Next
 from firstfault.training.ruins import Ruins
 from firstfault.training.run import Run
-from firstfault.training.state import randomness, trainers
-from firstfault.training.state.contents import reason
-from firstfault.training.state.framework import State
-from firstfault.training.state.inventory import OPTIMIZER, Inventory
-from firstfault.training.state.loop_top import LoopTop
-from firstfault.training.state.writer import Draft, Writer, lines_to_load
+from firstfault.training.writer import Holdings, Request, Scope, Writer, reason
 from firstfault.watched import sites
-from firstfault.watched.muting import without_warnings
+from firstfault.watched.loop_top import LoopTop
 from firstfault.watched.process import Shield
 
 savers: weakref.WeakValueDictionary[str, Checkpoints] = weakref.WeakValueDictionary()
+
+
+@dataclass
+class Draft:
+    """A checkpoint that may be written again, as the program goes on to finish its step."""
+
+    name: str
+    updates: int
+    epochs: int | None
+    holdings: Holdings
+    entry: str | None = None
+    checksums: object = None  # Of the trained weights, when it was first written.
+    is_final: bool = False  # Its entry has its own name.
+    written_before: Next = Next.NO  # The pass.
+    exhaustions: int = 0  # By then.
 
 
 class Checkpoints:
@@ -39,13 +50,13 @@ class Checkpoints:
         self.by_epoch = bool(self._folder and not self.every)
         self._start()
         run.process.on_fork.append(self._start)
-        savers[writer.framework.NAME] = self
+        savers[writer.name] = self
 
     def _start(self) -> None:
         self.draft: Draft | None = None
-        self._held: Inventory | None = None
+        self._held: Holdings | None = None
         self._top: LoopTop | None = None
-        self._at_top: tuple[object, State] | None = None  # Its place, and the random state there.
+        self._at_top: tuple[object, Any] | None = None  # Its place, and the random state there.
         self._known_top: object = None
         self._earlier_updates = 0  # Of the run that this one resumes.
         self._newest_at_pass = 0
@@ -68,20 +79,17 @@ class Checkpoints:
             self._run.epochs.resume(epochs)
 
     def after_update(self) -> None:
-        if self.every and self.updates % self.every == 0:
-            draft = self._begin(f"step-{self.updates:06d}", None)
-            if draft:
-                self._save(draft, final=True, in_step=True, with_trainer=False)
-                items = draft.inventory.items
-                has_more = any(not item.is_trained and item.kind != OPTIMIZER for item in items)
-                self.draft = draft if has_more or draft.inventory.trainer else None
+        is_due = self.every and self.updates % self.every == 0
+        if is_due and (draft := self._begin(f"step-{self.updates:06d}", None)):
+            self._save(draft, final=True, scope=Scope.UPDATE, in_step=True)
+            self.draft = draft if draft.holdings.has_followers else None
 
     def before_batch(self) -> None:
         """The scheduler and the averages have now followed the last update."""
         if self.every and (draft := self.draft):
             self.draft = None
             if draft.entry:
-                self._save(draft, final=True, keeping=[self._writer.framework.STATE_FILE])
+                self._save(draft, final=True, scope=Scope.FOLLOWERS)
 
     def before_update(self) -> None:
         self.before_batch()
@@ -94,20 +102,18 @@ class Checkpoints:
             self.conclude()
             self._stop_tracing()
             self._held = held = self._take("an epoch")
-            if held and not held.trainer:
+            if held and not held.keeps_its_place:
                 self._top = LoopTop(self._on_top)
 
     def after_epoch(self) -> None:
         # A trial that was given up in the middle of an epoch may have made way for the next.
         if self.by_epoch and (self._held or self._writer.newest() <= self._newest_at_pass):
             self.conclude()
-            self.draft, self._held = (
-                self._begin(f"epoch-{self._run.epochs.number:04d}", self._held),
-                None,
-            )
+            self.draft = self._begin(f"epoch-{self._run.epochs.number:04d}", self._held)
+            self._held = None
             if self.draft and not (self._is_at_next_epoch and not self._has_moved_on()):
                 self._save(self.draft, final=False)
-                self.draft.checksums = self._writer.checksums(self.draft.inventory)
+                self.draft.checksums = self._writer.checksums(self.draft.holdings)
 
     def before_pass(self, data: Data) -> None:
         """Just before a loader's iterator is made, which draws random numbers."""
@@ -148,12 +154,10 @@ class Checkpoints:
             return
         if draft.written_before is Next.NO and draft.updates == self.updates:
             # The training is over. Its best weights may have been loaded, or the model pruned.
-            is_as_trained = draft.checksums and draft.checksums == self._writer.checksums(
-                draft.inventory
-            )
-            self._save(draft, final=True, keeping=None if is_as_trained else [trainers.FOLDER])
+            is_same = draft.checksums and draft.checksums == self._writer.checksums(draft.holdings)
+            self._save(draft, final=True, scope=Scope.WHOLE if is_same else Scope.AFTERMATH)
         if not draft.is_final:
-            with Shield(lambda error: self._failed(draft.name, error)):
+            with self._trying(draft.name):
                 self._folder.move(draft.entry, draft.name)
 
     def finish(self) -> None:
@@ -175,27 +179,24 @@ class Checkpoints:
         if out is None or not (together if writer.is_sharded() else writer.leads()):
             return None
         try:
-            with writer.without_trace():
-                draft = Draft(LAST_CLEAN, self.updates, self._run.epochs.number, writer.take())
-                if self._ruins.in_this_trial() or writer.has_nan(draft.inventory):
-                    return "Nothing: the weights held NaN before this update."
-                folder = CheckpointFolder(out, separator="-")
-                contents = writer.write(folder, LAST_CLEAN, draft, self._attempt or 1)
-                if contents is None or draft.entry is None:
-                    return None
-                code = "".join(f"\n    {line}" for line in lines_to_load(draft, contents))
+            holdings = writer.take()
+            if self._ruins.in_this_trial() or writer.has_nan(holdings):
+                return "Nothing: the weights held NaN before this update."
+            request = Request(LAST_CLEAN, self.updates, self._run.epochs.number, self._attempt or 1)
+            written = writer.write(holdings, CheckpointFolder(out, separator="-"), request)
         except Exception as error:
             return f"Nothing: the state could not be saved ({reason(error)})."
-        but = f", without {', '.join(contents.left_out)}" if contents.left_out else ""
+        if written is None:
+            return None
+        but = f", without {', '.join(written.left_out)}" if written.left_out else ""
         what = f"The weights, optimizer and random state from before that update{but}"
-        return f"{what}. To load them:{code}"
+        return "\n    ".join([f"{what}. To load them:", *written.lines_to_load])
 
     def _on_top(self, place: object) -> None:
         """Of nested loops, the epochs' is the outermost that comes round before the next epoch."""
-        with Shield(lambda error: self._failed("an epoch", error)):
-            if inventory := self._held or (self.draft and self.draft.inventory):
-                with self._writer.unrecorded():
-                    self._at_top = place, randomness.take(self._writer.framework, inventory.sources)
+        with self._trying("an epoch"):
+            if holdings := self._held or (self.draft and self.draft.holdings):
+                self._at_top = place, self._writer.random_state(holdings)
             if place == self._known_top:
                 self._is_at_next_epoch = True
                 self._run.epochs.settle()
@@ -205,7 +206,7 @@ class Checkpoints:
                     self.draft = None
 
     def _save_anew(self, draft: Draft, *, final: bool) -> None:
-        draft.inventory, draft.updates = self._take(draft.name) or draft.inventory, self.updates
+        draft.holdings, draft.updates = self._take(draft.name) or draft.holdings, self.updates
         self._save(draft, final=final, in_step=final)
 
     def _stop_tracing(self) -> None:
@@ -218,44 +219,39 @@ class Checkpoints:
         self.draft = self._held = None
 
     def _has_moved_on(self) -> bool:
-        """To another training, with a new optimizer."""
-        return bool(self.draft and self._writer.newest() > self.draft.inventory.newest)
+        """To another training, with a new history."""
+        return bool(self.draft and self._writer.newest() > self.draft.holdings.newest)
 
-    def _take(self, name: str) -> Inventory | None:
-        with (
-            Shield(lambda error: self._failed(name, error)),
-            self._writer.unrecorded(),
-            without_warnings(),
-        ):
+    def _take(self, name: str) -> Holdings | None:
+        with self._trying(name):
             return self._writer.take()
         return None
 
-    def _begin(self, name: str, inventory: Inventory | None) -> Draft | None:
+    def _begin(self, name: str, holdings: Holdings | None) -> Draft | None:
         self._writer.wait_for_device()
-        self._has_tried, inventory = True, inventory or self._take(name)
-        return Draft(name, self.updates, self._run.epochs.number, inventory) if inventory else None
+        self._has_tried, holdings = True, holdings or self._take(name)
+        return Draft(name, self.updates, self._run.epochs.number, holdings) if holdings else None
 
     def _save(self, draft: Draft, *, final: bool, **how: Any) -> None:
         assert self._folder
-        if self._ruins.in_this_trial() or any(
-            history.ruined for history in draft.inventory.histories
-        ):
+        if self._ruins.in_this_trial() or any(h.ruined for h in draft.holdings.histories):
             # Or --keep would push the sound ones out.
             self._run.process.not_checked("checkpoints, once the weights were ruined")
             return
         name = draft.name if final else DRAFT + draft.name
-        with Shield(lambda error: self._failed(draft.name, error)), self._writer.without_trace():
-            if self._attempt is None:
-                self._attempt = next_attempt(self._folder.path)
-            how["random"] = self._at_top[1] if self._at_top else None
-            if contents := self._writer.write(self._folder, name, draft, self._attempt, **how):
-                draft.is_final = final
-                for part in set(contents.left_out) - self._warned:
+        how["random"] = self._at_top[1] if self._at_top else None
+        with self._trying(draft.name):
+            self._attempt = self._attempt or next_attempt(self._folder.path)
+            request = Request(name, draft.updates, draft.epochs, self._attempt, draft.entry, **how)
+            if written := self._writer.write(draft.holdings, self._folder, request):
+                draft.entry, draft.is_final = written.entry, final
+                for part in set(written.left_out) - self._warned:
                     self._warned.add(part)
                     self._warn(f"the checkpoints lack {part}")
 
-    def _failed(self, name: str, error: Exception) -> None:
-        self._warn(f"the checkpoint {name} was not saved ({reason(error)}); the program goes on")
+    def _trying(self, name: str) -> Shield:
+        text = f"the checkpoint {name} was not saved"
+        return Shield(lambda error: self._warn(f"{text} ({reason(error)}); the program goes on"))
 
     def _warn(self, text: str) -> None:
         if self._writer.leads():

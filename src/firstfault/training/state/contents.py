@@ -13,8 +13,9 @@ from typing import Any, BinaryIO
 
 from firstfault.files import MIB
 from firstfault.storage.checkpoint_folder import FORMAT, read_summary
+from firstfault.storage.tensor_file import write_tensors
 from firstfault.training.state import trainers
-from firstfault.training.state.framework import Framework, State, Unsavable, parameters_in
+from firstfault.training.state.framework import Framework, State
 from firstfault.training.state.inventory import (
     MODEL,
     OPTIMIZER,
@@ -22,16 +23,15 @@ from firstfault.training.state.inventory import (
     TENSORS,
     Inventory,
     Item,
-    unused,
 )
 from firstfault.training.state.variables import is_a, items_of
-from firstfault.watched.process import raised_by_signal_handler
+from firstfault.training.writer import Unsavable, reason
 
 SHARDS = "sharded"
 _SHARDED_FORMAT = 2  # What format 3 adds changes none of its files.
 FILE_KEYS = ("frozen", "weights", "rest")
 # With less frozen than this, a whole file costs little, and opens without us.
-LEAST_FROZEN_BYTES = MIB
+_LEAST_FROZEN_BYTES = MIB
 _LEAST_FROZEN_SHARE = 0.8  # Adapters are a few per cent; a student beside its teacher is more.
 _CONTAINERS = (dict, collections.OrderedDict)
 _SIMPLE = (str, bytes, bool, int, float, type(None))
@@ -53,31 +53,23 @@ class Contents:
         self._framework, self._inventory = framework, inventory
         self._from_files, self._written = from_files, written
         self.files: dict[str, Callable[[BinaryIO], Any] | str] = {}
-        self.objects: dict[Item, State] = {}
+        self.objects: dict[Item, State] = {
+            item: {"kind": item.kind, "names": item.names, "class": type(item.value).__name__}
+            for item in inventory.items
+        }
         self.left_out: list[str] = []
         self.frozen_files: dict[str, str] = {}
-        self.before_state: Callable[[BinaryIO], None] = lambda file: None
-        self.stems: dict[Item, str] = {}
-        trained = [item for item in inventory.of_kind(MODEL) if item.is_trained]
-        taken = {"parameters", "state"}
-        for item in inventory.items:  # The trained come first.
-            name = "model" if trained == [item] else item.names[0]
-            self.stems[item] = unused(name, taken)
-            taken.add(self.stems[item])
-            self.objects[item] = {
-                "kind": item.kind,
-                "names": item.names,
-                "class": type(item.value).__name__,
-            }
+        self.trainer: trainers.Trainer | None = None  # Once its files are among them.
+        self._before_state: Callable[[BinaryIO], None] = lambda file: None
 
     def add(self, item: Item) -> None:
-        framework, record, stem = self._framework, self.objects[item], self.stems[item]
+        framework, record, stem = self._framework, self.objects[item], item.stem
         if item.kind == PARAMETER:
             return
         if item.kind == MODEL and item.is_trained:
             self._add_model(item)
             return
-        with self._optional(item):
+        with self._leaving_out(f"`{item.names[0]}`", item):
             if item.kind == MODEL:
                 self._add_model(item)
             elif item.kind == TENSORS:
@@ -101,8 +93,8 @@ class Contents:
     def optimizer_states(self) -> list[State]:
         states: list[State] = []
         for item in self._inventory.of_kind(OPTIMIZER):
-            with self._optional(item):
-                state = self.portable(item.value.state_dict(), item.names[0])
+            with self._leaving_out(f"`{item.names[0]}`", item):
+                state = self._portable(item.value.state_dict(), item.names[0])
                 self.objects[item]["number"] = len(states)
                 states.append(state)
         return states
@@ -112,13 +104,19 @@ class Contents:
             before(file)
             dump(state, file)
 
-        before, dump = self.before_state, self._framework.dump  # No cycle may keep the tensors.
+        before, dump = self._before_state, self._framework.dump  # No cycle may keep the tensors.
         self.files.setdefault(self._framework.STATE_FILE, write)
 
-    def keep(self, entry: str, names: list[str]) -> None:
-        """Take these, and the trained weights, from an earlier writing of the same checkpoint."""
+    def add_shards(self, keys: dict[Item, str], write_beside: Callable[[BinaryIO], None]) -> None:
+        for item, key in keys.items():
+            self.objects[item]["shards"] = key
+        if SHARDS not in self.files:
+            self._before_state = write_beside
+
+    def keep(self, entry: str, file: str) -> None:
+        """Take this file and the trained weights from an earlier writing of the checkpoint."""
         earlier = read_summary(entry)["objects"]
-        kept = [name for name in (*names, SHARDS) if os.path.exists(os.path.join(entry, name))]
+        kept = [name for name in (file, SHARDS) if os.path.exists(os.path.join(entry, name))]
         for item in self._inventory.items:
             if item.is_trained:
                 record = self.objects[item] = next(r for r in earlier if r["names"] == item.names)
@@ -137,23 +135,24 @@ class Contents:
         }
 
     def add_trainer(self, trainer: trainers.Trainer, random: State) -> None:
+        if trainers.FOLDER in self.files:  # Kept.
+            return
         with self._leaving_out("the trainer's own files"):
             model = self._framework.unwrapped(trainer.model)
             weights = next(r["weights"] for i, r in self.objects.items() if i.value is model)
-            self.files |= trainer.files(
-                lambda state: self.pickled(state, "trainer"), weights, random
-            )
+            self.files |= trainer.files(lambda own: self._pickled(own, "trainer"), weights, random)
+            self.trainer = trainer
 
-    def pickled(self, value: Any, name: str) -> Callable[[BinaryIO], None]:
-        return functools.partial(self._framework.dump, self.portable(value, name))
+    def _pickled(self, value: Any, name: str) -> Callable[[BinaryIO], None]:
+        return functools.partial(self._framework.dump, self._portable(value, name))
 
-    def portable(self, value: Any, name: str) -> Any:
+    def _portable(self, value: Any, name: str) -> Any:
         """Without what cannot be stored, and with numbers that a restricted unpickler opens."""
         if type(value) in _CONTAINERS:
-            pairs = ((key, self.portable(item, f"{name}.{key}")) for key, item in value.items())
+            pairs = ((key, self._portable(item, f"{name}.{key}")) for key, item in value.items())
             return type(value)(pair for pair in pairs if pair[1] is not _LEFT_OUT)
         if type(value) in (list, tuple):
-            items = [self.portable(item, name) for item in value]
+            items = [self._portable(item, name) for item in value]
             return _LEFT_OUT if any(item is _LEFT_OUT for item in items) else type(value)(items)
         if type(value) in _SIMPLE or self._framework.is_storable(value):
             return value
@@ -167,12 +166,12 @@ class Contents:
         return _LEFT_OUT
 
     def _add_model(self, item: Item) -> None:
-        framework, record, stem = self._framework, self.objects[item], self.stems[item]
+        framework, record, stem = self._framework, self.objects[item], item.stem
         state, known = None, len(self.left_out)
         with self._leaving_out(f"all of `{item.names[0]}` but its parameters and buffers"):
             state = framework.module_state(item.value)
         if state is None:
-            state = parameters_in(framework, item.value, buffers=True)
+            state = framework.named_tensors(item.value, buffers=True)
         frozen = self._frozen(item, state)
         checksums = dict(zip(frozen, framework.checksums(list(frozen.values())), strict=True))
         loaded = {key: value for key, value in checksums.items() if value in self._from_files}
@@ -195,11 +194,11 @@ class Contents:
         tensors = {key: value for key, value in state.items() if framework.is_storable(value)}
         frozen = {
             key: tensors[key]
-            for key, parameter in parameters_in(framework, item.value).items()
+            for key, parameter in framework.named_tensors(item.value).items()
             if key in tensors and (id(parameter) not in trained or framework.is_frozen(parameter))
         }
-        size, whole = (sum(map(framework.size, ts.values())) for ts in (frozen, tensors))
-        is_large = size >= max(LEAST_FROZEN_BYTES, _LEAST_FROZEN_SHARE * whole)
+        size, whole = (sum(framework.entry(t).size for t in s.values()) for s in (frozen, tensors))
+        is_large = size >= max(_LEAST_FROZEN_BYTES, _LEAST_FROZEN_SHARE * whole)
         if item.is_trained:
             return frozen if is_large or hasattr(type(item.value), "peft_config") else {}
         checksums = framework.checksums(list(frozen.values())) if is_large else []
@@ -213,34 +212,24 @@ class Contents:
 
     def _tensors(self, stem: str, tensors: State) -> str:
         name = f"{stem}.safetensors"
-        self.files[name] = functools.partial(self._framework.write_tensors, tensors)
+        entries = {key: self._framework.entry(tensor) for key, tensor in tensors.items()}
+        label = self._framework.TENSOR_FORMAT
+        self.files[name] = functools.partial(write_tensors, entries=entries, framework=label)
         return name
 
     def _pickle(self, stem: str, value: Any) -> str:
         name = f"{stem}{self._framework.SUFFIX}"
-        self.files[name] = self.pickled(value, stem)
+        self.files[name] = self._pickled(value, stem)
         return name
 
     @contextmanager
-    def _optional(self, item: Item) -> Iterator[None]:
+    def _leaving_out(self, what: str, item: Item | None = None) -> Iterator[None]:
+        """What is `Unsavable` costs the whole checkpoint, unless its `item` can be done without."""
         try:
             yield
         except Exception as error:
-            self.left_out.append(f"`{item.names[0]}` ({reason(error)})")
-            self.objects.pop(item, None)
-
-    @contextmanager
-    def _leaving_out(self, what: str) -> Iterator[None]:
-        try:
-            yield
-        except Unsavable:
-            raise
-        except Exception as error:
+            if item:
+                self.objects.pop(item, None)
+            elif isinstance(error, Unsavable):
+                raise
             self.left_out.append(f"{what} ({reason(error)})")
-
-
-def reason(error: Exception) -> str:
-    if raised_by_signal_handler(error.__traceback__):
-        raise error
-    problem = getattr(error, "strerror", None)
-    return str(problem or (error if type(error) is Unsavable else type(error).__name__))

@@ -1,45 +1,33 @@
-"""What each adapter tells the code that saves and restores."""
+"""What an adapter tells the code that saves and restores modules and optimizers."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+import os
+from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO, Protocol
 
-from firstfault.storage.tensor_file import Stored
+from firstfault.storage.tensor_file import Entry, Stored
+from firstfault.training.modules import Structure
 
 State = dict[str, Any]
-_DEEPEST = 64
 
 
-class Unsavable(Exception):
-    """Its message says why, to the user."""
+class Framework(Structure, Protocol):
+    """The methods at the end have defaults, for a framework that lacks the feature."""
 
-
-class Framework(Protocol):
     NAME: str
     STATE_FILE: str
     SUFFIX: str  # Of its own files.
-    Tensor: Any
-    Module: Any
+    TENSOR_FORMAT: str  # As safetensors calls the framework.
+    RANK_VARIABLE: str
     Optimizer: Any
     Loader: Any
     Scheduler: Any
     Scaler: Any
 
-    def unwrapped(self, value: Any) -> Any:
-        """The model or optimizer inside a wrapper that only compiles or distributes it."""
-
-    def children(self, module: Any) -> Mapping[str, Any]: ...
-
-    def own_parameters(self, module: Any) -> Mapping[str, Any]: ...
-
-    def own_buffers(self, module: Any) -> Mapping[str, Any]: ...
-
     def groups(self, optimizer: Any) -> list[list[Any]]: ...
 
     def is_frozen(self, parameter: Any) -> bool: ...
-
-    def has_gradient(self, parameter: Any) -> bool: ...
 
     def has_nan(self, tensor: Any) -> bool: ...
 
@@ -48,16 +36,13 @@ class Framework(Protocol):
 
     def address(self, tensor: Any) -> int: ...
 
-    def size(self, tensor: Any) -> int:
-        """In bytes."""
-
-    def is_storable(self, value: Any) -> bool:
+    def is_storable(self, value: Any, /) -> bool:
         """In a safetensors file."""
 
     def checksums(self, tensors: list[Any]) -> list[str]:
         """Of each one's bytes, on any device."""
 
-    def write_tensors(self, tensors: State, file: BinaryIO) -> None: ...
+    def entry(self, tensor: Any) -> Entry: ...
 
     def tensor(self, stored: Stored) -> Any: ...
 
@@ -77,45 +62,36 @@ class Framework(Protocol):
     def set_optimizer_state(self, optimizer: Any, state: State | None, settings: State) -> None:
         """`settings` are the later, and may be empty."""
 
-    def group_sizes(self, state: State) -> list[int] | None: ...
-
     def random_state(self) -> State: ...
 
     def set_random_state(self, state: State) -> None: ...
 
+    def unwrapped(self, value: Any) -> Any:
+        """The model or optimizer inside wrappers that only compile or distribute it."""
+        inner = self.wrapped_by(value) if issubclass(type(value), self.Module) else None
+        return value if inner is None else self.unwrapped(inner)
+
+    def has_gradient(self, parameter: Any) -> bool:
+        """False where that does not show that it was trained."""
+        return False
+
     def has_workers(self, loader: Any) -> bool:
         """That outlive an epoch. Starting them draws a random number."""
+        return False
 
-    def rank(self) -> int: ...
+    def rank(self) -> int:
+        """A spawned process may learn its rank only after its imports."""
+        rank = os.environ.get(self.RANK_VARIABLE, "")
+        return int(rank) if rank.isdecimal() else 0
 
-    def sharded_models(self, folder: str) -> list[str]: ...
+    def sharded_models(self, folder: str) -> list[str]:
+        raise ValueError(f"{folder} holds PyTorch's shards")
 
     def sharded_loading(
-        self, folder: str, objects: Mapping[str, tuple[str, Any]]
+        self, folder: str, given: Mapping[str, tuple[str, Any]]
     ) -> Callable[[], None]:
         """Checks that each, given with its name, fits what has its key. Returns what loads them."""
-
-
-def submodules(framework: Framework, module: Any) -> Iterator[tuple[str, Any]]:
-    """Itself too, each with the prefix of its keys. A module may shadow `parameters` and such."""
-    pending = [("", module)]
-    while pending:
-        prefix, current = pending.pop()
-        yield prefix, current
-        if prefix.count(".") < _DEEPEST:
-            children = reversed(list(framework.children(current).items()))
-            pending += [(f"{prefix}{name}.", child) for name, child in children]
-
-
-def parameters_in(framework: Framework, module: Any, *, buffers: bool = False) -> State:
-    holders = [framework.own_parameters, *([framework.own_buffers] if buffers else [])]
-    return {
-        prefix + name: tensor
-        for prefix, part in submodules(framework, module)
-        for holder in holders
-        for name, tensor in holder(part).items()
-        if tensor is not None
-    }
+        raise ValueError(f"{folder} holds PyTorch's shards")
 
 
 def loader_of_state(value: Any) -> str | None:

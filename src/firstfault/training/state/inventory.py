@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import gc
 import weakref
 from collections.abc import Container, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -10,13 +9,9 @@ from itertools import count
 from typing import Any, NamedTuple
 
 from firstfault.training.history import History
+from firstfault.training.modules import instances
 from firstfault.training.state import randomness, trainers
-from firstfault.training.state.framework import (
-    Framework,
-    loader_of_state,
-    parameters_in,
-    submodules,
-)
+from firstfault.training.state.framework import Framework, loader_of_state
 from firstfault.training.state.variables import (
     Found,
     is_a,
@@ -25,21 +20,19 @@ from firstfault.training.state.variables import (
     reachable,
     variables,
 )
+from firstfault.training.writer import Holdings
 from firstfault.watched.identity import IdentityMap
 
-MODEL, OPTIMIZER, PARAMETER, TENSORS, OBJECT = (
-    "model",
-    "optimizer",
-    "parameter",
-    "tensors",
-    "object",
-)
+MODEL = "model"
+OPTIMIZER = "optimizer"
+PARAMETER = "parameter"
+TENSORS = "tensors"
+OBJECT = "object"
 
 
 class Training(NamedTuple):
     """What the adapter has seen."""
 
-    optimizers: list[tuple[Any, History]]  # All that are alive, oldest first.
     latest: History | None
     by_hand: list[Any]  # The parameters that the program updates itself.
     called: list[Any]  # The outermost modules of the last steps.
@@ -53,6 +46,7 @@ class Item:
     places: list[Found] = field(default_factory=list)
     role: str | None = None  # What it is also called, if it is the only one.
     names: list[str] = field(default_factory=list)
+    stem: str = ""  # Of its files.
     parts: dict[str, str] = field(default_factory=dict)  # Submodules' names, and their prefixes.
 
     @property
@@ -63,13 +57,11 @@ class Item:
 
 
 @dataclass
-class Inventory:
+class Inventory(Holdings):
     items: list[Item]
     trained: dict[int, Any]  # Parameters, by id.
-    histories: list[History]
     sources: dict[str, Any]  # Of random numbers.
     trainer: trainers.Trainer | None
-    newest: int  # When the newest optimizer was made.
 
     def of_kind(self, kind: str) -> list[Item]:
         return [item for item in self.items if item.kind == kind]
@@ -85,7 +77,7 @@ def sources_among(framework: Framework, found: list[Found]) -> dict[str, Any]:
     return {entry.name: entry.value for entry in reversed(sources)}
 
 
-def unused(name: str, taken: Container[str]) -> str:
+def _unused(name: str, taken: Container[str]) -> str:
     names = (f"{name}_{number}" if number > 1 else name for number in count(1))
     return next(free for free in names if free not in taken)
 
@@ -97,7 +89,7 @@ class Finder:
         self._searched: set[int] = set()
         self._holders: list[weakref.ref[Any]] = []
 
-    def take(self, training: Training) -> Inventory:
+    def take(self, optimizers: list[tuple[Any, History]], training: Training) -> Inventory:
         framework = self._framework
         trial = training.latest.trial if training.latest else 0
         for module in training.called:
@@ -113,12 +105,12 @@ class Finder:
             entries = places.get(id(optimizer))  # Its turn is still to come.
             return not (entries and all(entry.is_one_of_many for entry in entries))
 
-        current = [pair for pair in training.optimizers if is_current(*pair)]
+        current = [pair for pair in optimizers if is_current(*pair)]
         trained = {id(p): p for optimizer, _ in current for p in self._parameters(optimizer)}
         trained |= {id(p): p for p in training.by_hand}
         earlier = {
             id(parameter): history
-            for optimizer, history in training.optimizers
+            for optimizer, history in optimizers
             for parameter in self._parameters(optimizer)
         }
         items = self._models(places, trained, earlier, trial)
@@ -130,10 +122,21 @@ class Finder:
         for item in items:
             item.places += places.get(id(item.value), [])
         self._name(items, found, places)
+        _name_files(items)
         histories = [history for _, history in current]
         histories += filter(None, [training.latest])
         sources, trainer = sources_among(framework, found), trainers.running(found)
-        return Inventory(items, trained, histories, sources, trainer, newest(training.optimizers))
+        has_more = any(not item.is_trained and item.kind != OPTIMIZER for item in items)
+        return Inventory(
+            histories=histories,
+            newest=newest(optimizers),
+            has_followers=has_more or bool(trainer),
+            keeps_its_place=bool(trainer),
+            items=items,
+            trained=trained,
+            sources=sources,
+            trainer=trainer,
+        )
 
     def _parameters(self, optimizer: Any) -> list[Any]:
         return [parameter for group in self._framework.groups(optimizer) for parameter in group]
@@ -167,7 +170,7 @@ class Finder:
             ):
                 return True
             return any(h.ruined for h in histories) or any(
-                map(framework.has_nan, parameters_in(framework, modules[key]).values())
+                map(framework.has_nan, framework.named_tensors(modules[key]).values())
             )
 
         def is_trained(key: int) -> bool:
@@ -175,7 +178,7 @@ class Finder:
 
         items: dict[frozenset[int], Item] = {}
         covered: set[int] = set()
-        sizes = {key: sum(1 for _ in submodules(framework, modules[key])) for key in modules}
+        sizes = {key: framework.size_of(modules[key]) for key in modules}
         for key in sorted(modules, key=lambda k: (not is_trained(k), -len(tensors[k]), -sizes[k])):
             own = frozenset(tensors[key])
             if own <= covered:
@@ -190,16 +193,13 @@ class Finder:
         return list(items.values())
 
     def _tensors(self, module: Any) -> dict[int, Any]:
-        return {id(t): t for t in parameters_in(self._framework, module, buffers=True).values()}
+        return {id(t): t for t in self._framework.named_tensors(module, buffers=True).values()}
 
     def _holding(self, parameters: set[int]) -> list[Any]:
         """Modules that no variable leads to. This walks the heap, unless it has for these."""
         framework = self._framework
         if parameters and parameters != self._searched:
-            modules = [item for item in gc.get_objects() if is_a(item, framework.Module)]
-            modules = [module for module in modules if framework.unwrapped(module) is module]
-            inner = {id(child) for m in modules for child in framework.children(m).values()}
-            roots = (module for module in modules if id(module) not in inner)
+            roots = framework.outermost(instances(framework.Module))
             self._searched = parameters
             self._holders = [weakref.ref(m) for m in roots if parameters & self._tensors(m).keys()]
         alive = [module for ref in self._holders if (module := ref()) is not None]
@@ -234,14 +234,10 @@ class Finder:
         """Lists and dicts of tensors that have a model's shapes: averages, momenta, the best."""
         framework, layouts, addresses = self._framework, [], set()
         for item in (item for item in items if item.kind == MODEL and item.is_trained):
-            everything = list(parameters_in(framework, item.value, buffers=True).values())
-            parameters = list(
-                {id(p): p for p in parameters_in(framework, item.value).values()}.values()
-            )
+            everything = list(framework.named_tensors(item.value, buffers=True).values())
+            parameters = {id(p): p for p in framework.named_tensors(item.value).values()}.values()
             trainable = [p for p in parameters if not framework.is_frozen(p)]
-            layouts += [
-                list(map(framework.shape, ts)) for ts in (everything, parameters, trainable)
-            ]
+            layouts += [[*map(framework.shape, ts)] for ts in (everything, parameters, trainable)]
             addresses |= set(map(framework.address, everything))
         longest = max(map(len, layouts), default=0)
         for entries in places.values():
@@ -285,13 +281,21 @@ class Finder:
             if item.role and sum(other.role == item.role for other in items) == 1:
                 give(item, item.role)
             if not item.names:
-                give(item, unused(item.role or type(item.value).__name__, taken))
+                give(item, _unused(item.role or type(item.value).__name__, taken))
         for item in (item for item in items if item.kind == MODEL):
-            for prefix, module in submodules(self._framework, item.value):
-                for entry in places.get(id(module), ()) if prefix else ():
+            for path, module in self._framework.named_modules(item.value):
+                for entry in places.get(id(module), ()) if path else ():
                     if entry.name not in taken:
                         taken.add(entry.name)
-                        item.parts[entry.name] = prefix
+                        item.parts[entry.name] = f"{path}."
+
+
+def _name_files(items: list[Item]) -> None:
+    trained = [item for item in items if item.kind == MODEL and item.is_trained]
+    taken = {"parameters", "state"}
+    for item in items:  # The trained come first.
+        item.stem = _unused("model" if trained == [item] else item.names[0], taken)
+        taken.add(item.stem)
 
 
 def _list_of(entry: Found) -> str | None:

@@ -14,7 +14,7 @@ from firstfault.storage.checkpoint_folder import SUMMARY
 from firstfault.storage.tensor_file import read_tensors
 from firstfault.training.state import randomness
 from firstfault.training.state.contents import FILE_KEYS, SHARDS
-from firstfault.training.state.framework import Framework, State, loader_of_state, parameters_in
+from firstfault.training.state.framework import Framework, State, loader_of_state
 from firstfault.training.state.inventory import (
     MODEL,
     OBJECT,
@@ -32,6 +32,7 @@ from firstfault.training.state.variables import (
     variable,
     variables,
 )
+from firstfault.watched.process import is_for_the_program
 
 Change = Callable[[], Any]
 _KINDS = {
@@ -50,10 +51,8 @@ class Restorer:
         self._records: dict[str, State] = {}
 
     def restore(self, objects: Mapping[str, Any]) -> None:
-        framework, given = (
-            self._framework,
-            [variable(n, v) for n, v in objects.items() if v is not None],
-        )
+        framework = self._framework
+        given = [variable(name, value) for name, value in objects.items() if value is not None]
         sources = sources_among(framework, reachable([*given, *variables()], framework.Tensor))
         try:
             for record in self._summary.get("objects") or self._unnamed_records(given):
@@ -175,8 +174,9 @@ class Restorer:
         self._check_class(name, optimizer, record)
         framework, state = self._framework, self._state["optimizers"][record["number"]]
         groups = framework.groups(optimizer)
-        sizes, own = framework.group_sizes(state), list(map(len, groups))
-        if sizes not in (None, own):
+        own = list(map(len, groups))
+        sizes = [len(group["params"]) for group in state.get("param_groups", ())]
+        if sizes not in ([], own):  # Only PyTorch's state lists them.
             raise self._misfit(name, f"its groups have {own} parameters, and the saved {sizes}")
         shapes = [framework.shape(parameter) for group in groups for parameter in group]
         saved = json.loads(record.get("shapes", "null"))
@@ -193,16 +193,16 @@ class Restorer:
         saved, absent = within(stored), within(record.get("not_stored", {}))
         try:
             own = framework.module_state(module)
-        except Exception:
-            if not record.get("is_partial"):
+        except Exception as error:  # If it failed so at the saving too, the user was told then.
+            if is_for_the_program(error) or not record.get("is_partial"):
                 raise
-            own = parameters_in(framework, module, buffers=True)
+            own = framework.named_tensors(module, buffers=True)
         if extra := [key for key in (*saved, *absent) if key not in own]:
             raise self._misfit(name, f"it lacks `{extra[0]}`")
         missing = [key for key in own if key not in saved and key not in absent]
         if missing and not record.get("is_partial"):
             raise self._misfit(name, f"`{missing[0]}` was not saved")
-        parameters = parameters_in(framework, module)
+        parameters = framework.named_tensors(module)
         for key, tensor in saved.items():
             if not (is_a(tensor, framework.Tensor) and is_a(own[key], framework.Tensor)):
                 continue

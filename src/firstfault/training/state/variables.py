@@ -9,7 +9,8 @@ from collections.abc import Iterable, Iterator
 from types import FunctionType, ModuleType, SimpleNamespace
 from typing import Any, NamedTuple
 
-from firstfault.watched import sites
+from firstfault.training.names import is_public
+from firstfault.watched import sites, trees
 
 _DEEPEST = 4  # As in `self.loader.dataset.rng`.
 _MOST_ITEMS = 64  # A longer container holds data.
@@ -41,7 +42,7 @@ def variables() -> list[Found]:
     scopes = [scope for frame in chosen for scope in (frame.f_globals, sites.variables_of(frame))]
     scopes.append(getattr(sys.modules.get("__main__"), "__dict__", {}))
     pairs = {(name, id(value)): value for scope in scopes for name, value in list(scope.items())}
-    return [variable(name, value) for (name, _), value in pairs.items() if _is_public(name)]
+    return [variable(name, value) for (name, _), value in pairs.items() if is_public(name)]
 
 
 def reachable(roots: Iterable[Found], leaves: Any) -> list[Found]:
@@ -77,20 +78,17 @@ def parts_of(holder: Found) -> Iterator[Found]:
         return
     is_users = holder.is_users and is_users_class(type(value))
     for key, item in attributes.items():
-        if _is_public(key) and not is_a(item, _PLAIN):
+        if is_public(key) and not is_a(item, _PLAIN):
             name, expression = f"{holder.name}_{key}", f"{holder.expression}.{key}"
             yield Found(item, name, key, expression, is_users, holder.is_one_of_many, depth)
 
 
 def items_of(value: Any, most: int) -> dict[Any, Any] | None:
     """Of a dict, list or tuple. Empty if it has more than `most`."""
-    kind: Any
-    for kind in (dict, list, tuple):
-        if is_a(value, kind):
-            if kind.__len__(value) > most:
-                return {}
-            return dict(dict.items(value) if kind is dict else enumerate(kind.__iter__(value)))
-    return None
+    if not is_a(value, (dict, list, tuple)):
+        return None
+    held = trees.contents(value, most)
+    return dict(held if type(held) is dict else enumerate(held))
 
 
 def is_a(value: Any, kinds: Any) -> bool:
@@ -103,7 +101,3 @@ def is_users_class(kind: type) -> bool:
         return True
     file = getattr(sys.modules.get(kind.__module__), "__dict__", {}).get("__file__")
     return isinstance(file, str) and sites.owner(file) == sites.USER
-
-
-def _is_public(name: object) -> bool:
-    return type(name) is str and name.isidentifier() and name[0] != "_"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 from firstfault.frameworks.paddle.base import private
 from firstfault.frameworks.paddle.checkpoint.state import FRAMEWORK
@@ -12,23 +11,20 @@ from firstfault.frameworks.paddle.program.records import Program
 from firstfault.frameworks.paddle.record.recorder import Recorder
 from firstfault.training.run import Run
 from firstfault.training.state.inventory import Training
-from firstfault.training.state.writer import Writer
+from firstfault.training.state.writer import StateWriter
 
 
-class PaddleWriter(Writer):
+class PaddleWriter(StateWriter):
     def __init__(self, run: Run, recorder: Recorder, program: Program) -> None:
-        super().__init__(FRAMEWORK)
-        self._run, self._recorder, self._program = run, recorder, program
+        super().__init__(FRAMEWORK, program.optimizers.items)
+        self._run, self._recorder = run, recorder
 
-    def training(self) -> Training:
+    def _training(self) -> Training:
         layers = {id(call.layer): call.layer for call in self._recorder.tape.calls}
         called = [list(call.outwards())[-1].layer for call in layers.values() if call]
-        return Training(self.optimizers(), self._run.latest, [], called)
-
-    def optimizers(self) -> list[tuple[Any, Any]]:
-        return list(self._program.optimizers.items())
+        return Training(self._run.latest, [], called)
 
     @contextmanager
-    def unrecorded(self) -> Iterator[None]:
+    def _unrecorded(self) -> Iterator[None]:
         with self._recorder.unrecorded(), private.dynamic_mode():
             yield

@@ -15,20 +15,20 @@ from firstfault.storage.tensor_file import DTYPES, PAIRS, Entry, Stored, write_t
 
 
 def is_storable(tensor: Any) -> bool:
-    is_plain = isinstance(tensor, Tensor) and values.is_dense(tensor)
+    is_plain = issubclass(type(tensor), Tensor) and values.is_dense(tensor)
     name = values.dtype_name(tensor.dtype) if is_plain else None
     return name in DTYPES and (name != PAIRS or tensor.dim() > 0)
 
 
+def entry(tensor: Tensor) -> Entry:
+    write = functools.partial(_write_values, tensor)
+    return Entry(values.dtype_name(tensor.dtype), tuple(tensor.shape), tensor.nbytes, write)
+
+
 def write_state(state: Mapping[str, Any], file: BinaryIO) -> None:
-    """Tied weights are stored under each of their names, as `load_state_dict` expects."""
-    entries = {}
-    for name, tensor in state.items():
-        if not is_storable(tensor):
-            raise TypeError(f"`{name}` is not a plain tensor")
-        dtype, write = values.dtype_name(tensor.dtype), functools.partial(_write_values, tensor)
-        entries[name] = Entry(dtype, tuple(tensor.shape), tensor.nbytes, write)
-    write_tensors(file, entries, "pt")
+    if unfit := [name for name, tensor in state.items() if not is_storable(tensor)]:
+        raise TypeError(f"`{unfit[0]}` is not a plain tensor")
+    write_tensors(file, {name: entry(tensor) for name, tensor in state.items()}, "pt")
 
 
 def loaded(stored: Stored) -> Tensor:
@@ -36,9 +36,7 @@ def loaded(stored: Stored) -> Tensor:
     if not stored.data:
         return torch.empty(stored.shape, dtype=dtype, device="cpu")
     if dtype is torch.bool:  # Any byte but 0 and 1 would be undefined behaviour.
-        return (
-            torch.frombuffer(bytearray(stored.data), dtype=torch.uint8).reshape(stored.shape) != 0
-        )
+        return loaded(stored._replace(dtype="uint8")) != 0
     return torch.frombuffer(bytearray(stored.data), dtype=dtype).reshape(stored.shape)
 
 

@@ -2,43 +2,39 @@
 
 from __future__ import annotations
 
-import os
 import pickle
 import sys
-from collections.abc import Callable, Mapping
 from typing import Any, BinaryIO
 
 import torch
 from torch import nn
 
 from firstfault.frameworks.torch.base import private, stored_tensors, values
+from firstfault.frameworks.torch.base.structure import TorchStructure
+from firstfault.frameworks.torch.checkpoint import shards
 from firstfault.storage.tensor_file import Stored
-from firstfault.training.state.framework import Framework, State, Unsavable, submodules
+from firstfault.training.state.framework import Framework, State
 from firstfault.training.state.variables import is_a, is_users_class
+from firstfault.training.writer import Unsavable
 
 
-class Torch(Framework):
+class Torch(TorchStructure, Framework):
     NAME, STATE_FILE, SUFFIX = "torch", "state.pt", ".pt"
-    Tensor, Module, Optimizer = torch.Tensor, nn.Module, torch.optim.Optimizer
-    Loader = torch.utils.data.DataLoader
+    TENSOR_FORMAT, RANK_VARIABLE = "pt", "RANK"
+    Optimizer, Loader = torch.optim.Optimizer, torch.utils.data.DataLoader
     Scheduler, Scaler = torch.optim.lr_scheduler.LRScheduler, torch.amp.GradScaler
 
+    is_storable = staticmethod(stored_tensors.is_storable)
+    entry = staticmethod(stored_tensors.entry)
+    has_workers = staticmethod(private.keeps_workers)
+    sharded_models = staticmethod(shards.models_in)
+    sharded_loading = staticmethod(shards.loading)
+
     def unwrapped(self, value: Any) -> Any:
-        if is_a(value, nn.Module):
-            return private.innermost(value)
         # Accelerate's and Lightning's wrappers have no groups of their own.
         if is_a(value, self.Optimizer) and "param_groups" not in vars(value):
             return vars(value).get("optimizer", vars(value).get("_optimizer", value))
-        return value
-
-    def children(self, module: Any) -> Mapping[str, Any]:
-        return private.children_of(module)
-
-    def own_parameters(self, module: Any) -> Mapping[str, Any]:
-        return private.tensors_of(module)["parameter"]
-
-    def own_buffers(self, module: Any) -> Mapping[str, Any]:
-        return private.tensors_of(module)["buffer"]
+        return super().unwrapped(value)
 
     def groups(self, optimizer: Any) -> list[list[Any]]:
         return [group["params"] for group in optimizer.param_groups]
@@ -58,12 +54,6 @@ class Torch(Framework):
     def address(self, tensor: Any) -> int:
         return int(tensor.data_ptr()) if values.is_dense(tensor) else 0
 
-    def size(self, tensor: Any) -> int:
-        return int(tensor.nbytes)
-
-    def is_storable(self, value: Any) -> bool:
-        return is_a(value, torch.Tensor) and stored_tensors.is_storable(value)
-
     def checksums(self, tensors: list[Any]) -> list[str]:
         """Integers that wrap around add up alike in any order, and so on any device."""
         sums = []
@@ -76,9 +66,6 @@ class Torch(Framework):
         return [
             f"{values.dtype_name(t.dtype)}{list(t.shape)} {int(n) % 2**32:08x}" for t, n in totals
         ]
-
-    def write_tensors(self, tensors: State, file: BinaryIO) -> None:
-        stored_tensors.write_state(tensors, file)
 
     def tensor(self, stored: Stored) -> Any:
         return stored_tensors.loaded(stored).clone()  # With memory of its own, unlike a file's.
@@ -103,7 +90,7 @@ class Torch(Framework):
             ) from error
 
     def module_state(self, module: Any) -> State:
-        if any(private.would_gather(part) for _, part in submodules(self, module)):
+        if any(private.would_gather(part) for _, part in self.named_modules(module)):
             raise Unsavable("the model is sharded in a way that one rank cannot save")
         state: State = type(module).state_dict(module)
         return state
@@ -124,14 +111,9 @@ class Torch(Framework):
             group.update(own[number] | group)
             later = settings["groups"][number] if settings else {}
             for key, value in later.items():
-                is_on_device = is_a(value, torch.Tensor) and is_a(
-                    own[number].get(key), torch.Tensor
-                )
-                group[key] = value.to(own[number][key].device) if is_on_device else value
-
-    def group_sizes(self, state: State) -> list[int] | None:
-        groups = state.get("param_groups")
-        return None if groups is None else [len(group["params"]) for group in groups]
+                before = own[number].get(key)
+                is_on_device = is_a(value, torch.Tensor) and is_a(before, torch.Tensor)
+                group[key] = value.to(before.device) if is_on_device else value
 
     def random_state(self) -> State:
         state = {"torch_rng": torch.get_rng_state()}
@@ -144,26 +126,10 @@ class Torch(Framework):
         if "cuda_rng" in state and torch.cuda.is_available():
             torch.cuda.set_rng_state(state["cuda_rng"])
 
-    def has_workers(self, loader: Any) -> bool:
-        return private.keeps_workers(loader)
-
     def rank(self) -> int:
         if torch.distributed.is_available() and torch.distributed.is_initialized():
             return torch.distributed.get_rank()
-        rank = os.environ.get("RANK", "")
-        return int(rank) if rank.isdecimal() else 0
-
-    def sharded_models(self, folder: str) -> list[str]:
-        from firstfault.frameworks.torch.ranks import sharded_state
-
-        return sharded_state.models_in(folder)
-
-    def sharded_loading(
-        self, folder: str, objects: Mapping[str, tuple[str, Any]]
-    ) -> Callable[[], None]:
-        from firstfault.frameworks.torch.ranks import sharded_state
-
-        return sharded_state.loading(folder, objects)
+        return super().rank()
 
 
 def _harmless(name: str) -> list[Any]:

@@ -11,18 +11,21 @@ from firstfault.findings import Finding
 from firstfault.frameworks.torch.base.names import find_names
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.ranks import shards
+from firstfault.frameworks.torch.ranks.exchange import IN_STEP_S
 from firstfault.frameworks.torch.ranks.groups import RankGroup
 from firstfault.frameworks.torch.ranks.job import Job
 from firstfault.observations.distributed import Spread
 from firstfault.rules.distributed.spread import with_spread
 from firstfault.training.adapter import Agreement
 from firstfault.training.diagnosis import Diagnosis
+from firstfault.watched.isolation import TIME_LIMIT_S
 
-_UNRELATED_S = 5.0  # For ranks that may be training models of their own.
-_AT_WORK_S = 600.0  # A replay takes each rank its own time.
+_UNRELATED_S = 5.0  # Short, as ranks that may be training models of their own may never come.
 
 
 class _Claim(NamedTuple):
+    """What one rank's diagnosis came to."""
+
     certainty: int
     has_bad_loss: bool
     replays_clean: bool
@@ -40,11 +43,7 @@ def agree(job: Job, update: Update, reason: str | None, diagnoses: bool) -> Rank
     on_node = int(os.environ.get("LOCAL_WORLD_SIZE") or len(rank_group))
     say = [reason, diagnoses, bool(models) and shards.fits_whole(models, on_node)]
     topic = f"fault/{update.step}"
-    said = (
-        job.exchange(rank_group, topic, say)
-        if shared
-        else job.exchange(rank_group, topic, say, _UNRELATED_S)
-    )
+    said = job.exchange.say(rank_group, topic, say, IN_STEP_S if shared else _UNRELATED_S)
     if said is None:
         return None
     reasons, wishes, room = zip(*said.values(), strict=True)
@@ -65,14 +64,15 @@ class RankAgreement(Agreement):
         models: list[Any],
     ) -> None:
         super().__init__(reason_to_stop, diagnoses)
-        self._job, self.rank_group, self._topic, self._models = job, rank_group, topic, models
+        self._job, self._group, self._topic, self._models = job, rank_group, topic, models
         self.is_everyone = rank_group == job.everyone
 
     def first_said(self, subject: str, text: str | None) -> str | None:
         return next(iter(self._hear(subject, text).values()), None)
 
     def _hear(self, subject: str, say: Any) -> dict[int, Any]:
-        said = self._job.exchange(self.rank_group, f"{self._topic}/{subject}", say, _AT_WORK_S)
+        """Another rank may be busy with a replay, for as long as one may take."""
+        said = self._job.exchange.say(self._group, f"{self._topic}/{subject}", say, TIME_LIMIT_S)
         return said or ({} if say is None else {self._job.rank: say})
 
     def diagnose(self, update: Update, work: Callable[[], Diagnosis | None]) -> Diagnosis | None:
@@ -105,7 +105,7 @@ class RankAgreement(Agreement):
             return None
         first = max(claims, key=lambda rank: (claims[rank].certainty, claims[rank].has_bad_loss))
         best = claims[first]
-        self.is_unanimous = sum(c.fix == best.fix for c in claims.values()) == len(self.rank_group)
+        self.is_unanimous = sum(c.fix == best.fix for c in claims.values()) == len(self._group)
         # Optimizers with different settings would part the replicas.
         self.lasting_fix = best.fix if self.is_unanimous or not best.is_setting else None
         if best.certainty:
@@ -115,7 +115,7 @@ class RankAgreement(Agreement):
         finding = None
         if own and first == self._job.rank:
             spread = Spread(
-                rank_group=self.rank_group,
+                rank_group=self._group,
                 makers=tuple(makers),
                 clean=tuple(rank for rank, claim in claims.items() if claim.replays_clean),
                 replayed=bool(best.certainty),
@@ -126,7 +126,5 @@ class RankAgreement(Agreement):
         told = self._hear("finding", finding).get(first)
         if own is None or told is None:
             return own
-        is_maker = self._job.rank in makers
-        return replace(
-            own, finding=Finding.from_json(told), repair=own.repair if is_maker else None
-        )
+        kept = own.repair if self._job.rank in makers else None
+        return replace(own, finding=Finding.from_json(told), repair=kept)

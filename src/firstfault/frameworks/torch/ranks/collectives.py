@@ -25,9 +25,9 @@ from firstfault.watched.process import Process
 _EQUAL_SIZES = ("all_reduce", "broadcast", "reduce")
 _POINT_TO_POINT = ("send", "recv")
 _COPIES = ("all_reduce", "broadcast", "reduce", "all_gather", "send", "recv")
-_MOST_CALLS = 4096
-_MOST_SIZES = 256
-_AT_ONE_POSITION = 2**20
+_MOST_CALLS = 4096  # A cap on memory: lines of the program that enter a collective.
+_MOST_SIZES = 256  # The same, for the sizes that are sent between two updates.
+_AT_ONE_POSITION = 2**20  # Room for the collectives that pass between two that a group counts.
 _OF_TRANSPORT = re.compile(r"gloo|nccl|c10d|process.?group|collective|barrier|pair closure", re.I)
 _TIMED_OUT = re.compile(r"timed.?out|time.?out|failed to pass monitoredBarrier", re.IGNORECASE)
 _CLOSED = re.compile(r"(closed|reset) by peer|broken pipe|read error|remote process|aborted", re.I)

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from torch import nn
 
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.program.records import Program
-from firstfault.frameworks.torch.ranks.job import Job
 from firstfault.frameworks.torch.record.pending_reads import PendingReads, Topic
 from firstfault.frameworks.torch.record.recorder import Recorder
 from firstfault.frameworks.torch.record.recorders import Recorders
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.training.adapter import OUT_OF_STEP, Agreement
 from firstfault.watched import sites
+
+if TYPE_CHECKING:  # A single process does not load it.
+    from firstfault.frameworks.torch.ranks.job import Job
 
 
 class Ranks:
@@ -41,7 +43,7 @@ class Ranks:
 
     def leave(self) -> None:
         if self.job and not self._run.process.attached:
-            self.job.leave()
+            self.job.exchange.leave()
         self._forget_job()
 
     def _forget_job(self) -> None:

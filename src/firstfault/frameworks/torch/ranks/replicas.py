@@ -39,13 +39,15 @@ from firstfault.training.run import Run
 from firstfault.watched import events, sites
 from firstfault.watched.identity import IdentityMap
 
-_FIRST_UPDATES = 8
-_LONGEST_GAP = 4096
+_FIRST_UPDATES = 8  # All are sent, as a fault of the set-up shows at once; later ever fewer.
+_FEW_NUMBERS = 8  # A loss, a count and the like.
+_LARGEST_RATE = 1e38  # A row holds it as float32.
+# Caps on time, memory and the size of events. Programs have a few optimizers and models.
+_LONGEST_GAP = 4096  # Updates between two that are sent.
 _MOST_ROWS = 256
 _MOST_OPTIMIZERS = 8
-_MOST_CALLS = 8
-_FEW_NUMBERS = 8  # A loss, a count and the like.
-_HASHED_ELEMENTS = 1024
+_MOST_CALLS = 8  # Of models, in one step.
+_HASHED_ELEMENTS = 1024  # Of each input.
 
 
 class _Part:
@@ -56,9 +58,7 @@ class _Part:
         self.places = {id(p): place for place, p in enumerate(members)}
         self.largest = max(p.numel() for p in members)
         self.wrapper_id = None if wrapper is None else id(wrapper)
-        self.inside = (
-            set(map(id, structure.modules_of(wrapper.module))) if wrapper is not None else set()
-        )
+        self.inside = set(map(id, () if wrapper is None else structure.modules_of(wrapper.module)))
         self.weights = weights
         self.written_at = 0  # On the clock of `Parameters`.
         self.sites: dict[str, sites.Site | None] = {}
@@ -77,7 +77,8 @@ class Replicas:
         wrappers: IdentityMap[Wrapping],
         sent: set[tuple[str, int]],
     ) -> None:
-        self._run, self._program, self._wrappers, self._sent = run, program, wrappers, sent
+        self._run, self._wrappers, self._sent = run, wrappers, sent
+        self._parameters, self._loaders = program.parameters, program.loaders
         self._parts: dict[OptimizerHistory, list[_Part]] = {}
         self._sizes: dict[OptimizerHistory, int] = {}
         self._keys: list[str] = []
@@ -87,9 +88,7 @@ class Replicas:
     def on_model_call(self, call: Call) -> None:
         if self._run.step < _FIRST_UPDATES and len(self._inputs) < _MOST_CALLS:
             with private.without_torch_function():
-                given = [
-                    t for ref in call.inputs if (t := ref()) is not None and values.is_dense(t)
-                ]
+                given = _dense(ref() for ref in call.inputs)
                 self._inputs += [_digest(given)] if given else []
                 self._extents.update(map(_extent, given))
 
@@ -120,8 +119,8 @@ class Replicas:
             part.sites |= {"update": update.site, "backward": backward.site if backward else None}
             pairs = zip(with_gradient, norms, strict=False)
             gradients = _checksum([norm for p, norm in pairs if id(p) in part.places])
-            passes, rate = self._run.backward_passes, update.summary.rate or 0.0
-            part.pending = Row(update.step, 0, gradients, passes, min(rate, 1e38), part.seen)
+            passes, rate = self._run.backward_passes, min(update.summary.rate or 0.0, _LARGEST_RATE)
+            part.pending = Row(update.step, 0, gradients, passes, rate, part.seen)
             part.seen, part.details = Seen(0), {**details, "loss": update.summary.loss}
 
     def after_update(self, update: Update, moved: list[int], norms: list[float]) -> None:
@@ -175,7 +174,7 @@ class Replicas:
             key = f"{zlib.crc32(repr([holding, rank_group, shapes]).encode()):08x}"
             part = _Part(len(self._keys), members, wrapper, [norms[id(p)] for p in members])
             wrapping = self._wrappers.get(wrapper)
-            part.written_at = wrapping.time if wrapping else self._program.parameters.tick()
+            part.written_at = wrapping.time if wrapping else self._parameters.tick()
             nearest = wrapping or next((w for _, w in self._wrappers.items()), None)
             part.sites = {
                 "wrapper": nearest.site if nearest else None,
@@ -183,9 +182,7 @@ class Replicas:
             }
             if holding not in (Holding.WRAPPED, Holding.SHARDED):
                 owner = find_names().tensor(members[0])
-                creation = owner and self._program.parameters.creating(
-                    owner.module, owner.attribute
-                )
+                creation = owner and self._parameters.creating(owner.module, owner.attribute)
                 part.sites["created"] = creation.site if creation else None
             replica = {
                 "key": f"{key}-{self._keys.count(key)}",
@@ -207,22 +204,14 @@ class Replicas:
             return
         rest = {id(parameter): parameter for parameter in parameters}
         for wrapper, wrapping in self._wrappers.items():
-            held = [
-                (n, p)
-                for n, p in structure.named_parameters(wrapper.module).items()
-                if id(p) in rest
-            ]
+            named = structure.named_parameters(wrapper.module).items()
+            held = [(name, p) for name, p in named if id(p) in rest]
             reduced = wrapping.reduced
-            wrapped = [(n, p) for n, p in held if id(p) in reduced]
-            added = [
-                (n, p)
-                for n, p in held
-                if id(p) not in reduced and n not in wrapper.parameters_to_ignore
-            ]
-            for holding, named in ((Holding.WRAPPED, wrapped), (Holding.ADDED, added)):
-                if named:
-                    inner = wrapper if holding is Holding.WRAPPED else None
-                    yield holding, ranks_of(wrapper.process_group), inner, list(named)
+            ranks, ignored = ranks_of(wrapper.process_group), wrapper.parameters_to_ignore
+            if wrapped := [(n, p) for n, p in held if id(p) in reduced]:
+                yield Holding.WRAPPED, ranks, wrapper, wrapped
+            if added := [(n, p) for n, p in held if id(p) not in reduced and n not in ignored]:
+                yield Holding.ADDED, ranks, None, added
             for _, parameter in held:
                 del rest[id(parameter)]
         if loose := [p for p in rest.values() if isinstance(p, nn.Parameter)]:
@@ -258,7 +247,7 @@ class Replicas:
     def _note_writes(self, part: _Part, parameters: list[Tensor], norms: list[float]) -> None:
         _overwrite(part, map(id, parameters), norms)
         own = (p for p in parameters if id(p) in part.places)
-        touches = filter(None, map(self._program.parameters.writing, own))
+        touches = filter(None, map(self._parameters.writing, own))
         latest = max(touches, key=lambda touch: touch.time, default=None)
         if latest and latest.time > part.written_at:
             part.written_at, part.sites["write"] = latest.time, latest.site
@@ -267,12 +256,12 @@ class Replicas:
     def _note_unfreezing(self, part: _Part, trained: list[Tensor]) -> None:
         first = next((p for p in trained if id(p) in part.places), None)
         if first is not None:
-            touch = self._program.parameters.unfreezing(first)
+            touch = self._parameters.unfreezing(first)
             part.sites["unfrozen"] = touch.site if touch else None
 
     def _note_loader(self, part: _Part) -> None:
-        if self._program.loaders.batches:
-            batch = self._program.loaders.batches[-1]
+        if self._loaders.batches:
+            batch = self._loaders.batches[-1]
             part.sites |= {"loader": batch.feed.created_at, "loop": batch.site}
             part.splits_data = any(
                 isinstance(sampler, DistributedSampler) and sampler.num_replicas > 1
@@ -280,10 +269,9 @@ class Replicas:
             )
 
     def _fingerprints(self, recorded: RecordedStep) -> dict[str, Any]:
-        pins, batches = recorded.tape.pins, self._program.loaders.batches
+        pins, batches = recorded.tape.pins, self._loaders.batches
         refs = batches[-1].tensors if batches else []
-        held = (pins[id(ref)].held if id(ref) in pins else ref() for ref in refs)
-        batch = [tensor for tensor in held if tensor is not None and values.is_dense(tensor)]
+        batch = _dense(pins[id(ref)].held if id(ref) in pins else ref() for ref in refs)
         is_whole = len(batch) == len(refs) and not self._extents.isdisjoint(map(_extent, batch))
         generators = randomness.framework_generators()
         return {
@@ -297,6 +285,10 @@ def _overwrite(part: _Part, ids: Iterable[int], norms: Iterable[float]) -> None:
     for key, norm in zip(ids, norms, strict=False):
         if (place := part.places.get(key)) is not None:
             part.weights[place] = norm
+
+
+def _dense(tensors: Iterable[Tensor | None]) -> list[Tensor]:
+    return [tensor for tensor in tensors if tensor is not None and values.is_dense(tensor)]
 
 
 def _checksum(numbers: Sequence[float]) -> int:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from firstfault.frameworks.torch.base import private, structure
 from firstfault.frameworks.torch.base.names import Names
-from firstfault.watched import counters
+from firstfault.watched import proc
 
 # The weights, their gradients, and room for the gathering itself and for activations.
 _COPIES_NEEDED = 4
@@ -23,22 +23,25 @@ def sharded_models(names: Names, parameters: list[Tensor]) -> list[nn.Module]:
     firsts = {
         min(found): root
         for root in names.roots()
-        if any(map(private.is_sharded, structure.modules_of(root)))
+        if _sharded_in([root])
         and (found := [places[id(p)] for p in structure.parameters_in(root) if id(p) in places])
     }
     return [firsts[place] for place in sorted(firsts)]
 
 
+def _sharded_in(models: list[nn.Module]) -> list[Any]:
+    return [m for model in models for m in structure.modules_of(model) if private.is_sharded(m)]
+
+
 def fits_whole(models: list[nn.Module], ranks_on_node: int) -> bool:
     weights = [parameter for model in models for parameter in structure.parameters_in(model)]
-    groups = [module for model in models for module in structure.modules_of(model)]
-    if not weights or not all(map(private.can_pause, filter(private.is_sharded, groups))):
+    if not weights or not all(map(private.can_pause, _sharded_in(models))):
         return False
     needed = _COPIES_NEEDED * sum(p.numel() * p.element_size() for p in weights)
     if torch.cuda.is_initialized():
         free = torch.cuda.mem_get_info()[0] + torch.cuda.memory_reserved()
         return needed < free - torch.cuda.memory_allocated()
-    return needed * ranks_on_node < counters.available_bytes()
+    return needed * ranks_on_node < proc.available_bytes()
 
 
 @contextmanager
@@ -46,10 +49,7 @@ def gathered(models: list[nn.Module]) -> Iterator[dict[int, Tensor]]:
     """Every rank must enter this. Gives each whole parameter, by the id of its shard."""
     shards = [structure.named_parameters(model) for model in models]
     with ExitStack() as undo:
-        module: Any
-        for module in (
-            m for model in models for m in structure.modules_of(model) if private.is_sharded(m)
-        ):
+        for module in _sharded_in(models):
             module.unshard()
             undo.callback(module.reshard)
             undo.enter_context(private.paused_sharding(module))
