@@ -12,7 +12,7 @@ def serve(loop, steps):
     import torch
     from workloads import mlp
 
-    from firstfault.watched.counters import resident_bytes
+    from firstfault.watched.proc import resident_bytes
 
     torch.set_num_threads(1)
     model, draw_loss = mlp()

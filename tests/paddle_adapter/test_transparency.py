@@ -63,7 +63,7 @@ def test_torch_and_paddle_are_both_watched_in_either_order(tmp_path):
 UNDONE = """
     import ctypes, os, sys, warnings
     import paddle
-    from firstfault.frameworks.paddle import attach
+    from firstfault.frameworks.paddle.hooks.attach import attach
     from firstfault.watched.process import Process
     from firstfault.watched.settings import Settings
 

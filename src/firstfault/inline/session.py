@@ -120,7 +120,8 @@ class Session:
         assert process
         if isinstance(error, Exception):
             Endings(process).examine(error)
-        process.failed |= error is not None
+        if error is not None:
+            process.note_failure()
         for callback in process.on_end:
             with process.shield:
                 callback()

@@ -19,7 +19,8 @@ from firstfault.findings.finding import joined
 from firstfault.findings.report import Intervention
 from firstfault.native.signal_recorder import FRAMES_SUFFIX
 from firstfault.watched import channel, collective_log, events, failure_snapshot
-from firstfault.watched.counters import Reading, read_counters, resident_bytes
+from firstfault.watched.counters import Reading, read_counters
+from firstfault.watched.proc import resident_bytes
 
 if TYPE_CHECKING:  # A run without ranks never pays for these.
     from firstfault.launch.ranks import Lookout, RankRecord

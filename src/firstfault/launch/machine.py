@@ -8,8 +8,6 @@ import re
 from contextlib import suppress
 from pathlib import Path
 
-from firstfault.files import left_behind
-
 _CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -19,11 +17,6 @@ def cpu_model() -> str | None:
 
 def nvidia_driver() -> str | None:
     return _field(Path("/proc/driver/nvidia/version"), r"Kernel Module.*? (\d+\.[\d.]+)")
-
-
-def stat_fields(pid: int) -> list[bytes]:
-    """Those after the process's name, which may hold spaces. Empty once it is gone."""
-    return left_behind(f"/proc/{pid}/stat").rpartition(b")")[2].split()
 
 
 def memory_limit() -> int | None:

@@ -35,7 +35,7 @@ def scratch_prefix() -> str:
 
 def store(report: Report, folder: Path) -> str:
     """Write the report, there or elsewhere, and say where it is."""
-    from firstfault.findings.report import write_report  # Not before the program starts.
+    from firstfault.findings.report import write_report
 
     try:
         return f"Report: {write_report(report, folder)}"

@@ -5,8 +5,8 @@ from __future__ import annotations
 import re
 
 from firstfault.files import left_behind
-from firstfault.launch import machine
 from firstfault.launch.collector import Collector
+from firstfault.watched.proc import stat_fields
 
 _STILL_LOOKS = 20
 _WAKINGS = re.compile(rb"^voluntary_ctxt_switches:\s*(\d+)", re.MULTILINE)
@@ -41,4 +41,4 @@ class Standstill:
 
 def _cpu_time(pid: int) -> int:
     """In tenths of a second, so that a thread which only keeps time does not count."""
-    return sum(map(int, machine.stat_fields(pid)[11:13])) // 10
+    return sum(map(int, stat_fields(pid)[11:13])) // 10

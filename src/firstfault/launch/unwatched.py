@@ -8,10 +8,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from firstfault.files import left_behind
-from firstfault.launch import machine
 from firstfault.launch.child import Ending
 from firstfault.launch.collector import Collector
-from firstfault.watched.counters import resident_bytes
+from firstfault.watched.proc import resident_bytes, stat_fields
 
 _LIBRARIES = {b"/libtorch_python.so": "PyTorch", b"/libpaddle.so": "Paddle"}
 # PyTorch starts these itself, with a PYTHONPATH of its own. They compile, and do not train.
@@ -86,7 +85,7 @@ class Unwatched:
 
 
 def _stat(pid: int) -> _Stat | None:
-    fields = machine.stat_fields(pid)
+    fields = stat_fields(pid)
     return _Stat(int(fields[1]), int(fields[6]), int(fields[25])) if len(fields) > 25 else None
 
 

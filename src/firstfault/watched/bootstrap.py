@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import os
+import sys
 from contextlib import ExitStack
 from functools import cache, partial
 
@@ -31,8 +32,8 @@ def begin(settings: Settings, undo: ExitStack) -> Process:
     current = process = Process(settings)
     undo.callback(_forget)
     _follow_forks()
-    for framework, adapter in ADAPTERS.items():
-        undo.callback(process.when_imported(framework, partial(_attach, process, adapter, undo)))
+    for name in ADAPTERS:
+        undo.callback(process.when_imported(name, partial(attach, process, name, undo)))
     return process
 
 
@@ -47,6 +48,15 @@ def _follow_forks() -> None:
         os.register_at_fork(after_in_child=lambda: current.after_fork() if current else None)
 
 
-def _attach(process: Process, adapter: str, undo: ExitStack) -> None:
-    if detach := importlib.import_module(adapter).attach(process):
-        undo.callback(detach)
+def attach(process: Process, name: str, undo: ExitStack) -> None:
+    """Once this framework has been imported."""
+    framework, adapter = sys.modules[name], importlib.import_module(ADAPTERS[name])
+    version = str(getattr(framework, "__version__", "unknown"))
+    try:
+        adapter.prepare(process, version)
+    except (ImportError, AttributeError) as error:
+        process.framework_loaded(name, version, f"{name} {version} is not supported ({error})")
+        return
+    sites.treat_as_plumbing(os.path.dirname(framework.__file__ or ""))
+    process.framework_loaded(name, version)
+    adapter.attach(process, undo)

@@ -24,10 +24,8 @@ def lines_reading(code: CodeType, name: str) -> list[int]:
 def _uses(code: CodeType, name: str, action: str) -> Iterator[tuple[int, int]]:
     for instruction in dis.get_instructions(code):
         if instruction.opname.startswith(action) and instruction.opname != "LOAD_CONST":
-            operands = (
-                instruction.argval if type(instruction.argval) is tuple else [instruction.argval]
-            )
-            if name in operands:
+            operand = instruction.argval
+            if name in (operand if type(operand) is tuple else [operand]):
                 spans = code.co_lines()
                 line = next(n for start, end, n in spans if start <= instruction.offset < end)
                 if line:

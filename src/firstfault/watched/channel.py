@@ -10,6 +10,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from firstfault.watched import events
+from firstfault.watched.counters import SharedCounters
 
 EVENTS, COUNTERS, PYTHON_STACK, NATIVE = ".events", ".counters", ".stack", ".native"
 
@@ -20,25 +21,28 @@ class Channel:
         # The time tells apart two programs that had one pid, by exec or by reuse.
         self.stem = os.path.join(folder, f"{time.time_ns()}-{os.getpid()}")
         self.listeners: list[Callable[[events.Event], None]] = []  # In this process.
-        self.on_loss: Callable[[], None] = lambda: None
-        self.divert: Callable[[events.Event], None] | None = None
+        self.counters = SharedCounters(self.stem + COUNTERS)
+        self._diverted_to: Callable[[events.Event], None] | None = None
         self._reader = reader
         self._has_lost = False
         self._tallies: Counter[str] = Counter()
 
+    def divert(self, take: Callable[[events.Event], None]) -> None:
+        """In a fork that must not write to these files."""
+        self._diverted_to = take
+        self.counters.unshare()
+
     def send(self, event: events.Event) -> None:
         """Append one line. No descriptor is kept, for the program to close or run out of."""
-        if self.divert:
-            self.divert(event)
+        if self._diverted_to:
+            self._diverted_to(event)
             return
-        raw = b"\n" * self._has_lost + events.encode(
-            event
-        )  # The last line may have been cut short.
+        raw = b"\n" * self._has_lost + events.encode(event)  # The last may have been cut short.
         self._has_lost = True
         with suppress(OSError), open(self.stem + EVENTS, "ab", buffering=0) as file:
             self._has_lost = file.write(raw) != len(raw)
         if self._has_lost:
-            self.on_loss()
+            self.counters.note_lost_event()
         for listener in self.listeners:
             listener(event)
 

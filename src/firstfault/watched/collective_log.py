@@ -7,7 +7,7 @@ from typing import NamedTuple
 from firstfault.watched.counters import mapped_cells, read_cells
 
 SUFFIX = ".collectives"
-_KEPT = 128
+_KEPT = 128  # A cap on the file's size. Ranks that wait for each other are a few entries apart.
 
 
 class Entry(NamedTuple):

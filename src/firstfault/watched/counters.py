@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import mmap
-import os
-import sys
 from typing import NamedTuple
 
+from firstfault.watched import proc
+
 STEP, UPDATES, MODEL_CALLS, SITE, SAMPLE_COUNT, LOST_EVENTS = range(6)
-_SAMPLES_AT = 8
-_SAMPLE_FIELDS = 4
-_MOST_SAMPLES = 64
+_SAMPLES_AT = 8  # Past the cells above.
+_SAMPLE_FIELDS = 4  # Step, model calls, host bytes and device bytes.
+_MOST_SAMPLES = 64  # Enough to show a trend, and all fits into one page of memory.
 _CELLS = _SAMPLES_AT + _SAMPLE_FIELDS * _MOST_SAMPLES
 
 
@@ -20,12 +20,12 @@ class SharedCounters:
         self._ticks = 0
         self._stride = 1
 
-    @property
-    def updates(self) -> int:
-        return self.cells[UPDATES]
-
     def note_lost_event(self) -> None:
         self.cells[LOST_EVENTS] += 1
+
+    def unshare(self) -> None:
+        """From now on, count in a copy."""
+        self.cells = memoryview(bytearray(self.cells)).cast("q")
 
     def sample_is_due(self) -> bool:
         self._ticks += 1
@@ -39,7 +39,7 @@ class SharedCounters:
                 cells[_sample_slice(kept)] = cells[_sample_slice(2 * kept)]
             cells[SAMPLE_COUNT] = _MOST_SAMPLES // 2
             self._stride *= 2
-        values = (cells[STEP], cells[MODEL_CALLS], resident_bytes(), device_bytes)
+        values = (cells[STEP], cells[MODEL_CALLS], proc.resident_bytes(), device_bytes)
         for offset, value in enumerate(values, _sample_slice(cells[SAMPLE_COUNT]).start):
             cells[offset] = value
         cells[SAMPLE_COUNT] += 1
@@ -64,39 +64,6 @@ def read_counters(path: str) -> Reading:
     )
 
 
-def resident_bytes(pid: int | None = None) -> int:
-    """Memory in use now; without /proc, this process's peak; failing that, 0."""
-    try:
-        with open(f"/proc/{pid or 'self'}/statm", "rb") as file:
-            return int(file.read().split()[1]) * mmap.PAGESIZE
-    except OSError:
-        if pid is not None or os.name != "posix":
-            return 0
-    import resource
-
-    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
-    return peak if sys.platform == "darwin" else peak * 1024
-
-
-def available_bytes() -> int:
-    """Memory that could be used without swapping; 0 where that is not known."""
-    try:
-        with open("/proc/meminfo", "rb") as file:
-            return int(file.read().partition(b"MemAvailable:")[2].split()[0]) * 1024
-    except (OSError, IndexError):
-        return 0
-
-
-def address_space_limit() -> int | None:
-    """What `ulimit -v` or the program itself has set."""
-    if os.name != "posix":
-        return None
-    import resource
-
-    limit = resource.getrlimit(resource.RLIMIT_AS)[0]
-    return None if limit == resource.RLIM_INFINITY else limit
-
-
 def _sample_slice(number: int) -> slice:
     start = _SAMPLES_AT + number * _SAMPLE_FIELDS
     return slice(start, start + _SAMPLE_FIELDS)
@@ -114,9 +81,5 @@ def mapped_cells(path: str, count: int) -> memoryview:
 
 
 def read_cells(path: str, count: int) -> memoryview | None:
-    try:
-        with open(path, "rb") as file:
-            raw = file.read()
-    except OSError:
-        return None
+    raw = proc.read(path)
     return memoryview(raw).cast("q") if len(raw) == 8 * count else None

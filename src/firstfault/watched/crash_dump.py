@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import faulthandler
 import os
+from collections.abc import Callable
 from contextlib import suppress
+from typing import Any
 
 from firstfault.native.signal_recorder import SignalRecorder
 from firstfault.watched import channel
+
+_FATAL = ("SIGSEGV", "SIGFPE", "SIGBUS", "SIGILL", "SIGABRT")
+_ACTION_BYTES = 256  # More than a `struct sigaction` takes on any system.
 
 
 class CrashDump:
@@ -52,3 +57,31 @@ class CrashDump:
     def allow_backtraces(self) -> None:
         if self._recorder:
             self._recorder.allow_backtraces()
+
+
+def run_ours_first(around_setup: Callable[[Callable[[], None]], None]) -> None:
+    """After a framework's import put its handlers over ours. Theirs still run afterwards."""
+    if os.name != "posix":
+        return
+    import ctypes
+    import signal
+
+    sigaction = ctypes.CDLL(None).sigaction
+
+    def actions() -> dict[int, Any]:
+        found = {getattr(signal, n): ctypes.create_string_buffer(_ACTION_BYTES) for n in _FATAL}
+        for number, action in found.items():
+            sigaction(number, None, action)
+        return found
+
+    theirs = actions()
+    around_setup(lambda: None)
+    ours, pointer = actions(), ctypes.sizeof(ctypes.c_void_p)
+
+    def put_theirs_back() -> None:
+        for number, action in theirs.items():
+            # Where the framework came first, ours was on top already, and must not call itself.
+            if action.raw[:pointer] != ours[number].raw[:pointer]:
+                sigaction(number, action, None)
+
+    around_setup(put_theirs_back)

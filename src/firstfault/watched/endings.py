@@ -11,14 +11,15 @@ from types import TracebackType
 from typing import Any, NoReturn
 
 from firstfault.errors import FaultError
-from firstfault.watched import counters, events, sites, tracebacks
+from firstfault.watched import counters, events, proc, sites, tracebacks
 from firstfault.watched.failure_snapshot import FailureSnapshots
-from firstfault.watched.process import Process
+from firstfault.watched.process import Process, Shield
 
 _OUT_OF_MEMORY = re.compile(r"out of memory|can't allocate memory|not enough memory|bad_alloc")
 _WORKER_KILLED = re.compile(r"\(pid (\d+)\) is killed by signal: Killed")
-_SIGKILL = 9
-_LONGEST_MESSAGE = 500
+_SIGKILL = 9  # Windows' `signal` lacks the name.
+_LONGEST_MESSAGE = 500  # About six lines of a finding; the traceback shows the whole.
+_MOST_PLACES = 3  # The line that raised and two callers, as a finding shows them.
 
 
 class Endings:
@@ -98,8 +99,7 @@ class Endings:
         @functools.wraps(join)
         def join_and_look(child: Any, timeout: float | None = None) -> None:
             join(child, timeout)
-            if child.exitcode == -_SIGKILL and child.pid not in self._killed_on_purpose:
-                self._process.channel.send(events.ChildKilled(child.pid, may_be_meant=True))
+            self._report_if_killed(child, may_be_meant=True)
 
         @functools.wraps(kill)
         def kill_on_purpose(child: Any) -> None:
@@ -134,7 +134,7 @@ class Endings:
             self._process.channel.send(events.StopUncaught())
 
     def _failing_exit(self, status: object, handled: BaseException | None) -> None:
-        self._process.failed = True
+        self._process.note_failure()
         if not self._process.scratch:
             with self._process.shield:
                 place = sites.location_of(sites.user_site(sys._getframe()))
@@ -155,7 +155,7 @@ class Endings:
         if key in self._examined or process.scratch:
             return
         self._examined.add(key)
-        process.failed, process.casualty = True, casualty
+        process.note_failure(casualty)
         if any(isinstance(cause, FaultError) for cause in causes(error)):
             return  # Its finding has been made.
         for callback in process.before_exception if process.attached else ():
@@ -164,9 +164,8 @@ class Endings:
         with process.shield:
             self._describe(error)
         # Without memory, even importing the code that would look further can fail.
-        is_examinable = isinstance(error, Exception) and not any(
-            map(is_out_of_memory, causes(error))
-        )
+        has_memory = not any(map(is_out_of_memory, causes(error)))
+        is_examinable = isinstance(error, Exception) and has_memory
         if is_examinable and not process.settings.in_process:
             with process.shield:
                 self._take_snapshot(error)
@@ -180,7 +179,7 @@ class Endings:
         self._snapshots.of_failure(
             [f"{type(cause).__name__}: {message_of(cause)}" for cause in chain],
             [cause.path for cause in chain if isinstance(cause, ImportError)],
-            sites.user_locations(error.__traceback__)[:3],
+            sites.user_locations(error.__traceback__)[:_MOST_PLACES],
             error.__traceback__,
         )
 
@@ -203,10 +202,10 @@ class Endings:
             type=type(subject).__name__,
             message=message_of(subject)[-_LONGEST_MESSAGE if exhausted is None else 0 :],
             step=self._process.counters.cells[counters.STEP],
-            locations=[vars(place) for place in sites.user_locations(subject.__traceback__)[:3]],
+            locations=list(map(vars, sites.user_locations(subject.__traceback__)[:_MOST_PLACES])),
             out_of_memory=exhausted is not None,
             casualty=self._process.casualty,
-            address_space_limit=counters.address_space_limit(),
+            address_space_limit=proc.address_space_limit(),
         )
         send(raised)
 
@@ -225,17 +224,17 @@ class Endings:
                 callback()
         with process.shield:
             process.report_libraries()
-            self._report_killed_children()
+            # Only now: a dying child's pipes break, and raise, before its status can be had.
+            for child in self._children:
+                self._report_if_killed(child, may_be_meant=False)
             self._snapshots.at_end()
         process.channel.send(events.Ended())
         sites.drop_relays()
 
-    def _report_killed_children(self) -> None:
-        """Only now: a dying child's pipes break, and raise, before its status can be had."""
-        for child in self._children:
-            with suppress(ValueError):  # It has been closed.
-                if child.exitcode == -_SIGKILL and child.pid not in self._killed_on_purpose:
-                    self._process.channel.send(events.ChildKilled(child.pid))
+    def _report_if_killed(self, child: Any, *, may_be_meant: bool) -> None:
+        with suppress(ValueError):  # It has been closed.
+            if child.exitcode == -_SIGKILL and child.pid not in self._killed_on_purpose:
+                self._process.channel.send(events.ChildKilled(child.pid, may_be_meant))
 
 
 def causes(error: BaseException) -> list[BaseException]:
@@ -249,10 +248,9 @@ def causes(error: BaseException) -> list[BaseException]:
 
 
 def message_of(error: BaseException) -> str:
-    try:
+    with Shield(lambda error: None):  # Its own `__str__` failed, and the traceback says so.
         return str(error)
-    except Exception:
-        return ""
+    return ""
 
 
 def is_out_of_memory(error: BaseException) -> bool:

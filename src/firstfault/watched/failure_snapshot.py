@@ -23,9 +23,9 @@ _AT_START = {
     name: os.environ.get(name) for name in ("LD_LIBRARY_PATH", "LD_PRELOAD", "GLIBC_TUNABLES")
 }
 _AT_FAILURE = ("CUDA_VISIBLE_DEVICES", "KMP_DUPLICATE_LIB_OK")
-_LONGEST_TEXT = 8000
-_MOST_SNAPSHOTS = 8
-_PROBE_LIMIT_S = 20
+_LONGEST_TEXT = 8000  # A cap on size. A loader's message, paths and all, has a few hundred.
+_MOST_SNAPSHOTS = 8  # A cap on time, for a test suite in which every test fails alike.
+_PROBE_LIMIT_S = 20  # Against a hang. The probe draws a few numbers, perhaps under an emulator.
 
 
 class FailureSnapshots:

@@ -17,14 +17,17 @@ from dataclasses import replace
 from typing import Any, NoReturn, TypeVar
 
 from firstfault.findings import Finding
+from firstfault.watched import proc
 from firstfault.watched.muting import without_warnings
 from firstfault.watched.patches import Patches
 from firstfault.watched.process import Process
 
 Result = TypeVar("Result")
-TIME_LIMIT_S = 600.0
-_IDLE_LIMIT_S = 10.0  # A copy that uses no CPU waits for a thread that did not come along.
-_LARGEST_SCRATCH_COPY = 64 * 2**20
+TIME_LIMIT_S = 600.0  # Against a hang; as long as NCCL lets the other ranks wait by default.
+# A copy that sleeps so long, 1,000 ticks of its CPU clock, waits for a thread that it lacks.
+_IDLE_LIMIT_S = 10.0
+_LARGEST_SCRATCH_COPY = 64 * 2**20  # A cap on memory, for each file that is opened to be updated.
+_PIPE_BYTES = 2**16  # What a pipe holds on Linux.
 
 
 class IsolationError(Exception):
@@ -121,12 +124,10 @@ def _fork(process: Process) -> int:
     # Python and `tokenizers` both warn of a fork.
     added = "TOKENIZERS_PARALLELISM" not in os.environ
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")
-    process.forking_scratch = get_ident()
     try:
         with without_warnings(DeprecationWarning):
-            return os.fork()
+            return process.fork_scratch()
     finally:
-        process.forking_scratch = None
         if added:
             del os.environ["TOKENIZERS_PARALLELISM"]
 
@@ -161,7 +162,7 @@ def _collect(pid: int, reader: int, time_limit_s: float) -> bytes:
     effort = None
     while (left := deadline - time.monotonic()) > 0:
         if waiting.poll(min(left, _IDLE_LIMIT_S) * 1000):
-            chunks.append(os.read(reader, 1 << 16))
+            chunks.append(os.read(reader, _PIPE_BYTES))
             if not chunks[-1]:
                 return b"".join(chunks)
         elif effort == (effort := _sleeping_after(pid)) is not None:
@@ -171,7 +172,5 @@ def _collect(pid: int, reader: int, time_limit_s: float) -> bytes:
 
 def _sleeping_after(pid: int) -> list[bytes] | None:
     """The CPU time of a process that sleeps. None for one that runs, or waits for a disk."""
-    with suppress(OSError), open(f"/proc/{pid}/stat", "rb") as file:
-        fields = file.read().rpartition(b")")[2].split()
-        return fields[11:13] if fields[0] == b"S" else None
-    return None
+    fields = proc.stat_fields(pid)
+    return fields[11:13] if fields[:1] == [b"S"] else None

@@ -11,6 +11,7 @@ from typing import Any
 
 from firstfault.observations.common import Maker
 from firstfault.watched import sites
+from firstfault.watched.patches import Callee, Patches
 
 _MESSAGE = re.compile(r"(invalid value|divide by zero|overflow) encountered in (?:scalar )?(\w+)")
 
@@ -20,24 +21,20 @@ class ShownWarnings:
 
     def __init__(self) -> None:
         self.last: Maker | None = None
-        module: Any = warnings
-        show = module._showwarnmsg
+        self._patches = Patches()
+        self._patches.wrap(warnings, "_showwarnmsg", self._noting)
 
-        def _showwarnmsg(message: Any) -> None:
-            if message.category is RuntimeWarning and (
-                found := _MESSAGE.match(str(message.message))
-            ):
+    def remove(self) -> None:
+        self._patches.undo()
+
+    def _noting(self, show: Callee) -> Callee:
+        def note_and_show(message: Any) -> None:
+            found = message.category is RuntimeWarning and _MESSAGE.match(str(message.message))
+            if found:
                 self.last = _maker(found)
             show(message)
 
-        module._showwarnmsg = _showwarnmsg
-        self._replaced = (show, _showwarnmsg)
-
-    def remove(self) -> None:
-        """Unless another hook lies over ours, and calls it."""
-        module: Any = warnings
-        if module._showwarnmsg is self._replaced[1]:
-            module._showwarnmsg = self._replaced[0]
+        return note_and_show
 
 
 class _Log:

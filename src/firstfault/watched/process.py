@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import sys
 import traceback
+from _thread import get_ident
 from collections.abc import Callable
 from types import FrameType, TracebackType
 from typing import Any
@@ -19,7 +20,7 @@ LIBRARIES = (
     *("datasets", "accelerate", "peft", "deepspeed", "lightning", "pytorch_lightning", "timm"),
     *("diffusers", "paddle", "tensorflow", "jax", "onnxruntime"),
 )
-_MOST_ANNOUNCED_SITES = 20_000
+_MOST_ANNOUNCED_SITES = 20_000  # A cap on the event file, for programs that generate code.
 
 
 class Process:
@@ -38,36 +39,38 @@ class Process:
         self.on_end: list[Callable[[], None]] = []
         self.on_detach: list[Callable[[], None]] = []
         self.on_fork: list[Callable[[], None]] = []
-        self.forking_scratch: int | None = None  # The thread that is making such a fork.
+        self._forking_scratch: int | None = None  # The thread that is making such a fork.
         self._crash_dump = CrashDump(has_reader=not settings.in_process)
         self._open()
         self._crash_dump.install(self.channel.stem)
 
     def _open(self) -> None:
         self.channel = channel.Channel(self.settings.events, self.settings.launcher)
-        self.counters = counters.SharedCounters(self.channel.stem + channel.COUNTERS)
-        self.channel.on_loss = self.counters.note_lost_event
+        self.counters = self.channel.counters
         self._announced: set[int] = set()
         self._unchecked: set[str] = set()
         self._libraries: dict[str, str] = {}
         self.channel.send(events.Started(os.getpid(), sys.version.split()[0], sys.executable))
 
     def after_fork(self) -> None:
-        from _thread import get_ident
-
-        if self.forking_scratch == get_ident():
+        if self._forking_scratch == get_ident():
             self.scratch = True
-            self.channel.divert = lambda event: self.run_errand(_send, event)
+            self.channel.divert(lambda event: self.run_errand(_send, event))
             self._crash_dump.uninstall()
-            self.counters.cells = memoryview(bytearray(self.counters.cells)).cast(
-                "q"
-            )  # Our own copy.
             return
         self._open()
         self._crash_dump.redirect(self.channel.stem)
         for callback in self.on_fork:
             with self.shield:
                 callback()
+
+    def fork_scratch(self) -> int:
+        """As `os.fork`, for a copy that lives for one replay."""
+        self._forking_scratch = get_ident()
+        try:
+            return os.fork()
+        finally:
+            self._forking_scratch = None
 
     def run_errand(self, errand: Callable[..., None], *arguments: object) -> None:
         """Call `errand` with the process that may write to files: this one, or a fork's parent."""
@@ -124,6 +127,9 @@ class Process:
         except Exception as error:
             self.fail(error)
             return sites.DIRECT
+
+    def note_failure(self, casualty: str | None = None) -> None:
+        self.failed, self.casualty = True, casualty or self.casualty
 
     def ending(self, error: BaseException) -> str:
         subject = "The test failed" if self.casualty == "test" else f"The {self.casualty} ended"

@@ -13,7 +13,7 @@ import struct
 from contextlib import suppress
 from typing import Any
 
-_MOST_COPIED = 512 * 2**20  # Past this, what cannot be mapped privately is made read-only.
+_MOST_COPIED = 512 * 2**20  # A cap on memory. Past it, what cannot be mapped is made read-only.
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
 _MAP_FIXED, _MAP_NORESERVE, _MREMAP_TO = 0x10, 0x4000, 3
 

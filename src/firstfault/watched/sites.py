@@ -17,7 +17,7 @@ OURS = os.path.dirname(os.path.dirname(os.path.abspath(__file__))) + os.sep
 _STANDARD_LIBRARY = os.path.dirname(os.__file__) + os.sep
 _INSTALLED = (f"{os.sep}site-packages{os.sep}", f"{os.sep}dist-packages{os.sep}")
 _MOST_SITES = 50_000  # Programs that generate code would otherwise grow the table for ever.
-_LONGEST_SOURCE = 400
+_LONGEST_SOURCE = 400  # A cap for generated code: four times what a formatter allows.
 _OPTIMISED = 1  # inspect.CO_OPTIMIZED: a function, and not a module or a class body.
 
 USER, LIBRARY, PLUMBING = range(3)

@@ -1,35 +1,27 @@
-"""The PaddlePaddle adapter."""
+"""The PaddlePaddle adapter. It imports Paddle only once that has loaded."""
 
 from __future__ import annotations
 
-import os
 import re
-import sys
-from collections.abc import Callable
+from contextlib import ExitStack
 
-from firstfault.watched import sites
+from firstfault.watched.crash_dump import run_ours_first
 from firstfault.watched.process import Process
-from firstfault.watched.signal_handlers import run_ours_first
 
 MAJOR = 3
 
 
-def attach(process: Process) -> Callable[[], None]:
-    """Called once `import paddle` has finished. Returns what takes every patch off again."""
-    paddle = sys.modules["paddle"]
-    version = str(getattr(paddle, "__version__", "unknown"))
-    run_ours_first(process)
-    try:
-        if not re.match(rf"{MAJOR}\.|0\.0\.0", version):  # A build from source is 0.0.0.
-            raise ImportError(f"{MAJOR}.x is")
-        from firstfault.frameworks.paddle.base import private
+def prepare(process: Process, version: str) -> None:
+    """Raises ImportError or AttributeError for a release that cannot be watched."""
+    run_ours_first(process.around_signal_setup)
+    if not re.match(rf"{MAJOR}\.|0\.0\.0", version):  # A build from source is 0.0.0.
+        raise ImportError(f"{MAJOR}.x is")
+    from firstfault.frameworks.paddle.base import private
 
-        private.probe()
-    except (ImportError, AttributeError) as error:
-        process.framework_loaded("paddle", version, f"paddle {version} is not supported ({error})")
-        return lambda: None
+    private.probe()
+
+
+def attach(process: Process, undo: ExitStack) -> None:
     from firstfault.frameworks.paddle.hooks import attach as wiring
 
-    sites.treat_as_plumbing(os.path.dirname(paddle.__file__ or ""))
-    process.framework_loaded("paddle", version)
-    return wiring.attach(process)
+    undo.callback(wiring.attach(process))
