@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import copy
 import functools
-from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from typing import Any
 
@@ -12,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from firstfault.frameworks.torch.base import structure
+from firstfault.watched.trees import leaves, mapped
 
 _HALVES = (torch.float16, torch.bfloat16)
 _CHUNK_STEPS = 8
@@ -45,7 +44,7 @@ class ErrorClipping:
         return torch.cat(outputs, time), hx
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> None:
-        for tensor in _tensors(output):
+        for tensor in leaves(output, Tensor):
             clip_gradient(tensor, self._threshold)
 
 
@@ -72,7 +71,7 @@ class Float32:
             hook.remove()
 
     def _before(self, module: nn.Module, args: Any, kwargs: Any) -> Any:
-        given = [*_tensors([args, kwargs]), *structure.parameters_in(module)]
+        given = [*leaves([args, kwargs], Tensor), *structure.parameters_in(module)]
         autocast = {t.device.type for t in given if _is_autocast(t.device.type)}
         narrow = next((tensor.dtype for tensor in given if tensor.dtype in _HALVES), None)
         undo = ExitStack()
@@ -80,14 +79,16 @@ class Float32:
         for device in autocast:
             undo.enter_context(torch.autocast(device, enabled=False))
         widen_weights(module, undo)
-        return _mapped((args, kwargs), lambda t: t.float() if t.dtype in _HALVES else t)
+        return mapped((args, kwargs), lambda t: t.float() if t.dtype in _HALVES else t, Tensor)
 
     def _after(self, module: nn.Module, args: Any, output: Any) -> Any:
         if not self._calls:  # An earlier hook raised before ours ran.
             return output
         undo, narrow = self._calls.pop()
         undo.close()
-        return _mapped(output, lambda t: t.to(narrow) if narrow and t.dtype is torch.float32 else t)
+        return mapped(
+            output, lambda t: t.to(narrow) if narrow and t.dtype is torch.float32 else t, Tensor
+        )
 
 
 def widen_weights(module: nn.Module, undo: ExitStack) -> None:
@@ -113,7 +114,7 @@ def _put_back(holder: dict[str, Any], name: str, original: Tensor) -> None:
 
 
 def drop_bad_samples(batch: Any, limit: float) -> Any:
-    tensors = [tensor for tensor in _tensors(batch) if tensor.dim()]
+    tensors = [tensor for tensor in leaves(batch, Tensor) if tensor.dim()]
     if not tensors:
         raise TypeError("expected a tensor, or a tuple, list or dict of tensors")
     size = len(tensors[0])
@@ -125,7 +126,7 @@ def drop_bad_samples(batch: Any, limit: float) -> Any:
             keep &= sound_rows(tensor, limit).to(keep.device)
     if keep.all():
         return batch
-    return _mapped(batch, lambda t: t[keep.to(t.device)] if t.dim() else t)
+    return mapped(batch, lambda t: t[keep.to(t.device)] if t.dim() else t, Tensor)
 
 
 def sound_rows(tensor: Tensor, limit: float) -> Tensor:
@@ -137,25 +138,3 @@ def _checked(module: nn.Module) -> nn.Module:
     if not isinstance(module, nn.Module):
         raise TypeError(f"expected a torch.nn.Module, not {type(module).__name__}")
     return module
-
-
-def _tensors(value: Any) -> list[Tensor]:
-    if isinstance(value, Tensor):
-        return [value]
-    items = value.values() if isinstance(value, Mapping) else value
-    is_container = isinstance(value, Mapping | tuple | list)
-    return [tensor for item in items for tensor in _tensors(item)] if is_container else []
-
-
-def _mapped(value: Any, change: Callable[[Tensor], Tensor]) -> Any:
-    if isinstance(value, Tensor):
-        return change(value)
-    if not _tensors(value):
-        return value
-    if isinstance(value, Mapping):
-        changed: Any = copy.copy(value)
-        for key, item in value.items():
-            changed[key] = _mapped(item, change)
-        return changed
-    items = [_mapped(item, change) for item in value]
-    return value._make(items) if hasattr(value, "_make") else type(value)(items)

@@ -115,6 +115,4 @@ class _Excerpting(_Observing):
 
 
 def _swapped(result: Any, old: Tensor, new: Tensor) -> Any:
-    if isinstance(result, tuple | list) and not hasattr(result, "_fields"):  # As `topk` returns.
-        return type(result)([_swapped(item, old, new) for item in result])
     return mapped(result, lambda tensor: new if tensor is old else tensor, Tensor)
