@@ -45,7 +45,9 @@ class Orphans(Check):
         names, history = Names(), update.history
         created = self.program.creations.get(orphans[0])
         own = set(map(id, private.parameters(update.optimizer)))
-        root = next((r for r in names.roots if any(p is orphans[0] for p in r.parameters())), None)
+        root = next(
+            (r for r in names.roots() if any(p is orphans[0] for p in r.parameters())), None
+        )
         neglect, holder = Neglect.UNKNOWN, None
         is_beside = root is not None and not own.isdisjoint(map(id, root.parameters()))
         if all(parameter.stop_gradient for parameter in private.parameters(update.optimizer)):

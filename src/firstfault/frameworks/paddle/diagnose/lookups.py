@@ -135,7 +135,7 @@ class Lookups:
             counts_from=_counts_from(numbers),
             maker=maker.maker() if maker and not is_own else None,
             cast_from_nonfinite=value in _SMALLEST_INTEGERS,
-            has_sibling=lookup.use is Use.EMBEDDING and _has_outputs(names.roots, lookup.size),
+            has_sibling=lookup.use is Use.EMBEDDING and _has_outputs(names.roots(), lookup.size),
             **place_of(call, names),
         )
         return with_larger_table(judge_index(bad), bad, self._creation(table))

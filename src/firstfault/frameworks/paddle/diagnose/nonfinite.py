@@ -218,7 +218,7 @@ class Investigation:
         program, value = self._program, origin.value
         tensor, named = value.original, self._names.tensor(value.original)
         kind = SourceKind.PARAMETER if value.is_parameter else SourceKind.INPUT
-        if named and named.is_buffer:
+        if named and named.role == "buffer":
             kind = SourceKind.BUFFER
         user = value.users[0].call if value.users else None
         source = Source(

@@ -18,7 +18,7 @@ from paddle import nn
 from firstfault.findings import Edit, Finding
 from firstfault.frameworks.paddle import remedies
 from firstfault.frameworks.paddle.base import kernels, values
-from firstfault.frameworks.paddle.base.names import Names, walk
+from firstfault.frameworks.paddle.base.names import Names
 from firstfault.frameworks.paddle.record.tape import Call
 from firstfault.frameworks.paddle.replay.graph import Graph, Step, Value
 from firstfault.frameworks.paddle.replay.growth import FUSED_LOOP, Amplifier
@@ -256,7 +256,8 @@ def _clip_variable(step: Step, threshold: float, graph: Graph, bound: str) -> Pr
 def _expression_for(layer: Any, name: str, root: Any) -> str | None:
     if not issubclass(type(root), nn.Layer):
         return None
-    for steps, other in walk(root):
+    for path, other in Names.STRUCTURE.named_modules(root, repeats=True):
+        steps = path.split(".") if path else []
         if other is layer and all(step.isdecimal() or step.isidentifier() for step in steps):
             return name + "".join(f"[{s}]" if s.isdecimal() else f".{s}" for s in steps)
     return None

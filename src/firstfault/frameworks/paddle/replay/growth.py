@@ -112,6 +112,6 @@ def _rung(step: Step, peak: float, graph: Graph, names: Names) -> Rung:
         label = f"line {line}"
     elif weight:
         named = names.tensor(weight.original)
-        label = names.layer(named.layer if named else layer)
+        label = names.layer(named.module if named else layer)
     identity = (id(layer), line, call.kernel.name, weight)
     return Rung(peak, identity, graph.number_of(call.layer), label)
