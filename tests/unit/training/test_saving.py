@@ -2,6 +2,7 @@
 
 import json
 import os
+import sys
 
 import pytest
 
@@ -21,11 +22,12 @@ TRAIN, VALID = ("Data", 1), ("Data", 2)
 class Program(Writer):
     """A training whose weights and schedule are numbers, and the writer of its state."""
 
-    name = "numbers"
+    name, keeps_its_place = "numbers", True
 
     def __init__(self, folder, **settings):
         self.folder, self.weights, self.rate = folder / "saved", 0, 0
         self.history, self.scopes, self.said, self.problem = History("SGD"), [], [], None
+        self.draws, self.randoms = 0, {}
         settings = {"checkpoint_dir": str(self.folder), "out": str(folder / "out"), **settings}
         self.run = Run(Process(Settings(str(folder), str(folder), in_process=True, **settings)))
         self.run.process.channel.listeners.append(self.hear)
@@ -38,7 +40,9 @@ class Program(Writer):
             self.said.append(event.text)
 
     def take(self):
-        return Holdings([self.history], self.newest(), has_followers=True, keeps_its_place=True)
+        return Holdings(
+            [self.history], self.newest(), has_followers=True, keeps_its_place=self.keeps_its_place
+        )
 
     def newest(self):
         return self.history.created_as
@@ -50,12 +54,13 @@ class Program(Writer):
         return [self.weights]
 
     def random_state(self, holdings):
-        return None
+        return self.draws
 
     def write(self, holdings, folder, request):
         if self.problem:
             raise self.problem
         self.scopes.append(request.scope)
+        self.randoms[request.name] = request.random
         state = json.dumps([request.epochs, request.updates, self.rate]).encode()
         files = {"state": lambda file: file.write(state)}
         return Written(folder.add(request.name, files, replacing=request.replacing), [], ["load()"])
@@ -93,6 +98,20 @@ def test_epoch_is_saved_with_what_follows_its_loader_and_validation_is_no_epoch(
 
     assert program.saved() == {"epoch-0001": [1, 2, 1], "epoch-0002": [2, 4, 2]}
     assert not program.said
+
+
+@pytest.mark.skipif(sys.gettrace() is not None, reason="a debugger or coverage goes first")
+def test_random_state_is_that_at_the_top_of_the_loop(tmp_path):
+    program = Program(tmp_path)
+    program.keeps_its_place = False
+
+    for _ in range(3):
+        program.draws += 1  # As when each epoch samples its data.
+        program.loop()
+    program.checkpoints.finish()
+
+    assert (program.randoms["epoch-0001"], program.randoms["epoch-0002"]) == (1, 2)
+    assert sys.gettrace() is None
 
 
 @pytest.mark.parametrize(("change", "scope"), [(0, Scope.WHOLE), (5, Scope.AFTERMATH)])
