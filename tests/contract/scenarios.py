@@ -79,7 +79,6 @@ class Scenario:
     # Two programs that print the same. The first runs in the watched one's folder, with the lines
     # that the finding prints in place of LOAD.
     resumes: tuple[str, str] | None = None
-    fails_in: dict[str, str] = field(default_factory=dict)  # By framework, what it does instead.
 
 
 def one_line(name, faulty, found, *twins, status=0, **lines):
@@ -221,7 +220,6 @@ SCENARIOS = {
     "bad loss is left out": Scenario(loop(data=A_ZERO, forward=LOG + " + 0 * fw.log(x).sum()\nif math.isnan(loss.item()):\n    continue"), []),
     "bad gradients are thrown away": Scenario(
         loop(forward=NAN_AT.format([3]), update="if not fw.isnan(loss):\n    optimizer.step()"), [],
-        fails_in={"torch": "the next update gets a note about that loss"},
     ),
     "bad gradients are cleaned": Scenario(
         loop(forward=NAN_AT.format([3]), update="if fw.isnan(loss):\n    for p in model.parameters():\n        p.grad = p.grad.nan_to_num()\noptimizer.step()"), [],

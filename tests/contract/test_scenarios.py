@@ -13,9 +13,7 @@ from support.harness import text_of, warm_plain, warm_watch
 def cases():
     for framework in PIECES:
         for name, scenario in SCENARIOS.items():
-            reason = scenario.fails_in.get(framework)
-            marks = [pytest.mark.xfail(reason=reason, strict=True)] if reason else []
-            yield pytest.param(framework, scenario, id=f"{framework}: {name}", marks=marks)
+            yield pytest.param(framework, scenario, id=f"{framework}: {name}")
 
 
 def assert_is(finding, expected, framework):

@@ -187,7 +187,8 @@ class UnconfirmedNans(Generic[U]):
     def _on_bad_loss(self, update: U, loss: Any, note: str, gravity: Gravity) -> str | None:
         self._adapter.conclude(update, Outcome.HARMLESS)
         self._run.reporter.drop_tentative()
-        if self.was_tested():
+        # It may be that of an earlier batch, whose gradients the program then threw away.
+        if self.was_tested() or any(ref is loss for ref, _ in self._tested):
             return None
         diagnose = partial(self._adapter.diagnose, Symptom.VALUE, loss, update)
         return self.hold((update.site, gravity), diagnose, gravity, note)
