@@ -58,6 +58,11 @@ class History:
         return {summary.rate for summary in self.summaries}
 
     @property
+    def steady_rate(self) -> float | None:
+        """The first update's rate, if each one that is remembered had it too."""
+        return self.first_rate if self.rates == {self.first_rate} else None
+
+    @property
     def earlier_weight_norm(self) -> float:
         """Before the latest update; 0 if it was not measured."""
         return (self.summaries[-2].weight_norm if len(self.summaries) > 1 else None) or 0.0

@@ -75,6 +75,8 @@ class Run:
         return summary
 
     def advance(self, history: History) -> None:
+        if not history.step and history.summaries:
+            history.first_rate = history.summaries[0].rate
         history.step += 1
         self.process.counters.cells[STEP] = history.step
 

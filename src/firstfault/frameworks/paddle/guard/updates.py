@@ -160,7 +160,6 @@ class UpdateGuard:
             factors = [private.rate_factor(group[0]) for group in groups if group]
             summary.rate = None if base is None else base * max(factors, default=1.0)
             summary.batch_shape, summary.model_calls = step.batch_shape, step.model_calls
-            update.history.first_rate = update.history.first_rate if update.step else summary.rate
         pairs = () if norm < math.inf else zip(update.parameters, update.gradients, strict=True)
         roots = [slot for call in update.passes for slot in call.args[0]]
         is_skipped, scaler = private.scaler_overflowed(update.optimizer), step.scaler()

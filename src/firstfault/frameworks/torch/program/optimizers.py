@@ -160,6 +160,10 @@ class Optimizers(IdentityMap[OptimizerHistory]):
             optimizer = optimizer.optimizer
         return optimizer
 
+    def on_scheduled(self, optimizer: Any, frame: FrameType) -> None:
+        if history := self.get(optimizer):
+            history.scheduled_at = sites.user_site(frame)
+
     def holding(self, parameter: Tensor) -> OptimizerHistory | None:
         owners = (h for o, h in self.items() if any(p is parameter for p in parameters_of(o)))
         return next(owners, None)
