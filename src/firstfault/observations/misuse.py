@@ -82,11 +82,11 @@ class MixedBatch:
     affected: int  # Other samples whose predictions changed when one sample did.
     operation: Maker
     module: str | None
-    layer_type: str | None
-    batch_first: bool | None
     shape: Shape
-    result: Shape | None
-    created_at: Location | None
+    result: Shape | None = None
+    layer_type: str | None = None
+    batch_first: bool | None = None
+    created_at: Location | None = None
 
 
 @dataclass(frozen=True, kw_only=True)

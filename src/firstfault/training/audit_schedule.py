@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-_FIRST_UPDATES = 8
-_WINDOW = 4  # Most verdicts need the same evidence from several updates in a row.
-_MOST_OPTIMIZERS = 4
-_FREE_CHANGES = 32
+_FIRST_UPDATES = 8  # Two windows, so that a special first step hides nothing.
+_WINDOW = 4  # Most findings need the same evidence from several updates in a row.
+_MOST_OPTIMIZERS = 4  # A cap on a window's length; a GAN has two.
+_FREE_CHANGES = 32  # A cap on time; later ones are audited ever more rarely.
 
 
 class AuditSchedule:

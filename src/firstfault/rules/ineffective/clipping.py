@@ -9,7 +9,9 @@ from firstfault.rules.words import number
 
 # Rounding in low precision can leave a clipped norm just above its limit.
 ROUNDING_SLACK = 1.05
-_OTHER_SCALE = 1.5
+ONLY_TO_LOG = 1e6  # A limit this high is a way to read the norm.
+FEWEST_TIMES = 2  # Once may be a special first step.
+_OTHER_SCALE = 1.5  # Below 2, the least that accumulation or a GradScaler divides by.
 _SMALLEST_MEANT = 1e-2  # A limit that was multiplied by the scaler's scale comes out above this.
 _TO_CONSTRUCTOR = "Pass it to the optimizer's constructor, as `grad_clip=`."
 _IN_ORDER = "Clip after the last `backward()` and before `optimizer.step()`."

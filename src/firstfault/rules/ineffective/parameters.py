@@ -58,6 +58,30 @@ _NEGLECT = {
 }
 
 
+def neglect_of(
+    *,
+    optimizer_is_idle: bool,
+    optimizer_is_frozen: bool,
+    in_its_model: bool,
+    created_later: bool,
+    unregistered: bool,
+    unfrozen_later: bool = False,
+    untrained: bool = False,
+) -> Neglect:
+    """Why a parameter is in no optimizer. An idle optimizer's parameters get no gradient."""
+    if optimizer_is_idle and optimizer_is_frozen:
+        return Neglect.OWN_FROZEN
+    if in_its_model and created_later:
+        return Neglect.CREATED_LATER
+    if optimizer_is_idle:
+        return Neglect.OTHER_PART if in_its_model else Neglect.OTHER_MODEL
+    if in_its_model and unfrozen_later:
+        return Neglect.UNFROZEN_LATER
+    if unregistered:
+        return Neglect.UNREGISTERED
+    return Neglect.LEFT_OUT if untrained else Neglect.UNKNOWN
+
+
 def judge_orphans(seen: OrphanedParameters) -> Finding:
     why, role, fix = _NEGLECT[seen.neglect]
     why = why.format(

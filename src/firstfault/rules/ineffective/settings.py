@@ -2,9 +2,19 @@
 
 from __future__ import annotations
 
+import difflib
+from collections.abc import Iterable
+
 from firstfault.findings import Finding
 from firstfault.observations.ineffective import UnreadSetting
 from firstfault.rules import words
+
+_SIMILAR = 0.8  # `weight_decay_rate` is 0.83 like `weight_decay`, and `lr_decay` 0.6.
+
+
+def misspelt(key: str, known: Iterable[str]) -> list[str]:
+    """The setting that this key is nearly, if there is one."""
+    return difflib.get_close_matches(key, known, 1, _SIMILAR)
 
 
 def judge_setting(seen: UnreadSetting) -> Finding:

@@ -3,25 +3,26 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
-from firstfault.frameworks.paddle.audit.check import AuditContext, Check, Listening
+from firstfault.frameworks.paddle.audit.check import AuditContext, Check, Listening, Step
 from firstfault.frameworks.paddle.audit.clipping import Clipping
 from firstfault.frameworks.paddle.audit.decay import Decay
-from firstfault.frameworks.paddle.audit.gradients import EmptyLoss, Gradients, StaleSums
+from firstfault.frameworks.paddle.audit.gradients import Gradients, StaleSums, gradient_norms
 from firstfault.frameworks.paddle.audit.losses import Losses
 from firstfault.frameworks.paddle.audit.orphans import Orphans
 from firstfault.frameworks.paddle.audit.schedules import Schedules
 from firstfault.frameworks.paddle.audit.settings import Settings
+from firstfault.frameworks.paddle.base import private
 from firstfault.frameworks.paddle.program.optimizers import Update
 from firstfault.frameworks.paddle.program.records import Program
 from firstfault.frameworks.paddle.record.recorder import Recorder
 from firstfault.frameworks.paddle.record.tape import Call
 from firstfault.training.run import Run
 
-_CHECKS = (Clipping, Decay, Settings, Schedules, Orphans, Gradients, EmptyLoss, StaleSums, Losses)
+_CHECKS = (Clipping, Decay, Settings, Schedules, Orphans, Gradients, StaleSums, Losses)
 
 
 class Auditor(AuditContext):
@@ -39,41 +40,41 @@ class Auditor(AuditContext):
 
     def on_optimizer(self, optimizer: Any) -> None:
         self._newest_as = self.recorder.serial
-        self.schedule.changed(len(self.program.optimizers), is_new_run=True)
-        self._tell_all("on_optimizer", optimizer)
+        if self.schedule.changed(len(self.program.optimizers), is_new_run=True):
+            self._begin_run()
+        self._each(lambda check: check.on_optimizer(optimizer))
 
     def before_subtraction(self, call: Call, args: Any) -> None:
         if self.schedule.is_due and call.grad:
-            self._tell_all("before_subtraction", call, args)
+            self._each(lambda check: check.before_subtraction(call, args))
 
     def before_backward(self, call: Call) -> None:
         if self.schedule.is_due:
-            self._tell_all("before_backward", call)
+            self._each(lambda check: check.before_backward(call))
 
     def before_update(self, update: Update, listening: ExitStack) -> None:
         if self.schedule.is_due:
-            self._audited = update
-            self._tell_all("before_update", update, listening)
+            self._audited, self._listening = update, listening
+            held, norms = private.parameters(update.optimizer), gradient_norms(update.parameters)
+            step = Step(update, update.optimizer, held, norms, update.passes)
+            self._each(lambda check: check.before_update(step))
 
     def after_update(self, update: Update) -> None:
-        audited, self._audited = self._audited, None
+        audited, self._audited, was_due = self._audited, None, self.schedule.is_due
         if update is audited and not update.dropped:
-            self._tell_all("after_update", update)
+            self._each(lambda check: check.after_update(update))
         self.schedule.advance(len(self.program.optimizers))
+        if was_due and not (self.schedule.is_due and update is audited):
+            self._each(lambda check: check.on_rest())
 
     def finish(self) -> None:
-        self._tell_all("finish")
-
-    @property
-    def _is_mute(self) -> bool:
-        """From a ruin until the program recovers, or makes its next optimizer."""
-        latest = self.run.latest
-        return latest is not None and latest.ruined and latest.created_as >= self._newest_as
-
-    def _tell_all(self, event: str, *details: Any) -> None:
-        for check in self._checks:
-            self._tell(check, getattr(check, event), *details)
+        self._each(lambda check: check.finish())
 
     def _tell(self, check: Check, listener: Callable[..., None], *details: Any) -> None:
-        if not self._is_mute:
-            self._each(lambda _: listener(*details), [check])
+        self._each(lambda _: listener(*details), [check])
+
+    def _each(self, event: Callable[[Check], None], chosen: Sequence[Check] | None = None) -> None:
+        """Not from a ruin until the program recovers, or makes its next optimizer."""
+        latest = self.run.latest
+        if not (latest and latest.ruined and latest.created_as >= self._newest_as):
+            super()._each(event, chosen)

@@ -2,34 +2,33 @@
 
 from __future__ import annotations
 
-import ast
-import re
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from typing import Any
 
-from firstfault.findings import Location
+from paddle import Tensor
+
+from firstfault.frameworks.paddle.base import private
+from firstfault.frameworks.paddle.base.names import Names
 from firstfault.frameworks.paddle.program.optimizers import Update
 from firstfault.frameworks.paddle.program.records import Program
 from firstfault.frameworks.paddle.record.recorder import Recorder
 from firstfault.frameworks.paddle.record.tape import Call
-from firstfault.training.audits import Audits
+from firstfault.observations.dialect import PADDLE
+from firstfault.training import audits
 from firstfault.training.run import Run
-from firstfault.watched import sites
-from firstfault.watched.source_file import SourceFile, Unpastable
 
 Listening = tuple[Any, str, Callable[[Any, Any, Any], None]]
+Heard = list[tuple[Any, Any]]  # The arguments and the result of each call.
+Step = audits.Step[Update]
 
-_OPTIMIZER_OR_GROUP = re.compile(r"optim|group|(^|_)(opt|p?g)($|_)", re.IGNORECASE)
 
-
-class Check:
-    """A check that raises is switched off alone."""
-
-    rules: tuple[str, ...] = ()
+class Check(audits.Check[Update]):
+    audit: AuditContext
 
     def __init__(self, audit: AuditContext) -> None:
-        self.audit, self.run, self.program = audit, audit.run, audit.program
+        super().__init__(audit)
+        self.program = audit.program
 
     def listeners(self) -> Iterable[Listening]:
         return ()
@@ -38,107 +37,43 @@ class Check:
 
     def before_subtraction(self, call: Call, args: Any) -> None: ...
 
-    def before_backward(self, call: Call) -> None: ...
 
-    def before_update(self, update: Update, listening: ExitStack) -> None:
-        """What is put on `listening` ends with the update."""
-
-    def after_update(self, update: Update) -> None: ...
-
-    def finish(self) -> None:
-        """The program has come to its end without an exception."""
-
-
-class AuditContext(Audits[Check]):
+class AuditContext(audits.Audits[Check]):
     """What a check may ask of the audit, and say to it."""
 
+    _listening: ExitStack  # Ends with the update that is being audited.
+
     def __init__(self, run: Run, recorder: Recorder, program: Program) -> None:
-        super().__init__(run)
+        framework = audits.Framework(
+            PADDLE, program.optimizers, private.parameters, private.rate, _labels
+        )
+        super().__init__(run, framework)
         self.recorder, self.program = recorder, program
 
+    def held(self) -> list[Tensor]:
+        """By any optimizer."""
+        return [p for one, _ in self.program.optimizers.items() for p in private.parameters(one)]
 
-@contextmanager
-def overhearing(owner: Any, name: str, heard: list[tuple[Any, Any]]) -> Iterator[None]:
-    """Take down the arguments and results of one object's function, without calling it more."""
-    function, was_own = getattr(owner, name), name in vars(owner)
+    def used(self) -> list[Tensor]:
+        """The parameters that this step has computed with."""
+        return [slot.pinned for slot in self.recorder.tape.now.slots.values() if slot.is_parameter]
 
-    def overheard(*args: Any, **kwargs: Any) -> Any:
-        result = function(*args, **kwargs)
-        heard.append((args, result))
-        return result
+    def overhear(self, owner: Any, name: str) -> Heard:
+        """Take down the calls of one object's function until this update ends."""
+        function, state, heard = getattr(owner, name), vars(owner), Heard()
 
-    vars(owner)[name] = overheard
-    try:
-        yield
-    finally:
-        if was_own:
-            vars(owner)[name] = function
+        def overheard(*args: Any, **kwargs: Any) -> Any:
+            result = function(*args, **kwargs)
+            heard.append((args, result))
+            return result
+
+        if name in state:
+            self._listening.callback(state.update, {name: function})
         else:
-            del vars(owner)[name]
+            self._listening.callback(state.pop, name)
+        state[name] = overheard
+        return heard
 
 
-class Mentions:
-    """Where the file that built something names a key or an attribute.
-
-    The source only supplies a line for a finding, or a reason to stay silent.
-    """
-
-    def __init__(self, site: sites.Site | None) -> None:
-        self._file = site.code.co_filename if site else ""
-        self._nodes: list[Any] = []
-        with suppress(Unpastable):
-            self._nodes = list(SourceFile(self._file).nodes())
-
-    def setting(self, name: str) -> Location | None:
-        """The first line that gives this key or attribute a value."""
-        lines = set()
-        for node in self._nodes:
-            if isinstance(node, ast.Dict):
-                lines |= {key.lineno for key in node.keys if key and _is_text(key, name)}
-            is_stored = isinstance(getattr(node, "ctx", None), ast.Store) and _is_field(node, name)
-            if is_stored or _holder(node, name, ("setattr",)):
-                lines.add(node.lineno)
-        return sites.locate(self._file, min(lines)) if lines else None
-
-    def reads(self, name: str) -> bool:
-        """Whether it takes this from an optimizer or a group, and not from its own settings."""
-        for node in self._nodes:
-            holder = _holder(node, name, ("get", "pop", "getattr"))
-            if isinstance(getattr(node, "ctx", None), ast.Load) and _is_field(node, name):
-                holder = node.value
-            while isinstance(holder, ast.Subscript):
-                holder = holder.value
-            if holder and _OPTIMIZER_OR_GROUP.search(_name(holder) or ""):
-                return True
-        return False
-
-    def is_only_assigned(self, line: int) -> bool:
-        """Whether this line gives a value a name that nothing reads."""
-        for node in self._nodes:
-            if isinstance(node, ast.Assign) and node.lineno <= line <= (node.end_lineno or 0):
-                names = {_name(target) for target in node.targets}
-                loads = (n for n in self._nodes if isinstance(getattr(n, "ctx", None), ast.Load))
-                return None not in names and names.isdisjoint(map(_name, loads))
-        return False
-
-
-def _is_text(node: Any, text: str) -> bool:
-    return isinstance(node, ast.Constant) and node.value == text
-
-
-def _holder(node: Any, name: str, functions: tuple[str, ...]) -> Any:
-    """The `x` of a call such as `x.get("name")` or `getattr(x, "name")`."""
-    if not (isinstance(node, ast.Call) and _name(node.func) in functions):
-        return None
-    is_named = any(_is_text(given, name) for given in node.args[:2])
-    return getattr(node.func, "value", node.args[0]) if is_named else None
-
-
-def _is_field(node: Any, name: str) -> bool:
-    if isinstance(node, ast.Subscript):
-        return _is_text(node.slice, name)
-    return isinstance(node, ast.Attribute) and node.attr == name
-
-
-def _name(node: Any) -> str | None:
-    return getattr(node, "id", None) or getattr(node, "attr", None)
+def _labels(parameters: list[Tensor]) -> tuple[str, ...]:
+    return Names().labels(parameters)

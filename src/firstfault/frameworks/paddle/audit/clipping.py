@@ -5,29 +5,21 @@ from __future__ import annotations
 import functools
 from collections import deque
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from typing import Any
 
 import paddle
 from paddle import Tensor, nn
 
-from firstfault.frameworks.paddle.audit.check import (
-    AuditContext,
-    Check,
-    Listening,
-    Mentions,
-    overhearing,
-)
+from firstfault.frameworks.paddle.audit.check import AuditContext, Check, Heard, Listening, Step
+from firstfault.frameworks.paddle.audit.mentions import Mentions
 from firstfault.frameworks.paddle.base import private, values
 from firstfault.frameworks.paddle.program.optimizers import OptimizerHistory, Update
 from firstfault.observations.ineffective import ClipOrder, ClippedUpdate, UsedUp
-from firstfault.rules.ineffective.clipping import exceeds, judge_clipping
+from firstfault.rules.ineffective.clipping import FEWEST_TIMES, ONLY_TO_LOG, exceeds, judge_clipping
 from firstfault.watched import sites
 
-_MOST_REMEMBERED = 32
-_ONLY_TO_LOG = 1e6  # A limit this high is a way to read the norm.
-_FEWEST_TIMES = 2
+_MOST_REMEMBERED = 32  # A cap on memory, for a loop that clips tensor by tensor.
 _CLIPPERS = (nn.ClipGradByGlobalNorm, nn.ClipGradByNorm, nn.ClipGradByValue)
 
 
@@ -48,7 +40,8 @@ class _Ask:
     serial: int = 0
     parameters: frozenset[int] | None = None  # None where it was given an iterator.
 
-    def seen_in(self, update: Update, order: ClipOrder) -> ClippedUpdate:
+    def seen_in(self, step: Step, order: ClipOrder, **facts: Any) -> ClippedUpdate:
+        update = step.update
         pairs = zip(update.parameters, update.gradients, strict=True)
         gradients = [g for p, g in pairs if not self.parameters or id(p) in self.parameters]
         return ClippedUpdate(
@@ -59,7 +52,8 @@ class _Ask:
             limit=self.limit,
             used=self._measure(gradients),
             clip_call=sites.location_of(self.site),
-            update_call=sites.location_of(update.site),
+            update_call=step.location,
+            **facts,
         )
 
     def _measure(self, gradients: Sequence[Tensor]) -> float:
@@ -77,38 +71,34 @@ class Clipping(Check):
         super().__init__(audit)
         self._objects: deque[_Ask] = deque(maxlen=_MOST_REMEMBERED)
         self._calls: deque[_Ask] = deque(maxlen=_MOST_REMEMBERED)
-        self._awaited: list[tuple[_Ask, list[Any], ClippedUpdate]] = []
-        self._misplaced: dict[object, int] = {}
+        self._awaited: list[tuple[_Ask, Heard, ClippedUpdate]] = []
 
     def listeners(self) -> Iterable[Listening]:
         for kind in _CLIPPERS:
             yield kind, "__init__", self._on_created
         yield private.Clipper, "__call__", self._on_called_by_hand
-        yield nn.utils, "clip_grad_norm_", functools.partial(self._on_function, False)
-        yield nn.utils, "clip_grad_value_", functools.partial(self._on_function, True)
+        for name in ("clip_grad_norm_", "clip_grad_value_"):
+            yield nn.utils, name, functools.partial(self._on_function, name)
 
     def on_optimizer(self, optimizer: Any) -> None:
         history = self.program.optimizers.get(optimizer)
         for ask in self._held_by(optimizer):
             ask.given_to += [history] if history else []
 
-    def before_update(self, update: Update, listening: ExitStack) -> None:
-        self._awaited = []
+    def before_update(self, step: Step) -> None:
+        self._awaited, update = [], step.update
         if not update.parameters:
             return
-        self._check_calls(update)
+        self._check_calls(step)
         held, stored = self._held_by(update.optimizer), dict(_unread(update.optimizer))
         for ask in self._objects:
             if ask in held:
                 self.audit.checked(*self.rules)
             if ask.is_applied:
                 continue
-            seen = ask.seen_in(update, ClipOrder.UNUSED)
-            seen = replace(seen, created_at=sites.location_of(update.history.created_at))
+            seen = ask.seen_in(step, ClipOrder.UNUSED, created_at=step.created_at)
             if ask in held:
-                heard: list[Any] = []
-                self._awaited.append((ask, heard, seen))
-                listening.enter_context(overhearing(ask.clipper, private.CLIP, heard))
+                self._awaited.append((ask, self.audit.overhear(ask.clipper, private.CLIP), seen))
             elif id(ask.clipper) in stored and not (held or self._calls):
                 ask.worst = None
                 self._say_unread(seen, update, *stored[id(ask.clipper)])
@@ -125,9 +115,7 @@ class Clipping(Check):
             elif isinstance(update.optimizer, paddle.optimizer.LBFGS):
                 ignored = replace(seen, order=ClipOrder.IGNORED, place=update.history.optimizer)
                 self.audit.say(judge_clipping(ignored))
-            elif (
-                update.history not in ask.given_to
-            ):  # Groups keep the one that they were built with.
+            elif update.history not in ask.given_to:  # Groups keep the one they were built with.
                 self._say_unread(seen, update, "optimizer.{}", private.OWN_CLIPPER)
         self._awaited = []
 
@@ -155,7 +143,7 @@ class Clipping(Check):
         clipper = args[0]
         by_value = isinstance(clipper, nn.ClipGradByValue)
         limit = max(abs(clipper.max), abs(clipper.min)) if by_value else float(clipper.clip_norm)
-        if limit < _ONLY_TO_LOG and private.is_stock(clipper):
+        if limit < ONLY_TO_LOG and private.is_stock(clipper):
             per_tensor = isinstance(clipper, nn.ClipGradByNorm)
             name = type(clipper).__name__
             self._objects.append(_Ask(name, limit, sites.here(), by_value, per_tensor, clipper))
@@ -167,12 +155,11 @@ class Clipping(Check):
                 clipped = [p for p, _ in result if getattr(p, "need_clip", True)]
                 self._note(replace(ask, site=sites.here()), clipped)
 
-    def _on_function(self, by_value: bool, args: Any, kwargs: Any, result: Any) -> None:
-        name, key = (
-            ("clip_grad_value_", "clip_value") if by_value else ("clip_grad_norm_", "max_norm")
-        )
+    def _on_function(self, name: str, args: Any, kwargs: Any, result: Any) -> None:
+        by_value = "value" in name
+        key = "clip_value" if by_value else "max_norm"
         given = {**dict(zip(("parameters", key, "norm_type"), args, strict=False)), **kwargs}
-        if float(given[key]) < _ONLY_TO_LOG and given.get("norm_type", 2) == 2:
+        if float(given[key]) < ONLY_TO_LOG and given.get("norm_type", 2) == 2:
             self._note(_Ask(name, float(given[key]), sites.here(), by_value), given["parameters"])
 
     def _note(self, ask: _Ask, parameters: Any) -> None:
@@ -182,24 +169,18 @@ class Clipping(Check):
         ask.serial = self.audit.recorder.serial
         self._calls.append(ask)
 
-    def _check_calls(self, update: Update) -> None:
-        own, history = set(map(id, update.parameters)), update.history
-        asks = [
-            ask
-            for ask in self._calls
-            if ask.serial >= history.updated_as and (not ask.parameters or ask.parameters & own)
-        ]
-        if not (asks and update.passes):
+    def _check_calls(self, step: Step) -> None:
+        recent = [ask for ask in self._calls if ask.serial >= step.update.history.updated_as]
+        asks = [ask for ask in recent if not ask.parameters or ask.parameters & step.norms.keys()]
+        if not (asks and step.passes):
             return
         self.audit.checked(*self.rules)
         ask = asks[-1]
-        seen = ask.seen_in(update, self._order(ask, update))
-        seen = replace(seen, backward_call=sites.location_of(update.passes[-1].site))
-        if ask.parameters is None:
-            seen = replace(seen, iterator=UsedUp(name=None))
-        is_wrong = seen.order is not ClipOrder.IN_PLACE and exceeds(seen)
-        count = self._misplaced[ask.site] = self._misplaced.get(ask.site, 0) + is_wrong
-        if is_wrong and count >= _FEWEST_TIMES:
+        order = self._order(ask, step.update)
+        iterator = UsedUp(name=None) if ask.parameters is None else None
+        seen = ask.seen_in(step, order, backward_call=step.backward_at, iterator=iterator)
+        is_wrong = order is not ClipOrder.IN_PLACE and exceeds(seen)
+        if is_wrong and self._streak(ask.site) >= FEWEST_TIMES:
             self.audit.say(judge_clipping(seen))
 
     def _order(self, ask: _Ask, update: Update) -> ClipOrder:

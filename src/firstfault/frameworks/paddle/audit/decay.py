@@ -4,20 +4,18 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, suppress
+from contextlib import suppress
 from typing import Any
 
 from paddle import Tensor
 
-from firstfault.frameworks.paddle.audit.check import AuditContext, Check, overhearing
+from firstfault.frameworks.paddle.audit.check import AuditContext, Check, Heard, Step
 from firstfault.frameworks.paddle.base import private
 from firstfault.frameworks.paddle.base.names import Names
 from firstfault.frameworks.paddle.program.optimizers import Update
 from firstfault.observations.ineffective import DecayLoss, LostDecay, UnusedDecay
 from firstfault.rules.ineffective.penalties import judge_decay, judge_lost_decay
-from firstfault.watched import bytecode, isolation, sites
-
-_PROBE_SECONDS = 5.0
+from firstfault.watched import bytecode, sites
 
 
 class Decay(Check):
@@ -27,33 +25,29 @@ class Decay(Check):
 
     def __init__(self, audit: AuditContext) -> None:
         super().__init__(audit)
-        self._applied: list[Any] = []
-        self._answers: dict[str, list[tuple[Any, Any]]] = {}
+        self._heard: dict[str, Heard] = {}  # By the name of the optimizer's function.
 
-    def before_update(self, update: Update, listening: ExitStack) -> None:
-        self._applied, self._answers, optimizer = [], {}, update.optimizer
-        if update.step or not private.decay(optimizer):
-            return
-        listening.enter_context(overhearing(optimizer, private.APPLY_UPDATE, self._applied))
-        for argument, (attribute, _) in private.DECAY_FILTERS.items():
-            if vars(optimizer).get(attribute):
-                answers = self._answers[argument] = []
-                listening.enter_context(overhearing(optimizer, attribute, answers))
+    def before_update(self, step: Step) -> None:
+        self._heard, optimizer = {}, step.optimizer
+        if not step.update.step and step.norms and private.decay(optimizer):
+            filters = [
+                name for name, _ in private.DECAY_FILTERS.values() if vars(optimizer).get(name)
+            ]
+            for name in (private.APPLY_UPDATE, *filters):
+                self._heard[name] = self.audit.overhear(optimizer, name)
 
     def after_update(self, update: Update) -> None:
         self.audit.checked(*self.rules)
-        if update.step or not (update.parameters and private.decay(update.optimizer)):
+        heard, self._heard = self._heard, {}
+        if not heard:
             return
-        if not self._applied:
+        if not heard[private.APPLY_UPDATE]:
             self._say(update, DecayLoss.IGNORED, "weight_decay", update.parameters)
         self._check_groups(update)
-        for argument, answers in self._answers.items():
-            attribute, means_decay = private.DECAY_FILTERS[argument]
-            reporter = {
-                getattr(a[0], "name", a[0]): bool(said) == means_decay for a, said in answers
-            }
-            self._check_filter(update, argument, vars(update.optimizer)[attribute], reporter)
-        self._applied, self._answers = [], {}
+        for argument, (name, means_decay) in private.DECAY_FILTERS.items():
+            answers = heard.get(name, ())
+            decays = {getattr(a[0], "name", a[0]): bool(said) == means_decay for a, said in answers}
+            self._check_filter(update, argument, vars(update.optimizer).get(name), decays)
 
     def _check_groups(self, update: Update) -> None:
         groups = private.groups(update.optimizer)
@@ -85,7 +79,8 @@ class Decay(Check):
                 self._say(update, DecayLoss.NONE_ACCEPTED, argument, asked, example, function)
         elif takes_names and (biases := [p for p in asked if decays[p.name] and ".b_" in p.name]):
             path = Names().label(biases[0]) or ""
-            if path.endswith("bias") and self._tells_apart(function, path):
+            work = functools.partial(_prefers_weight, function, path)
+            if path.endswith("bias") and self.audit.in_fork("a weight decay filter", work):
                 self._say(update, DecayLoss.BIASES_ACCEPTED, argument, biases, biases[0], function)
 
     def _is_shared(self, update: Update, function: Any) -> bool:
@@ -98,14 +93,6 @@ class Decay(Check):
             for other in others
         )
 
-    def _tells_apart(self, function: Callable[[str], Any], bias: str) -> bool:
-        """A function of the user's may have effects, so it is called only in a fork."""
-        if isolation.can_fork():
-            with suppress(isolation.IsolationError):
-                work = functools.partial(_prefers_weight, function, bias)
-                return isolation.in_fork(self.run.process, work, _PROBE_SECONDS)
-        return False
-
     def _say(
         self,
         update: Update,
@@ -116,7 +103,7 @@ class Decay(Check):
         function: Any = None,
     ) -> None:
         code = getattr(function, "__code__", None)
-        is_users = code is not None and sites.owner(code.co_filename) == sites.USER
+        code = code if code and sites.owner(code.co_filename) == sites.USER else None
         path = None if example is None else Names().label(example)
         lost = LostDecay(
             step=update.step,
@@ -126,9 +113,7 @@ class Decay(Check):
             setting=setting,
             parameters=len(parameters),
             example=(example.name, path) if example is not None and path else None,
-            set_at=sites.locate(code.co_filename, code.co_firstlineno)
-            if code and is_users
-            else None,
+            set_at=sites.locate(code.co_filename, code.co_firstlineno) if code else None,
             created_at=sites.location_of(update.history.created_at),
         )
         self.audit.say(judge_lost_decay(lost))
@@ -141,4 +126,6 @@ def _subject(code: Any) -> str:
 
 def _prefers_weight(function: Callable[[str], Any], bias: str) -> bool:
     """With a neutral layer name, so that only the last part decides."""
-    return not function("layer.bias") and bool(function("layer.weight")) and not function(bias)
+    with suppress(Exception):  # It may know only the names that it is really given.
+        return not function("layer.bias") and bool(function("layer.weight")) and not function(bias)
+    return False

@@ -1,188 +1,95 @@
-"""Gradients that never reach a parameter, and gradients that are never cleared."""
+"""Tells the core of gradients that never reach a parameter, or are never cleared."""
 
 from __future__ import annotations
 
-from contextlib import ExitStack
+from collections.abc import Iterable
 from typing import Any
 
 from paddle import Tensor
 
-from firstfault.frameworks.paddle.audit.check import AuditContext, Check
+from firstfault.frameworks.paddle.audit.check import Check, Step
 from firstfault.frameworks.paddle.base import private, values
 from firstfault.frameworks.paddle.base.kernels import Kind
 from firstfault.frameworks.paddle.base.names import Names
-from firstfault.frameworks.paddle.program.optimizers import OptimizerHistory, Update
+from firstfault.frameworks.paddle.program.optimizers import Update
 from firstfault.frameworks.paddle.record.tape import Call, Slot
-from firstfault.observations.dialect import PADDLE
-from firstfault.observations.ineffective import Break, Cut, MissingGradients
-from firstfault.observations.misuse import StaleGradients
-from firstfault.rules.ineffective.gradients import judge_missing
-from firstfault.rules.misuse import judge_stale
-from firstfault.watched import sites
-
-_EXAMINED = 3  # The update of each optimizer at which the cause is looked for.
-_STALE_IN_A_ROW = 4
-_FEWEST_EMPTY = 8  # Updates. Fewer may be a test of the loop.
+from firstfault.observations.ineffective import Break, Cut
+from firstfault.training.audits import Norms
+from firstfault.training.checks import gradients
 
 
-class Gradients(Check):
-    """A cut may be the first phase of a plan, so the verdict waits for the end."""
-
-    rules = ("ineffective/no-gradient", "ineffective/loss")
-
-    def __init__(self, audit: AuditContext) -> None:
-        super().__init__(audit)
-        self._suspects: dict[OptimizerHistory, tuple[MissingGradients, list[Tensor]]] = {}
-
-    def before_update(self, update: Update, listening: ExitStack) -> None:
-        if update.step != _EXAMINED or private.has_peers():
+class Gradients(gradients.UnreachedParameters, Check):
+    def before_update(self, step: Step) -> None:
+        if private.has_peers():
             return
-        self.audit.checked(*self.rules)
-        trainable = [p for p in private.parameters(update.optimizer) if not p.stop_gradient]
-        missing = [
-            p for p in trainable if private.gradient(p) is None and not self._is_moved(p, update)
-        ]
+        super().before_update(step)
+        trainable = [parameter for parameter in step.parameters if not parameter.stop_gradient]
+        missing = self.missing(step, trainable)
         if not missing:
             return
-        tape, names = self.audit.recorder.tape, Names()
-        used = [slot.pinned for slot in tape.now.slots.values() if slot.is_parameter]
-        reaches_any = any(private.gradient(parameter) is not None for parameter in used)
-        if reaches_any and not update.parameters:
+        if step.norms and step.history.is_empty:  # Paddle's mean over no label is 0, not NaN.
+            self.suspect(step, step.update.parameters, trainable=len(step.norms), all_zero=True)
+            return
+        reaches_any = any(map(_has_gradient, self.audit.used()))
+        if reaches_any and not step.norms:
             return  # The optimizer holds another model, which is the orphans' finding.
-        cut = _cut_behind(missing, tape.select(update.passes))
-        seen = MissingGradients(
-            step=update.step,
-            updates=_EXAMINED + 1,
-            missing=names.labels(missing),
+        self.suspect(
+            step,
+            missing,
             trainable=len(trainable),
-            cause=_described(cut, names) if cut else None,
+            cause=_cut_behind(missing, self.audit.recorder.tape.select(step.passes)),
             called_backward=bool(self.run.backward_passes),
-            loss_is_cut=bool(update.passes) and not (update.parameters or reaches_any),
-            backward_at=sites.location_of(update.passes[-1].site) if update.passes else None,
-            update_at=sites.location_of(update.site),
-            created_at=sites.location_of(update.history.created_at),
-            dialect=PADDLE,
+            loss_is_cut=bool(step.passes) and not (step.norms or reaches_any),
         )
-        self._suspects[update.history] = (seen, missing)
 
-    def before_backward(self, call: Call) -> None:
-        self._drop_the_reached()
-
-    def after_update(self, update: Update) -> None:
-        self._drop_the_reached()
-
-    def finish(self) -> None:
-        self._drop_the_reached()
-        for seen, _ in self._suspects.values():
-            self.audit.say(judge_missing(seen))
-
-    def _is_moved(self, parameter: Tensor, update: Update) -> bool:
-        """By the program itself, as a moving average is."""
+    def _needs_gradient(self, step: Step, parameter: Tensor) -> bool:
+        if _has_gradient(parameter):
+            return step.history.is_empty
         write = self.program.last_write(parameter)
-        return write is not None and write.serial > update.history.created_as
+        return write is None or write.serial <= step.history.created_as
 
-    def _drop_the_reached(self) -> None:
-        self._suspects = {
-            history: suspect
-            for history, suspect in self._suspects.items()
-            if all(private.gradient(parameter) is None for parameter in suspect[1])
-        }
+    def _once_reached(self, optimizer: Any) -> Iterable[Tensor]:
+        return filter(_has_gradient, private.parameters(optimizer))  # Clearing leaves zeros.
 
 
-def _described(cut: Call, names: Names) -> Break:
-    module = names.layer(cut.layer.layer) if cut.layer else None
-    return Break(cut=Cut.DETACHED if cut.grad else Cut.NO_GRAD, maker=cut.maker(), module=module)
+def _has_gradient(parameter: Tensor) -> bool:
+    return private.gradient(parameter) is not None
 
 
-def _cut_behind(parameters: list[Tensor], lineage: list[Call]) -> Call | None:
+def _cut_behind(parameters: list[Tensor], lineage: list[Call]) -> Break | None:
     """The call at which the loss, though it depends on these, loses their gradient."""
     wanted, reached = set(map(id, parameters)), set[Slot]()
     for call in lineage:
         if any(s in reached or (s.is_parameter and id(s.pinned) in wanted) for s in call.inputs):
             is_detach = call.kernel.name == "detach" and call.kernel.kind is not Kind.FLAG
             if is_detach or (not call.grad and call.site):
-                return call
+                module = Names().layer(call.layer.layer) if call.layer else None
+                cut = Cut.DETACHED if call.grad else Cut.NO_GRAD
+                return Break(cut=cut, maker=call.maker(), module=module)
             reached.update(call.outputs)
     return None
 
 
-class EmptyLoss(Check):
-    """Paddle's mean over no label is 0, where PyTorch's is NaN."""
-
-    rules = ("ineffective/no-gradient",)
-
-    def __init__(self, audit: AuditContext) -> None:
-        super().__init__(audit)
-        self._suspects: dict[OptimizerHistory, MissingGradients] = {}
-
-    def after_update(self, update: Update) -> None:
-        history = update.history
-        if not history.is_empty:
-            self._suspects.pop(history, None)
-        elif update.step == _EXAMINED and not private.has_peers():
-            self._suspects[history] = MissingGradients(
-                step=update.step,
-                updates=_EXAMINED + 1,
-                missing=Names().labels(update.parameters),
-                trainable=len(update.parameters),
-                all_zero=True,
-                loss_is_zero=True,
-                backward_at=sites.location_of(update.passes[-1].site) if update.passes else None,
-                created_at=sites.location_of(history.created_at),
-                dialect=PADDLE,
-            )
-
-    def finish(self) -> None:
-        for history, seen in self._suspects.items():
-            if history.is_empty and history.step >= _FEWEST_EMPTY:
-                self.audit.say(judge_missing(seen))
-
-
-class StaleSums(Check):
-    rules = ("misuse/stale-gradients",)
-
-    def __init__(self, audit: AuditContext) -> None:
-        super().__init__(audit)
-        self._left: dict[
-            OptimizerHistory, tuple[Any, float]
-        ] = {}  # Parameters, and their gradients' norm.
-        self._inherited: dict[OptimizerHistory, list[float]] = {}  # That norm, at each pass since.
-        self._streaks: dict[OptimizerHistory, list[float]] = {}
-
+class StaleSums(gradients.StaleSums, Check):
     def before_backward(self, call: Call) -> None:
-        for history, (parameters, _) in self._left.items():
-            if len(self._inherited[history]) < _STALE_IN_A_ROW:
-                self._inherited[history].append(_norm(parameters))
+        if any(left.used for left in self._leftovers.values()):
+            self.before_pass(gradient_norms(self.audit.held()))
 
-    def before_update(self, update: Update, listening: ExitStack) -> None:
-        history, cleared = update.history, self.program.cleared
-        left, inherited = self._left.pop(history, None), self._inherited.pop(history, [])
-        streak = self._streaks.pop(history, [])
-        if left is None or not (inherited and update.passes):
-            return
-        self.audit.checked(*self.rules)
-        was_cleared = any(cleared.get(id(p), 0) >= history.updated_as for p in left[0])
-        if was_cleared or inherited[0] != left[1] or not all(inherited):
-            return
-        streak = self._streaks[history] = [*streak, update.summary.gradient_norm or 0.0]
-        if len(streak) == _STALE_IN_A_ROW:
-            seen = StaleGradients(
-                step=update.step,
-                names=Names().labels(update.parameters),
-                parameters=len(update.parameters),
-                norms=tuple(streak),
-                backward_at=sites.location_of(update.passes[-1].site),
-                update_at=sites.location_of(update.site),
-                cleared_at=None,
-                dialect=PADDLE,
-            )
-            self.audit.say(judge_stale(seen))
+    def before_update(self, step: Step) -> None:
+        if step.passes and (left := self._leftovers.get(step.history)) and not left.is_first_look:
+            self.after_pass([key for key, norm in step.norms.items() if norm != left.used.get(key)])
+        super().before_update(step)
 
     def after_update(self, update: Update) -> None:
-        if update.step <= _STALE_IN_A_ROW:
-            self._left[update.history] = (update.parameters, _norm(update.parameters))
-            self._inherited[update.history] = []
+        if left := self._leftovers.get(update.history):  # The optimizer may clip them in place.
+            left.used = gradient_norms(update.parameters)
+        super().after_update(update)
+
+    def _may_have_been_set(self, step: Step, stale: list[Tensor]) -> bool:
+        cleared, since = self.program.cleared, step.update.history.updated_as
+        return any(cleared.get(id(parameter), 0) >= since for parameter in stale)
 
 
-def _norm(parameters: list[Tensor]) -> float:
-    return values.norm(found for p in parameters if (found := private.gradient(p)) is not None)
+def gradient_norms(parameters: Iterable[Tensor]) -> Norms:
+    gradients = {id(p): private.gradient(p) for p in parameters if not p.stop_gradient}
+    return {key: values.norm([found]) for key, found in gradients.items() if found is not None}

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from contextlib import ExitStack
 from typing import Any
 
 from paddle import Tensor
 
-from firstfault.frameworks.paddle.audit.check import AuditContext, Check
+from firstfault.frameworks.paddle.audit.check import AuditContext, Check, Step
 from firstfault.frameworks.paddle.base.kernels import Kind
 from firstfault.frameworks.paddle.base.names import Names
-from firstfault.frameworks.paddle.program.optimizers import Update
 from firstfault.frameworks.paddle.record.tape import Call, Slot
 from firstfault.observations.common import Shape
 from firstfault.observations.misuse import OuterBroadcast, ScoredProbabilities
@@ -27,7 +25,8 @@ _SECOND_TIME = {
 _USES_SOFTMAX = 3  # Its place among the arguments of `cross_entropy_with_softmax`.
 _DISTANCES = ("square", "abs", "pow", "mul")
 _TOTALS = ("mean", "sum")
-_EXAMINED_UPDATES = 2
+_EXAMINED_UPDATES = 2  # The first may be special, and later ones are like the second.
+_MOST_REMEMBERED = 16  # A cap on memory, for a loop with no update.
 
 
 class Losses(Check):
@@ -35,7 +34,7 @@ class Losses(Check):
 
     def __init__(self, audit: AuditContext) -> None:
         super().__init__(audit)
-        self._outer: deque[tuple[Call, Shape, Shape]] = deque(maxlen=16)
+        self._outer: deque[tuple[Call, tuple[Shape, Shape]]] = deque(maxlen=_MOST_REMEMBERED)
 
     def before_subtraction(self, call: Call, args: Any) -> None:
         if len(args) > 1 and isinstance(args[0], Tensor) and isinstance(args[1], Tensor):
@@ -43,24 +42,24 @@ class Losses(Check):
             row, column = sorted((one, other), key=len)
             is_outer = len(row) == 1 and row[0] > 1 and column == (row[0], 1)
             if is_outer and args[0].stop_gradient != args[1].stop_gradient:
-                self._outer.append((call, one, other))
+                self._outer.append((call, (one, other)))
 
-    def before_update(self, update: Update, listening: ExitStack) -> None:
+    def before_update(self, step: Step) -> None:
         outer = list(self._outer)
         self._outer.clear()
-        if update.step >= _EXAMINED_UPDATES or not update.passes:
+        if step.update.step >= _EXAMINED_UPDATES or not step.passes:
             return
-        lineage = self.audit.recorder.tape.select(update.passes)
+        lineage = self.audit.recorder.tape.select(step.passes)
         makers = {slot: call for call in lineage for slot in call.outputs}
         self.audit.checked("misuse/broadcast")
         for call in lineage:
             if call.kernel.name in _SECOND_TIME:
-                self._check_scores(call, makers, update)
-        for call, *shapes in outer:
+                self._check_scores(call, makers)
+        for call, shapes in outer:
             if call in lineage:
-                self._check_pairs(call, (shapes[0], shapes[1]), lineage, makers, update)
+                self._check_pairs(call, shapes, lineage, makers)
 
-    def _check_scores(self, loss: Call, makers: dict[Slot, Call], update: Update) -> None:
+    def _check_scores(self, loss: Call, makers: dict[Slot, Call]) -> None:
         self.audit.checked("misuse/probabilities")
         if "softmax" in loss.kernel.name and not loss.args[_USES_SOFTMAX]:
             return
@@ -69,7 +68,7 @@ class Losses(Check):
             maker = makers.get(maker.inputs[0])
         if maker and maker.kernel.name == _SECOND_TIME[loss.kernel.name]:
             seen = ScoredProbabilities(
-                step=update.step,
+                step=self.run.step,
                 loss=loss.maker(),
                 activation=maker.maker(),
                 module=Names().layer(maker.layer.layer) if maker.layer else None,
@@ -78,15 +77,10 @@ class Losses(Check):
             self.audit.say(judge_probabilities(seen))
 
     def _check_pairs(
-        self,
-        call: Call,
-        shapes: tuple[Shape, Shape],
-        lineage: list[Call],
-        makers: dict[Slot, Call],
-        update: Update,
+        self, call: Call, shapes: tuple[Shape, Shape], lineage: list[Call], makers: dict[Slot, Call]
     ) -> None:
         column = makers.get(call.inputs[len(shapes[1]) > len(shapes[0])])
-        if column and column.kernel.name == "index" and None in _subscript(column):
+        if column and column.kernel.name == "index" and any(i is None for i in column.args[1]):
             return  # `x[:, None]` asks for all pairs.
         last: Call | None = call
         while last and (last is call or last.kernel.neutral in _DISTANCES):
@@ -99,7 +93,7 @@ class Losses(Check):
         predictions = (makers.get(slot) for slot in call.inputs if not slot.stopped)
         prediction = next(filter(None, predictions), None)
         seen = OuterBroadcast(
-            step=update.step,
+            step=self.run.step,
             operation=call.maker(),
             shapes=shapes,
             result=(shapes[0][0], shapes[0][0]),
@@ -107,10 +101,6 @@ class Losses(Check):
             predicted_at=sites.location_of(prediction.site) if prediction else None,
         )
         self.audit.say(judge_broadcast(seen))
-
-
-def _subscript(call: Call) -> tuple[Any, ...]:
-    return tuple(item for item in call.args[1] if not hasattr(item, "ndim"))
 
 
 def _has_axis(total: Call) -> bool:

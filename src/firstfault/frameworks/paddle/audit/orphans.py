@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from contextlib import ExitStack
-
 from paddle import Tensor
 
-from firstfault.frameworks.paddle.audit.check import AuditContext, Check
+from firstfault.frameworks.paddle.audit.check import AuditContext, Check, Step
+from firstfault.frameworks.paddle.audit.gradients import gradient_norms
 from firstfault.frameworks.paddle.base import private, values
 from firstfault.frameworks.paddle.base.names import Names
-from firstfault.frameworks.paddle.program.optimizers import Update
 from firstfault.observations.dialect import PADDLE
-from firstfault.observations.ineffective import Neglect, OrphanedParameters
-from firstfault.rules.ineffective.parameters import judge_orphans
+from firstfault.observations.ineffective import OrphanedParameters
+from firstfault.rules.ineffective.parameters import judge_orphans, neglect_of
 from firstfault.watched import sites
 
-_FIRST, _LAST = 1, 5  # The updates of each optimizer between which they must stay as they are.
+_FIRST, _LAST = 1, 5  # They must stay as they are between these updates of the first audit.
 
 
 class Orphans(Check):
@@ -25,57 +23,48 @@ class Orphans(Check):
         super().__init__(audit)
         self._norms: dict[int, dict[int, float]] = {}  # By optimizer, and then by parameter.
 
-    def before_update(self, update: Update, listening: ExitStack) -> None:
-        if update.step not in (_FIRST, _LAST) or private.has_peers():  # Sharding hands out copies.
+    def before_update(self, step: Step) -> None:
+        if step.update.step not in (_FIRST, _LAST) or private.has_peers():  # Shards are copies.
             return
         self.audit.checked(*self.rules)
-        key = update.history.created_as
-        held = {id(p) for o, _ in self.program.optimizers.items() for p in private.parameters(o)}
-        used = [s.pinned for s in self.audit.recorder.tape.now.slots.values() if s.is_parameter]
-        orphans = [p for p in used if id(p) not in held and _has_gradient(p)]
-        norms = {id(p): values.norm([p]) for p in orphans}
-        if update.step == _FIRST:
-            self._norms[key] = norms
-            return
-        before = self._norms.pop(key, {})
-        if still := [p for p in orphans if before.get(id(p)) == norms[id(p)]]:
-            self._say(update, still)
+        held = set(map(id, self.audit.held()))
+        outside = [parameter for parameter in self.audit.used() if id(parameter) not in held]
+        pushes = gradient_norms(outside)
+        norms = {id(p): values.norm([p]) for p in outside if pushes.get(id(p))}
+        before = self._norms.pop(step.history.created_as, {})
+        if step.update.step == _FIRST:
+            self._norms[step.history.created_as] = norms
+        elif still := [p for p in outside if id(p) in norms and before.get(id(p)) == norms[id(p)]]:
+            self._say(step, still)
 
-    def _say(self, update: Update, orphans: list[Tensor]) -> None:
-        names, history = Names(), update.history
-        created = self.program.creations.get(orphans[0])
-        own = set(map(id, private.parameters(update.optimizer)))
-        root = next(
-            (r for r in names.roots() if any(p is orphans[0] for p in r.parameters())), None
-        )
-        neglect, holder = Neglect.UNKNOWN, None
+    def _say(self, step: Step, orphans: list[Tensor]) -> None:
+        names, created = Names(), self.program.creations.get(orphans[0])
+        own = set(map(id, step.parameters))
+        holding = (r for r in names.roots() if any(p is orphans[0] for p in r.parameters()))
+        root = next(holding, None)
         is_beside = root is not None and not own.isdisjoint(map(id, root.parameters()))
-        if all(parameter.stop_gradient for parameter in private.parameters(update.optimizer)):
-            neglect = Neglect.OWN_FROZEN
-        elif not update.parameters:
-            neglect = Neglect.OTHER_PART if is_beside else Neglect.OTHER_MODEL
-        elif is_beside:
-            is_later = created is not None and created[1] >= history.created_as
-            neglect = Neglect.CREATED_LATER if is_later else neglect
-        elif names.variable(root) is None and self.program.last_write(orphans[0]) is None:
+        holder = None
+        if not (is_beside or names.variable(root) or self.program.last_write(orphans[0])):
             calls = (call.layer for call in self.audit.recorder.tape.now.calls if call.layer)
             outer = next((one.parent for one in calls if one.layer is root and one.parent), None)
             if outer and not own.isdisjoint(map(id, outer.layer.parameters())):
-                neglect, holder = Neglect.UNREGISTERED, names.layer(outer.layer)
+                holder = names.layer(outer.layer)
+        neglect = neglect_of(
+            optimizer_is_idle=not step.norms,
+            optimizer_is_frozen=all(parameter.stop_gradient for parameter in step.parameters),
+            in_its_model=is_beside,
+            created_later=created is not None and created.serial >= step.history.created_as,
+            unregistered=holder is not None,
+        )
         seen = OrphanedParameters(
-            step=update.step,
+            step=step.update.step,
             updates=_LAST - _FIRST,
             names=names.labels(orphans),
             elements=sum(int(parameter.size) for parameter in orphans),
             neglect=neglect,
             holder=holder,
             event_at=sites.location_of(created.site) if created else None,
-            created_at=sites.location_of(history.created_at),
+            created_at=step.created_at,
             dialect=PADDLE,
         )
         self.audit.say(judge_orphans(seen))
-
-
-def _has_gradient(parameter: Tensor) -> bool:
-    gradient = private.gradient(parameter)
-    return not parameter.stop_gradient and gradient is not None and values.norm([gradient]) > 0

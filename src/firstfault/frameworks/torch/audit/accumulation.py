@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-import math
+from collections.abc import Iterator
 from dataclasses import dataclass, field
+from types import FrameType
 
 from torch import Tensor
 
@@ -11,24 +12,18 @@ from firstfault.frameworks.torch.audit.check import (
     AuditContext,
     Check,
     Step,
-    Streaks,
     gradient_norms,
 )
 from firstfault.frameworks.torch.base import structure
 from firstfault.frameworks.torch.base.encoding import modules_in
-from firstfault.frameworks.torch.base.names import find_names, labels
 from firstfault.frameworks.torch.base.operations import Kind
-from firstfault.frameworks.torch.program.optimizers import OptimizerHistory, Update
+from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.record.tape import Call, dependencies
 from firstfault.observations.ineffective import DiscardedGradients
-from firstfault.observations.misuse import StaleGradients
 from firstfault.rules.ineffective.gradients import judge_discarded
-from firstfault.rules.misuse import judge_stale
+from firstfault.training.audits import Norms
+from firstfault.training.checks.gradients import IN_A_ROW, StaleSums
 from firstfault.watched import sites
-
-_IN_A_ROW = 3
-
-Norms = dict[int, float]
 
 
 @dataclass(eq=False)
@@ -36,113 +31,57 @@ class _Pass:
     call: Call
     before: Norms
     writes: int
-    after: Norms = field(default_factory=dict)
-
-    def reached(self) -> list[int]:
-        return [key for key, norm in self.after.items() if norm and norm != self.before.get(key)]
+    reached: list[int] = field(default_factory=list)
 
 
-@dataclass
-class _Leftovers:
-    """Gradients that an update used, and that have not been seen cleared since."""
+class Accumulation(StaleSums, Check):
+    """One reading of the gradients before and after each pass serves both rules."""
 
-    used: Norms
-    is_first_look: bool = True
-    grown: set[int] = field(default_factory=set)
-    history: tuple[float, ...] = ()
-
-
-class Accumulation(Check):
-    rules = ("ineffective/accumulation", "misuse/stale-gradients")
+    rules = ("ineffective/accumulation", *StaleSums.rules)
 
     def __init__(self, audit: AuditContext) -> None:
         super().__init__(audit)
         self._passes: list[_Pass] = []
-        self._leftovers: dict[OptimizerHistory, _Leftovers] = {}
-        self._streaks = Streaks()
+
+    def on_clearing(self, frame: FrameType) -> None:
+        self.cleared_at = sites.user_site(frame)
 
     def before_backward(self, call: Call) -> None:
-        if call.function.name != "backward":
-            return
-        norms = gradient_norms(self.program.optimizers.trained())
-        self._passes.append(_Pass(call, norms, self.program.parameters.writes))
-        for left in self._leftovers.values():
-            left.used = {
-                key: used
-                for key, used in left.used.items()
-                if (norms.get(key) == used if left.is_first_look else norms.get(key))
-            }
-            left.is_first_look = False
+        if call.function.name == "backward":
+            norms = gradient_norms(self.program.optimizers.trained())
+            self._passes.append(_Pass(call, norms, self.program.parameters.writes))
+            self.before_pass(norms)
 
     def after_backward(self, call: Call) -> None:
-        if self._passes and self._passes[-1].call is call:
-            latest = self._passes[-1]
-            latest.after = gradient_norms(self.program.optimizers.trained())
-            for left in self._leftovers.values():
-                left.grown.update(latest.reached())
+        if self._passes and (latest := self._passes[-1]).call is call:
+            norms = gradient_norms(self.program.optimizers.trained())
+            latest.reached = [
+                k for k, norm in norms.items() if norm and norm != latest.before.get(k)
+            ]
+            self.after_pass(latest.reached)
 
     def before_update(self, step: Step) -> None:
         if self._passes:
             self.audit.checked("ineffective/accumulation")
             self._check_discarded(step)
-        left = self._leftovers.get(step.history)
-        history = self._check_stale(step, left) if left else ()
-        used = {key: norm for key, norm in step.norms.items() if norm}
-        self._leftovers[step.history] = _Leftovers(used, history=history)
+        super().before_update(step)
 
     def after_update(self, update: Update) -> None:
         self._passes = []
-        if update.evaluation or update.skipped:
-            self._leftovers.pop(update.history, None)
+        super().after_update(update)
 
-    def on_rest(self) -> None:
-        self._leftovers.clear()
-        self._streaks.clear()
-
-    def _check_stale(self, step: Step, left: _Leftovers) -> tuple[float, ...]:
-        self.audit.checked("misuse/stale-gradients")
-        stale = [
-            p
-            for p in step.parameters
-            if id(p) in left.used and id(p) in left.grown and step.norms.get(id(p))
-        ]
-        was_cleared_unseen = self.audit.has_unseen_passes
-        if (
-            not stale
-            or was_cleared_unseen
-            or any(
-                self._sets(call, stale) for call in self.audit.recorder.tape.of_kind(Kind.SET_GRAD)
-            )
-        ):
-            return ()
-        history = (*left.history, math.hypot(*(step.norms[id(p)] for p in stale)))
-        if len(history) == _IN_A_ROW:
-            clearing = self.audit.last_clearing
-            seen = StaleGradients(
-                step=step.update.step,
-                names=labels(find_names(), stale),
-                parameters=len(step.norms),
-                norms=history,
-                backward_at=sites.location_of(self._passes[-1].call.site) if self._passes else None,
-                update_at=step.location,
-                cleared_at=sites.location_of(clearing),
-            )
-            self.audit.say(judge_stale(seen))
-        return history
-
-    @staticmethod
-    def _sets(call: Call, parameters: list[Tensor]) -> bool:
-        return any(call.inputs[0]() is parameter for parameter in parameters)
+    def _may_have_been_set(self, step: Step, stale: list[Tensor]) -> bool:
+        assigned = {id(c.inputs[0]()) for c in self.audit.recorder.tape.of_kind(Kind.SET_GRAD)}
+        return self.audit.has_unseen_passes or not assigned.isdisjoint(map(id, stale))
 
     def _check_discarded(self, step: Step) -> None:
-        stretches = ((n, self._wasted(step, n)) for n in range(len(self._passes)))
-        lost = {number: between for number, between in stretches if between}
-        if self._streaks.count(step.history, bool(lost)) == _IN_A_ROW:
-            backward, *later = lost[min(lost)]
+        lost = [*filter(None, (self._wasted(step, n) for n in range(len(self._passes))))]
+        if self._streak(step.history, bool(lost)) == IN_A_ROW:
+            backward, *later = lost[0]
             clearing = next((call.site for call in later if _clears(call)), None)
             seen = DiscardedGradients(
                 step=step.update.step,
-                updates=_IN_A_ROW,
+                updates=IN_A_ROW,
                 discarded=len(lost),
                 passes=len(self._passes),
                 cleared_at=sites.location_of(clearing),
@@ -155,7 +94,7 @@ class Accumulation(Check):
         """If all that this pass computed was cleared unused, the calls from it to the next."""
         own = set(map(id, step.parameters))
         earlier, later = self._passes[number], next(iter(self._passes[number + 1 :]), None)
-        reached, left = earlier.reached(), later.before if later else step.norms
+        reached, left = earlier.reached, later.before if later else step.norms
         if later is None and (self.audit.has_unseen_passes or not own.issuperset(reached)):
             return None
         if own.isdisjoint(reached) or any(map(left.get, reached)):
@@ -179,28 +118,28 @@ def _is_for_hooks(backward: Call, calls: list[Call]) -> bool:
     """A pass from a score, with the graph kept for the loss, as saliency maps are made."""
     keeps_graph = (backward.kwargs or {}).get("retain_graph")
     lineage = dependencies(calls, [backward], [])
-    return bool(keeps_graph) and not any(
-        call.function.is_loss or _is_criterion(call) for call in lineage
-    )
+    return bool(keeps_graph) and not any(map(_is_loss, lineage))
 
 
-def _is_criterion(call: Call) -> bool:
-    return any(not structure.has_parameters(module) for module in modules_in(call.args[:1]))
+def _is_loss(call: Call) -> bool:
+    """A loss function, or a module with no parameters."""
+    modules = modules_in(call.args[:1])
+    return call.function.is_loss or not all(map(structure.has_parameters, modules))
 
 
 def _reads_gradients(between: list[Call]) -> bool:
     """Whether the program had a use for a gradient, other than to clear it."""
-    fetched = {
-        id(ref) for call in between if call.function.kind is Kind.GET_GRAD for ref in call.outputs
-    }
-    for call in between:
-        if call.function.kind is Kind.ALIAS and id(call.inputs[0]) in fetched:
+    is_fetched = any(call.function.kind is Kind.GET_GRAD and call.outputs for call in between)
+    uses = {call.function.name for call in gradient_users(between)}
+    return is_fetched and not (uses and uses <= {"zero_", "detach_"})
+
+
+def gradient_users(calls: list[Call]) -> Iterator[Call]:
+    """The calls that compute with a `.grad`, or with an alias of one."""
+    fetched: set[int] = set()
+    for call in calls:
+        kind, is_user = call.function.kind, not fetched.isdisjoint(map(id, call.inputs))
+        if kind is Kind.GET_GRAD or (is_user and kind is Kind.ALIAS):
             fetched.update(map(id, call.outputs))
-    users = [
-        c
-        for c in between
-        if any(id(ref) in fetched for ref in c.inputs) and c.function.kind is not Kind.ALIAS
-    ]
-    return bool(fetched) and not (
-        users and all(c.function.name in ("zero_", "detach_") for c in users)
-    )
+        elif is_user:
+            yield call

@@ -17,6 +17,7 @@ from firstfault.frameworks.torch.audit.check import (
     AuditContext,
     Check,
     Step,
+    alive,
     gradient_norms,
 )
 from firstfault.frameworks.torch.audit.checkpoints import Checkpoints
@@ -35,6 +36,7 @@ from firstfault.frameworks.torch.audit.streams import Streams
 from firstfault.frameworks.torch.audit.token_leaks import TokenLeaks
 from firstfault.frameworks.torch.base import private, values
 from firstfault.frameworks.torch.base.autograd import leaves_under
+from firstfault.frameworks.torch.base.encoding import Ref
 from firstfault.frameworks.torch.program.loaders import Batch
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.program.records import Program
@@ -45,26 +47,25 @@ from firstfault.frameworks.torch.replay.replayer import Replayer
 from firstfault.frameworks.torch.trace.graph import Trace
 from firstfault.training.audit_schedule import is_sampled
 from firstfault.training.epochs import FIRST_BATCHES, Epoch
-from firstfault.watched import sites
 
 _EVALUATION_CALLS = 8  # From one line; then a trace has seen enough of an evaluation.
-_MOST_CONTEXTS = 256
-_PASSES_PER_TRACE = 16
+_MOST_CONTEXTS = 256  # Of one module; a cap on memory, for generated code.
+_PASSES_PER_TRACE = 16  # Of backward; a cap on time, for a long accumulation.
 
 
 class Auditor(AuditContext):
     def __init__(self, replayer: Replayer, program: Program) -> None:
         super().__init__(replayer, program)
-        self.busy: set[int] = set()  # The checks for which a patched call is running.
         self.switches = Switches(self)
         self.checkpoints = Checkpoints(self)
         self.schedules = Schedules(self)
         self.streams = Streams(self)
+        self._accumulation = Accumulation(self)
         penalties, movement = Penalties(self), Movement(self, self.schedules)
         self.clipping = Clipping(self, penalties)
         # Causes come before their effects.
         checks = [
-            *(self.switches, self.checkpoints, Accumulation(self), movement),
+            *(self.switches, self.checkpoints, self._accumulation, movement),
             *(Orphans(self, movement), GradientPaths(self, movement), penalties, Decay(self)),
             *(self.clipping, self.schedules, TrainingMode(self, self.switches)),
             *(ValidationMode(self, self.switches), Probabilities(self), Broadcasts(self)),
@@ -75,8 +76,7 @@ class Auditor(AuditContext):
         self._observer: Observer | None = None
         self._pid = os.getpid()
         self._traces = 0
-        self._reached: dict[int, Any] | None = None
-        self._is_too_deep = False  # A graph of this step was.
+        self._leaves: list[list[Ref] | None] = []  # Of each traced pass; None if it was too deep.
 
     def is_here(self) -> bool:
         """Whether the program itself is running, on the audited thread."""
@@ -97,7 +97,7 @@ class Auditor(AuditContext):
             self.changed()
 
     def on_clearing(self, frame: FrameType) -> None:
-        self.last_clearing = sites.user_site(frame)
+        self._accumulation.on_clearing(frame)
 
     def on_model_call(
         self, recorder: Recorder, call: Call, module: nn.Module, effects: SideEffects
@@ -113,16 +113,14 @@ class Auditor(AuditContext):
         if recorder is not self.recorder or not self._checks:
             return
         self._want_calls(False)
-        self._each(
-            lambda check: check.on_model_call(call, module), [self.switches, self.checkpoints]
-        )
+        listening = [self.switches, self.checkpoints]
+        self._each(lambda check: check.on_model_call(call, module), listening)
         if self._observer is None:
             self._traces += is_new
             if is_new and call.grad and self.schedule.updates:
                 self.changed()
-            if (is_new and is_sampled(self._traces, FREE_TRACES)) or (
-                call.grad and self._wants_trace()
-            ):
+            is_worth_a_look = is_new and is_sampled(self._traces, FREE_TRACES)
+            if is_worth_a_look or (call.grad and self._wants_trace()):
                 self._begin_trace()
         if self._observer is None and self._wants_trace():
             self.await_model_call()
@@ -149,9 +147,7 @@ class Auditor(AuditContext):
         if self._observer and call.function.name == "backward":
             with self.shield, private.without_torch_function():
                 leaves = leaves_under(values.tensors_in(roots))
-                self._is_too_deep |= leaves is None
-                found = {id(leaf): weakref.ref(leaf) for leaf in leaves or ()}
-                self._reached = None if self._is_too_deep else {**(self._reached or {}), **found}
+                self._leaves.append(None if leaves is None else [*map(weakref.ref, leaves)])
         self._each(lambda check: check.before_backward(call))
 
     def after_backward(self, call: Call) -> None:
@@ -163,12 +159,10 @@ class Auditor(AuditContext):
             return
         step = None
         with self.shield, self._recorders.unseen():
-            alive = ((key, ref()) for key, ref in (self._reached or {}).items())
-            reached = {key: leaf for key, leaf in alive if leaf is not None}
-            norms = gradient_norms(parameters)
-            step = Step(
-                update, parameters, norms, self._passes, None if self._reached is None else reached
-            )
+            norms, reached = gradient_norms(parameters), None
+            if self._leaves and None not in self._leaves:
+                reached = {id(leaf): leaf for refs in self._leaves for leaf in alive(refs or ())}
+            step = Step(update, update.optimizer, parameters, norms, self._passes, reached)
         if step:
             self._each(lambda check: check.before_update(step))
             self._end_trace(step)
@@ -183,20 +177,19 @@ class Auditor(AuditContext):
             self.tell(self.streams, lambda: self.streams.on_update(update))
         if self.is_due:
             self._each(lambda check: check.after_update(update))
-            self._passes, self._reached, self._is_too_deep = [], None, False
+            self._passes, self._leaves = [], []
             if update.step == 0:  # What ran before now ran on untrained weights.
                 for _, effects in self.recorder.effects.items():
                     effects.contexts = {context for context in effects.contexts if context[1]}
                 self.recorder.cache.clear()
-        if self._observer:
-            self._end_trace(None)
+        self._end_trace(None)
         was_due = self.is_due
         self.schedule.advance(self._optimizers)
         if self.schedule.is_due and self._checks:
             self.is_due = True
             if not was_due:
-                wants_traces = self.schedule.is_thorough or self.follows_leak
-                self._traces_left = self._optimizers if wants_traces else 0
+                is_asked = any(check.wants_traces for check in self._checks)
+                self._traces_left = self._optimizers if is_asked or self.schedule.is_thorough else 0
             if self._wants_trace():
                 self._begin_trace()
         elif was_due:
@@ -205,14 +198,13 @@ class Auditor(AuditContext):
 
     def finish(self, ended_well: bool) -> None:
         self.is_finishing = ended_well
-        if self._observer:
-            self._end_trace(None)
+        self._end_trace(None)
         if ended_well and os.getpid() == self._pid:  # In a fork, these are the parent's to report.
             self._each(lambda check: check.finish())
 
     def forget_tensors(self) -> None:
         self._drop_trace()
-        self._passes, self._reached, self._is_too_deep = [], None, False
+        self._passes, self._leaves = [], []
         for check in self._checks:
             check.forget_tensors()
 

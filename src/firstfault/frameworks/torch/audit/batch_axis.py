@@ -4,25 +4,26 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
+from functools import partial
 
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch.audit.check import Check
+from firstfault.findings import Location
+from firstfault.frameworks.torch.audit.check import Check, module_name
 from firstfault.frameworks.torch.audit.experiment import Bench, Reading, differs
 from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.audit.token_leaks import next_token_axis
 from firstfault.frameworks.torch.base import structure
-from firstfault.frameworks.torch.base.names import find_names
 from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.diagnose import sources
-from firstfault.frameworks.torch.trace.graph import LayerCall, ModelInput, Node, Trace, ancestors
+from firstfault.frameworks.torch.trace.graph import LayerCall, ModelInput, Node, Trace
 from firstfault.observations.common import Maker, Shape
 from firstfault.observations.misuse import MixedBatch
 from firstfault.rules.misuse import judge_mixing
 from firstfault.watched import sites
 
-_FEWEST_SAMPLES = 3
-_MOST_SUSPECTS = 16
+_FEWEST_SAMPLES = 3  # An axis of 1 or 2 is too often something else by chance.
+_MOST_SUSPECTS = 16  # A cap on memory: an experiment copies what each is given.
 
 
 @dataclass
@@ -36,95 +37,71 @@ class BatchAxis(Check):
     rules = ("misuse/batch-axis",)
 
     def on_score(self, trace: Trace, score: Score) -> None:
-        if (
-            score.target is None
-            or not score.is_loss
-            or not self.audit.is_first(self, score.node.site)
-        ):
+        is_loss = score.is_loss and score.target is not None
+        if not (is_loss and self.audit.is_first(self, score.node.site)):
             return
-        feeding = ancestors([score.node])
-        calls = {node.call for node in feeding}
-        given = (self._samples(g, score) for g in trace.model_inputs if g.call in calls)
-        samples, shape = next(filter(None, given), None), score.predicted.shape
+        samples = next(filter(None, (self._samples(g, score) for g in score.inputs(trace))), None)
+        if samples is None:
+            return
+        shape, count = score.predicted.shape, samples.count
         # A square of scores compares every sample with every other, as contrastive losses do.
-        if (
-            samples is None
-            or shape == (samples.count, samples.count)
-            or not shape
-            or shape[0] % samples.count
-        ):
+        if shape == (count, count) or not shape or shape[0] % count:
             return
-        self.audit.checked("misuse/batch-axis")
+        self.audit.checked(*self.rules)
         layer = next((c for c in trace.sequence_layers if _runs_along(c, samples)), None)
-        suspects = [n for n in trace.nodes if n in feeding and _may_mix(n, samples.count)][
-            :_MOST_SUSPECTS
-        ]
+        suspects = [n for n in trace.nodes if n in score.feeding and _may_mix(n, count)]
+        del suspects[_MOST_SUSPECTS:]
         if layer is None and not suspects:
             return
-        bench = Bench(self.audit.replayer, trace, score.node, suspects)
-        outcome = bench.conduct(
-            "whether samples affect each other",
-            lambda: _try(bench, score, samples, suspects),
-            self.rules,
-        )
-        if outcome and outcome[0] and (layer or outcome[1] is not None):
-            culprit = None if outcome[1] is None else suspects[outcome[1]]
-            self.audit.say(judge_mixing(self._describe(samples, outcome[0], culprit, layer)))
+        bench = Bench(self.audit.replayer, trace, score, suspects)
+        work = partial(_try, samples, suspects)
+        outcome = bench.conduct("whether samples affect each other", work, self.rules)
+        affected, culprit = outcome or (0, None)
+        blank = partial(MixedBatch, step=self.run.step, samples=count, affected=affected)
+        if affected and culprit:
+            seen = blank(
+                operation=culprit.maker(),
+                module=module_name(culprit.module),
+                shape=culprit.inputs[0].shape,
+                result=culprit.shape,
+            )
+            self.audit.say(judge_mixing(seen))
+        elif affected and layer:
+            seen = blank(
+                operation=Maker("forward", sites.location_of(layer.site)),
+                module=module_name(layer.module()),
+                shape=layer.shape,
+                layer_type=type(layer.module()).__name__,
+                batch_first=_is_batch_first(layer.module()),
+                created_at=self._creation_of(layer.module()),
+            )
+            self.audit.say(judge_mixing(seen))
 
     def _samples(self, given: ModelInput, score: Score) -> _Samples | None:
         """Where something other than the model says that the input's first axis is the batch."""
         shape, target = given.copy.shape, score.target
         if len(shape) < 2 or shape[0] < _FEWEST_SAMPLES or shape[0] == shape[1] or target is None:
             return None
-        ref = given.call.inputs[given.place]
+        ref = given.ref
         batch = sources.batch_of(self.program.loaders, self.audit.recorder.tape, ref, ref())
-        is_loaded = bool(
-            batch and batch.indices and batch.feed.batched and len(batch.indices) == shape[0]
-        )
+        if batch and batch.feed.batched and len(batch.indices or ()) == shape[0]:
+            return _Samples(given, shape[0], batch.feed.shuffles)
         has_label_each = target.shape[:1] == shape[:1] and target.shape[1:2] != shape[1:2]
-        if is_loaded or has_label_each or next_token_axis(given.copy, score) == 1:
-            return _Samples(
-                given, shape[0], is_loaded and batch is not None and batch.feed.shuffles
-            )
+        if has_label_each or next_token_axis(given, score) == 1:
+            return _Samples(given, shape[0], shuffled=False)
         return None
 
-    def _describe(
-        self, samples: _Samples, affected: int, node: Node | None, layer: LayerCall | None
-    ) -> MixedBatch:
-        names = find_names()
-        module = node.module if node else layer.module() if layer else None
-        created = None
-        if node is None and module is not None:
-            holders = (
-                (m, name)
-                for m in structure.modules_of(module)
-                for name, _ in structure.own_parameters(m).items()
-            )
-            created = next(
-                filter(None, (self.program.parameters.creation(*h) for h in holders)), None
-            )
-        assert node or layer
-        return MixedBatch(
-            step=self.run.step,
-            samples=samples.count,
-            affected=affected,
-            operation=node.maker()
-            if node
-            else Maker("forward", sites.location_of(layer and layer.site)),
-            module=None if module is None else names.module(module),
-            layer_type=None if node else type(module).__name__,
-            batch_first=None if node else _is_batch_first(module),
-            shape=node.inputs[0].shape if node else layer.shape if layer else (),
-            result=node.shape if node else None,
-            created_at=created.location if created else None,
-        )
+    def _creation_of(self, layer: nn.Module | None) -> Location | None:
+        for module in () if layer is None else structure.modules_of(layer):
+            for name in structure.own_parameters(module):
+                if created := self.program.parameters.creation(module, name):
+                    return created.location
+        return None
 
 
 def _is_batch_first(layer: nn.Module | None) -> bool:
-    flags = (
-        vars(module).get("batch_first")
-        for module in (structure.modules_of(layer) if layer is not None else ())
-    )
+    modules = () if layer is None else structure.modules_of(layer)
+    flags = (vars(module).get("batch_first") for module in modules)
     return bool(next((flag for flag in flags if flag is not None), False))
 
 
@@ -144,15 +121,10 @@ def _may_mix(node: Node, count: int) -> bool:
         return False
     before, after = node.inputs[0].shape, node.shape
     if node.name in Ops.SOFTMAX:
-        return (
-            node.dim == 0
-            and after[0] == count
-            and math.prod(after[1:]) > 1
-            and count not in after[1:]
-        )
-    return node.name in ("view", "reshape") and (
-        _moves(before, after, count) or _moves(after, before, count)
-    )
+        is_along_batch = node.dim == 0 and after[0] == count and count not in after[1:]
+        return is_along_batch and math.prod(after[1:]) > 1
+    is_reshape = node.name in ("view", "reshape")
+    return is_reshape and (_moves(before, after, count) or _moves(after, before, count))
 
 
 def _moves(one: Shape, other: Shape, count: int) -> bool:
@@ -161,11 +133,9 @@ def _moves(one: Shape, other: Shape, count: int) -> bool:
     return one[:1] == (count,) and count in other[1:] and leading % count != 0
 
 
-def _try(
-    bench: Bench, score: Score, samples: _Samples, suspects: list[Node]
-) -> tuple[int, int | None]:
+def _try(samples: _Samples, suspects: list[Node], bench: Bench) -> tuple[int, Node | None]:
     """Change one sample. Returns how many others' predictions changed, and the suspect to blame."""
-    original, count = samples.given.copy, samples.count
+    original, count, score = samples.given.copy, samples.count, bench.score
     chosen = 1
     donor = next((n for n in range(count) if not original[n].equal(original[chosen])), None)
     if donor is None:
@@ -175,28 +145,20 @@ def _try(
     before, after = bench.run(), bench.run({samples.given: changed})
     moved = differs(*(r[score.node].operands[score.side] for r in (before, after)))
     if moved.dim() == 1 or len(moved) != count:
-        by_step = (
-            moved.reshape(-1, count, *moved.shape[1:]).transpose(0, 1).reshape(count, -1).any(1)
-        )
-        if int(by_step.sum()) == 1:
+        by_step = moved.reshape(-1, count, *moved.shape[1:]).transpose(0, 1)
+        if int(by_step.reshape(count, -1).any(1).sum()) == 1:
             return 0, None  # The rows are laid out time step by time step.
     rows = moved.reshape(count, -1).any(1)
     rows[chosen] = False
-    spreading = (
-        n
-        for n, node in enumerate(suspects)
-        if node in after and _spreads(before[node], after[node], count, chosen)
-    )
+    spreading = (n for n in suspects if n in after and _spreads(before[n], after[n], count, chosen))
     return int(rows.sum()), next(spreading, None)
 
 
 def _spreads(before: Reading, after: Reading, count: int, chosen: int) -> bool:
     if before.result is None or after.result is None:
         return False
-    went_in, came_out = (
-        differs(before.operands[0], after.operands[0]),
-        differs(before.result, after.result),
-    )
+    went_in = differs(before.operands[0], after.operands[0])
+    came_out = differs(before.result, after.result)
     return _is_confined(went_in, count, chosen) and not _is_confined(came_out, count, chosen)
 
 

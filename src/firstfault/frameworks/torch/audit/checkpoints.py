@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from collections import Counter
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from types import FrameType
@@ -11,7 +10,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch.audit.check import AuditContext, Check
+from firstfault.frameworks.torch.audit.check import AuditContext, Check, alive
 from firstfault.frameworks.torch.base import private, structure, values
 from firstfault.frameworks.torch.base.encoding import Ref
 from firstfault.frameworks.torch.base.operations import Ops
@@ -24,8 +23,8 @@ from firstfault.training.audit_schedule import is_sampled
 from firstfault.watched import sites
 
 _FREE_LOADS = 8  # From one line; a target network is loaded at every step.
-_MOST_PENDING = 16
-_CALLS_WAITED = 64
+_MOST_PENDING = 16  # A cap on time: each model call looks at all of them.
+_CALLS_WAITED = 64  # For the loaded model to run; a cap on time.
 _WRAPPERS = ("module", "_orig_mod")
 
 
@@ -45,7 +44,6 @@ class Checkpoints(Check):
 
     def __init__(self, audit: AuditContext) -> None:
         super().__init__(audit)
-        self._counts: Counter[sites.Site | None] = Counter()
         self._pending: list[_Load] = []
         self._loads_itself = self._had_learnt = False
 
@@ -53,53 +51,38 @@ class Checkpoints(Check):
         self.run.epochs.settle()  # The epoch's weights are about to be replaced.
         state = args[1] if len(args) > 1 else kwargs.get("state_dict")
         is_direct = sites.is_users(frame) and isinstance(state, Mapping)
-        self._loads_itself = is_direct and self._is_own(structure.named_parameters(args[0]), state)
-        self._had_learnt = any(
-            map(self.program.parameters.learnt.get, structure.parameters_in(args[0]))
+        own = structure.named_parameters(args[0]) if is_direct else {}
+        self._loads_itself = bool(own) and all(
+            self._is_own(p, state.get(k)) for k, p in own.items()
         )
+        self._had_learnt = self._has_learnt(args[0])
 
     def on_load(self, frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
         model, state = args[0], args[1] if len(args) > 1 else kwargs["state_dict"]
         site = sites.user_site(frame)
-        self._counts[site] += 1
-        if not is_sampled(self._counts[site], _FREE_LOADS):
-            return
-        own = structure.named_parameters(model)
-        missing = [key for key in result.missing_keys if key in own]
-        filled = (parameter for key, parameter in own.items() if key not in missing)
-        tell(self.audit.recorder.events.weights_loaded, filled, state.values())
-        unexpected = {key: getattr(state.get(key), "shape", None) for key in result.unexpected_keys}
-        self._note(
-            "load_state_dict", site, model, missing, unexpected, len(state), self._loads_itself
-        )
+        if is_sampled(self._streak(site), _FREE_LOADS):
+            unexpected = {k: getattr(state.get(k), "shape", None) for k in result.unexpected_keys}
+            self._note(site, model, result.missing_keys, unexpected, state)
 
     def on_pretrained(self, frame: FrameType, model: nn.Module, info: Mapping[str, Any]) -> None:
-        own = structure.named_parameters(model)
-        self._had_learnt = False
-        resized = [
-            entry[0] if isinstance(entry, tuple) else entry
-            for entry in info.get("mismatched_keys", ())
-        ]
-        missing = sorted(key for key in (*info.get("missing_keys", ()), *resized) if key in own)
+        self._loads_itself = self._had_learnt = False
+        mismatched = info.get("mismatched_keys", ())
+        resized = [entry[0] if isinstance(entry, tuple) else entry for entry in mismatched]
+        missing = sorted([*info.get("missing_keys", ()), *resized])
         unexpected = dict.fromkeys(sorted(info.get("unexpected_keys", ())))
-        filled = [parameter for key, parameter in own.items() if key not in missing]
-        tell(self.audit.recorder.events.weights_loaded, filled, None)
-        entries = len(own) - len(missing) + len(unexpected)
-        self._note(
-            "from_pretrained", sites.user_site(frame), model, missing, unexpected, entries, False
-        )
+        self._note(sites.user_site(frame), model, missing, unexpected, None)
 
     def on_model_call(self, call: Call, module: nn.Module) -> None:
         if not self._pending:
             return
         used = {id(parameter) for parameter in structure.parameters_in(module)}
         for load in list(self._pending):
-            alive = [parameter for ref in load.parameters if (parameter := ref()) is not None]
+            living = alive(load.parameters)
             load.calls += 1
-            is_twin = not alive and type(module) is load.kind and _shapes(module) == load.shapes
-            if is_twin and self._is_fresh(module):
+            is_alike = not living and type(module) is load.kind and _shapes(module) == load.shapes
+            if is_alike and self._is_fresh(module):
                 self._conclude(load, replaced_at=sites.location_of(call.site))
-            elif load.calls > _CALLS_WAITED or any(id(parameter) in used for parameter in alive):
+            elif load.calls > _CALLS_WAITED or any(id(parameter) in used for parameter in living):
                 self._conclude(load)
         if self._pending:
             self.audit.await_model_call()
@@ -113,21 +96,22 @@ class Checkpoints(Check):
 
     def _note(
         self,
-        function: str,
         site: sites.Site | None,
         model: nn.Module,
         missing: list[str],
         unexpected: Mapping[str, Any],
-        entries: int,
-        is_own: bool,
+        state: Mapping[str, Any] | None,  # None for `from_pretrained`.
     ) -> None:
-        own = structure.named_parameters(model)
-        absent = set(missing)
+        own, absent = structure.named_parameters(model), set(missing)
+        filled = [parameter for key, parameter in own.items() if key not in absent]
+        sources = None if state is None else state.values()
+        tell(self.audit.recorder.events.weights_loaded, filled, sources)
+        entries = len(filled) + len(unexpected) if state is None else len(state)
         # Tied weights are loaded if either name is.
-        loaded = {id(p): p for key, p in own.items() if key not in absent}
-        for parameter in loaded.values():
+        loaded = {id(parameter): parameter for parameter in filled}
+        for parameter in filled:
             self.program.parameters.learnt.put(parameter, True)
-        missing = [key for key in missing if id(own[key]) not in loaded]
+        missing = [key for key in missing if key in own and id(own[key]) not in loaded]
         keys = set(map(id, own.values()))
         # A later load of the same weights is a second attempt, or a resumption.
         overlapping = [o for o in self._pending if any(id(ref()) in keys for ref in o.parameters)]
@@ -135,7 +119,7 @@ class Checkpoints(Check):
         if loaded or not is_complement:
             self._pending = [load for load in self._pending if load not in overlapping]
         seen = CheckpointLoad(
-            function=function,
+            function="from_pretrained" if state is None else "load_state_dict",
             model=type(model).__name__,
             location=sites.location_of(site),
             parameters=len(keys),
@@ -144,7 +128,7 @@ class Checkpoints(Check):
             renamed=tuple(_renamed(own, missing, unexpected)),
             unexpected=next(iter(unexpected), None),
             missing=next(iter(missing), None),
-            own_tensors=is_own,
+            own_tensors=self._loads_itself,
         )
         # A library that loads shard by shard, or only buffers, has its reasons for an empty load.
         is_partial_by_design = not loaded and entries > len(unexpected)
@@ -160,7 +144,7 @@ class Checkpoints(Check):
     def _conclude(self, load: _Load, **facts: Any) -> None:
         self._pending.remove(load)
         self.audit.checked("ineffective/checkpoint")
-        matrices = [p for ref in load.loaded if (p := ref()) is not None and p.dim() > 1]
+        matrices = [parameter for parameter in alive(load.loaded) if parameter.dim() > 1]
         touches = (self.program.parameters.writing(parameter) for parameter in matrices)
         later = [d for d in touches if d and d.time > load.time and d.op in Ops.INITIALISER]
         seen = replace(
@@ -174,35 +158,21 @@ class Checkpoints(Check):
         self.audit.say(judge_load(seen))
 
     def _is_fresh(self, model: nn.Module) -> bool:
-        provenance = self.program.parameters
-        touches = [
-            (provenance.writing(p), provenance.learnt.get(p))
-            for p in structure.parameters_in(model)
-        ]
-        return not any(learnt for _, learnt in touches) and any(
-            d and d.op in Ops.INITIALISER for d, _ in touches
-        )
+        initialised = map(self.program.parameters.was_initialised, structure.parameters_in(model))
+        return any(initialised) and not self._has_learnt(model)
 
-    def _is_own(self, own: Mapping[str, Tensor], state: Any) -> bool:
-        """Every tensor is the model's own memory, and nothing was written through it."""
-        for key, parameter in own.items():
-            given = state.get(key)
-            if not isinstance(given, Tensor) or not (
-                values.is_dense(given) and values.is_dense(parameter)
-            ):
-                return False
-            if private.storage_key(given) != private.storage_key(parameter):
-                return False
-            written = self.program.parameters.writing(parameter)
-            if written and written.op != "data" and written.op not in Ops.INITIALISER:
-                return False
-        return bool(own)
+    def _is_own(self, parameter: Tensor, given: Any) -> bool:
+        """It is the parameter's own memory, and nothing was written through it."""
+        is_dense = isinstance(given, Tensor) and all(map(values.is_dense, (given, parameter)))
+        if not is_dense or private.storage_key(given) != private.storage_key(parameter):
+            return False
+        written = self.program.parameters.writing(parameter)
+        return not written or written.op == "data" or written.op in Ops.INITIALISER
 
 
 def _shapes(model: nn.Module) -> list[Shape]:
-    return [
-        () if nn.parameter.is_lazy(p) else tuple(p.shape) for p in structure.parameters_in(model)
-    ]
+    parameters = structure.parameters_in(model)
+    return [() if nn.parameter.is_lazy(p) else tuple(p.shape) for p in parameters]
 
 
 def _renamed(
@@ -211,14 +181,16 @@ def _renamed(
     """Pairs of keys that differ only by a prefix or a wrapper's name."""
     endings: dict[str, str] = {}
     for key in unexpected:
-        parts = [part for part in str(key).split(".") if part not in _WRAPPERS]
+        parts = _parts(key)
         endings.update({".".join(parts[n:]): key for n in range(max(1, len(parts) - 1))})
-    whole = {
-        ".".join(p for p in str(key).split(".") if p not in _WRAPPERS): key for key in unexpected
-    }
+    whole = {".".join(_parts(key)): key for key in unexpected}
     for key in missing:
-        parts = [part for part in key.split(".") if part not in _WRAPPERS]
+        parts = _parts(key)
         tails = (".".join(parts[n:]) for n in range(1, len(parts) - 1))
         other = endings.get(".".join(parts)) or next((whole[t] for t in tails if t in whole), None)
         if other and unexpected[other] in (None, own[key].shape):
             yield other, key
+
+
+def _parts(key: object) -> list[str]:
+    return [part for part in str(key).split(".") if part not in _WRAPPERS]

@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
+from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.base import private, structure, values
 from firstfault.frameworks.torch.base.encoding import modules_in
 from firstfault.frameworks.torch.base.names import Names
@@ -31,6 +32,8 @@ from firstfault.watched import events
 
 Result = TypeVar("Result")
 Switch = Callable[[Node, Any, Any], tuple[Any, Any]]  # Gives an operation other arguments.
+Changes = Mapping[ModelInput, Tensor] | None
+# Well above the rounding of a long sum, and far below any real effect; 4 for the narrow types.
 _NOISE_IN_EPSILONS = {torch.float32: 100, torch.float64: 1e6}
 
 
@@ -75,26 +78,29 @@ def as_in_evaluation(node: Node, args: Any, kwargs: Any) -> tuple[Any, Any]:
 
 
 class Bench:
+    """Runs the part of a trace that leads to a score, and reads that and the nodes in `also`."""
+
     def __init__(
-        self, replayer: Replayer, trace: Trace, goal: Node, also: Iterable[Node] = ()
+        self, replayer: Replayer, trace: Trace, score: Score, also: Iterable[Node] = ()
     ) -> None:
-        self._replayer, self._trace, self._goal = replayer, trace, goal
+        self._replayer, self._trace, self.score = replayer, trace, score
+        goal = score.node
         self._wanted = {goal, *also}
         self._reads = {node for node in ancestors([goal]) if node.function.kind is Kind.READ}
         self._nodes = _needed_for(trace, self._wanted | self._reads, goal)
         self._last_use = {v: node for node in self._nodes for v in node.operation.operands}
 
     def conduct(
-        self, subject: str, work: Callable[[], Result], deciding: Iterable[str] = ()
+        self, subject: str, work: Callable[[Bench], Result], deciding: Iterable[str] = ()
     ) -> Result | None:
         """None unless the trace gives the program's own result. Then `deciding` is not checked."""
         try:
             self._check_runnable()
-            control = self.run(switch=as_it_ran)[self._goal].operands
-            for then, now in zip(self._goal.samples, map(sample_of, control), strict=False):
+            control = self.read(switch=as_it_ran).operands
+            for then, now in zip(self.score.node.samples, map(sample_of, control), strict=False):
                 if then is None or now is None or not is_close(then, now):
                     raise Unfit("its trace does not give the program's own result")
-            return work()
+            return work(self)
         except Unfit as unfit:
             self._replayer.process.not_checked(f"{subject}, as {unfit}")
             for rule in deciding:
@@ -102,9 +108,7 @@ class Bench:
             return None
 
     def run(
-        self,
-        changes: Mapping[ModelInput, Tensor] | None = None,
-        switch: Switch = without_batch_statistics,
+        self, changes: Changes = None, switch: Switch = without_batch_statistics
     ) -> dict[Node, Reading]:
         readings = {}
         with ExitStack() as stack:
@@ -121,6 +125,9 @@ class Bench:
                 if reading := self._operate(run, node, given, switch):
                     readings[node] = reading
         return readings
+
+    def read(self, changes: Changes = None, switch: Switch = without_batch_statistics) -> Reading:
+        return self.run(changes, switch)[self.score.node]
 
     def _operate(
         self, run: Run, node: Node, given: Mapping[int, Tensor], switch: Switch

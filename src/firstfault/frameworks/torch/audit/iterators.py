@@ -24,12 +24,10 @@ def describe(optimizers: Optimizers, iterator: object, frame: FrameType) -> Used
 
 def used_up_in(optimizers: Optimizers, frame: FrameType) -> Iterator[tuple[FrameType, str, object]]:
     """The user's variables that hold such an iterator with nothing left."""
-    consumed = [history.used_up for _, history in optimizers.items() if history.used_up]
+    consumed = {id(history.used_up) for _, history in optimizers.items() if history.used_up}
     for caller, name, value in _variables(frame):
         is_finished = type(value) is types.GeneratorType and value.gi_frame is None
-        if (is_finished and "parameters" in value.__qualname__) or any(
-            value is c for c in consumed
-        ):
+        if id(value) in consumed or (is_finished and "parameters" in value.__qualname__):
             yield caller, name, value
 
 

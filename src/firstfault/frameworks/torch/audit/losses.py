@@ -7,9 +7,8 @@ import math
 import torch
 from torch import Tensor
 
-from firstfault.frameworks.torch.audit.check import Check, Step
+from firstfault.frameworks.torch.audit.check import Check, Step, module_name
 from firstfault.frameworks.torch.audit.scores import Score
-from firstfault.frameworks.torch.base.names import find_names
 from firstfault.frameworks.torch.base.operations import Kind, Ops
 from firstfault.frameworks.torch.trace.graph import Edge, Node, Trace, ancestors, chain, origin
 from firstfault.observations.common import Shape
@@ -25,7 +24,9 @@ _SQUASHED_BEFORE = {
     "kl_div": ("softmax",),
     "ctc_loss": ("softmax",),
 }
-_FEWEST_ROWS = 4
+_FEWEST_ROWS = 4  # Of two classes; fewer numbers may sum to 1 by chance.
+_MOST_ROWS = 64  # A cap on time.
+_ROUNDING = 1e-3  # float16's epsilon.
 
 
 class Probabilities(Check):
@@ -51,19 +52,16 @@ class Probabilities(Check):
         for node in trace.nodes:
             source = origin(node.inputs[0]) if node.name in Ops.NORMALISING and node.live else None
             if source and source.name == "softmax" and node in ancestors(trace.backwards):
-                self._say(
-                    node, source, source.shape[source.dim] if source.dim is not None else None
-                )
+                self._say(node, source, None if source.dim is None else source.shape[source.dim])
 
     def _say(self, loss: Node, activation: Node | None, classes: int | None) -> None:
         key = (loss.name, activation.site if activation else loss.site)
         if self.audit.is_first(self, key):
-            module = activation.module if activation else None
             seen = ScoredProbabilities(
                 step=self.run.step,
                 loss=loss.maker(),
                 activation=activation.maker() if activation else None,
-                module=None if module is None else find_names().module(module),
+                module=module_name(activation.module) if activation else None,
                 classes=classes,
             )
             self.audit.say(judge_probabilities(seen))
@@ -72,9 +70,9 @@ class Probabilities(Check):
 def _sums_to_one(scores: Tensor | None) -> bool:
     if scores is None or type(scores) is not Tensor or scores.dim() < 2 or scores.shape[1] < 2:
         return False
-    rows = scores[:64].float()
+    rows = scores[:_MOST_ROWS].float()
     is_spread = rows.std() > 0 if rows.numel() >= 2 * _FEWEST_ROWS else torch.tensor(False)
-    return bool(is_spread & (rows >= 0).all() & ((rows.sum(1) - 1).abs() < 1e-3).all())
+    return bool(is_spread & (rows >= 0).all() & ((rows.sum(1) - 1).abs() < _ROUNDING).all())
 
 
 class Broadcasts(Check):
@@ -94,15 +92,10 @@ class Broadcasts(Check):
             if total is None or not total.from_model:
                 continue
             is_spelt_out = any(map(_is_unsqueezed, operands))
-            is_loss = (
-                total in feeding
-                or total.function.is_loss
-                or (node.name == "sub" and not is_spelt_out)
-            )
-            is_between_predictions = (
-                all(edge.live for edge in operands) and not node.function.is_loss
-            )
-            if is_loss and not (is_between_predictions and is_spelt_out):
+            is_difference = node.name == "sub" and not is_spelt_out
+            is_loss = total in feeding or total.function.is_loss or is_difference
+            of_predictions = all(edge.live for edge in operands) and not node.function.is_loss
+            if is_loss and not (of_predictions and is_spelt_out):
                 self._say(node, total)
                 return
 
@@ -132,13 +125,10 @@ def _joint(one: Shape, other: Shape) -> Shape:
 
 def _is_outer(node: Node) -> bool:
     """[n, 1, ...] against [n, ...], which gives [n, n, ...]."""
-    if len(node.inputs) < 2 or not (
-        node.function.is_loss or node.name in Ops.BINARY or node.name in Ops.ORDERING
-    ):
+    broadcasts = any(node.name in ops for ops in (Ops.BINARY, Ops.ORDERING, Ops.BROADCASTING_LOSS))
+    if len(node.inputs) < 2 or not broadcasts:
         return False
     low, high = sorted((edge.shape for edge in _operands(node)), key=len)
-    if node.function.is_loss and node.name not in Ops.BROADCASTING_LOSS:
-        return False
     if len(low) == len(high):
         return len(low) == 2 and low == high[::-1] != high and 1 in low
     return len(high) == len(low) + 1 and any(
@@ -155,22 +145,20 @@ def _is_spread(low: Shape, high: Shape) -> bool:
 
 
 def _is_pairwise(node: Node) -> bool:
-    first, second = (
-        {
-            id(edge.ref),
-            *(id(n) for n in chain(edge)),
-            *(id(n.inputs[0].ref) for n in chain(edge) if n.inputs and n.name in Ops.REARRANGING),
-        }
-        for edge in _operands(node)
-    )
+    first, second = map(_forms_of, _operands(node))
     return bool(first & second)
 
 
+def _forms_of(edge: Edge) -> set[int]:
+    """The tensors and operations that an operand was rearranged from."""
+    nodes = list(chain(edge))
+    sources = (n.inputs[0].ref for n in nodes if n.inputs and n.name in Ops.REARRANGING)
+    return set(map(id, [edge.ref, *nodes, *sources]))
+
+
 def _is_unsqueezed(edge: Edge) -> bool:
-    maker = edge.node
-    return bool(
-        maker and maker.name in Ops.REARRANGING and len(maker.inputs[0].shape) < len(maker.shape)
-    )
+    maker = edge.node if edge.node and edge.node.name in Ops.REARRANGING else None
+    return maker is not None and len(maker.inputs[0].shape) < len(maker.shape)
 
 
 def _averaged_whole(outer: Node) -> Node | None:
@@ -183,21 +171,15 @@ def _averaged_whole(outer: Node) -> Node | None:
         for user in node.users:
             if user in made or user.function.kind in (Kind.READ, Kind.TEST):
                 continue
-            if not user.shape and (user.name in Ops.TOTAL or user.name in Ops.BROADCASTING_LOSS):
+            is_loss = user.name in Ops.BROADCASTING_LOSS
+            if not user.shape and (is_loss or user.name in Ops.TOTAL):
                 total = total or user
-            elif user.shape == outer.shape and (
-                user.name in Ops.ELEMENTWISE or user.name in Ops.BROADCASTING_LOSS
-            ):
+            elif user.shape == outer.shape and (is_loss or user.name in Ops.ELEMENTWISE):
                 made.add(user)
                 pending.append(user)
             else:
                 return None
     # A matrix of weights or labels, one per pair, shows that pairs are meant.
-    given = (
-        edge for node in (*made, total) if node for edge in node.inputs if edge.shape == outer.shape
-    )
-    return (
-        total
-        if all(edge.node in made or (edge.node and _is_outer(edge.node)) for edge in given)
-        else None
-    )
+    edges = (edge for node in (*made, total) if node for edge in node.inputs)
+    makers = {edge.node for edge in edges if edge.shape == outer.shape} - made
+    return total if all(maker and _is_outer(maker) for maker in makers) else None

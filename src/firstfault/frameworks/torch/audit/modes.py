@@ -9,8 +9,8 @@ from typing import Any
 
 from torch import nn
 
-from firstfault.frameworks.torch.audit import experiment
-from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step, Streaks
+from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step, module_name
+from firstfault.frameworks.torch.audit.experiment import Bench, as_in_evaluation, as_it_ran
 from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.base import structure
 from firstfault.frameworks.torch.base.encoding import modules_in
@@ -23,8 +23,7 @@ from firstfault.rules.misuse import judge_training_mode, judge_validation_mode
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
 
-_IN_A_ROW = 2
-_CALLS_WAITED = 16
+_CALLS_WAITED = 16  # For the switched model to run; a cap on time.
 
 
 @dataclass(eq=False)
@@ -51,12 +50,9 @@ class Switches(Check):
         self._calls_left = 0
 
     def before_switch(self, frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
-        root, effects = args[0], self.audit.recorder.effects
-        models = [
-            m
-            for m in structure.modules_of(root)
-            if m is root or effects.get(m) or self.histories.get(m)
-        ]
+        root, effects, histories = args[0], self.audit.recorder.effects, self.histories
+        inside = structure.modules_of(root)
+        models = [m for m in inside if m is root or effects.get(m) or histories.get(m)]
         self._modes = [(model, getattr(model, "training", True)) for model in models]
 
     def after_switch(self, frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
@@ -88,7 +84,6 @@ class TrainingMode(Check):
     def __init__(self, audit: AuditContext, switches: Switches) -> None:
         super().__init__(audit)
         self._switches = switches
-        self._streaks = Streaks()
         self._trained: IdentityMap[int] = IdentityMap()  # In train mode, and by which optimizer.
 
     def on_trace(self, trace: Trace, step: Step | None) -> None:
@@ -97,38 +92,26 @@ class TrainingMode(Check):
         self.audit.checked("misuse/eval-mode")
         sensitive = [node for node in trace.nodes if node.training is not None]
         feeding = ancestors(trace.backwards) if sensitive else set()
-        calls = {
-            node.call: None for node in sensitive if node in feeding and node.live and node.call
-        }
-        found = [(call, model) for call in calls for model in modules_in(call.args[:1])]
+        calls = dict.fromkeys(node.call for node in sensitive if node in feeding and node.live)
+        found = [(call, model) for call in calls if call for model in modules_in(call.args[:1])]
         models = list({(id(m), c.site, c.training): (c, m) for c, m in found}.values())
         for call, model in models:
-            if not any(
-                step.norms.get(id(parameter)) for parameter in structure.parameters_in(model)
-            ):
+            if not any(step.norms.get(id(p)) for p in structure.parameters_in(model)):
                 continue
             if call.training:
                 self._trained.put(model, id(step.history))
             in_both_modes = any(other is model and c.training for c, other in models)
-            streak = self._streaks.count((id(model), call.site), not in_both_modes)
-            if streak == _IN_A_ROW:
+            if self._is_confirmed((id(model), call.site), not in_both_modes):
                 self._report(step, call, model)
-            elif streak == 1:
-                self.audit.look_again()
 
     def _report(self, step: Step, call: Call, model: nn.Module) -> None:
         history = self._switches.histories.get(model)
-        layers = [
-            layer for layer in structure.modules_of(model) if not getattr(layer, "training", True)
-        ]
-        dropouts = sum(map(drops, layers))
-        norms = sum(map(keeps_statistics, layers))
         if history is None or history.flip is None or history.flip.training:
             return
         flip, latest = history.flip, history.latest
-        evaluations = [
-            s.first_call for s in (flip, latest) if s.first_call not in (None, (call.site, True))
-        ]
+        first_calls = filter(None, (flip.first_call, latest.first_call))
+        evaluations = [site for site, grad in first_calls if (site, grad) != (call.site, True)]
+        layers = [m for m in structure.modules_of(model) if not getattr(m, "training", True)]
         was_training = self._trained.get(model) == id(step.history)
         # With no training before it, only a helper that evaluates can have left the mode behind.
         in_helper = bool(flip.site and call.site and flip.site.code is not call.site.code)
@@ -136,24 +119,15 @@ class TrainingMode(Check):
         seen = TrainedInEvalMode(
             step=step.update.step,
             model=find_names().module(model),
-            dropouts=dropouts,
-            norms=norms,
+            dropouts=sum(map(drops, layers)),
+            norms=sum(map(keeps_statistics, layers)),
             called_at=sites.location_of(call.site),
             switched_at=sites.location_of(flip.site),
-            evaluated_at=sites.location_of(evaluations[0][0])
-            if evaluations and evaluations[0]
-            else None,
+            evaluated_at=sites.location_of(evaluations[0]) if evaluations else None,
             by_loading=latest.by_loading,
             deliberate=not (is_left_over or latest.by_loading),
         )
         self.audit.say(judge_training_mode(seen))
-
-
-@dataclass
-class _Suspect:
-    seen: ValidatedInTrainMode
-    score: Node
-    culprit: Node
 
 
 class ValidationMode(Check):
@@ -162,7 +136,7 @@ class ValidationMode(Check):
     def __init__(self, audit: AuditContext, switches: Switches) -> None:
         super().__init__(audit)
         self._switches = switches
-        self._suspect: _Suspect | None = None
+        self._suspect: tuple[ValidatedInTrainMode, Call, Node] | None = None  # With the culprit.
         self._settled: set[tuple[sites.Site | None, bool]] = set()
 
     def on_new_run(self) -> None:
@@ -173,27 +147,20 @@ class ValidationMode(Check):
         call = culprit.call if culprit else None
         if not score.node.live:
             self.audit.checked("misuse/train-mode")
-        if (
-            self._suspect
-            or culprit is None
-            or call is None
-            or score.target is None
-            or (call.site, call.grad) in self._settled
-        ):
+        if self._suspect or culprit is None or call is None or score.target is None:
             return
-        model = next(iter(modules_in(call.args[:1])), None) if call.training is not None else None
-        if model is None or not any(
-            map(self.program.parameters.learnt.get, structure.parameters_in(model))
-        ):
+        models = modules_in(call.args[:1]) if call.training is not None else []
+        if (call.site, call.grad) in self._settled or not (models and self._has_learnt(models[0])):
             return
-        history, layer = self._switches.histories.get(model), culprit.module
-        is_asked_for = (
-            history and history.latest.training and history.latest.first_call == (call.site, False)
-        )
+        history, layer = self._switches.histories.get(models[0]), culprit.module
+        latest = history.latest if history else None
+        is_asked_for = latest and latest.training and latest.first_call == (call.site, False)
         is_layer_on = not call.training and layer is not None and layer.training
         if is_asked_for or is_layer_on or (score.node.live and not call.grad):
             return
-        figures = None if call.grad else self._measure(trace, score)
+        subject, figures = "the effect of train mode on an evaluation", None
+        if not call.grad:
+            figures = Bench(self.audit.replayer, trace, score).conduct(subject, _in_both_modes)
         seen = ValidatedInTrainMode(
             step=self.run.step,
             model="",
@@ -206,32 +173,29 @@ class ValidationMode(Check):
             as_run=figures[0] if figures else None,
             in_eval_mode=figures[1] if figures else None,
         )
-        self._suspect = _Suspect(seen, score.node, culprit)
+        self._suspect = (seen, call, culprit)
 
     def on_trace(self, trace: Trace, step: Step | None) -> None:
         suspect, self._suspect = self._suspect, None
         feeding = ancestors(trace.backwards)
         trained_on = {node.call for node in feeding if node.call and node.call.training is not None}
         self._settled.update((call.site, True) for call in trained_on if call.grad)
-        call = suspect.culprit.call if suspect else None
-        if suspect is None or call is None or (call.site, call.grad) in self._settled:
+        if suspect is None:
+            return
+        seen, call, culprit = suspect
+        if (call.site, call.grad) in self._settled:
             return
         is_over = trace.backwards if step else self.audit.is_finishing and self.run.backward_passes
         if call.grad and (not is_over or len(self.program.optimizers) > 1):
             return  # Its backward pass may be yet to come.
         self._settled.add((call.site, call.grad))
         is_estimate = any(
-            n.name in Ops.SPREAD and n.noisy and n.module_ref is None for n in trace.nodes
+            n.name in Ops.SPREAD and n.noisy and not n.module_ref for n in trace.nodes
         )
         if call in trained_on or is_estimate or self._repeats_input(trace, call):
             return
-        models, layer = modules_in(call.args[:1]), suspect.culprit.module
-        names = find_names()
-        seen = replace(
-            suspect.seen,
-            model=names.module(models[0]) if models else "the model",
-            culprit_module=None if layer is None else names.module(layer),
-        )
+        model = module_name(next(iter(modules_in(call.args[:1])), None)) or "the model"
+        seen = replace(seen, model=model, culprit_module=module_name(culprit.module))
         self.audit.say(judge_validation_mode(seen))
 
     def forget_tensors(self) -> None:
@@ -242,26 +206,14 @@ class ValidationMode(Check):
         tape = self.audit.recorder.tape
         data = {id(ref) for ref in call.inputs[:1]}
         others = (c for c in tape.everything() if c is not call and c.training is not None)
-        if any(
-            data & set(map(id, other.inputs))
-            and (other.grad or (other.site is call.site and other in tape.calls))
-            for other in others
-        ):
-            return True
-        copies = [
-            given.copy
-            for given in trace.model_inputs
-            if given.call.site is call.site and not given.place
-        ]
+        for other in others:
+            is_repeat = other.grad or (other.site is call.site and other in tape.calls)
+            if is_repeat and data & set(map(id, other.inputs)):
+                return True
+        copies = [g.copy for g in trace.model_inputs if g.call.site is call.site and not g.place]
         return any(a.shape == b.shape and a.equal(b) for a, b in itertools.pairwise(copies))
 
-    def _measure(self, trace: Trace, score: Score) -> tuple[float, float] | None:
-        bench = experiment.Bench(self.audit.replayer, trace, score.node)
 
-        def figure(switch: experiment.Switch) -> float:
-            return bench.run(switch=switch)[score.node].figure
-
-        return bench.conduct(
-            "the effect of train mode on an evaluation",
-            lambda: (figure(experiment.as_it_ran), figure(experiment.as_in_evaluation)),
-        )
+def _in_both_modes(bench: Bench) -> tuple[float, float]:
+    as_run = bench.read(switch=as_it_ran)
+    return as_run.figure, bench.read(switch=as_in_evaluation).figure

@@ -9,10 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step
+from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step, labels_of
 from firstfault.frameworks.torch.audit.schedules import Schedules
 from firstfault.frameworks.torch.base import values
-from firstfault.frameworks.torch.base.names import find_names, labels
 from firstfault.frameworks.torch.base.structure import parameters_of
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.record.tape import Call
@@ -21,12 +20,12 @@ from firstfault.rules.ineffective.parameters import judge_never_stepped, judge_s
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
 
-_SAMPLED = 256
-_PATIENCE = 32  # Updates.
-_PATIENCE_AT_END = 16
-_LEAST_PUSHES = 3
-_LEAST_ELEMENTS = 4
-_FEWEST_PASSES = 16
+_SAMPLED = 256  # Elements of each parameter: a share is then right to about 3%.
+_PATIENCE = 32  # Updates: the first audit that comes after the one at 16.
+_PATIENCE_AT_END = 16  # Where the second audit begins.
+_LEAST_PUSHES = 3  # As many updates as other findings need.
+_LEAST_ELEMENTS = 4  # One or two may stay as they are by chance.
+_FEWEST_PASSES = 16  # Fewer may be a test of the loop; a choice.
 _LOW_PRECISION = (torch.bfloat16, torch.float16)
 
 
@@ -127,11 +126,7 @@ class Movement(Check):
         course = self._courses.get(update.history)
         if course is None or course.settled:
             return
-        parameters = (
-            parameters_of(update.optimizer)
-            if update.optimizer
-            else self.program.optimizers.by_hand()
-        )
+        parameters = update.parameters()
         is_low = any(parameter.dtype in _LOW_PRECISION for parameter in parameters)
         if not is_low and not all(self.is_still(p) for p in parameters if self._samples.get(p)):
             course.settled, course.pending = True, None
@@ -141,14 +136,11 @@ class Movement(Check):
         for _, course in self._courses.items():
             if course.pending:
                 self.audit.say(judge_stuck(course.pending))
-        unstepped = self._unstepped
-        if (
-            unstepped
-            and not self.run.updates
-            and not self.audit.replayer.recorders.has_compiled
-            and self.program.parameters.writes == self._writes
-        ):
-            self.audit.say(judge_never_stepped(replace(unstepped, passes=self.run.backward_passes)))
+        may_have_updated = self.run.updates or self.audit.replayer.recorders.has_compiled
+        is_unwritten = self.program.parameters.writes == self._writes
+        if self._unstepped and is_unwritten and not may_have_updated:
+            seen = replace(self._unstepped, passes=self.run.backward_passes)
+            self.audit.say(judge_never_stepped(seen))
 
     def forget_tensors(self) -> None:
         self._samples.clear()
@@ -167,9 +159,7 @@ class Movement(Check):
         is_warming_up = rate is not None and rate > min(earlier, default=rate)
         if is_warming_up or (rate == 0 and self._schedules.drives(step.optimizer)):
             return
-        groups: list[Any] = (
-            step.optimizer.param_groups if step.optimizer else [{"params": step.parameters}]
-        )
+        groups = getattr(step.optimizer, "param_groups", [{"params": step.parameters}])
         moving = [group for group in groups if group.get("lr") or not rate]
         tallies = [t for group in moving for p in group["params"] if (t := self._tally(p, group))]
         stuck = [tally for tally in tallies if tally.is_stuck]
@@ -184,7 +174,7 @@ class Movement(Check):
         course.pending = StuckParameters(
             step=step.update.step,
             updates=updates,
-            names=labels(find_names(), [tally.parameter for tally in stuck]),
+            names=labels_of([tally.parameter for tally in stuck]),
             trainable=len(tallies),
             share=share,
             dtype=values.dtype_name(example.parameter.dtype),

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 from torch.overrides import TorchFunctionMode
 
-from firstfault.frameworks.torch.audit.check import AuditContext
+from firstfault.frameworks.torch.audit.check import AuditContext, alive
 from firstfault.frameworks.torch.audit.scores import Score, score_of
 from firstfault.frameworks.torch.base import private, structure, values
 from firstfault.frameworks.torch.base.encoding import modules_in
@@ -38,9 +38,9 @@ SEQUENCE_LAYERS = (
     nn.TransformerEncoderLayer,
     nn.TransformerEncoder,
 )
-_MOST_LAYER_CALLS = 256
-_MOST_SCORES = 32
-_SCORES_PER_LINE = 4
+_MOST_LAYER_CALLS = 256  # A cap on memory, for a loop over time steps.
+_MOST_SCORES = 32  # Lines; a cap on time, far above a program's few losses.
+_SCORES_PER_LINE = 4  # A cap on time, for a loss that is taken in a loop.
 
 
 class Observer(TorchFunctionMode):
@@ -114,16 +114,12 @@ class Observer(TorchFunctionMode):
     def module(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         trace, module, is_entered, result = self.trace, args[0], False, None
         with self._shield, _unobserved():
-            if (
-                isinstance(module, SEQUENCE_LAYERS)
-                and len(trace.sequence_layers) < _MOST_LAYER_CALLS
-            ):
+            layers = trace.sequence_layers
+            if isinstance(module, SEQUENCE_LAYERS) and len(layers) < _MOST_LAYER_CALLS:
                 given = args[1] if len(args) > 1 else next(iter(kwargs.values()), None)
                 if type(given) is Tensor and not given.is_nested:
                     site = sites.user_site(sys._getframe())
-                    trace.sequence_layers.append(
-                        LayerCall(weakref.ref(module), tuple(given.shape), site)
-                    )
+                    layers.append(LayerCall(weakref.ref(module), tuple(given.shape), site))
             if self._is_watching():
                 trace.script.enter(module, args[1:], kwargs)
                 trace.is_sharded |= private.would_gather(module)
@@ -198,11 +194,8 @@ class Observer(TorchFunctionMode):
             self.trace.script.end(operation, args, kwargs, result)
             node = self.trace.record(operation, site, args, kwargs, result)
             scored = self._scores_at
-            if (
-                node.from_model
-                and scored[site, node.name] < _SCORES_PER_LINE
-                and len(scored) < _MOST_SCORES
-            ):
+            has_room = scored[site, node.name] < _SCORES_PER_LINE and len(scored) < _MOST_SCORES
+            if node.from_model and has_room:
                 if score := score_of(node, args, kwargs):
                     self._scores.append(score)
                     scored[site, node.name] += 1
@@ -220,13 +213,8 @@ class Observer(TorchFunctionMode):
         weights = [parameter for module in modules for parameter in structure.parameters_in(module)]
         site = sites.user_site(sys._getframe())
         node = self._record_opaque(operation, site, [args, kwargs, weights], result)
-        layers = [
-            layer
-            for module in modules
-            for layer in structure.modules_of(module)
-            if depends_on_mode(layer)
-        ]
-        if layers:
+        inside = (layer for module in modules for layer in structure.modules_of(module))
+        if layers := [*filter(depends_on_mode, inside)]:
             node.training = any(layer.training for layer in layers)
             node.noisy = node.noisy or (node if node.training else None)
 
@@ -235,16 +223,15 @@ class Observer(TorchFunctionMode):
         makers = [self.trace.maker_of(output) for output in outputs]
         if outputs and not any(makers) and not any(o is g for o in outputs for g in given):
             function = Function(type(module).__name__, Kind.OPAQUE)  # Written in C++, say.
-            self._record_whole(
-                self.trace.script.begin(None, function, args, kwargs), args, kwargs, result
-            )
+            operation = self.trace.script.begin(None, function, args, kwargs)
+            self._record_whole(operation, args, kwargs, result)
         for maker in filter(None, makers):
             maker.returned |= maker.module is not module or len(self.trace.modules) == 1
 
     def _keep(self, call: Call, first: int, result: Any) -> None:
         """At a fault, this may spare the program a second run of its `forward`."""
         script, refs = self.trace.script, entries_of(call)
-        given: list[Tensor] = [tensor for ref in refs if (tensor := ref()) is not None]
+        given = alive(refs)
         if self.trace.is_sharded or len(given) < len(refs):
             return
         entries, step = [*map(script.value_of, given)], self._replayer.run.step
@@ -269,8 +256,7 @@ def _themselves(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 def _same_as(tensor: Tensor, known: list[Tensor]) -> Tensor | None:
     def layout(other: Tensor) -> object:
-        return (
-            (other.data_ptr(), other.shape, other.stride()) if values.is_dense(other) else id(other)
-        )
+        is_dense = values.is_dense(other)
+        return (other.data_ptr(), other.shape, other.stride()) if is_dense else id(other)
 
     return next((other for other in reversed(known) if layout(other) == layout(tensor)), None)

@@ -3,26 +3,28 @@
 from __future__ import annotations
 
 import weakref
+from collections import defaultdict
 from dataclasses import dataclass, replace
 
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step
+from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step, alive
 from firstfault.frameworks.torch.audit.movement import Movement
 from firstfault.frameworks.torch.base import structure, values
 from firstfault.frameworks.torch.base.encoding import Ref, modules_in
-from firstfault.frameworks.torch.base.names import Names, find_names, labels
+from firstfault.frameworks.torch.base.names import Named, find_names, labels
 from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.program.parameters import Touch
+from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.trace.graph import Node, Trace, ancestors
 from firstfault.observations.ineffective import Neglect, OrphanedParameters
-from firstfault.rules.ineffective.parameters import judge_orphans
+from firstfault.rules.ineffective.parameters import judge_orphans, neglect_of
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
 
-_FEWEST_UPDATES = 2
+_FEWEST_UPDATES = 2  # After one, a second optimizer may be yet to take its turn.
 _PATIENCE = 32  # Updates, in which the program might still move them itself.
-_MOST_TRACKED = 4096
+_MOST_TRACKED = 4096  # A cap on memory: 4 MiB of samples.
 _LARGEST_SETTING = 4  # Elements of a temperature or a loss's weights.
 
 
@@ -31,6 +33,7 @@ class _Pending:
     seen: OrphanedParameters
     refs: list[Ref]
     since: int
+    updates: int = 0  # That they were seen to stay as they are.
 
 
 class Orphans(Check):
@@ -68,14 +71,8 @@ class Orphans(Check):
         for leaf in known:
             self._judged.put(leaf, True)
         still = list(filter(self._movement.is_still, known))
-        if still and (found := self._examine(trace, step, still)):
-            seen, chosen = found
-            since = self.audit.schedule.updates - max(ages)
-            self._pending.append(pending := _Pending(seen, [*map(weakref.ref, chosen)], since))
-            if seen.neglect not in (Neglect.LEFT_OUT, Neglect.UNKNOWN):
-                self._conclude(pending)
-            elif self._confirm(pending):
-                self.audit.schedule.stay()
+        if still:
+            self._examine(trace, step, still, self.audit.schedule.updates - max(ages))
 
     def finish(self) -> None:
         for pending in list(self._pending):
@@ -87,22 +84,20 @@ class Orphans(Check):
         self._pending.clear()
 
     def _confirm(self, pending: _Pending) -> bool:
-        """Drop the suspicion if they have moved, or have been given to an optimizer."""
+        """Drop them if they have moved, or have been given to an optimizer."""
         optimised = set(map(id, self.program.optimizers.trained()))
-        alive = [parameter for ref in pending.refs if (parameter := ref()) is not None]
-        if not all(id(p) not in optimised and self._movement.is_still(p) for p in alive):
+        living = alive(pending.refs)
+        if not all(id(p) not in optimised and self._movement.is_still(p) for p in living):
             self._pending.remove(pending)
             return False
-        if alive:
-            pending.seen = replace(
-                pending.seen, updates=self.audit.schedule.updates - pending.since
-            )
+        if living:
+            pending.updates = self.audit.schedule.updates - pending.since
         return True
 
     def _conclude(self, pending: _Pending) -> None:
         if self._confirm(pending):
             self._pending.remove(pending)
-            self.audit.say(judge_orphans(pending.seen))
+            self.audit.say(judge_orphans(replace(pending.seen, updates=pending.updates)))
 
     def _age(self, leaf: Tensor) -> int:
         now, first = self.audit.schedule.updates, self._first_seen.get(leaf)
@@ -111,42 +106,33 @@ class Orphans(Check):
             self._movement.track(leaf)
         return now - first
 
-    def _examine(
-        self, trace: Trace, step: Step, orphans: list[Tensor]
-    ) -> tuple[OrphanedParameters, list[Tensor]] | None:
-        names, provenance = find_names(), self.program.parameters
+    def _examine(self, trace: Trace, step: Step, orphans: list[Tensor], since: int) -> None:
+        names, records = find_names(), self.program.parameters
         # A plain tensor that no module holds is an input whose gradient the program wants.
         orphans = [p for p in orphans if isinstance(p, nn.Parameter) or names.tensor(p)]
         if not orphans:
-            return None
+            return
         own, built = set(map(id, step.parameters)), step.history.created_as
         families = (set(map(id, structure.parameters_in(module))) for module in names.modules)
         beside = set[int]().union(*(family for family in families if family & own))
         holders, targets = _holders(trace, orphans, own), _only_in_targets(trace)
-        trains_none = not any(
-            id(p) in (step.reached or {}) for p in self.program.optimizers.trained()
-        )
+        trains_none = set(step.reached or ()).isdisjoint(map(id, self.program.optimizers.trained()))
         kinds: dict[Neglect, list[tuple[Tensor, Touch | None]]] = {}
         for orphan in sorted(orphans, key=lambda parameter: names.label(parameter) or ""):
-            named, unfreezing = names.tensor(orphan), provenance.unfreezing(orphan)
-            event = first_op = provenance.creating(named.module, named.attribute) if named else None
-            is_untrained = self._is_untrained(orphan, first_op, names)
-            if trains_none and not any(step.norms.values()):
-                neglect = Neglect.OTHER_PART if id(orphan) in beside else Neglect.OTHER_MODEL
-                if not any(parameter.requires_grad for parameter in step.parameters):
-                    neglect = Neglect.OWN_FROZEN
-                elif id(orphan) in beside and first_op and first_op.time > built:
-                    neglect = Neglect.CREATED_LATER
-            elif id(orphan) in beside and first_op and first_op.time > built:
-                neglect = Neglect.CREATED_LATER
-            elif id(orphan) in beside and unfreezing and unfreezing.time > built:
-                neglect, event = Neglect.UNFROZEN_LATER, unfreezing
-            elif id(orphan) in holders and (is_untrained or not isinstance(orphan, nn.Parameter)):
-                neglect = Neglect.UNREGISTERED
-            elif is_untrained and id(orphan) not in targets:
-                neglect = Neglect.LEFT_OUT
-            else:
-                neglect = Neglect.UNKNOWN
+            named, unfreezing = names.tensor(orphan), records.unfreezing(orphan)
+            creation = records.creating(named.module, named.attribute) if named else None
+            is_untrained = self._is_untrained(orphan, creation, named)
+            is_plain = not isinstance(orphan, nn.Parameter)
+            neglect = neglect_of(
+                optimizer_is_idle=trains_none and not any(step.norms.values()),
+                optimizer_is_frozen=not any(p.requires_grad for p in step.parameters),
+                in_its_model=id(orphan) in beside,
+                created_later=bool(creation and creation.time > built),
+                unfrozen_later=bool(unfreezing and unfreezing.time > built),
+                unregistered=id(orphan) in holders and (is_untrained or is_plain),
+                untrained=is_untrained and id(orphan) not in targets,
+            )
+            event = unfreezing if neglect is Neglect.UNFROZEN_LATER else creation
             kinds.setdefault(neglect, []).append((orphan, event))
         neglect = min(kinds, key=lambda kind: kind.value)
         chosen, event = [orphan for orphan, _ in kinds[neglect]], kinds[neglect][0][1]
@@ -162,35 +148,36 @@ class Orphans(Check):
             event_at=sites.location_of(event.site) if event else None,
             created_at=step.created_at,
         )
-        return seen, chosen
+        self._pending.append(pending := _Pending(seen, [*map(weakref.ref, chosen)], since))
+        if neglect not in (Neglect.LEFT_OUT, Neglect.UNKNOWN):
+            self._conclude(pending)
+        elif self._confirm(pending):
+            self.audit.schedule.stay()
 
-    def _is_untrained(self, parameter: Tensor, first_op: Touch | None, names: Names) -> bool:
+    def _is_untrained(self, parameter: Tensor, creation: Touch | None, named: Named | None) -> bool:
         """Whether it was seen to be created, and to get nothing since but its initial values."""
-        provenance, named = self.program.parameters, names.tensor(parameter)
-        if (
-            first_op is None
-            or provenance.learnt.get(parameter)
-            or not (named and getattr(named.module, "training", True))
-        ):
+        records = self.program.parameters
+        is_training = named and getattr(named.module, "training", True)
+        if creation is None or records.learnt.get(parameter) or not is_training:
             return False
-        written = provenance.writing(parameter)
+        written = records.writing(parameter)
         if written and written.op != "data":
-            return written.op in Ops.INITIALISER
-        return bool(written or first_op.op in Ops.BLANK or parameter.numel() <= _LARGEST_SETTING)
+            return records.was_initialised(parameter)
+        return bool(written or creation.op in Ops.BLANK or parameter.numel() <= _LARGEST_SETTING)
 
 
 def _holders(trace: Trace, orphans: list[Tensor], own: set[int]) -> dict[int, nn.Module]:
     """For each orphan, a model that is being trained, uses it, and does not list it."""
-    wanted, found = set(map(id, orphans)), {}
-    listed: dict[int, set[int]] = {}
+    used: dict[Call, set[int]] = defaultdict(set)
     for node in trace.nodes:
-        keys = {id(edge.ref()) for edge in node.inputs if edge.live and edge.node is None} & wanted
-        for model in modules_in(node.call.args[:1]) if keys and node.call else ():
-            members = listed.get(id(model)) or listed.setdefault(
-                id(model), set(map(id, structure.parameters_in(model)))
-            )
+        if node.call:
+            used[node.call].update(id(e.ref()) for e in node.inputs if e.live and e.node is None)
+    wanted, found = set(map(id, orphans)), {}
+    for call, keys in used.items():
+        for model in modules_in(call.args[:1]) if keys & wanted else ():
+            members = set(map(id, structure.parameters_in(model)))
             if members & own:
-                found.update(dict.fromkeys(keys - members, model))
+                found.update(dict.fromkeys((keys & wanted) - members, model))
     return found
 
 

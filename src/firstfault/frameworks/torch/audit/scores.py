@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -10,10 +11,16 @@ from torch import Tensor
 
 from firstfault.frameworks.torch.base import values
 from firstfault.frameworks.torch.base.operations import Ops
-from firstfault.frameworks.torch.trace.graph import Edge, Node, chain, origin
+from firstfault.frameworks.torch.trace.graph import (
+    Edge,
+    ModelInput,
+    Node,
+    Trace,
+    ancestors,
+    chain,
+    origin,
+)
 from firstfault.frameworks.torch.trace.script import is_small
-
-_TARGET = ("target", "targets")
 
 
 @dataclass
@@ -41,14 +48,21 @@ class Score:
     def predicted(self) -> Edge:
         return self.node.inputs[self.side]
 
+    @cached_property
+    def feeding(self) -> set[Node]:
+        return ancestors([self.node])
+
+    def inputs(self, trace: Trace) -> list[ModelInput]:
+        """What the models that it depends on were given."""
+        calls = {node.call for node in self.feeding}
+        return [given for given in trace.model_inputs if given.call in calls]
+
 
 def score_of(node: Node, args: Any, kwargs: Any) -> Score | None:
     name, inputs = node.name, node.inputs
     if node.function.is_loss and len(inputs) > 1:
         prediction = args[0] if args else kwargs.get("input")
-        target = (
-            args[1] if len(args) > 1 else next((kwargs[k] for k in _TARGET if k in kwargs), None)
-        )
+        target = args[1] if len(args) > 1 else kwargs.get("target", kwargs.get("targets"))
         if not isinstance(prediction, Tensor) or not isinstance(target, Tensor):
             return None
         swapped = _is_data(inputs[0]) and not _is_data(inputs[1])
@@ -69,10 +83,9 @@ def score_of(node: Node, args: Any, kwargs: Any) -> Score | None:
 
 def rows_of(prediction: Tensor, node: Node) -> Tensor:
     """A classifier's scores, one row per label."""
-    last = (
-        prediction if node.name == "gather" or prediction.dim() < 3 else prediction.movedim(1, -1)
-    )
-    return last.reshape(-1, last.shape[-1])
+    if node.name != "gather" and prediction.dim() > 2:
+        prediction = prediction.movedim(1, -1)
+    return prediction.reshape(-1, prediction.shape[-1])
 
 
 def _by_hand(node: Node, operands: list[Tensor]) -> Score | None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter, defaultdict
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from types import FrameType
 from typing import Any
 
@@ -17,16 +17,12 @@ from firstfault.rules.misuse import judge_stream
 from firstfault.training.epochs import Epoch
 from firstfault.watched import sites
 
-_EPOCHS_EXAMINED = 4
-_MOST_SEEDINGS = 16
-_SHORTEST_ORDER = 8
-_MOST_DATA_SETS = 64
+_EPOCHS_EXAMINED = 4  # A cap on time; a repeat shows by the second.
+_MOST_SEEDINGS = 16  # A cap on time, for a program that seeds at every step.
+_SHORTEST_ORDER = 8  # Two fair shuffles of 8 agree once in 40,320 times.
+_MOST_DATA_SETS = 64  # A cap on memory, for a sweep.
 
-
-@dataclass
-class _Past:
-    epochs: list[Epoch] = field(default_factory=list)
-    seeds: list[int | None] = field(default_factory=list)
+_Past = dict[Epoch, int | None]  # A data set's epochs, each with the seed of its workers.
 
 
 class Streams(Check):
@@ -55,9 +51,7 @@ class Streams(Check):
 
     def on_update(self, update: Update) -> None:
         """Two updates in a row show where each stream stands, and whether training draws on it."""
-        now = {
-            name: randomness.fingerprint(g) for name, g in randomness.global_generators().items()
-        }
+        now = worker_streams.fingerprints(randomness.global_generators())
         if self._first is None:
             self._first = (update.history, now)
             return
@@ -69,15 +63,7 @@ class Streams(Check):
         for name, state in now.items():
             start = (history.created_as, name, first.get(name, state), state)
             if start in self._starts and first.get(name, state) != state:
-                seeded_at = sites.location_of(self._seeded_at)
-                self._say(
-                    RepeatedStream(
-                        step=update.step,
-                        generator=name,
-                        seeded_at=seeded_at,
-                        loaded_at=sites.location_of(update.site),
-                    )
-                )
+                self._say(replace(self._blank(update.site), step=update.step, generator=name))
             self._starts.add(start)
 
     def on_training_batch(self, batch: Batch, epoch: Epoch) -> None:
@@ -88,39 +74,29 @@ class Streams(Check):
             self._pasts.clear()
         if self._said or len(self._pasts) > _MOST_DATA_SETS:
             return
-        past = self._pasts.setdefault(epoch.data, _Past())
-        if all(epoch is not other for other in past.epochs):
-            if len(past.epochs) >= _EPOCHS_EXAMINED:
+        past = self._pasts.setdefault(epoch.data, {})
+        if epoch not in past:
+            if len(past) >= _EPOCHS_EXAMINED:
                 return
-            past.epochs.append(epoch)
-            past.seeds.append(batch.feed.base_seed)
+            past[epoch] = batch.feed.base_seed
             if not self.is_armed:
                 self._arm()
         self.audit.checked("misuse/random-stream")
         if self.run.rank is not None:
             self.audit.checked("distributed/same-shuffle")
-        blank = RepeatedStream(
-            step=self.run.step,
-            generator="",
-            loader_at=sites.location_of(batch.feed.created_at),
-            seeded_at=sites.location_of(self._seeded_at),
-            loaded_at=sites.location_of(batch.site),
-        )
+        blank = replace(self._blank(batch.site), loader_at=sites.location_of(batch.feed.created_at))
         order = epoch.order
-        is_shuffled = (
-            batch.feed.shuffles
-            and len(order) >= _SHORTEST_ORDER
-            and all(type(i) is int for i in order)
-        )
-        if (
-            is_shuffled
-            and len(set(order)) >= _SHORTEST_ORDER
-            and any(e.order == order for e in past.epochs[:-1])
-        ):
+        is_shuffled = batch.feed.shuffles and all(type(index) is int for index in order)
+        is_telling = is_shuffled and len(set(order)) >= _SHORTEST_ORDER
+        if is_telling and any(earlier.order == order for earlier in list(past)[:-1]):
             has_set_epoch = any(hasattr(s, "set_epoch") for s in samplers_of(batch.feed.loader()))
             self._say(replace(blank, order=tuple(order[:4]), set_epoch=has_set_epoch))
         elif batch.feed.workers and (seen := self._in_workers(past, blank)):
             self._say(seen)
+
+    def _blank(self, site: sites.Site | None) -> RepeatedStream:
+        seeded_at, here = sites.location_of(self._seeded_at), sites.location_of(site)
+        return RepeatedStream(step=self.run.step, generator="", seeded_at=seeded_at, loaded_at=here)
 
     def _arm(self) -> None:
         self._armings += 1
@@ -134,11 +110,8 @@ class Streams(Check):
             self._said = self.audit.say(finding)
 
     def _in_workers(self, past: _Past, blank: RepeatedStream) -> RepeatedStream | None:
-        records = [
-            r
-            for r in worker_streams.read(self.run.process.settings.events)
-            if r["seed"] in past.seeds
-        ]
+        written = worker_streams.read(self.run.process.settings.events)
+        records = [record for record in written if record["seed"] in past.values()]
         code = next((record["code"] for record in records if record["code"]), None)
         blank = replace(blank, in_workers=True, drawn_at=sites.locate(*code) if code else None)
         globals_ = randomness.global_generators()
@@ -154,17 +127,11 @@ class Streams(Check):
             workers = max(len(alike) for key, alike in workers_at.items() if key[0] == name)
             again = any(len(seeds) > 1 for key, seeds in seeds_at.items() if key[0] == name)
             if workers > 1 or again:
+                across = workers if workers > 1 else 0
                 return replace(
-                    blank,
-                    generator=name,
-                    across_workers=workers if workers > 1 else 0,
-                    copied=name not in globals_,
+                    blank, generator=name, across_workers=across, copied=name not in globals_
                 )
-        batches = Counter(
-            (seed, batch)
-            for seed, batch, _ in {
-                (r["seed"], r["batch"], r["worker"]) for r in records if r["batch"]
-            }
-        )
+        firsts = {(r["seed"], r["batch"], r["worker"]) for r in records if r["batch"]}
+        batches = Counter((seed, batch) for seed, batch, _ in firsts)
         workers = max(batches.values(), default=0)
         return replace(blank, across_workers=workers, same_batches=True) if workers > 1 else None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
 
 import torch
 import torch.nn.functional as F
@@ -24,13 +25,15 @@ from firstfault.rules.leak import is_learnt, judge_tokens
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
 
-_FEWEST_LABELS = 12
-_FEWEST_KINDS = 4
+_FEWEST_LABELS = 12  # Of 4 kinds, 9 of 12 match by chance once in 2,500 times.
+_FEWEST_KINDS = 4  # Fewer are padding and special tokens.
 _LEAST_MATCH = 0.7  # A masked language model is shown a tenth of its labels on purpose.
-_PROBES = 8
-_MOST_ROUNDS = 4
+_NEARLY_ALL = 0.9  # Leaves room for the labels at the end of each sequence.
+_MOSTLY = 0.6  # BERT puts the mask token in 8 of 9 changed places; a small batch may have fewer.
+_PROBES = 8  # Changed tokens; a cap on time.
+_MOST_ROUNDS = 4  # Runs of the model; a cap on time.
 _MASKED_SHARE = 7  # One position in this many, as in BERT's training.
-_FIRST_RETRY = 16
+_FIRST_RETRY = 16  # Where the second audit begins.
 
 
 @dataclass
@@ -50,107 +53,113 @@ class Alignment:
     def share(self) -> float:
         return int(self.matching.sum()) / int(self.scored.sum())
 
+    @property
+    def is_telling(self) -> bool:
+        labels = self.labels[self.scored]
+        return len(labels) >= _FEWEST_LABELS and len(labels.unique()) >= _FEWEST_KINDS
+
+    @property
+    def hidden(self) -> Tensor:
+        """The tokens that stand where a scored label does not."""
+        return self.tokens[:, : self.scored.shape[1]][self.scored & ~self.matching]
+
+    @property
+    def is_selective(self) -> bool:
+        """Scored positions lie scattered among other real tokens: not a prompt, and not padding."""
+        scored = self.scored
+        skipped = self.tokens[:, : scored.shape[1]][~scored]
+        runs = int((scored[:, 1:] & ~scored[:, :-1]).sum())
+        return len(skipped.unique()) >= _FEWEST_KINDS and runs >= max(3, int(scored.sum()) / 4)
+
+    def loss(self, predictions: Tensor, where: Tensor) -> float:
+        return float(F.cross_entropy(predictions[self.rows[where]].float(), self.labels[where]))
+
     def restore(self, tokens: Tensor) -> Tensor:
         return (tokens if self.axis else tokens.T).contiguous().to(self.given.copy.device)
 
 
-@dataclass
-class _Watch:
-    next_try: float = 0
+class LeakCheck(Check):
+    """A leak is said at once, and again when the model has learnt enough for figures to tell."""
 
-
-class TokenLeaks(Check):
     rules = ("leak/label-in-input",)
 
     def __init__(self, audit: AuditContext) -> None:
         super().__init__(audit)
-        self._watches: dict[object, _Watch] = {}
-        self._mask_tokens: IdentityMap[int] = IdentityMap()  # Of the models trained with masks.
-        self._reported: IdentityMap[VisibleTokens] = IdentityMap()
+        self._next_try: dict[object, float] = {}  # For each score, in updates.
+        self._reported: IdentityMap[dict[object, Any]] = IdentityMap()  # By model and element.
 
     def on_new_run(self) -> None:
-        self._watches.clear()
+        self._next_try.clear()
+
+    def _is_due(self, key: object) -> bool:
+        return self.audit.schedule.updates >= self._next_try.get(key, 0)
+
+    def _retry(self, key: object, is_wanted: bool) -> None:
+        self.wants_traces = is_wanted
+        if is_wanted:
+            later = 2 * self.audit.schedule.updates - _FIRST_RETRY // 2
+            self._next_try[key] = max(_FIRST_RETRY, later)
+
+    def _report(self, model: nn.Module, element: object, seen: Any, judge: Any) -> None:
+        reported = self._reported.get(model) or self._reported.put(model, {})
+        earlier = reported.setdefault(element, seen)
+        if earlier is seen:
+            self.audit.say(judge(seen))
+        elif is_learnt(seen.probe) and not is_learnt(earlier.probe):
+            reported[element] = replace(earlier, probe=seen.probe, probed_at=seen.step)
+            self.audit.say(judge(reported[element]), revised=True)
+
+
+class TokenLeaks(LeakCheck):
+    def __init__(self, audit: AuditContext) -> None:
+        super().__init__(audit)
+        self._mask_tokens: IdentityMap[int] = IdentityMap()  # Of the models trained with masks.
 
     def on_score(self, trace: Trace, score: Score) -> None:
         key = (score.node.site, score.node.grad_enabled, score.weights is None)
-        watch, now = self._watches.setdefault(key, _Watch()), self.audit.schedule.updates
-        if not score.classifies or now < watch.next_try:
+        if not (score.classifies and self._is_due(key)):
             return
-        feeding = ancestors([score.node])
-        calls = {node.call for node in feeding}
-        inputs = [g for g in trace.model_inputs if g.call in calls and g.name != "labels"]
+        inputs = [given for given in score.inputs(trace) if given.name != "labels"]
         found = [best for given in inputs if (best := _best_alignment(given, score))]
         if not found:
             return
-        self.audit.checked("leak/label-in-input")
-        watch.next_try = math.inf
+        self.audit.checked(*self.rules)
+        self._next_try[key] = math.inf
         for alignment in found:
             self._learn_mask(alignment)
-        reporter = []
+        probed = []
         for alignment in (a for a in found if a.share >= _LEAST_MATCH):
-            bench = Bench(self.audit.replayer, trace, score.node)
             models = modules_in(alignment.given.call.args[:1])
-            mask_token = self._mask_tokens.get(models[0]) if models else None
-            probe = bench.conduct(
-                "whether labels are visible in the input",
-                functools.partial(_probe, bench, score, alignment, mask_token),
-                self.rules,
-            )
+            work = partial(_probe, alignment, self._mask_tokens.get(models[0]) if models else None)
+            bench = Bench(self.audit.replayer, trace, score)
+            probe = bench.conduct("whether labels are visible in the input", work, self.rules)
             if probe and not probe.depends and alignment.offset:
                 return  # A causal decoder gets these labels; other inputs are there to be copied.
             if probe and models:
-                reporter.append(
-                    (models[0], self._describe(trace, score, alignment, models[0], probe))
-                )
-        for model, seen in reporter:
+                probed.append((models[0], self._describe(score, alignment, models[0], probe)))
+        for model, seen in probed:
             if judge_tokens(seen):
-                self._report(model, seen, watch)
+                named = replace(seen, model=find_names().module(model))
+                self._report(model, None, named, judge_tokens)
+                self._retry(key, not is_learnt(seen.probe))
                 return
 
-    def _report(self, model: nn.Module, seen: VisibleTokens, watch: _Watch) -> None:
-        """Said at once, and again when the model has learnt enough for figures to tell."""
-        earlier = self._reported.get(model)
-        if earlier is None:
-            self._reported.put(model, named := replace(seen, model=find_names().module(model)))
-            self.audit.say(judge_tokens(named))
-        elif is_learnt(seen.probe) and not is_learnt(earlier.probe):
-            self._reported.put(
-                model, revised := replace(earlier, probe=seen.probe, probed_at=seen.step)
-            )
-            self.audit.say(judge_tokens(revised), revised=True)
-        self.audit.follows_leak = not is_learnt(seen.probe)
-        if self.audit.follows_leak:
-            watch.next_try = max(_FIRST_RETRY, 2 * self.audit.schedule.updates - _FIRST_RETRY // 2)
-
     def _learn_mask(self, alignment: Alignment) -> None:
-        hidden = alignment.tokens[:, : alignment.scored.shape[1]][
-            alignment.scored & ~alignment.matching
-        ]
-        if (
-            not alignment.offset
-            and alignment.share < 0.5
-            and (token := _commonest(hidden)) is not None
-        ):
+        is_masked = not alignment.offset and alignment.share < 0.5
+        if is_masked and (token := _commonest(alignment.hidden)) is not None:
             for model in modules_in(alignment.given.call.args[:1]):
                 self._mask_tokens.put(model, token)
 
     def _describe(
-        self, trace: Trace, score: Score, alignment: Alignment, model: nn.Module, probe: Probe
+        self, score: Score, alignment: Alignment, model: nn.Module, probe: Probe
     ) -> VisibleTokens:
-        tokens = alignment.tokens[:, : alignment.scored.shape[1]]
-        hidden = tokens[alignment.scored & ~alignment.matching]
-        is_masked_model = self._mask_tokens.get(model) is not None or any(
-            "MaskedLM" in type(module).__name__ for module in structure.modules_of(model)
+        hidden, classes = alignment.hidden, (type(m).__name__ for m in structure.modules_of(model))
+        was_masked = self._mask_tokens.get(model) is not None
+        is_masked_model = was_masked or any("MaskedLM" in name for name in classes)
+        mixers = (
+            node for node in score.feeding if node.name in Ops.MIXES_POSITIONS and node.module_ref
         )
-        feeding = ancestors([score.node])
-        mixer = next(
-            (
-                n
-                for n in trace.nodes
-                if n in feeding and n.name in Ops.MIXES_POSITIONS and n.module_ref
-            ),
-            None,
-        )
+        mixer = min(mixers, key=lambda node: node.number, default=None)
         return VisibleTokens(
             step=self.run.step,
             model="",
@@ -158,7 +167,7 @@ class TokenLeaks(Check):
             offset=alignment.offset,
             scored=int(alignment.scored.sum()),
             matching=int(alignment.matching.sum()),
-            selective=_is_selective(tokens, alignment.scored),
+            selective=alignment.is_selective,
             masked_model=is_masked_model and (not len(hidden) or _commonest(hidden) is not None),
             training=score.node.grad_enabled,
             probe=probe,
@@ -168,20 +177,19 @@ class TokenLeaks(Check):
         )
 
 
-def next_token_axis(tokens: Tensor, score: Score) -> int | None:
+def next_token_axis(given: ModelInput, score: Score) -> int | None:
     """The axis along which the labels are the tokens that follow, if they are."""
-    given = ModelInput(None, 0, None, tokens)  # type: ignore[arg-type]
     best = _best_alignment(given, score) if score.classifies else None
-    return best.axis if best and best.offset and best.share > 0.9 else None
+    return best.axis if best and best.offset and best.share > _NEARLY_ALL else None
 
 
 def _best_alignment(given: ModelInput, score: Score) -> Alignment | None:
     tokens = given.copy
     if tokens.is_floating_point() or tokens.dim() != 2 or score.target is None:
         return None
-    candidates = [
-        a for a in _alignments(given, score, score.target.cpu().flatten()) if _is_telling(a)
-    ]
+    candidates = (
+        a for a in _alignments(given, score, score.target.cpu().flatten()) if a.is_telling
+    )
     return max(candidates, key=lambda a: (a.share, a.offset), default=None)
 
 
@@ -206,14 +214,8 @@ def _alignments(given: ModelInput, score: Score, target: Tensor) -> Iterator[Ali
             for offset in (0, 1):
                 shown = F.pad(tokens[:, offset:], (0, offset), value=-1)[:, :width]
                 scored = present & (shown >= 0)
-                yield Alignment(
-                    given, axis, offset, tokens, labels, grid, scored, scored & (labels == shown)
-                )
-
-
-def _is_telling(alignment: Alignment) -> bool:
-    labels = alignment.labels[alignment.scored]
-    return len(labels) >= _FEWEST_LABELS and len(labels.unique()) >= _FEWEST_KINDS
+                matching = scored & (labels == shown)
+                yield Alignment(given, axis, offset, tokens, labels, grid, scored, matching)
 
 
 def _commonest(tokens: Tensor) -> int | None:
@@ -221,25 +223,16 @@ def _commonest(tokens: Tensor) -> int | None:
     if len(tokens) < 2:
         return None
     token = int(tokens.mode().values)
-    return token if (tokens == token).float().mean() >= 0.6 else None
+    return token if (tokens == token).float().mean() >= _MOSTLY else None
 
 
-def _is_selective(tokens: Tensor, scored: Tensor) -> bool:
-    """Scored positions lie scattered among other real tokens: not a prompt, and not padding."""
-    skipped = tokens[~scored]
-    runs = int((scored[:, 1:] & ~scored[:, :-1]).sum())
-    return len(skipped.unique()) >= _FEWEST_KINDS and runs >= max(3, 0.25 * int(scored.sum()))
+def _probe(alignment: Alignment, mask_token: int | None, bench: Bench) -> Probe:
+    def predict(tokens: Tensor) -> Tensor:
+        reading = bench.read({alignment.given: alignment.restore(tokens)})
+        return rows_of(reading.operands[0], bench.score.node).cpu()
 
-
-def _probe(bench: Bench, score: Score, alignment: Alignment, mask_token: int | None) -> Probe:
-    def predict(tokens: Tensor | None = None) -> tuple[Tensor, Node]:
-        reading = bench.run({} if tokens is None else {alignment.given: alignment.restore(tokens)})[
-            score.node
-        ]
-        return rows_of(reading.operands[0], score.node).cpu(), reading.node
-
-    before, replayed = predict()
     rows, tokens, offset = alignment.rows, alignment.tokens, alignment.offset
+    before = rows_of(bench.read().operands[0], bench.score.node).cpu()
     kinds = alignment.labels[alignment.matching].unique()
     tried = depends = follows = 0
     sees_later = sees_earlier = False
@@ -250,7 +243,7 @@ def _probe(bench: Bench, score: Score, alignment: Alignment, mask_token: int | N
         for sequence, at in places:
             others = kinds[kinds != tokens[sequence, at + offset]]
             changed[sequence, at + offset] = others[(7 * sequence + 3 * at + turn) % len(others)]
-        after = predict(changed)[0]
+        after = predict(changed)
         moved = differs(before, after).any(1)[rows] & (rows >= 0)
         for sequence, at in places:
             tried += 1
@@ -273,25 +266,16 @@ def _probe(bench: Bench, score: Score, alignment: Alignment, mask_token: int | N
     )
     if not depends:
         return probe
-    labels = alignment.labels
-    loss = float(F.cross_entropy(before[rows[alignment.scored]].float(), labels[alignment.scored]))
-    probe = replace(
-        probe, bottleneck=has_bottleneck(replayed, tokens.shape[0], tokens.shape[1]), loss=loss
-    )
+    scored = alignment.scored
+    bottleneck = has_bottleneck(bench.score.node, *tokens.shape)
+    probe = replace(probe, bottleneck=bottleneck, loss=alignment.loss(before, scored))
     mask_token = text_models.mask_token() if mask_token is None and not offset else mask_token
     if mask_token is None or offset:
         return probe
-    order = alignment.scored.flatten().cumsum(0).view_as(alignment.scored)
-    hidden = alignment.scored & (
-        (order % _MASKED_SHARE == 3) | _is_selective(tokens[:, : order.shape[1]], alignment.scored)
-    )
+    order = scored.flatten().cumsum(0).view_as(scored)
+    hidden = scored & ((order % _MASKED_SHARE == 3) | alignment.is_selective)
     masked = tokens.masked_fill(F.pad(hidden, (0, tokens.shape[1] - hidden.shape[1])), mask_token)
-    return replace(
-        probe,
-        honest_loss=float(
-            F.cross_entropy(predict(masked)[0][rows[hidden]].float(), labels[hidden])
-        ),
-    )
+    return replace(probe, honest_loss=alignment.loss(predict(masked), hidden))
 
 
 def _places(matching: Tensor, turn: int) -> list[tuple[int, int]]:
@@ -299,17 +283,12 @@ def _places(matching: Tensor, turn: int) -> list[tuple[int, int]]:
     places = []
     for sequence, line in enumerate(matching):
         if positions := line.nonzero().flatten().tolist():
-            places.append(
-                (
-                    len(positions),
-                    sequence,
-                    positions[(len(positions) // 2 + turn * (sequence + 1)) % len(positions)],
-                )
-            )
-    fullest = max(count for count, _, _ in places)
+            chosen = (len(positions) // 2 + turn * (sequence + 1)) % len(positions)
+            places.append((sequence, positions[chosen]))
+    counts, middle = matching.sum(1).tolist(), len(matching) // 2
     # The first is from a full sequence in the middle, so that it has neighbours on all sides.
-    places.sort(key=lambda place: (place[0] < min(3, fullest), abs(place[1] - len(matching) // 2)))
-    return [(sequence, at) for _, sequence, at in places]
+    enough = min(3, max(counts))
+    return sorted(places, key=lambda place: (counts[place[0]] < enough, abs(place[0] - middle)))
 
 
 def has_bottleneck(loss: Node, sequences: int, length: int) -> bool:
@@ -327,8 +306,7 @@ def has_bottleneck(loss: Node, sequences: int, length: int) -> bool:
         for edge in node.inputs:
             if edge.floating and edge.node in timed and edge.shape and not has_time(edge.shape):
                 return True
-        if any(edge.node in timed for edge in node.inputs) or (
-            node.from_model and node.shape and has_time(node.shape)
-        ):
+        begins = node.from_model and node.shape and has_time(node.shape)
+        if begins or any(edge.node in timed for edge in node.inputs):
             timed.add(node)
     return False

@@ -7,6 +7,7 @@ import os
 import sys
 from collections.abc import Iterator
 from contextlib import suppress
+from types import ModuleType
 from typing import Any
 
 import torch
@@ -15,10 +16,11 @@ from firstfault.frameworks.torch.base import private, randomness, values
 from firstfault.watched import bytecode, sites
 from firstfault.watched.process import Process
 
-_DEEPEST = 4
-_MOST_OBJECTS = 256
-_LARGEST_FILE = 2**16
-_HASHED_ELEMENTS = 4096
+_DEEPEST = 4  # As in `dataset.transform.transforms[0].rng`.
+_MOST_OBJECTS = 256  # A cap on time, in each worker.
+_MOST_ITEMS, _MOST_FIELDS = 16, 64  # Of one list or object, so that it leaves room for others.
+_LARGEST_FILE = 2**16  # A cap on disk: a few hundred records.
+_HASHED_ELEMENTS = 4096  # A cap on time, for a large batch.
 
 
 def path_for(events: str, parent: int) -> str:
@@ -29,6 +31,10 @@ def read(events: str) -> list[dict[str, Any]]:
     with suppress(OSError, ValueError), open(path_for(events, os.getpid())) as file:
         return [json.loads(line) for line in file if line.endswith("\n")]
     return []
+
+
+def fingerprints(generators: dict[str, Any]) -> dict[str, int]:
+    return {name: randomness.fingerprint(generator) for name, generator in generators.items()}
 
 
 def install(process: Process) -> None:
@@ -44,13 +50,11 @@ def _patch(process: Process, fetcher: Any) -> None:
         generators, before = {}, {}
         with process.shield:
             generators = dict(_generators(self))
-            before = {name: randomness.fingerprint(g) for name, g in generators.items()}
+            before = fingerprints(generators)
         batch = fetch(self, indices)
         with process.shield:
-            after = {name: randomness.fingerprint(g) for name, g in generators.items()}
-            drawn = {
-                name: [before[name], now] for name, now in after.items() if now != before[name]
-            }
+            after = fingerprints(generators)
+            drawn = {key: [before[key], now] for key, now in after.items() if now != before[key]}
             _write(process, self, drawn, batch)
         return batch
 
@@ -61,17 +65,15 @@ def _write(process: Process, fetcher: Any, drawn: dict[str, Any], batch: Any) ->
     info, path = torch.utils.data.get_worker_info(), path_for(process.settings.events, os.getppid())
     if info is None:
         return
-    dataset = _innermost(fetcher.dataset)
-    method = getattr(
-        type(dataset), "__iter__" if hasattr(fetcher, "dataset_iter") else "__getitem__", None
-    )
+    kind, is_iterable = type(_innermost(fetcher.dataset)), hasattr(fetcher, "dataset_iter")
+    method = getattr(kind, "__iter__" if is_iterable else "__getitem__", None)
     code = getattr(method, "__code__", None)
     is_users = code and sites.owner(code.co_filename) == sites.USER
     record = {
         "seed": info.seed - info.id,
         "worker": info.id,
         "drawn": drawn,
-        "batch": _digest(batch) if hasattr(fetcher, "dataset_iter") else None,
+        "batch": _digest(batch) if is_iterable else None,
         "code": [code.co_filename, _drawing_line(code, drawn)] if code and is_users else None,
     }
     with suppress(OSError), open(path, "a") as file:
@@ -80,9 +82,8 @@ def _write(process: Process, fetcher: Any, drawn: dict[str, Any], batch: Any) ->
 
 
 def _drawing_line(code: Any, drawn: dict[str, Any]) -> int:
-    lines = (
-        line for name in drawn for line in bytecode.lines_reading(code, name.rpartition(".")[2])
-    )
+    names = (path.rpartition(".")[2] for path in drawn)
+    lines = (line for name in names for line in bytecode.lines_reading(code, name))
     return next(lines, int(code.co_firstlineno))
 
 
@@ -110,14 +111,14 @@ def _generators(fetcher: Any) -> Iterator[tuple[str, Any]]:
         path, value, depth = pending.pop(0)
         if randomness.is_generator(value):
             yield path, value
-        elif depth < _DEEPEST and type(value) in (list, tuple):
-            pending += [(f"{path}[{n}]", item, depth + 1) for n, item in enumerate(value[:16])]
-        elif (
-            depth < _DEEPEST
-            and type(value).__dictoffset__
-            and not isinstance(value, type | type(sys))
-        ):
-            fields = object.__getattribute__(value, "__dict__")
-            pending += [
-                (f"{path}.{name}", item, depth + 1) for name, item in list(fields.items())[:64]
-            ]
+        elif depth < _DEEPEST:
+            pending += [(path + step, part, depth + 1) for step, part in _parts(value)]
+
+
+def _parts(value: Any) -> list[tuple[str, Any]]:
+    if type(value) in (list, tuple):
+        return [(f"[{number}]", item) for number, item in enumerate(value[:_MOST_ITEMS])]
+    if not type(value).__dictoffset__ or isinstance(value, type | ModuleType):
+        return []
+    fields = list(object.__getattribute__(value, "__dict__").items())
+    return [(f".{name}", item) for name, item in fields[:_MOST_FIELDS]]

@@ -18,7 +18,6 @@ from firstfault.frameworks.torch.audit.check import Check
 from firstfault.frameworks.torch.base.patching import Callee, put, undoing
 from firstfault.frameworks.torch.base.private import in_compiled_code, never_compiled
 from firstfault.training.ruins import Ruins
-from firstfault.watched import sites
 
 __tracebackhide__ = True  # For pytest.
 
@@ -26,48 +25,27 @@ Listener = Callable[[FrameType, Any, Any, Any], None]
 
 
 def install(audit: Auditor, ruins: Ruins) -> None:
+    checkpoints, switches, schedules = audit.checkpoints, audit.switches, audit.schedules
+    listen = functools.partial(_listen, audit, set())
+
     def on_load(frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
         ruins.refresh()  # The model may be gone before anything else happens.
-        audit.checkpoints.on_load(frame, args, kwargs, result)
+        checkpoints.on_load(frame, args, kwargs, result)
 
-    _listen(
-        audit,
-        audit.checkpoints,
-        [nn.Module],
-        "load_state_dict",
-        on_load,
-        audit.checkpoints.before_load,
-    )
-    _listen(
-        audit,
-        audit.switches,
-        [nn.Module],
-        "train",
-        audit.switches.after_switch,
-        audit.switches.before_switch,
-    )
-    _listen(audit, audit.streams, [torch, torch.random], "manual_seed", audit.streams.on_seed)
+    listen(checkpoints, [nn.Module], "load_state_dict", on_load, checkpoints.before_load)
+    listen(switches, [nn.Module], "train", switches.after_switch, switches.before_switch)
+    listen(audit.streams, [torch, torch.random], "manual_seed", audit.streams.on_seed)
     schedulers = [k for k in vars(lr_scheduler).values() if isinstance(k, type)]
     schedulers = [k for k in schedulers if issubclass(k, lr_scheduler.LRScheduler)]
-
-    def on_schedule_step(frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
-        audit.schedules.on_step(frame, args, kwargs, result)
-        if audit.run.rank is not None and (
-            history := audit.program.optimizers.get(args[0].optimizer)
-        ):
-            history.scheduled_at = sites.user_site(frame)
-
-    _listen(audit, audit.schedules, schedulers, "__init__", audit.schedules.on_created)
-    _listen(audit, audit.schedules, schedulers, "step", on_schedule_step)
-    undoing.callback(
-        audit.run.process.when_imported(
-            "transformers.modeling_utils", lambda: _from_pretrained(audit)
-        )
-    )
+    listen(schedules, schedulers, "__init__", schedules.on_created)
+    listen(schedules, schedulers, "step", schedules.on_step)
+    patch = functools.partial(_from_pretrained, audit)
+    undoing.callback(audit.run.process.when_imported("transformers.modeling_utils", patch))
 
 
 def _listen(
     audit: Auditor,
+    running: set[Check],
     check: Check,
     owners: list[Any],
     name: str,
@@ -86,16 +64,16 @@ def _listen(
             frame = sys._getframe(1)
             relay, is_heard = process.relay_from(frame), False
             with process.shield:
-                is_heard = id(check) not in audit.busy and audit.is_here()
+                is_heard = check not in running and audit.is_here()
             if not is_heard:
                 return relay(original, args, kwargs)
             if before:
                 audit.tell(check, lambda: before(frame, args, kwargs, None))
-            audit.busy.add(id(check))
+            running.add(check)
             try:
                 result = relay(original, args, kwargs)
             finally:
-                audit.busy.discard(id(check))
+                running.discard(check)
             audit.tell(check, lambda: after(frame, args, kwargs, result))
             return result
 

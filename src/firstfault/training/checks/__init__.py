@@ -1,0 +1,1 @@
+"""The checks for silent faults that need no tensors. Each adapter feeds them."""
