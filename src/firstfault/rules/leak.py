@@ -10,9 +10,10 @@ from firstfault.rules import words
 from firstfault.rules.words import number
 
 _RULE = "leak/label-in-input"
-_MOSTLY = 0.7
-_TELLING_RATIO = 3
-_LOW_LOSS = 0.5
+_MOSTLY = 0.7  # Of the changed tokens: 6 of 8, as rounding may hide a small effect.
+_NEARLY_ALL = 0.95  # Leaves room for the labels at the end of each sequence.
+_TELLING_RATIO = 3  # A choice: more than two batches' losses differ by chance.
+_LOW_LOSS = 0.5  # Below ln 2, the loss of a guess between two tokens.
 
 
 def is_learnt(probe: Probe) -> bool:
@@ -32,7 +33,7 @@ def judge_tokens(seen: VisibleTokens) -> Finding | None:
     is_causal = probe.sees_earlier and not probe.sees_later
     is_masked_task = seen.selective or seen.masked_model
     if seen.offset:
-        if probe.bottleneck or seen.matching < 0.95 * seen.scored:
+        if probe.bottleneck or seen.matching < _NEARLY_ALL * seen.scored:
             return None
         title = f"`{seen.model}` sees the future: each label is visible at the next position"
         facts = f"{share} at the next position, and the model can read that later token."

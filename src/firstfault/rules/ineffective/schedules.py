@@ -15,8 +15,13 @@ from firstfault.rules.words import number
 
 _RULE = "ineffective/schedule"
 _LONG_RUN = 50  # Updates, where no loader shows epochs.
-_STUCK_IN_WARM_UP = 256
-_SMALL_FACTOR, _RATE_LIKE = 0.05, 0.005
+_STUCK_IN_WARM_UP = 256  # Updates, likewise; a choice, well past `_LONG_RUN`.
+_MANY_EPOCHS = 3  # Two are over, so a step at the end of each would have been seen.
+_SEVERAL = 4  # Updates for each step: beyond a small accumulation, and no more than a short epoch.
+_TWICE, _MORE_THAN_ONCE = 1.9, 1.5  # Ratios of 2 and above 1, with room for a partial epoch.
+_SMALL_FACTOR, _RATE_LIKE = 0.05, 0.005  # Just below the factors that are meant: 0.1 and 0.01.
+_TWO_SWINGS = 4  # A cosine goes down and up again in twice its T_max.
+_FAR_BEYOND = 8  # Times the last milestone; a choice, as a run may go on after it.
 _NEUTRAL_RATE = 0.5  # With a rate of 1, the factors are meant as the rates.
 _EVERY_EPOCH = "Call `scheduler.step()` once per epoch, or give the schedule its length in updates."
 
@@ -131,7 +136,8 @@ def _never_stepped(run: ScheduleRun) -> Reason | None:
     is_long = epochs >= 2 if run.epochs else run.updates >= _LONG_RUN
     is_held_back = run.rate < run.target / 2
     # A decay may be meant to start late; a warm-up cannot be.
-    is_overdue = is_held_back and (epochs >= 3 if run.epochs else run.updates >= _STUCK_IN_WARM_UP)
+    is_late = epochs >= _MANY_EPOCHS if run.epochs else run.updates >= _STUCK_IN_WARM_UP
+    is_overdue = is_held_back and is_late
     is_due = is_long or ((is_held_back or run.per_batch) and run.updates >= _LONG_RUN)
     if run.rate_changed or not run.updates or not (is_overdue or (run.finished and is_due)):
         return None
@@ -157,7 +163,7 @@ def _too_rarely(run: ScheduleRun) -> Reason | None:
         if run.highest < 0.9 * run.target
         else f"The learning rate ended at {number(run.rate)}."
     )
-    if run.updates >= 4 * run.steps:
+    if run.updates >= _SEVERAL * run.steps:
         every_update = (
             "Call `scheduler.step()` after every `optimizer.step()`; "
             f"{run.dialect.step_per_update}."
@@ -183,14 +189,14 @@ def _too_rarely(run: ScheduleRun) -> Reason | None:
                 f"It runs for {horizon:,} steps, about one for each batch of this run. {reached}",
                 every_update,
             )
-        if run.finished and warm_up and 4 * run.steps <= warm_up <= run.updates:
+        if run.finished and warm_up and _SEVERAL * run.steps <= warm_up <= run.updates:
             return title, f"Its warm-up alone takes {warm_up:,} steps. {reached}", every_update
     elif (
         run.finished
         and horizon
         and run.batches >= 2 * run.steps - epochs > 0
         and _is_about(horizon, run.batches, epochs)
-        and horizon > 1.5 * run.steps
+        and horizon > _MORE_THAN_ONCE * run.steps
     ):
         return (
             "the learning-rate schedule counts batches, but is stepped once per update",
@@ -208,14 +214,14 @@ def _too_often(run: ScheduleRun) -> Reason | None:
     title = "the learning-rate schedule is stepped too often, and runs out early"
     fix = (
         "Call `scheduler.step()` only when the optimizer steps."
-        if run.steps > 1.5 * run.updates
+        if run.steps > _MORE_THAN_ONCE * run.updates
         else _EVERY_EPOCH
     )
     is_blind_plateau = run.kind == run.dialect.plateau_schedule and not run.epochs
     if (
         since is not None
         and not is_blind_plateau
-        and run.updates >= max((3 if run.rate else 1.9) * since, since + 20)
+        and run.updates >= max((3 if run.rate else _TWICE) * since, since + 20)
     ):
         return (
             title,
@@ -225,7 +231,7 @@ def _too_often(run: ScheduleRun) -> Reason | None:
         )
     if (
         horizon
-        and run.steps >= 1.9 * run.updates
+        and run.steps >= _TWICE * run.updates
         and run.finished
         and _is_about(horizon, run.updates, epochs)
     ):
@@ -249,9 +255,9 @@ def _too_often(run: ScheduleRun) -> Reason | None:
         )
     per_epoch = (run.batches_per_epoch or 0) * run.updates / max(1, run.batches)
     if run.decays and run.tenth_since is not None:
-        is_in_first_epoch = epochs >= 3 and run.tenth_since <= per_epoch
+        is_in_first_epoch = epochs >= _MANY_EPOCHS and run.tenth_since <= per_epoch
         if is_in_first_epoch or (
-            run.finished and horizon and run.updates >= max(8 * horizon, _LONG_RUN)
+            run.finished and horizon and run.updates >= max(_FAR_BEYOND * horizon, _LONG_RUN)
         ):
             when = "within the first epoch" if is_in_first_epoch else f"by update {run.tenth_since}"
             return (
@@ -262,7 +268,7 @@ def _too_often(run: ScheduleRun) -> Reason | None:
             )
     is_cosine = run.kind == run.dialect.cosine_schedule
     is_cycle = per_epoch and horizon and horizon % round(max(1, per_epoch)) == 0
-    if is_cosine and horizon and run.steps >= 4 * horizon and not is_cycle:
+    if is_cosine and horizon and run.steps >= _TWO_SWINGS * horizon and not is_cycle:
         why = (
             f"Its T_max is {horizon}, so the learning rate has swung down and up again "
             f"{run.steps // (2 * horizon)} times."

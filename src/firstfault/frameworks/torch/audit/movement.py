@@ -26,6 +26,7 @@ _PATIENCE_AT_END = 16  # Where the second audit begins.
 _LEAST_PUSHES = 3  # As many updates as other findings need.
 _LEAST_ELEMENTS = 4  # One or two may stay as they are by chance.
 _FEWEST_PASSES = 16  # Fewer may be a test of the loop; a choice.
+_MOST = 0.5  # Of the weights that had gradients.
 _LOW_PRECISION = (torch.bfloat16, torch.float16)
 
 
@@ -166,7 +167,7 @@ class Movement(Check):
         if len(stuck) < len(tallies):
             stuck = [tally for tally in stuck if tally.would_have_moved]
         share = sum(t.unmoved for t in tallies) / (sum(t.pushed for t in tallies) or 1)
-        if not stuck and share < 0.5:
+        if not stuck and share < _MOST:
             course.settled, course.pending = True, None
             return
         example = stuck[0] if stuck else max(tallies, key=lambda tally: tally.unmoved)

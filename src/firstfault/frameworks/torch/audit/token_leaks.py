@@ -30,6 +30,7 @@ _FEWEST_KINDS = 4  # Fewer are padding and special tokens.
 _LEAST_MATCH = 0.7  # A masked language model is shown a tenth of its labels on purpose.
 _NEARLY_ALL = 0.9  # Leaves room for the labels at the end of each sequence.
 _MOSTLY = 0.6  # BERT puts the mask token in 8 of 9 changed places; a small batch may have fewer.
+_MOST_SHOWN = 0.5  # Of a masked model's labels: well above BERT's tenth.
 _PROBES = 8  # Changed tokens; a cap on time.
 _MOST_ROUNDS = 4  # Runs of the model; a cap on time.
 _MASKED_SHARE = 7  # One position in this many, as in BERT's training.
@@ -145,7 +146,7 @@ class TokenLeaks(LeakCheck):
                 return
 
     def _learn_mask(self, alignment: Alignment) -> None:
-        is_masked = not alignment.offset and alignment.share < 0.5
+        is_masked = not alignment.offset and alignment.share < _MOST_SHOWN
         if is_masked and (token := _commonest(alignment.hidden)) is not None:
             for model in modules_in(alignment.given.call.args[:1]):
                 self._mask_tokens.put(model, token)

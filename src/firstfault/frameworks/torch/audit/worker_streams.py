@@ -20,6 +20,7 @@ _DEEPEST = 4  # As in `dataset.transform.transforms[0].rng`.
 _MOST_OBJECTS = 256  # A cap on time, in each worker.
 _MOST_ITEMS, _MOST_FIELDS = 16, 64  # Of one list or object, so that it leaves room for others.
 _LARGEST_FILE = 2**16  # A cap on disk: a few hundred records.
+_FEWEST_VALUES = 4  # Batches of masks or of a few labels may be equal by chance.
 _HASHED_ELEMENTS = 4096  # A cap on time, for a large batch.
 
 
@@ -96,7 +97,9 @@ def _innermost(dataset: Any) -> Any:
 def _digest(batch: Any) -> int | None:
     tensors = [t for t in values.tensors_in(batch) if values.is_dense(t)]
     numbers = [tuple(tensor.flatten()[:_HASHED_ELEMENTS].tolist()) for tensor in tensors]
-    return hash(tuple(numbers)) if any(len(set(part)) > 3 for part in numbers) else None
+    return (
+        hash(tuple(numbers)) if any(len(set(part)) >= _FEWEST_VALUES for part in numbers) else None
+    )
 
 
 def _generators(fetcher: Any) -> Iterator[tuple[str, Any]]:
