@@ -155,7 +155,7 @@ def test_gradient_is_stale_only_if_it_is_neither_cleared_nor_decayed(tmp_path, k
     loop, norm = Loop(tmp_path, Sums), 0.0
 
     for _ in range(6):
-        loop.check.before_pass({id(WEIGHT): kept * norm})
+        loop.check.before_pass(sites.here(), {id(WEIGHT): kept * norm})
         norm = kept * norm + 1
         loop.check.after_pass([id(WEIGHT)])
         loop.update(norm=norm)

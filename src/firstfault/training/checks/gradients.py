@@ -35,7 +35,8 @@ class _Leftovers:
 
 class StaleSums(Check[Any], ABC):
     rules: tuple[str, ...] = ("misuse/stale-gradients",)
-    cleared_at: sites.Site | None = None  # A call that cleared other gradients.
+    _cleared_at: sites.Site | None = None  # A call that cleared other gradients.
+    _pass_at: sites.Site | None = None
 
     def __init__(self, audit: Audits[Any]) -> None:
         super().__init__(audit)
@@ -45,7 +46,8 @@ class StaleSums(Check[Any], ABC):
     def _may_have_been_set(self, step: Step[Any], stale: list[Any]) -> bool:
         """Whether the program has cleared or assigned these gradients in a way that norms miss."""
 
-    def before_pass(self, norms: Norms) -> None:
+    def before_pass(self, site: sites.Site | None, norms: Norms) -> None:
+        self._pass_at = site
         for left in self._leftovers.values():
             left.used = {
                 key: used
@@ -84,9 +86,9 @@ class StaleSums(Check[Any], ABC):
                 names=self.audit.framework.labels(stale),
                 parameters=len(step.norms),
                 norms=norms,
-                backward_at=step.backward_at,
+                backward_at=sites.location_of(self._pass_at),
                 update_at=step.location,
-                cleared_at=sites.location_of(self.cleared_at),
+                cleared_at=sites.location_of(self._cleared_at),
                 dialect=self.audit.framework.dialect,
             )
             self.audit.say(judge_stale(seen))
@@ -180,5 +182,6 @@ class UnreachedParameters(Check[Any], ABC):
     def _say(self, history: History, record: _Record) -> None:
         assert record.pending
         seen = replace(record.pending, updates=record.updates, loss_is_zero=history.is_empty)
-        record.pending, record.is_said = None, True
+        record.pending = None
+        record.is_said = True
         self.audit.say(judge_missing(seen))

@@ -86,8 +86,11 @@ class Schedules(Check[Any]):
 
     def attach(self, schedule: Schedule, history: History, rate: float | None) -> None:
         """It drives this optimizer from now on."""
-        schedule.is_given, schedule.history, schedule.start_rate = True, history, rate
-        schedule.start, schedule.highest = self._now(history), schedule.rate
+        schedule.is_given = True
+        schedule.history = history
+        schedule.start_rate = rate
+        schedule.start = self._now(history)
+        schedule.highest = schedule.rate
 
     def stepped(
         self, scheduler: Any, rate: float, position: float, function: Callable[[int], float] | None
@@ -103,7 +106,8 @@ class Schedules(Check[Any]):
         if schedule.moved_at is None and rate != schedule.run.rate:
             schedule.moved_at = self.audit.schedule.updates
         if history := schedule.history:
-            now, highest = history.step - schedule.start.updates, schedule.highest
+            now = history.step - schedule.start.updates
+            highest = schedule.highest
             schedule.tenth_since = _since(schedule.tenth_since, now, rate <= _TENTH * highest)
             is_collapsed = rate <= _COLLAPSED * highest
             schedule.collapsed_since = _since(schedule.collapsed_since, now, is_collapsed)
@@ -136,7 +140,8 @@ class Schedules(Check[Any]):
         return Counter()
 
     def _now(self, history: History) -> Clock:
-        counts, all_updates = self.run.epochs.counts.copy(), self.audit.schedule.updates
+        counts = self.run.epochs.counts.copy()
+        all_updates = self.audit.schedule.updates
         return Clock(history.step, all_updates, self.run.backward_passes, counts)
 
     def _probe(self, schedule: Schedule, function: Callable[[int], float]) -> None:
@@ -196,7 +201,8 @@ class Schedules(Check[Any]):
 
     def _misdirected(self, schedule: Schedule, driven: History, finished: bool) -> Finding | None:
         """Its optimizer is idle, or has two of its kind, while another works without any."""
-        framework, latest = self.audit.framework, schedule.latest or schedule.start
+        framework = self.audit.framework
+        latest = schedule.latest or schedule.start
         is_idle = (
             latest.updates == driven.step
             and schedule.idle_steps >= 2
@@ -230,7 +236,8 @@ class Schedules(Check[Any]):
 
     def _unattached(self, schedule: Schedule) -> Finding | None:
         """It moves on, beside an optimizer that was given its first value."""
-        framework, moved_at = self.audit.framework, schedule.moved_at
+        framework = self.audit.framework
+        moved_at = schedule.moved_at
         if schedule.is_given or moved_at is None:
             return None
         working = [pair for pair in framework.optimizers.items() if pair[1].step]
@@ -256,7 +263,8 @@ class Schedules(Check[Any]):
 
 def shape_of(function: Callable[[int], float]) -> Shape:
     """A schedule ends where it reaches 0 or turns up again, and its warm-up where it peaks."""
-    curve, peak = [], 0
+    curve = []
+    peak = 0
     with suppress(Exception):  # The user's function may be written only for the steps of its run.
         curve.append(float(function(0)))
         for last in range(_LONGEST_PROBE):

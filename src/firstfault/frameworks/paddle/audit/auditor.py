@@ -55,12 +55,14 @@ class Auditor(AuditContext):
     def before_update(self, update: Update, listening: ExitStack) -> None:
         if self.schedule.is_due:
             self._audited, self._listening = update, listening
-            held, norms = private.parameters(update.optimizer), gradient_norms(update.parameters)
+            held = private.parameters(update.optimizer)
+            norms = gradient_norms(update.parameters)
             step = Step(update, update.optimizer, held, norms, update.passes)
             self._each(lambda check: check.before_update(step))
 
     def after_update(self, update: Update) -> None:
-        audited, self._audited, was_due = self._audited, None, self.schedule.is_due
+        audited, self._audited = self._audited, None
+        was_due = self.schedule.is_due
         if update is audited and not update.dropped:
             self._each(lambda check: check.after_update(update))
         self.schedule.advance(len(self.program.optimizers))

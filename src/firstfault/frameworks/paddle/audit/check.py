@@ -60,7 +60,9 @@ class AuditContext(audits.Audits[Check]):
 
     def overhear(self, owner: Any, name: str) -> Heard:
         """Take down the calls of one object's function until this update ends."""
-        function, state, heard = getattr(owner, name), vars(owner), Heard()
+        function = getattr(owner, name)
+        state = vars(owner)
+        heard = Heard()
 
         def overheard(*args: Any, **kwargs: Any) -> Any:
             result = function(*args, **kwargs)

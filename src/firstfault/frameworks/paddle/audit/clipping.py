@@ -86,7 +86,8 @@ class Clipping(Check):
             ask.given_to += [history] if history else []
 
     def before_update(self, step: Step) -> None:
-        self._awaited, update = [], step.update
+        self._awaited = []
+        update = step.update
         if not update.parameters:
             return
         self._check_calls(step)

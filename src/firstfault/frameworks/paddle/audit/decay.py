@@ -28,7 +28,8 @@ class Decay(Check):
         self._heard: dict[str, Heard] = {}  # By the name of the optimizer's function.
 
     def before_update(self, step: Step) -> None:
-        self._heard, optimizer = {}, step.optimizer
+        self._heard = {}
+        optimizer = step.optimizer
         if not step.update.step and step.norms and private.decay(optimizer):
             filters = [
                 name for name, _ in private.DECAY_FILTERS.values() if vars(optimizer).get(name)

@@ -73,7 +73,7 @@ def _cut_behind(parameters: list[Tensor], lineage: list[Call]) -> Break | None:
 class StaleSums(gradients.StaleSums, Check):
     def before_backward(self, call: Call) -> None:
         if any(left.used for left in self._leftovers.values()):
-            self.before_pass(gradient_norms(self.audit.held()))
+            self.before_pass(call.site, gradient_norms(self.audit.held()))
 
     def before_update(self, step: Step) -> None:
         if step.passes and (left := self._leftovers.get(step.history)) and not left.is_first_look:
@@ -86,7 +86,8 @@ class StaleSums(gradients.StaleSums, Check):
         super().after_update(update)
 
     def _may_have_been_set(self, step: Step, stale: list[Tensor]) -> bool:
-        cleared, since = self.program.cleared, step.update.history.updated_as
+        cleared = self.program.cleared
+        since = step.update.history.updated_as
         return any(cleared.get(id(parameter), 0) >= since for parameter in stale)
 
 

@@ -38,7 +38,8 @@ class Orphans(Check):
             self._say(step, still)
 
     def _say(self, step: Step, orphans: list[Tensor]) -> None:
-        names, created = Names(), self.program.creations.get(orphans[0])
+        names = Names()
+        created = self.program.creations.get(orphans[0])
         own = set(map(id, step.parameters))
         holding = (r for r in names.roots() if any(p is orphans[0] for p in r.parameters()))
         root = next(holding, None)

@@ -31,10 +31,12 @@ class Schedules(schedules.Schedules, Check):
 
     def before_update(self, step: Step) -> None:
         """Only now is it known which one drives the optimizer: the program may swap it."""
-        schedule = self._by_scheduler.get(private.schedule(step.optimizer))
+        scheduler = private.schedule(step.optimizer)
+        schedule = self._by_scheduler.get(scheduler)
         if schedule and schedule.history is None:
             for earlier in (s for s in self._schedules if s.history is step.history):
                 earlier.counts_steps = schedule.counts_steps = False  # Each has a part of the run.
+            schedule.rate = float(scheduler.last_lr)  # Its state may have been loaded since.
             self.attach(schedule, step.history, step.update.summary.rate)
             start = schedule.start
             epochs = start.epochs if start.all_updates else Counter()
@@ -47,7 +49,8 @@ class Schedules(schedules.Schedules, Check):
     def _on_created(self, args: Any, kwargs: Any, result: None) -> None:
         scheduler = args[0]
         if isinstance(scheduler.last_lr, float | int):
-            rate, (horizon, warm_up, target) = float(scheduler.last_lr), _shape(scheduler)
+            rate = float(scheduler.last_lr)
+            horizon, warm_up, target = _shape(scheduler)
             is_stock = type(scheduler).step.__module__.startswith("paddle.")
             self.add(
                 scheduler,

@@ -44,13 +44,13 @@ class Accumulation(StaleSums, Check):
         self._passes: list[_Pass] = []
 
     def on_clearing(self, frame: FrameType) -> None:
-        self.cleared_at = sites.user_site(frame)
+        self._cleared_at = sites.user_site(frame)
 
     def before_backward(self, call: Call) -> None:
         if call.function.name == "backward":
             norms = gradient_norms(self.program.optimizers.trained())
             self._passes.append(_Pass(call, norms, self.program.parameters.writes))
-            self.before_pass(norms)
+            self.before_pass(call.site, norms)
 
     def after_backward(self, call: Call) -> None:
         if self._passes and (latest := self._passes[-1]).call is call:
@@ -138,7 +138,8 @@ def gradient_users(calls: list[Call]) -> Iterator[Call]:
     """The calls that compute with a `.grad`, or with an alias of one."""
     fetched: set[int] = set()
     for call in calls:
-        kind, is_user = call.function.kind, not fetched.isdisjoint(map(id, call.inputs))
+        kind = call.function.kind
+        is_user = not fetched.isdisjoint(map(id, call.inputs))
         if kind is Kind.GET_GRAD or (is_user and kind is Kind.ALIAS):
             fetched.update(map(id, call.outputs))
         elif is_user:

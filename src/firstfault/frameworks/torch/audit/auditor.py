@@ -159,7 +159,8 @@ class Auditor(AuditContext):
             return
         step = None
         with self.shield, self._recorders.unseen():
-            norms, reached = gradient_norms(parameters), None
+            norms = gradient_norms(parameters)
+            reached = None
             if self._leaves and None not in self._leaves:
                 reached = {id(leaf): leaf for refs in self._leaves for leaf in alive(refs or ())}
             step = Step(update, update.optimizer, parameters, norms, self._passes, reached)

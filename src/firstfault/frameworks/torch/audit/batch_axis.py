@@ -135,7 +135,9 @@ def _moves(one: Shape, other: Shape, count: int) -> bool:
 
 def _try(samples: _Samples, suspects: list[Node], bench: Bench) -> tuple[int, Node | None]:
     """Change one sample. Returns how many others' predictions changed, and the suspect to blame."""
-    original, count, score = samples.given.copy, samples.count, bench.score
+    original = samples.given.copy
+    count = samples.count
+    score = bench.score
     chosen = 1
     donor = next((n for n in range(count) if not original[n].equal(original[chosen])), None)
     if donor is None:

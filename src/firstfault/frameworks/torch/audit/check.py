@@ -107,7 +107,8 @@ class AuditContext(audits.Audits[Check]):
         self._want_calls(bool(self._checks))
 
     def _wake(self, traces: int) -> None:
-        self.is_due, self._traces_left = True, traces
+        self.is_due = True
+        self._traces_left = traces
         self.await_model_call()
 
     def _want_calls(self, wants: bool) -> None:

@@ -102,7 +102,8 @@ class Checkpoints(Check):
         unexpected: Mapping[str, Any],
         state: Mapping[str, Any] | None,  # None for `from_pretrained`.
     ) -> None:
-        own, absent = structure.named_parameters(model), set(missing)
+        own = structure.named_parameters(model)
+        absent = set(missing)
         filled = [parameter for key, parameter in own.items() if key not in absent]
         sources = None if state is None else state.values()
         tell(self.audit.recorder.events.weights_loaded, filled, sources)

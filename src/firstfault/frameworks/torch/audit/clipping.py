@@ -81,7 +81,8 @@ class Clipping(Check):
         parameters = [seen] if isinstance(seen, Tensor) else list(seen)
         site = sites.user_site(frame)
         request = earlier = self._requests.get(site)
-        passes, updates = self.run.backward_passes, self.audit.schedule.updates
+        passes = self.run.backward_passes
+        updates = self.audit.schedule.updates
         if request is None or (request.passes, request.updates) != (passes, updates):
             norm_type = args[1] if len(args) > 1 else kwargs.get("norm_type", 2)
             request = _Request(
@@ -147,7 +148,8 @@ class Clipping(Check):
         if not any(request.groups):
             order = ClipOrder.NO_PARAMETERS
         elif not covered:
-            order, own = ClipOrder.OTHER_PARAMETERS, set(map(id, step.parameters))
+            order = ClipOrder.OTHER_PARAMETERS
+            own = set(map(id, step.parameters))
             if not is_latest or request.consumed or any(id(p) in own for g in groups for p in g):
                 return None
         elif is_latest:

@@ -66,7 +66,8 @@ class FeatureLeaks(LeakCheck):
         self._suspects = []
 
     def _examine(self, trace: Trace, score: Score, given: ModelInput, target: Tensor) -> None:
-        node, shapes = score.node, (given.copy.shape[1:], target.shape[1:])
+        node = score.node
+        shapes = (given.copy.shape[1:], target.shape[1:])
         turn = sum(n.site is node.site and n.kept is not None for n in trace.nodes[: node.number])
         key = (node.site, node.grad_enabled, given.place, shapes, turn)
         is_known = key in self._rows or key in self._next_try
@@ -172,7 +173,8 @@ def _shift(pairs: list[tuple[int, int]], features: int, targets: int) -> int | N
 
 def _probe(given: ModelInput, column: int, feature: int, is_series: bool, bench: Bench) -> Probe:
     """Give each sample its neighbour's value of the feature."""
-    original, side = given.copy, bench.score.side
+    original = given.copy
+    side = bench.score.side
     changed = original.flatten(1).clone()
     changed[:, feature] = changed[:, feature].roll(1)
     is_new = changed[:, feature] != original.flatten(1)[:, feature]

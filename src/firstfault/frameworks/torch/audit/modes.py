@@ -50,7 +50,9 @@ class Switches(Check):
         self._calls_left = 0
 
     def before_switch(self, frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
-        root, effects, histories = args[0], self.audit.recorder.effects, self.histories
+        root = args[0]
+        effects = self.audit.recorder.effects
+        histories = self.histories
         inside = structure.modules_of(root)
         models = [m for m in inside if m is root or effects.get(m) or histories.get(m)]
         self._modes = [(model, getattr(model, "training", True)) for model in models]
@@ -158,7 +160,8 @@ class ValidationMode(Check):
         is_layer_on = not call.training and layer is not None and layer.training
         if is_asked_for or is_layer_on or (score.node.live and not call.grad):
             return
-        subject, figures = "the effect of train mode on an evaluation", None
+        subject = "the effect of train mode on an evaluation"
+        figures = None
         if not call.grad:
             figures = Bench(self.audit.replayer, trace, score).conduct(subject, _in_both_modes)
         seen = ValidatedInTrainMode(

@@ -47,7 +47,8 @@ class Schedules(schedules.Schedules, Check):
         self.attach(schedule, history, rate)
 
     def on_step(self, frame: FrameType, args: Any, kwargs: Any, result: None) -> None:
-        scheduler, schedule = args[0], self._by_scheduler.get(args[0])
+        scheduler = args[0]
+        schedule = self._by_scheduler.get(args[0])
         if self.run.rank is not None:
             self.program.optimizers.on_scheduled(scheduler.optimizer, frame)
         if schedule is None or (rate := rate_of(schedule.optimizer())) is None:
@@ -76,7 +77,8 @@ class Schedules(schedules.Schedules, Check):
                 self._check_unread(optimizer, history)
 
     def _check_unread(self, optimizer: Any, history: OptimizerHistory) -> None:
-        rate, groups = rate_of(optimizer), optimizer.param_groups
+        rate = rate_of(optimizer)
+        groups = optimizer.param_groups
         if rate is None or rate != history.steady_rate:
             return
         stored = {f"optimizer.{key}": vars(optimizer).get(key) for key in ("lr", "learning_rate")}

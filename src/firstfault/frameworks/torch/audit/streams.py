@@ -95,8 +95,12 @@ class Streams(Check):
             self._say(seen)
 
     def _blank(self, site: sites.Site | None) -> RepeatedStream:
-        seeded_at, here = sites.location_of(self._seeded_at), sites.location_of(site)
-        return RepeatedStream(step=self.run.step, generator="", seeded_at=seeded_at, loaded_at=here)
+        return RepeatedStream(
+            step=self.run.step,
+            generator="",
+            seeded_at=sites.location_of(self._seeded_at),
+            loaded_at=sites.location_of(site),
+        )
 
     def _arm(self) -> None:
         self._armings += 1

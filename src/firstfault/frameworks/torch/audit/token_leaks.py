@@ -154,7 +154,8 @@ class TokenLeaks(LeakCheck):
     def _describe(
         self, score: Score, alignment: Alignment, model: nn.Module, probe: Probe
     ) -> VisibleTokens:
-        hidden, classes = alignment.hidden, (type(m).__name__ for m in structure.modules_of(model))
+        hidden = alignment.hidden
+        classes = (type(m).__name__ for m in structure.modules_of(model))
         was_masked = self._mask_tokens.get(model) is not None
         is_masked_model = was_masked or any("MaskedLM" in name for name in classes)
         mixers = (
@@ -286,7 +287,8 @@ def _places(matching: Tensor, turn: int) -> list[tuple[int, int]]:
         if positions := line.nonzero().flatten().tolist():
             chosen = (len(positions) // 2 + turn * (sequence + 1)) % len(positions)
             places.append((sequence, positions[chosen]))
-    counts, middle = matching.sum(1).tolist(), len(matching) // 2
+    counts = matching.sum(1).tolist()
+    middle = len(matching) // 2
     # The first is from a full sequence in the middle, so that it has neighbours on all sides.
     enough = min(3, max(counts))
     return sorted(places, key=lambda place: (counts[place[0]] < enough, abs(place[0] - middle)))

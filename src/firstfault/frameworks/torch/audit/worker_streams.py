@@ -18,7 +18,8 @@ from firstfault.watched.process import Process
 
 _DEEPEST = 4  # As in `dataset.transform.transforms[0].rng`.
 _MOST_OBJECTS = 256  # A cap on time, in each worker.
-_MOST_ITEMS, _MOST_FIELDS = 16, 64  # Of one list or object, so that it leaves room for others.
+_MOST_ITEMS = 16  # Of one list, so that it leaves room for other objects.
+_MOST_FIELDS = 64  # Likewise, of one object.
 _LARGEST_FILE = 2**16  # A cap on disk: a few hundred records.
 _FEWEST_VALUES = 4  # Batches of masks or of a few labels may be equal by chance.
 _HASHED_ELEMENTS = 4096  # A cap on time, for a large batch.
@@ -66,7 +67,8 @@ def _write(process: Process, fetcher: Any, drawn: dict[str, Any], batch: Any) ->
     info, path = torch.utils.data.get_worker_info(), path_for(process.settings.events, os.getppid())
     if info is None:
         return
-    kind, is_iterable = type(_innermost(fetcher.dataset)), hasattr(fetcher, "dataset_iter")
+    kind = type(_innermost(fetcher.dataset))
+    is_iterable = hasattr(fetcher, "dataset_iter")
     method = getattr(kind, "__iter__" if is_iterable else "__getitem__", None)
     code = getattr(method, "__code__", None)
     is_users = code and sites.owner(code.co_filename) == sites.USER

@@ -25,7 +25,9 @@ Listener = Callable[[FrameType, Any, Any, Any], None]
 
 
 def install(audit: Auditor, ruins: Ruins) -> None:
-    checkpoints, switches, schedules = audit.checkpoints, audit.switches, audit.schedules
+    checkpoints = audit.checkpoints
+    switches = audit.switches
+    schedules = audit.schedules
     listen = functools.partial(_listen, audit, set())
 
     def on_load(frame: FrameType, args: Any, kwargs: Any, result: Any) -> None:
