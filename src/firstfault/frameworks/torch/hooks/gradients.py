@@ -58,7 +58,8 @@ def _scaler(recorders: Recorders, guard: UpdateGuard, auditor: Auditor) -> None:
             return unscale(*args, **kwargs)
         recorder = recorders.local.recorder
         place = recorder.enter()
-        auditor.clipping.on_unscale()
+        with recorder.process.shield:
+            auditor.clipping.on_unscale()
         try:
             return unscale(*args, **kwargs)
         finally:
