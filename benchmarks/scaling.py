@@ -30,7 +30,7 @@ def serve(layers, width, operations):
 
     from firstfault.training import trials
 
-    trials.BUDGET_S = 0
+    trials.MOST_WORK = 0
     torch.manual_seed(0)
     torch.set_num_threads(1)
     model = nn.Sequential(*(nn.Linear(width, width) for _ in range(layers)))

@@ -26,7 +26,7 @@ def serve(experiments):
     if experiments == "none":
         from firstfault.training import trials
 
-        trials.BUDGET_S = 0
+        trials.MOST_WORK = 0
     torch.manual_seed(0)
     torch.set_num_threads(1)
     model, draw_loss = gpt()

@@ -53,17 +53,34 @@ class WidenOperation:
 
 @dataclass(frozen=True)
 class WidenModule:
-    levels_up: int  # From the module in which the fault was born.
+    levels_up: int  # From the module in which the fault began.
 
 
 @dataclass(frozen=True)
 class ClipError:
     threshold: float
 
+    def summary(self, subject: str) -> str:
+        return f"clamp the gradient of {subject} to ±{self.threshold:g} (error clipping)"
+
+    @property
+    def template(self) -> str:
+        """For the result of an expression."""
+        return f"clip_gradient({{call}}, {self.threshold:g})"
+
+    @property
+    def call(self) -> str:
+        """For a module."""
+        return f"firstfault.clip_error({{}}, {self.threshold:g})"
+
 
 @dataclass(frozen=True)
 class ClipNorm:
     limit: float
+
+    @property
+    def summary(self) -> str:
+        return f"clip the gradient norm to {self.limit:g}"
 
 
 @dataclass(frozen=True)
@@ -147,9 +164,9 @@ CandidateFix = (
 
 @dataclass(frozen=True)
 class Plan:
-    # Each ladder is one idea at growing strengths; it is climbed until a rung cures.
+    # Each ladder is one idea at growing strengths; it is climbed until a rung works.
     ladders: tuple[tuple[CandidateFix, ...], ...] = ()
-    # A cure would treat the symptom, so the finding's own advice stays beside it.
+    # A fix would treat the symptom, so the finding's own advice stays beside it.
     keeps_advice: bool = False
 
 

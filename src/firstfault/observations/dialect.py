@@ -14,6 +14,7 @@ class Dialect:
     to_float32: str
     autocast: str
     log_sigmoid: str
+    log_softmax: str  # A call; the two `{}` are the scores and the dimension.
     biased_variance: str
     initialiser: str
     uninitialised: str  # The ways to get memory that nothing has written.
@@ -54,6 +55,7 @@ TORCH = Dialect(
     to_float32=".float()",
     autocast="autocast",
     log_sigmoid="logsigmoid",
+    log_softmax="{}.log_softmax({})",
     biased_variance="correction=0",
     initialiser="nn.init.normal_",
     uninitialised="`torch.empty` and `torch.Tensor(n)`",
@@ -84,6 +86,7 @@ PADDLE = Dialect(
     to_float32='.astype("float32")',
     autocast="auto_cast",
     log_sigmoid="log_sigmoid",
+    log_softmax="paddle.nn.functional.log_softmax({}, {})",
     biased_variance="unbiased=False",
     initialiser="nn.initializer.Normal",
     uninitialised="`paddle.empty` and `paddle.empty_like`",

@@ -1,4 +1,4 @@
-"""Which remedies are worth trying for a cause. None of them only hides the bad value."""
+"""Which fixes are worth trying for a cause. None of them only hides the bad value."""
 
 from __future__ import annotations
 
@@ -111,7 +111,7 @@ def _is_of_nothing(first_op: Operation) -> bool:
 
 
 def looser(last: Trial) -> CandidateFix | None:
-    """After a remedy that removed the fault, but was no cure.
+    """After a fix that removed the fault, but changed too much.
 
     Where short batches explode too, a tight bound on the error changes their gradients.
     """
@@ -128,7 +128,8 @@ def looser(last: Trial) -> CandidateFix | None:
 
 def for_updates(fault: NonfiniteFault) -> Plan:
     """To try on a run of updates, from weights that were still sound."""
-    training, first_op = fault.training, fault.trail and fault.trail.first_op
+    training = fault.training
+    first_op = fault.trail and fault.trail.first_op
     if not (training and first_op):
         return Plan()
     if not (explosion.judge_divergence(fault, first_op) or explosion.weight_jump(fault)):
@@ -197,7 +198,8 @@ def _for_source(source: Source, step: int) -> Plan:
 
 def _limit_of_bad_sample(fault: NonfiniteFault, first_op: Operation) -> float | None:
     """A sample is not bad for being long or loud; one that its type cannot hold is."""
-    outlier, limit = fault.outlier, words.LARGEST.get(first_op.result.dtype, math.inf)
+    outlier = fault.outlier
+    limit = words.LARGEST.get(first_op.result.dtype, math.inf)
     if outlier and outlier.largest > max(limit, _BAD_SAMPLE_RATIO * outlier.typical):
         return limit
     return None
@@ -242,7 +244,8 @@ def for_operation(first_op: Operation) -> list[Ladder]:
 
 
 def _away_from_zero(op: str, first_op: Operation, epsilons: Iterable[float]) -> list[Ladder]:
-    place, epsilons = _POSITIVE_OPERAND[op], tuple(epsilons)
+    place = _POSITIVE_OPERAND[op]
+    epsilons = tuple(epsilons)
     added = tuple(AddEpsilon(place, e) for e in epsilons)
     clamped = tuple(Clamp(place, low=e) for e in epsilons)
     if op in _SIGNED:  # A clamp would flip a negative divisor.
@@ -256,7 +259,8 @@ def _is_negative(first_op: Operation) -> bool:
 
 
 def _wider(first_op: Operation) -> list[Ladder]:
-    dtype, exact = first_op.result.dtype, first_op.exact
+    dtype = first_op.result.dtype
+    exact = first_op.exact
     if first_op.circumstance or first_op.hand_written:
         return []
     if dtype in _HALVES:

@@ -1,4 +1,4 @@
-"""Judge the trials of remedies, choose one, and make it the finding's fix."""
+"""Judge the trials of fixes, choose one, and make it the finding's fix."""
 
 from __future__ import annotations
 
@@ -12,10 +12,12 @@ from firstfault.rules import words
 from firstfault.rules.words import number, percent
 
 # A finite gradient can ruin the weights too. These are ratios to the usual norm.
-_TAME, _RUINOUS = 100.0, 1e4
+_TAME = 100.0
+_RUINOUS = 1e4
 _RUINOUS_SIZE = 1e15  # Whatever is usual: its square is near the end of float32.
-_LEAST_PROGRESS = 1e-3
-_NEGLIGIBLE_CHANGE, _LARGEST_CHANGE = 1e-6, 0.5
+_LEAST_PROGRESS = 1e-3  # Of the loss: well above the rounding of float32.
+_NEGLIGIBLE_CHANGE = 1e-6  # About the rounding of float32.
+_LARGEST_CHANGE = 0.5  # Beyond half, it is more another model than a fix.
 
 
 def cures(trial: Trial) -> bool:
@@ -23,7 +25,7 @@ def cures(trial: Trial) -> bool:
 
 
 def is_enough(trial: Trial, weaker: Trial | None) -> bool:
-    """Whether a stronger form of this remedy would gain nothing."""
+    """Whether a stronger form of this fix would gain nothing."""
     if not trial.result.is_clean:
         return False
     if weaker and _figures(weaker.result) == _figures(trial.result) and cures(weaker):
@@ -48,7 +50,8 @@ def best(trials: Sequence[Trial]) -> Trial | None:
 def with_trials(finding: Finding, plan: Plan, trials: Sequence[Trial]) -> Finding:
     if not trials or finding.fix is None:
         return finding
-    advice, chosen = finding.fix.text, best(trials)
+    advice = finding.fix.text
+    chosen = best(trials)
     tried = tuple(Attempt(t.summary, cures(t), _shortfall(t) or _success(t)) for t in trials)
     if chosen is None:
         text = words.continued(advice, "Not tested. The remedies that were tried did not cure it.")
@@ -67,7 +70,8 @@ def with_edits(finding: Finding, edits: tuple[Edit, ...]) -> Finding:
     """Lines that carry out the finding's advice, and were not tried."""
     if finding.fix is None:
         return finding
-    text, near = finding.fix.text, finding.location.file if finding.location else None
+    text = finding.fix.text
+    near = finding.location.file if finding.location else None
     for edit in edits:
         text = words.continued(text, _instruction(edit, near))
     return replace(finding, fix=Fix(text, None, edits))
@@ -79,7 +83,8 @@ def _is_tame(trial: Trial) -> bool:
 
 
 def _shortfall(trial: Trial) -> str | None:
-    result, usual = trial.result, trial.usual_norm
+    result = trial.result
+    usual = trial.usual_norm
     if result.error:
         return f"raises {result.error}"
     if result.spoiled:

@@ -17,8 +17,8 @@ RULES = (
         fixed="table = table[np.isfinite(table).all(axis=1)]",
         limits=(
             "A NaN that the program masks out is not a fault. An iterable data set has no sample "
-            "index. The sample is reloaded for at most two seconds, so a rare random augmentation "
-            "may not come up again."
+            "index. The sample is reloaded at most 500 times, and less often if it is large, so a "
+            "rare random augmentation may not come up again."
         ),
     ),
     Rule(

@@ -1,4 +1,4 @@
-"""The public remedies for Paddle."""
+"""The public fixes for Paddle. Pickled models refer to this file."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from paddle import Tensor, nn
 from firstfault.frameworks.paddle.base import values
 from firstfault.watched.trees import mapped
 
-_CHUNK_STEPS = 8
+_CHUNK_STEPS = 8  # Even at 1,000-fold growth a step, so many stay within float32.
 
 
 class ErrorClipping:

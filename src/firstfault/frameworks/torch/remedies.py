@@ -1,4 +1,4 @@
-"""The public remedies for PyTorch. They survive a copy of the model."""
+"""The public fixes for PyTorch. They survive a copy of the model; pickles refer to this file."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from firstfault.frameworks.torch.base import structure
 from firstfault.watched.trees import leaves, mapped
 
 _HALVES = (torch.float16, torch.bfloat16)
-_CHUNK_STEPS = 8
+_CHUNK_STEPS = 8  # Even at 1,000-fold growth a step, so many stay within float32.
 
 
 class ErrorClipping:

@@ -39,9 +39,7 @@ _ALONG_AXIS = {
     "index_sample": None,
 }
 _SELECTIONS = ("gather", "index_select")
-_FEWEST_BATCHES = 4  # One batch may hold an anchor, a positive and a negative.
 _BASIC = frozenset(map(type, (0, slice(0), None, ...)))
-_SMALLEST_INTEGERS = (-(2**63), -(2**31))
 
 
 class Lookup(NamedTuple):
@@ -106,42 +104,37 @@ class Lookups:
         from firstfault.frameworks.paddle.base.names import Names
         from firstfault.frameworks.paddle.fixes.preparing import with_larger_table
         from firstfault.frameworks.paddle.replay.first_operation import place_of
+        from firstfault.training import arrays
 
-        names, element = Names(frames), values.first_true(mask)
-        tape, table, value = self._recorder.tape, lookup.table, int(numbers[element])
-        counted = numbers[numbers != lookup.ignored]
-        maker = tape.maker_of(lookup.index) if isinstance(lookup.index, Tensor) else None
+        names = Names(frames)
+        table = lookup.table
+        maker = (
+            self._recorder.tape.maker_of(lookup.index) if isinstance(lookup.index, Tensor) else None
+        )
         is_own = maker is not None and maker.site is call.site  # A reshape inside the function.
-        data = None if lookup.use is Use.OTHER else self._data_behind(lookup, numbers.size)
+        data = None if lookup.use is Use.OTHER else self._data_behind(lookup)
+        is_whole = data is not None and data.size >= arrays.FEWEST_BATCHES * numbers.size
         bad = BadIndex(
             step=self._run.step,
             use=lookup.use,
-            value=value,
             size=lookup.size,
-            element=element,
-            shape=tuple(numbers.shape),
             count=int(mask.sum()),
-            low=int(counted.min()),
-            high=int(counted.max()),
-            counted=int(counted.size),
-            distinct=len(set(counted.tolist())),
-            population=data,
-            is_whole=data is not None,
+            population=arrays.extent(data, lookup.ignored) if is_whole else None,
+            is_whole=is_whole,
             dim=lookup.dim,
             ignore_index=lookup.ignored if lookup.use is Use.CLASS else None,
             table=None if table is None or lookup.use is Use.CLASS else names.label(table),
             table_shape=() if table is None else tuple(table.shape),
             table_created_at=sites.location_of(self._creation(table)),
-            counts_from=_counts_from(numbers),
             maker=maker.maker() if maker and not is_own else None,
-            cast_from_nonfinite=value in _SMALLEST_INTEGERS,
             has_sibling=lookup.use is Use.EMBEDDING and _has_outputs(names.roots(), lookup.size),
+            **arrays.of_index(numbers, values.first_true(mask), lookup.ignored),
             **place_of(call, names),
         )
         return with_larger_table(judge_index(bad), bad, self._creation(table))
 
-    def _data_behind(self, lookup: Lookup, size: int) -> tuple[int, int, int] | None:
-        """Low, high and count, if the indices were selected from a much larger tensor."""
+    def _data_behind(self, lookup: Lookup) -> Any:
+        """The numbers from which the indices were selected."""
         tape = self._recorder.tape
         slot = tape.find(lookup.index) if isinstance(lookup.index, Tensor) else None
         for call in reversed(tape.select([], [slot]) if slot else []):
@@ -149,11 +142,7 @@ class Lookups:
             if slot and slot in call.outputs and selects and call.inputs:
                 slot = call.inputs[0]
         data = None if slot is None else slot.ref()
-        numbers = None if data is None else lookup._replace(index=data).numbers()
-        if numbers is None or numbers.size < _FEWEST_BATCHES * size:
-            return None
-        counted = numbers[numbers != lookup.ignored]
-        return int(counted.min()), int(counted.max()), int(counted.size)
+        return None if data is None else lookup._replace(index=data).numbers()
 
     def _creation(self, table: Tensor | None) -> sites.Site | None:
         """For class scores, that of the last weight that they passed through."""
@@ -168,9 +157,8 @@ class Lookups:
                 s.pinned for s in call.inputs if s.is_parameter and s.pinned is not None
             ):
                 created = creations.get(weight)
-                return (
-                    created.site if created and set(weight.shape) & set(table.shape[1:]) else None
-                )
+                fits = set(weight.shape) & set(table.shape[1:])
+                return created.site if created and fits else None
         maker = tape.maker_of(table)
         return maker.site if maker else None
 
@@ -246,12 +234,3 @@ def _width(item: Any) -> int:
     if item is None or item is ... or type(item) is bool:
         return 0
     return int(item.ndim) if str(getattr(item, "dtype", "")).endswith("bool") else 1
-
-
-def _counts_from(numbers: Any) -> int | None:
-    """The first index, where they count 1 by 1 along a sequence."""
-    if not numbers.ndim or numbers.shape[-1] < 3:
-        return None
-    rows = numbers.reshape(-1, numbers.shape[-1])
-    counting = ((rows[:, 1:] - rows[:, :-1]) == 1).all(1)
-    return int(rows[counting.argmax(), 0]) if counting.any() else None

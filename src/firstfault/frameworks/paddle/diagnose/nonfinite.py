@@ -1,26 +1,27 @@
-"""Follow a non-finite value back to its birth, and hand the observation to the rules."""
+"""Follow a non-finite value back to its origin, and hand the observation to the rules."""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from types import FrameType
 
 from paddle import Tensor
 
-from firstfault.findings import Location
+from firstfault.findings import Finding, Location
 from firstfault.frameworks.paddle.base import private, values
 from firstfault.frameworks.paddle.base.kernels import RUNS_USER_CODE, Kind
 from firstfault.frameworks.paddle.base.names import Names
 from firstfault.frameworks.paddle.diagnose.lookups import Lookups
-from firstfault.frameworks.paddle.fixes.proving import Bench
+from firstfault.frameworks.paddle.fixes.proving import StepBench
 from firstfault.frameworks.paddle.program.optimizers import Update
 from firstfault.frameworks.paddle.program.records import Program
 from firstfault.frameworks.paddle.record.recorder import Recorder
 from firstfault.frameworks.paddle.record.tape import Slot
 from firstfault.frameworks.paddle.replay.graph import Graph
 from firstfault.frameworks.paddle.replay.growth import growth_before
-from firstfault.frameworks.paddle.replay.origins import Guilt, Origin
+from firstfault.frameworks.paddle.replay.origins import BlamePriority, Origin
 from firstfault.frameworks.paddle.replay.plan import ReplayPlan
 from firstfault.frameworks.paddle.replay.playback import obstacle_to
 from firstfault.observations.common import Maker
@@ -32,12 +33,14 @@ from firstfault.observations.nonfinite import (
     SourceKind,
     SpoiledUpdate,
     Trail,
-    Training,
 )
-from firstfault.rules.nonfinite import is_worth_reporting, judge_nonfinite, origin_key
+from firstfault.rules import choosing, proof
+from firstfault.rules.nonfinite import is_worth_reporting, judge_nonfinite
 from firstfault.rules.optimizer import judge_update
+from firstfault.training import arrays, inquiry
 from firstfault.training.diagnosis import Diagnosis, Repair
 from firstfault.training.run import Run
+from firstfault.training.trials import besides_diagnosis
 from firstfault.watched import isolation, sites
 from firstfault.watched.isolation import said_to_have_run_again
 
@@ -69,42 +72,36 @@ class Investigation:
         try:
             return isolation.in_fork(process, inquire)
         except isolation.IsolationError as error:
-            process.not_checked(f"the cause of a non-finite value, as {error}")
-            fault = replace(self._fault(()), obstacle=str(error))
+            inquiry.give_up(self._run, error)
+            fault = replace(self._fault(), obstacle=str(error))
             return Diagnosis(judge_nonfinite(fault)) if self._update else None
 
     def gradients(self, lookups: Lookups) -> Diagnosis:
         update = self._update
         assert update
-
-        def replay_plan(follow_bad: bool) -> ReplayPlan:
-            passes, parameters = update.passes, update.parameters
-            return ReplayPlan.of_gradients(
-                self._recorder, passes, parameters, follow_bad=follow_bad
-            )
-
-        if flawed := lookups.behind(replay_plan(False).calls):
+        plan = partial(ReplayPlan.of_gradients, self._recorder, update.passes, update.parameters)
+        plans = [plan(follow_bad=True), plan(follow_bad=False)]
+        if flawed := lookups.behind(plans[1].calls):
             return Diagnosis(flawed)
-        return replace(self._diagnose(replay_plan, is_grave=True), matters=True)
+        return replace(self._diagnose(self._fault(), plans, is_grave=True), matters=True)
 
     def values(
         self, slots: Sequence[Slot], *, is_grave: bool = False, buffers: Sequence[Tensor] = ()
     ) -> Diagnosis:
-        def replay_plan(follow_bad: bool) -> ReplayPlan:
-            return ReplayPlan(
-                self._recorder, self._tape.select([], slots, follow_bad=follow_bad), slots
-            )
-
-        return self._diagnose(replay_plan, is_grave=is_grave, buffers=self._names.labels(buffers))
+        selections = (self._tape.select([], slots, follow_bad=bad) for bad in (True, False))
+        plans = [ReplayPlan(self._recorder, calls, slots) for calls in selections]
+        fault = replace(self._fault(), spoiled_buffers=self._names.labels(buffers))
+        return self._diagnose(fault, plans, is_grave=is_grave)
 
     def buffers(self, spoiled: Sequence[Tensor]) -> Diagnosis:
         writers = [call for call in self._tape.now.calls if "batch_norm" in call.kernel.name]
-        found = self.values([slot for call in writers for slot in call.outputs], buffers=spoiled)
-        return replace(found, explains=tuple(("source", n) for n in self._names.labels(spoiled)))
+        return self.values([slot for call in writers for slot in call.outputs], buffers=spoiled)
 
     def arithmetic(self, spoiled: Sequence[Tensor]) -> Diagnosis:
         """The gradients were finite; the optimizer's own arithmetic was not."""
-        update, training, parameter = self._update, self._training(), spoiled[0]
+        update = self._update
+        training = self._fault().training
+        parameter = spoiled[0]
         assert update and training
         bad, epsilon = values.bad_value(parameter), private.epsilon(update.optimizer)
         gradient = values.array(private.gradient(parameter))
@@ -131,83 +128,90 @@ class Investigation:
         )
         return Diagnosis(judge_update(observed))
 
-    def _fault(self, buffers: tuple[str, ...]) -> NonfiniteFault:
-        return NonfiniteFault(
-            step=self._update.step if self._update else self._run.step,
-            trail=None,
+    def _fault(self) -> NonfiniteFault:
+        update = self._update
+        training = update and update.training(
+            backward_at=sites.location_of(update.passes[-1].site) if update.passes else None,
+            bad_gradients=self._names.labels(update.bad),
+            parameters=len(update.parameters),
+        )
+        return inquiry.unfollowed(
+            self._run,
+            update,
+            self._run.step,
+            training=training,
             noticed_at=self._noticed_at,
-            training=self._training(),
-            spoiled_buffers=buffers,
             dialect=PADDLE,
         )
 
     def _diagnose(
-        self, build: Callable[[bool], ReplayPlan], *, is_grave: bool, buffers: tuple[str, ...] = ()
+        self, fault: NonfiniteFault, plans: list[ReplayPlan], *, is_grave: bool
     ) -> Diagnosis:
-        fault = self._fault(buffers)
-        scenes = [build(True), build(False)]
-        for replay_plan in scenes[: 1 + (len(scenes[0].calls) != len(scenes[1].calls))]:
-            if obstacle := obstacle_to(replay_plan.calls, may_run_user_code=is_grave):
+        """The first plan follows bad values into earlier steps, and the second does not."""
+        for plan in plans[: 1 + (len(plans[0].calls) != len(plans[1].calls))]:
+            if obstacle := obstacle_to(plan.calls, may_run_user_code=is_grave):
                 continue
-            graph, origin = replay_plan.trace(self._names)
+            graph, origin = plan.trace(self._names)
             if origin and (origin.first_op or origin.value.original is not None):
-                return self._conclude(fault, replay_plan, graph, origin)
-            obstacle = self._why_not(replay_plan, graph)
+                return self._conclude(fault, plan, graph, origin)
+            obstacle = self._why_not(plan, graph)
         if not is_grave:
-            self._run.process.not_checked(f"the cause of a non-finite value, as {obstacle}")
-        return Diagnosis(judge_nonfinite(replace(fault, obstacle=obstacle)), bool(buffers))
+            inquiry.give_up(self._run, obstacle)
+        fault = replace(fault, obstacle=obstacle)
+        return inquiry.concluded(self._run, self._update, fault, bool(fault.spoiled_buffers), None)
 
     def _conclude(
-        self, fault: NonfiniteFault, replay_plan: ReplayPlan, graph: Graph, origin: Origin
+        self, fault: NonfiniteFault, plan: ReplayPlan, graph: Graph, origin: Origin
     ) -> Diagnosis:
-        made = [graph.replay.made.get(slot) for slot in replay_plan.results]
+        run = self._run
+        update = self._update
+        made = [graph.replay.made.get(slot) for slot in plan.results]
+        is_meant = not origin.first_op and origin.priority is BlamePriority.MASK
+        growth, amplifier = growth_before(origin, graph, self._names, self._set_at)
         from_model = any(graph.value_of(t).from_model for t in made if t is not None)
-        trail = Trail(turned=origin.turned, from_model=from_model, through_loss=origin.through_loss)
-        amplifier = None
-        if origin.first_op:
-            found = growth_before(origin, graph, self._names, self._set_at)
-            growth, amplifier = found or (None, None)
-            trail = replace(trail, first_op=origin.first_op, growth=growth)
-        else:
-            is_meant = origin.guilt is Guilt.MASK
-            trail = replace(
-                trail, source=self._source(origin), from_model=from_model and not is_meant
-            )
-        fault = replace(fault, trail=trail, outlier=_outlier(graph))
-        trial = self._update.trial if self._update else None
-        finding, fix = replace(judge_nonfinite(fault), trial=trial), None
-        matters = bool(replay_plan.parameters) or is_worth_reporting(
-            trail, bool(fault.spoiled_buffers)
+        trail = Trail(
+            first_op=origin.first_op,
+            source=None if origin.first_op else self._source(origin),
+            turned=origin.turned,
+            growth=growth,
+            from_model=from_model and not is_meant,
+            through_loss=origin.through_loss,
         )
-        is_new = not self._run.reporter.has_published(finding.id)
-        repairs = self._run.settings.on_fault == "repair"
-        calls_back = any(call.kernel.kind in _CALLS_BACK for call in replay_plan.calls)
-        if calls_back and not (repairs or self._run.process.scratch):
-            finding = said_to_have_run_again(finding)
-        elif matters and (is_new or repairs):
-            history = self._update.history if self._update else None
-            bench = Bench(replay_plan, graph, origin, amplifier, history, self._names)
-            finding, fix = bench.prove(finding, fault)
-        repair = None
-        if fix and repairs:
-            # A changed operand does not reach inside `to_static` code or `recompute`.
-            is_opaque = any(call.kernel.kind in RUNS_USER_CODE for call in replay_plan.calls)
-            lasts = fix.change.clipped_layer is not None or not is_opaque
-            repair = Repair(fix.summary, lasts, False, (fix.change, replay_plan))
-        return Diagnosis(finding, matters, origin_key(trail), repair=repair)
+        fault = replace(fault, trail=trail, outlier=_outlier(graph))
+        matters = bool(plan.parameters) or is_worth_reporting(trail, bool(fault.spoiled_buffers))
+        kinds = {call.kernel.kind for call in plan.calls}
 
-    def _why_not(self, replay_plan: ReplayPlan, graph: Graph) -> str:
+        def prove(finding: Finding) -> tuple[Finding, Repair | None]:
+            history = update.history if update else None
+            bench = StepBench(plan, graph, origin, amplifier, history, self._names)
+            candidates = choosing.for_step(fault)
+            with besides_diagnosis(run.process):
+                bench.run(candidates)
+            finding = proof.with_trials(finding, candidates, bench.done)
+            if (fix := bench.fix) is None:
+                return finding, None
+            # A changed operand does not reach inside `to_static` code or `recompute`.
+            lasts = fix.change.clipped_layer is not None or kinds.isdisjoint(RUNS_USER_CODE)
+            return finding, Repair(fix.summary, lasts, False, (fix.change, plan))
+
+        may_run_again = run.settings.on_fault == "repair" or run.process.scratch
+        if may_run_again or kinds.isdisjoint(_CALLS_BACK):
+            return inquiry.concluded(run, update, fault, matters, prove)
+        found = inquiry.concluded(run, update, fault, matters, None)
+        return replace(found, finding=said_to_have_run_again(found.finding))
+
+    def _why_not(self, plan: ReplayPlan, graph: Graph) -> str:
         if graph.replay.is_partial or (self._update and not self._update.is_whole):
-            return "the step is larger than the tape"
+            return inquiry.TOO_LARGE
         if graph.replay.error:
             return f"the replay raised {graph.replay.error}"
-        if not replay_plan.calls:
+        if not plan.calls:
             return "it came from code that is not taped"
         if private.has_peers():
             return "this rank's replay gave finite values, so it may have come from another"
-        if any(call.kernel.kind is Kind.COMPILED for call in replay_plan.calls):
+        if any(call.kernel.kind is Kind.COMPILED for call in plan.calls):
             return "the step is finite when its `to_static` code is replayed eagerly"
-        return "the replay gave finite values, so the step depends on something that is not taped"
+        return inquiry.FINITE
 
     def _set_at(self, parameter: Tensor) -> Location | None:
         write = self._recorder.writes.get(parameter)
@@ -245,17 +249,6 @@ class Investigation:
             creation=Maker("create_parameter", created_at) if created_at else None,
         )
 
-    def _training(self) -> Training | None:
-        update = self._update
-        if update is None:
-            latest = self._run.latest
-            return latest.training() if latest else None
-        return update.training(
-            backward_at=sites.location_of(update.passes[-1].site) if update.passes else None,
-            bad_gradients=self._names.labels(update.bad),
-            parameters=len(update.parameters),
-        )
-
 
 def _outlier(graph: Graph) -> Outlier | None:
     """The largest of the numbers that go into a model."""
@@ -270,10 +263,4 @@ def _outlier(graph: Graph) -> Outlier | None:
         return None
     value, step = max(entries, key=lambda entry: entry[0].peak)
     numbers = abs(values.array(value.tensor))
-    rows = numbers.reshape(len(numbers), -1).max(1)
-    return Outlier(
-        largest=value.peak,
-        typical=sorted(rows.tolist())[(len(rows) - 1) // 2],
-        position=int(rows.argmax()),
-        location=sites.location_of(step.call.site),
-    )
+    return arrays.outlier(numbers.reshape(len(numbers), -1).max(1).tolist(), step.call.site)

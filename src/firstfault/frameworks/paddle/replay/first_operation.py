@@ -15,7 +15,8 @@ from firstfault.frameworks.paddle.replay.graph import Graph, Step, Value
 from firstfault.observations.common import Shape
 from firstfault.observations.dialect import PADDLE
 from firstfault.observations.nonfinite import BadValue, Circumstance, Operand, Operation
-from firstfault.rules.words import LARGEST
+from firstfault.training import arrays
+from firstfault.training.growth import is_huge
 from firstfault.watched import sites
 
 _FILLS = ("full", "fill", "where", "index_put", "assign")
@@ -58,7 +59,7 @@ class FirstOperations:
         if kernel.neutral == "to_copy":
             exact = operands[0].value if operands else None
         else:
-            wide = None if circumstance else self._graph.recompute(step, wide=True)
+            wide = None if circumstance else self._graph.in_float64(step)
             place = step.outputs.index(output)
             exact = _exact(wide[place] if wide and place < len(wide) else None, bad)
         return Operation(
@@ -89,7 +90,7 @@ class FirstOperations:
         )
         hand_written = kernel.kind in (Kind.CUSTOM, Kind.HOOK)
         name = "backward" if hand_written else f"{kernel.neutral}_grad"
-        if arriving.gradient_peak > LARGEST.get(bad.dtype, math.inf) ** 0.45:
+        if is_huge(arriving.gradient_peak, bad.dtype):
             name = "mul"  # What arrives is already huge, and is multiplied on.
         elif incoming.value == 0:
             name = "div"
@@ -123,24 +124,17 @@ class FirstOperations:
             if element is None:
                 return None
             numbers = item.tensor.numpy().astype("float64")
-        low, high = values.finite_range(numbers)
         named = None if item.original is None else self._names.tensor(item.original)
         value = None if element is None else values.at(numbers, element)
-        others = values.finite_range(numbers[numbers != value])
         learned = _is_learned(item)
-        raw = None if learned or element is None else _raw(item)
-        return Operand(
-            value=value,
+        return arrays.operand(
+            numbers,
+            value,
             dtype=values.dtype_of(item.tensor),
-            shape=tuple(numbers.shape),
-            low=low,
-            high=high,
             name=named.name if named else None,
             maker=_true_maker(item).call.maker() if item.step else None,
             learned=learned,
-            raw=None if raw is None or element is None else values.at(raw, element),
-            alike=int((numbers == value).sum()),
-            others=None if others[0] is None or others[1] is None else (others[0], others[1]),
+            raw=None if learned or element is None else values.at(_raw(item), element),
             terms=_terms(item, _MOST_SUMS),
         )
 
@@ -152,10 +146,8 @@ def _is_learned(value: Value) -> bool:
         last = pending.pop()
         if last.is_parameter or (last.step and _follows_backward(last.step)):
             return True
-        parents = [
-            parent for parent in (last.step.inputs if last.step else ()) if parent not in seen
-        ]
-        seen.update(parents)
+        parents = set(last.step.inputs if last.step else ()) - seen
+        seen |= parents
         pending += parents
     return False
 

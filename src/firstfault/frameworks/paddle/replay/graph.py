@@ -14,7 +14,7 @@ from firstfault.frameworks.paddle.base import private, values
 from firstfault.frameworks.paddle.base.kernels import Kind
 from firstfault.frameworks.paddle.record.tape import Call, LayerCall
 from firstfault.frameworks.paddle.replay.playback import Replay
-from firstfault.watched.process import raised_by_signal_handler
+from firstfault.watched.process import is_for_the_program
 from firstfault.watched.trees import mapped
 
 
@@ -58,6 +58,10 @@ class Step:
         """In the order in which they are written."""
         given = [*self.args, *self.kwargs.values()]
         return given[::-1] if self.call.kernel.reflected else given
+
+    def arriving(self) -> float:
+        """The largest gradient of its outputs."""
+        return max(output.gradient_peak for output in self.outputs)
 
 
 class Graph:
@@ -129,9 +133,9 @@ class Graph:
             value.listen(tensor)
         return value
 
-    def recompute(self, step: Step, *, wide: bool) -> list[Tensor] | None:
-        """The step's results, computed alone. With `wide`, in float64."""
-        return self._alone(step, None, wide)
+    def in_float64(self, step: Step) -> list[Tensor] | None:
+        """The step's results, computed alone."""
+        return self._alone(step, None, True)
 
     def contribution(self, step: Step, value: Value, *, wide: bool = False) -> Tensor | None:
         """The gradient that this step alone hands to one operand; None if it cannot be had."""
@@ -173,6 +177,6 @@ class Graph:
             found = private.own_gradient(leaves[subject])
             return [paddle.zeros_like(subject.tensor) if found is None else found]
         except Exception as error:
-            if raised_by_signal_handler(error.__traceback__):
+            if is_for_the_program(error):
                 raise
-            return None
+            return None  # Not every kernel has a float64 form or runs alone; callers do without.

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from paddle import Tensor
@@ -14,7 +15,6 @@ from firstfault.frameworks.paddle.replay.graph import Graph, Step, Value
 from firstfault.frameworks.paddle.replay.origins import Origin
 from firstfault.observations.nonfinite import Growth
 from firstfault.training.growth import Rung, find_climb
-from firstfault.watched import sites
 
 FUSED_LOOP = "rnn"
 
@@ -28,36 +28,28 @@ class Amplifier(NamedTuple):
 
 def growth_before(
     origin: Origin, graph: Graph, names: Names, set_at: Callable[[Tensor], Location | None]
-) -> tuple[Growth, Amplifier] | None:
+) -> tuple[Growth | None, Amplifier | None]:
     first_op, last = origin.first_op, origin.step
-    assert first_op and last
+    if first_op is None or last is None:
+        return None, None
     if first_op.backward and last.call.kernel.name == FUSED_LOOP:
         links = _through_time(last, graph)
     else:
         links = _behind_gradient(last) if first_op.backward else _behind_value(last)
     links = [link for link in links if link[1] > 0]
-    climb = find_climb(first_op, [_rung(step, peak, graph, names) for step, peak in links])
+    rungs = [_rung(step, peak, graph, names) for step, peak in links]
+    climb = find_climb(first_op, rungs, names.layer, lambda layer: graph.calls_of[id(layer)])
     if climb is None:
-        return None
+        return None, None
+    growth = climb.growth
     step = links[climb.strongest][0]
-    layer, weight = step.call.layer and step.call.layer.layer, _weight(step)
-    calls, stages = climb.visits, climb.stages
-    if climb.is_cell:
-        calls = graph.calls_of[id(layer)]
-    elif step.call.kernel.name == FUSED_LOOP:
+    if step.call.kernel.name == FUSED_LOOP and not climb.is_cell:
         calls = step.inputs[0].tensor.shape[0]
-        stages = tuple((str(int(name) + calls - len(links)), peak) for name, peak in stages)
-    growth = Growth(
-        stages=stages,
-        repeated=climb.repeated,
-        calls=calls,
-        amplifier=None if layer is None else names.layer(layer),
-        amplifier_type=None if layer is None else type(layer).__name__,
-        location=sites.location_of(step.call.site),
-        weight=names.label(weight.original) if weight else None,
-        weight_std=float(values.array(weight.tensor).std()) if weight else None,
-        weight_set_at=set_at(weight.original) if weight else None,
-    )
+        stages = tuple((str(int(name) + calls - len(links)), peak) for name, peak in growth.stages)
+        growth = replace(growth, calls=calls, stages=stages)
+    if weight := _weight(step):
+        spread = float(values.array(weight.tensor).std())
+        growth = replace(growth, weight_std=spread, weight_set_at=set_at(weight.original))
     return growth, Amplifier(step, climb.is_cell)
 
 
@@ -73,11 +65,11 @@ def _behind_value(step: Step) -> list[Link]:
 
 def _behind_gradient(step: Step) -> list[Link]:
     links: list[Link] = []
-    while value := max(step.outputs, key=_gradient_peak, default=None):
+    while value := max(step.outputs, key=lambda output: output.gradient_peak, default=None):
         users = [user for user in value.users if user.outputs]
         if not users:
             break
-        step = max(users, key=lambda user: max(map(_gradient_peak, user.outputs)))
+        step = max(users, key=Step.arriving)
         links.append((step, value.gradient_peak))
     return links[::-1]
 
@@ -93,10 +85,6 @@ def _through_time(step: Step, graph: Graph) -> list[Link]:
     return links
 
 
-def _gradient_peak(value: Value) -> float:
-    return value.gradient_peak
-
-
 def _weight(step: Step) -> Value | None:
     matrices = [v for v in step.inputs if v.is_parameter and len(v.tensor.shape) > 1]
     if step.call.kernel.name == FUSED_LOOP:
@@ -106,12 +94,15 @@ def _weight(step: Step) -> Value | None:
 
 def _rung(step: Step, peak: float, graph: Graph, names: Names) -> Rung:
     call, weight = step.call, _weight(step)
-    layer, line = call.layer and call.layer.layer, call.site and call.site.line
-    label = None
-    if layer is None:
-        label = f"line {line}"
-    elif weight:
-        named = names.tensor(weight.original)
-        label = names.layer(named.module if named else layer)
-    identity = (id(layer), line, call.kernel.name, weight)
-    return Rung(peak, identity, graph.number_of(call.layer), label)
+    layer = call.layer and call.layer.layer
+    named = names.tensor(weight.original) if weight else None
+    holder = named.module if named else layer if weight else None
+    return Rung(
+        peak=peak,
+        kernel=call.kernel.name,
+        site=call.site,
+        module=layer,
+        call=graph.number_of(call.layer),
+        weight=names.label(weight.original) if weight else None,
+        layer=None if holder is None else names.layer(holder),
+    )

@@ -5,6 +5,7 @@ The first infinity of a step is often a harmless mask, so the search starts from
 
 from __future__ import annotations
 
+from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from typing import Any
@@ -16,10 +17,10 @@ from firstfault.frameworks.paddle.base.values import MINUS_INF, NAN
 from firstfault.frameworks.paddle.replay.first_operation import FirstOperations
 from firstfault.frameworks.paddle.replay.graph import Graph, Step, Value
 from firstfault.observations.nonfinite import Circumstance, Operation
-from firstfault.rules.words import LARGEST
+from firstfault.training.growth import is_huge
 
 
-class Guilt(IntEnum):
+class BlamePriority(IntEnum):
     """Where several origins meet, the lowest is blamed."""
 
     ACCIDENT = 0
@@ -29,8 +30,8 @@ class Guilt(IntEnum):
 
 @dataclass(frozen=True)
 class Origin:
-    guilt: Guilt
-    value: Value  # The one that came from outside, was born bad, or got a bad gradient.
+    priority: BlamePriority
+    value: Value  # The one that came from outside, was made bad, or got a bad gradient.
     step: Step | None = None
     first_op: Operation | None = None
     turned: Operation | None = None
@@ -41,7 +42,7 @@ class Origin:
     def order(self) -> tuple[int, bool, int]:
         is_backward = bool(self.first_op and self.first_op.backward)
         number = self.step.number if self.step else -1
-        return self.guilt, is_backward, -number if is_backward else number
+        return self.priority, is_backward, -number if is_backward else number
 
 
 class Origins:
@@ -82,7 +83,10 @@ class Origins:
         step = value.step
         if step is None:
             is_constant = kind != NAN and not value.tensor.shape and not value.is_parameter
-            return Origin(Guilt.MASK if kind == MINUS_INF or is_constant else Guilt.ACCIDENT, value)
+            return Origin(
+                BlamePriority.MASK if kind == MINUS_INF or is_constant else BlamePriority.ACCIDENT,
+                value,
+            )
         if step.call.kernel.kind is Kind.PARTIAL_BACKWARD:
             behind = [self.of_gradient(given) for given in step.inputs if given.gradient_kinds]
             if origin := first(behind):
@@ -91,16 +95,18 @@ class Origins:
         from_nan, from_infinity, unexplained = self._inherited(step, kind, mask)
         candidates = from_nan or from_infinity
         if unexplained is not None and unexplained.any():
-            candidates = [*candidates, self._born(step, value, unexplained)]
+            candidates = [*candidates, self._made_by(step, value, unexplained)]
         origin = min(candidates, key=lambda candidate: candidate.order)
         at_loss = is_loss(step.call.op)
         turns = kind == NAN and not from_nan
-        if origin.step is not step and (turns or (at_loss and origin.guilt is Guilt.MASK)):
-            here = self._born(step, value, mask)
-            if origin.guilt is Guilt.MASK and not (at_loss and _is_data(origin)):
+        if origin.step is not step and (
+            turns or (at_loss and origin.priority is BlamePriority.MASK)
+        ):
+            here = self._made_by(step, value, mask)
+            if origin.priority is BlamePriority.MASK and not (at_loss and _is_data(origin)):
                 origin = here  # An infinity that is meant is not the fault; its misuse is.
             elif turns and origin.turned is None:
-                origin = replace(origin, guilt=Guilt.ACCIDENT, turned=here.first_op)
+                origin = replace(origin, priority=BlamePriority.ACCIDENT, turned=here.first_op)
         return replace(origin, through_loss=True) if at_loss else origin
 
     def _inherited(
@@ -128,13 +134,13 @@ class Origins:
                 (from_nan if found == NAN else from_infinity).append(origin)
         return from_nan, from_infinity, unexplained
 
-    def _born(self, step: Step, value: Value, mask: Any) -> Origin:
-        first_op, guilt = self._first_ops.forward(step, value, mask), Guilt.ACCIDENT
+    def _made_by(self, step: Step, value: Value, mask: Any) -> Origin:
+        first_op, priority = self._first_ops.forward(step, value, mask), BlamePriority.ACCIDENT
         if first_op.circumstance is Circumstance.CONSTANT:
-            guilt = Guilt.MASK
+            priority = BlamePriority.MASK
         elif first_op.kernel.startswith("log") and first_op.result.value < 0:
-            guilt = Guilt.LOG_OF_ZERO
-        return Origin(guilt, value, step, first_op)
+            priority = BlamePriority.LOG_OF_ZERO
+        return Origin(priority, value, step, first_op)
 
     def _step_back(self, value: Value) -> Value | Origin | None:
         """The value from which a bad gradient came to this one, or else its origin."""
@@ -159,34 +165,25 @@ class Origins:
                 if spoiled:
                     return spoiled[0]
         # Each part may be finite and their sum not, or a step could not be run alone.
-        loudest = max(reached, key=_arriving, default=None)
-        is_huge = loudest and _arriving(loudest) > LARGEST[values.dtype_of(value.tensor)] ** 0.45
-        culprit = loudest if is_huge else opaque
+        huge = (user for user in reached if is_huge(user.arriving(), values.dtype_of(value.tensor)))
+        culprit = max(huge, key=Step.arriving, default=opaque)
         return self._in_backward(culprit, value, value.gradient) if culprit else None
 
     def _in_backward(self, step: Step, value: Value, gradient: Any) -> Origin:
         """Paddle's `relu` and `softmax` swallow a NaN, which then shows only in the gradient."""
         earlier = first([self.of_value(v) for v in (*step.outputs, *step.inputs) if v.kinds])
-        if earlier and (earlier.guilt is not Guilt.MASK or _is_data(earlier)):
+        if earlier and (earlier.priority is not BlamePriority.MASK or _is_data(earlier)):
             return earlier
-        return Origin(Guilt.ACCIDENT, value, step, self._first_ops.backward(step, value, gradient))
+        return Origin(
+            BlamePriority.ACCIDENT, value, step, self._first_ops.backward(step, value, gradient)
+        )
 
 
-def first(origins: list[Origin | None] | list[Origin]) -> Origin | None:
+def first(origins: Iterable[Origin | None]) -> Origin | None:
     return min(filter(None, origins), key=lambda origin: origin.order, default=None)
-
-
-def _arriving(step: Step) -> float:
-    return max(output.gradient_peak for output in step.outputs)
 
 
 def _is_data(origin: Origin) -> bool:
     """Minus infinity from outside may be a mask; one that a layer takes in is not."""
-    entered = origin.entered
-    return bool(
-        entered and not origin.value.is_parameter and any(map(_is_weight, entered[1].inputs))
-    )
-
-
-def _is_weight(value: Value) -> bool:
-    return value.is_parameter
+    operands = origin.entered[1].inputs if origin.entered else []
+    return not origin.value.is_parameter and any(value.is_parameter for value in operands)

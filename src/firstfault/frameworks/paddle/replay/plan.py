@@ -18,7 +18,7 @@ from firstfault.frameworks.paddle.replay.origins import Origin, Origins, first
 from firstfault.frameworks.paddle.replay.playback import UNCHANGED, Change, Replay
 from firstfault.observations.candidates import Result
 
-_MOST_FOLLOWED = 8
+_MOST_FOLLOWED = 8  # Bad gradients. A cap on time: they nearly always share one origin.
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ from firstfault.frameworks.paddle.base.kernels import RUNS_USER_CODE, Kernel, Ki
 from firstfault.frameworks.paddle.record.recorder import Recorder, apply
 from firstfault.frameworks.paddle.record.tape import Call, Slot
 from firstfault.frameworks.paddle.remedies import clip_gradient
-from firstfault.watched.process import raised_by_signal_handler
+from firstfault.watched.process import is_for_the_program
 from firstfault.watched.trees import mapped
 
 _RUNS_GRAPH = (Kind.BACKWARD, Kind.PARTIAL_BACKWARD)
@@ -74,7 +74,7 @@ class Replay:
                     if call.kernel.kind is Kind.BACKWARD and is_done():
                         break
         except Exception as error:
-            if raised_by_signal_handler(error.__traceback__):
+            if is_for_the_program(error):
                 raise
             self.error = type(error).__name__
         self._tracer = None  # It holds this replay.

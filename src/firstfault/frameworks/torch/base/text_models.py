@@ -4,16 +4,16 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Iterable
-from contextlib import suppress
 from types import FrameType
 from typing import Any
 
 from torch import nn
 
 from firstfault.findings import Location
-from firstfault.frameworks.torch.base.names import Names, instances
+from firstfault.frameworks.torch.base.names import instances
 from firstfault.observations.index import NO_LIMIT, Sentinel, Tokenizer
 from firstfault.watched import bytecode, sites
+from firstfault.watched.process import Shield
 
 _SETTINGS = (
     "vocab_size",
@@ -24,24 +24,24 @@ _SETTINGS = (
 )
 # Transformers has used both; programs subtract the special tokens from them.
 _SENTINELS = (int(1e30), 10**30, 10**12)
-_SLACK = 64
+_SLACK = 64  # More special tokens than any tokenizer adds.
 
 
 def config(modules: Iterable[nn.Module]) -> dict[str, int]:
     for module in modules:
         settings = vars(module).get("config")
-        with suppress(Exception):
+        with Shield(lambda error: None):  # Any class may be called `config`; then it says nothing.
             found = {name: getattr(settings, name, None) for name in _SETTINGS}
             if numbers := {name: value for name, value in found.items() if type(value) is int}:
                 return numbers
     return {}
 
 
-def tokenizer(names: Names, token_id: int | None) -> Tokenizer | None:
+def tokenizer(token_id: int | None) -> Tokenizer | None:
     """Of several, the largest that has this token."""
     described = []
     for candidate in _tokenizers():
-        with suppress(Exception):
+        with Shield(lambda error: None):  # One that is half built is not the program's.
             has_token = token_id is not None and 0 <= token_id < len(candidate)
             described.append(
                 Tokenizer(
@@ -58,33 +58,24 @@ def sentinel_in(frames: Iterable[FrameType]) -> Sentinel | None:
     """A variable of the user's, or a field of their arguments, that holds the sentinel."""
     for frame in filter(sites.is_users, frames):
         for name, value in (*frame.f_locals.items(), *frame.f_globals.items()):
+            has_fields = type(value).__name__.endswith(("Namespace", "Arguments", "Config"))
             fields = (
-                vars(value).items()
-                if type(value).__name__.endswith(("Namespace", "Arguments", "Config"))
-                else ()
+                {f"{name}.{key}": item for key, item in vars(value).items()} if has_fields else {}
             )
-            for label, number in (
-                (name, value),
-                *((f"{name}.{key}", item) for key, item in fields),
-            ):
+            for label, number in {name: value, **fields}.items():
                 if _is_sentinel(number):
-                    return Sentinel(
-                        name=label,
-                        value=number,
-                        location=bytecode.last_assignment(frame, label.rpartition(".")[2]),
-                    )
+                    location = bytecode.last_assignment(frame, label.rpartition(".")[2])
+                    return Sentinel(name=label, value=number, location=location)
     return None
 
 
-def sentinel_passed(
-    frames: list[FrameType], places: list[Location], names: Names
-) -> Sentinel | None:
+def sentinel_passed(frames: list[FrameType], places: list[Location]) -> Sentinel | None:
     """The sentinel as an argument on the way to the exception, with no variable of the user's."""
     for frame in frames:
         for name, value in frame.f_locals.items():
             if _is_sentinel(value):
                 return Sentinel(name=name, value=value, location=None)
-    found = tokenizer(names, None)
+    found = tokenizer(None)
     named_here = places and "model_max_length" in (places[0].source or "")
     if named_here and found and found.max_length and found.max_length >= NO_LIMIT:
         return Sentinel(name="model_max_length", value=found.max_length, location=None)

@@ -12,7 +12,7 @@ from dataclasses import replace
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from firstfault.frameworks.torch.base import private, randomness, structure, values
 from firstfault.frameworks.torch.base.encoding import decode, modules_in
@@ -29,26 +29,31 @@ _INPUTS = "compiled-inputs.pt"
 
 
 def runs_compiled_code(call: Call) -> bool:
-    return call.function.is_compiled or any(map(private.is_compiled, _modules(call)))
+    modules = (m for root in modules_in(call.args[:1]) for m in structure.modules_of(root))
+    return call.function.is_compiled or any(map(private.is_compiled, modules))
+
+
+def is_unmeant(tensor: Tensor) -> bool:
+    """Whether it holds a NaN or +inf. Minus infinity is most often a masked score."""
+    return bool(set(values.kinds_in(tensor)) - {values.MINUS_INF})
 
 
 def find_miscompiled(
-    replay_plan: ReplayPlan, names: Names, step: int, out: str | None
+    plan: ReplayPlan, names: Names, step: int, out: str | None
 ) -> Miscompiled | None:
     """None where random numbers may be all that differs."""
-    without_dropout = False
-    with _played(replay_plan, compiled=True) as (replay, is_bad, has_drawn):
+    with _played(plan, compiled=True) as (replay, is_bad, has_drawn):
         if not is_bad:
             return None
         if not has_drawn:
-            return _describe(replay, names, step, out, without_dropout)
-    replay_plan, without_dropout = _in_eval_mode(replay_plan), True
-    with _played(replay_plan, compiled=False) as (replay, is_bad, _):
+            return _describe(replay, names, step, out, without_dropout=False)
+    plan = _in_eval_mode(plan)
+    with _played(plan, compiled=False) as (replay, is_bad, _):
         if is_bad or replay.error or replay.lost:
             return None
-    with _played(replay_plan, compiled=True) as (replay, is_bad, has_drawn):
+    with _played(plan, compiled=True) as (replay, is_bad, has_drawn):
         is_proved = is_bad and not has_drawn
-        return _describe(replay, names, step, out, without_dropout) if is_proved else None
+        return _describe(replay, names, step, out, without_dropout=True) if is_proved else None
 
 
 class _Draws(Change):
@@ -59,33 +64,29 @@ class _Draws(Change):
         self._running: Call | None = None
 
     def arguments(self, call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
-        self.settle()
+        self.check()
         self._running = call if runs_compiled_code(call) else None
         return args, kwargs
 
-    def settle(self) -> None:
+    def check(self) -> None:
         before = dict(self._running.random if self._running else ())
         for generator, state in randomness.save(randomness.framework_generators()):
             self.has_drawn |= generator in before and not torch.equal(state, before[generator])
 
 
 @contextmanager
-def _played(replay_plan: ReplayPlan, *, compiled: bool) -> Iterator[tuple[Replay, bool, bool]]:
+def _played(plan: ReplayPlan, *, compiled: bool) -> Iterator[tuple[Replay, bool, bool]]:
     draws = _Draws()
-    with replay_plan.staged(None, draws, compiled=compiled) as (replay, sandbox):
-        replay.run(replay_plan.roots, replay_plan.wanted)
-        draws.settle()
-        yield (
-            replay,
-            any(map(values.kinds_in, replay_plan.damaged(replay, sandbox))),
-            draws.has_drawn,
-        )
+    with plan.staged(None, draws, compiled=compiled) as (replay, sandbox):
+        replay.run(plan.roots, plan.wanted)
+        draws.check()
+        yield replay, any(map(values.kinds_in, plan.damaged(replay, sandbox))), draws.has_drawn
 
 
-def _in_eval_mode(replay_plan: ReplayPlan) -> ReplayPlan:
+def _in_eval_mode(plan: ReplayPlan) -> ReplayPlan:
     def prepare(sandbox: Sandbox) -> None:
-        replay_plan.prepare(sandbox)
-        for call in filter(runs_compiled_code, replay_plan.replayer.tape.everything()):
+        plan.prepare(sandbox)
+        for call in filter(runs_compiled_code, plan.replayer.tape.everything()):
             for root in modules_in(call.args):
                 sandbox.protect_module(root)
                 for module in structure.modules_of(root):
@@ -93,11 +94,7 @@ def _in_eval_mode(replay_plan: ReplayPlan) -> ReplayPlan:
                     if module is not root and module is not private.wrapped_by(root):
                         module.training = False
 
-    return replace(replay_plan, prepare=prepare)
-
-
-def _modules(call: Call) -> Iterator[nn.Module]:
-    return (module for root in modules_in(call.args[:1]) for module in structure.modules_of(root))
+    return replace(plan, prepare=prepare)
 
 
 def _describe(
@@ -105,7 +102,7 @@ def _describe(
 ) -> Miscompiled | None:
     def has_bad_result(call: Call) -> bool:
         made = (tensor for ref in call.outputs if (tensor := replay.made(ref)) is not None)
-        return any(set(values.kinds_in(tensor)) - {values.MINUS_INF} for tensor in made)
+        return any(map(is_unmeant, made))
 
     calls = list(filter(runs_compiled_code, replay.calls))
     if not calls:

@@ -6,15 +6,20 @@ import re
 import weakref
 from collections.abc import Callable
 
+from torch import nn
+
 from firstfault.findings import Finding
+from firstfault.frameworks.torch.base import values
 from firstfault.frameworks.torch.base.operations import GRADIENT_KINDS
-from firstfault.frameworks.torch.diagnose import index, unbounded_scores
+from firstfault.frameworks.torch.diagnose import index
 from firstfault.frameworks.torch.diagnose.nonfinite import Investigation, bad_locals, investigate
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.program.records import Program
 from firstfault.frameworks.torch.record.recorder import Recorder
 from firstfault.frameworks.torch.record.tape import Call, dependencies
 from firstfault.frameworks.torch.replay.replayer import Replayer
+from firstfault.observations.common import Maker
+from firstfault.observations.misuse import UnboundedScores
 from firstfault.rules.index import judge_sentinel
 from firstfault.rules.misuse import judge_unbounded
 from firstfault.training.diagnosis import Diagnosis
@@ -22,6 +27,7 @@ from firstfault.training.unconfirmed import UnconfirmedNans
 from firstfault.watched import sites
 from firstfault.watched.endings import causes, message_of
 
+_BCE = "binary_cross_entropy"
 # These only say where to look. A finding needs the bad value or index itself.
 _OF_INDEX = re.compile(
     r"index|indices|out of (range|bounds)|class values|must match|invalid for input of size", re.I
@@ -67,12 +73,8 @@ class PostMortem:
             return False
         bad = index.diagnose_exception(self._replayer, self._program, error, call)
         # A NaN that is cast to an integer makes a wild index; the NaN is the first fault.
-        is_cast = bad and bad.cast_from_nonfinite
-        if (
-            is_cast
-            and call
-            and (found := self._investigate(error, lambda i: i.cast_to_index(call)))
-        ):
+        cast = call if bad and bad.cast_from_nonfinite else None
+        if found := cast and self._investigate(error, lambda i: i.failure(cast, is_cast=True)):
             aftermath = "The value was cast to an integer and used as an index, which raised."
             self._run.reporter.publish(found.finding, aftermath)
             return True
@@ -83,8 +85,23 @@ class PostMortem:
         return self._say(judge_sentinel(use) if use else None)
 
     def _unbounded_scores(self, error: BaseException, call: Call | None) -> bool:
-        scores = unbounded_scores.behind(error, self._run.step)
-        return self._say(judge_unbounded(scores) if scores else None)
+        """Binary cross-entropy raised, and still holds numbers that are not probabilities."""
+        frames = (entry.tb_frame for entry in sites.traceback_entries(error.__traceback__))
+        own = (f for f in frames if f.f_globals is vars(nn.functional) and f.f_code.co_name == _BCE)
+        frame = next((frame for frame in own if not sites.is_relay(frame.f_code)), None)
+        if frame is None or "between 0 and 1" not in message_of(error):
+            return False
+        loss = Maker(_BCE, next(iter(sites.user_locations(error.__traceback__)), None))
+        for name in ("input", "target"):
+            numbers = values.floats(frame.f_locals[name])
+            if numbers is not None and numbers.numel():
+                low, high = map(float, numbers.detach().aminmax())
+                if low < 0 or high > 1:
+                    scores = UnboundedScores(
+                        step=self._run.step, loss=loss, is_target=name == "target", span=(low, high)
+                    )
+                    return self._say(judge_unbounded(scores))
+        return False
 
     def _bad_value(self, error: BaseException, call: Call | None) -> bool:
         found = self._diagnose_value(error, call)

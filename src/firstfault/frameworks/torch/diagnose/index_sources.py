@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import takewhile
 
 import torch
 from torch import Tensor
@@ -15,19 +15,20 @@ from torch.utils.data import TensorDataset, default_collate
 from firstfault.frameworks.torch.base import lookups, private, values
 from firstfault.frameworks.torch.base.encoding import Ref
 from firstfault.frameworks.torch.base.operations import Kind, Ops
-from firstfault.frameworks.torch.diagnose.sources import RELOAD_SECONDS, batch_of
+from firstfault.frameworks.torch.diagnose.sources import Reloads, batch_of
 from firstfault.frameworks.torch.program.loaders import Batch, Loaders
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.replay.playback import Replay
 from firstfault.frameworks.torch.replay.replayer import Replayer
 from firstfault.observations.common import Maker
 from firstfault.observations.index import BadIndex, Use
+from firstfault.training import arrays
 from firstfault.watched import sites
 from firstfault.watched.isolation import IsolationError
+from firstfault.watched.process import Process, Shield
 
-_LABELS_SAMPLED = 2048
+_LABELS_SAMPLED = 2048  # Enough to meet each of 100 even classes.
 _LAST_FIRST_POSITION = 2  # RoBERTa's. Ids that count up from further on are sorted data.
-_FEWEST_BATCHES = 4  # One batch may hold an anchor, a positive and a negative.
 
 
 def with_data(
@@ -48,19 +49,14 @@ def with_data(
             position = batch.position_of(tuple(tensor.shape), values.first_true(matches))
             if fault.use is not Use.OTHER:
                 with suppress(IsolationError):
-                    fault = replayer.on_host(
-                        partial(_with_loader, fault, batch, batch.field_of(ref))
+                    look = partial(
+                        _with_loader, replayer.process, fault, batch, batch.field_of(ref)
                     )
-            return replace(
-                fault,
-                sample=batch.sample(position),
-                maker=None if fault.maker and fault.maker.op == "to" else fault.maker,
-            )
-    containing = [
-        (ref, t)
-        for ref, t in holders
-        if t.dtype is not torch.bool and _is_carried(ref, replay.calls)
-    ]
+                    fault = replayer.on_host(look)
+            maker = None if fault.maker and fault.maker.op == "to" else fault.maker
+            return replace(fault, sample=batch.sample(position), maker=maker)
+    numbers = (pair for pair in holders if pair[1].dtype is not torch.bool)
+    containing = [pair for pair in numbers if _is_carried(pair[0], replay.calls)]
     if not containing or is_position:
         return fault
     ref, largest = max(containing, key=lambda pair: pair[1].numel())
@@ -69,8 +65,8 @@ def with_data(
         largest = base
     if fault.maker is None and (call := replayer.tape.maker_of(ref)):
         fault = replace(fault, maker=Maker(call.function.name, sites.location_of(call.site)))
-    is_whole = largest.numel() >= _FEWEST_BATCHES * math.prod(fault.shape)
-    return replace(fault, population=_extent([largest], fault), is_whole=is_whole)
+    is_whole = largest.numel() >= arrays.FEWEST_BATCHES * math.prod(fault.shape)
+    return _with_population(fault, [largest], is_whole)
 
 
 def _likest(holders: list[tuple[Ref, Tensor]], index: Tensor) -> list[tuple[Ref, Tensor]]:
@@ -95,24 +91,24 @@ def _is_carried(ref: Ref, calls: list[Call]) -> bool:
     return False
 
 
-def _with_loader(fault: BadIndex, batch: Batch, field: int | None) -> BadIndex:
+def _with_loader(process: Process, fault: BadIndex, batch: Batch, field: int | None) -> BadIndex:
     """One batch can lack a 0 or the largest id, so look at samples from across the data set."""
-    dataset, deadline, seen = batch.feed.dataset(), time.monotonic() + RELOAD_SECONDS / 2, []
+    dataset = batch.feed.dataset()
+    reloads = Reloads(process, batch)
+    seen = []
     if field is None or not batch.indices or not hasattr(dataset, "__len__"):
         return fault
     if type(dataset) is TensorDataset and batch.feed.collate is default_collate:
-        return replace(fault, population=_extent([dataset.tensors[field]], fault), is_whole=True)
+        return _with_population(fault, [dataset.tensors[field]], True)
     is_whole = False
-    with suppress(Exception):
-        for index in range(0, len(dataset), max(1, len(dataset) // _LABELS_SAMPLED)):
-            seen.append(values.tensors_in(batch.feed.load([index]))[field])
-            if time.monotonic() > deadline:
-                break
+    with Shield(lambda error: None):  # The program's code may raise; what it gave still counts.
+        spread = range(0, len(dataset), max(1, len(dataset) // _LABELS_SAMPLED))
+        for index in takewhile(reloads.may_go_on, spread):
+            seen.append(reloads.load([index])[field])
         is_whole = len(seen) == len(dataset)
-    return replace(fault, population=_extent(seen, fault), is_whole=is_whole) if seen else fault
+    return _with_population(fault, seen, is_whole) if seen else fault
 
 
-def _extent(tensors: list[Tensor], fault: BadIndex) -> tuple[int, int, int] | None:
+def _with_population(fault: BadIndex, tensors: list[Tensor], is_whole: bool) -> BadIndex:
     labels = torch.cat([tensor.flatten() for tensor in tensors])
-    labels = labels if fault.ignore_index is None else labels[labels != fault.ignore_index]
-    return (int(labels.min()), int(labels.max()), labels.numel()) if labels.numel() else None
+    return replace(fault, population=arrays.extent(labels, fault.ignore_index), is_whole=is_whole)

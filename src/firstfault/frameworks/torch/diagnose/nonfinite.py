@@ -1,4 +1,4 @@
-"""Follow a non-finite value back to its birth, and hand the observation to the rules."""
+"""Follow a non-finite value back to its origin, and hand the observation to the rules."""
 
 from __future__ import annotations
 
@@ -11,6 +11,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from firstfault.findings import Finding
 from firstfault.frameworks.torch.base import private, values
 from firstfault.frameworks.torch.base.encoding import Ref
 from firstfault.frameworks.torch.base.names import Names
@@ -18,9 +19,13 @@ from firstfault.frameworks.torch.base.operations import Kind
 from firstfault.frameworks.torch.base.structure import parameters_of
 from firstfault.frameworks.torch.capsule.making import record, with_capsule
 from firstfault.frameworks.torch.diagnose import sources
-from firstfault.frameworks.torch.diagnose.compiled import find_miscompiled, runs_compiled_code
-from firstfault.frameworks.torch.diagnose.optimizer_arithmetic import diagnose_inner_step
-from firstfault.frameworks.torch.fixes.proving import Traced, prove_nonfinite
+from firstfault.frameworks.torch.diagnose.compiled import (
+    find_miscompiled,
+    is_unmeant,
+    runs_compiled_code,
+)
+from firstfault.frameworks.torch.diagnose.optimizer_arithmetic import diagnose_update
+from firstfault.frameworks.torch.fixes.proving import NonfiniteBench, Traced
 from firstfault.frameworks.torch.fixes.repair import as_repair
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.program.records import Program
@@ -36,12 +41,14 @@ from firstfault.frameworks.torch.replay.traced_calls import is_close
 from firstfault.frameworks.torch.replay.tracer import Collective, Tracer
 from firstfault.observations.common import Maker
 from firstfault.observations.compiled import Miscompiled
-from firstfault.observations.nonfinite import Circumstance, NonfiniteFault, Outlier, Trail, Training
+from firstfault.observations.nonfinite import Circumstance, NonfiniteFault, Outlier, Source, Trail
 from firstfault.rules.compiled import judge_compiled
-from firstfault.rules.nonfinite import is_worth_reporting, judge_nonfinite, origin_key
-from firstfault.training.diagnosis import Diagnosis, Symptom
+from firstfault.rules.nonfinite import is_worth_reporting, judge_nonfinite
+from firstfault.training import arrays, inquiry
+from firstfault.training.diagnosis import Diagnosis, Repair, Symptom
 from firstfault.training.trials import besides_diagnosis
 from firstfault.watched import isolation, sites
+from firstfault.watched.process import is_for_the_program
 
 
 def diagnose_apart(
@@ -56,15 +63,12 @@ def diagnose_apart(
     try:
         return replayer.isolated(work)
     except isolation.IsolationError as error:
-        replayer.process.not_checked(f"the cause of a non-finite value, as {error}")
+        inquiry.give_up(replayer.run, error)
         if update is None or not update.bad:
             return None
         at = sites.location_of(update.site)
-        training = update.history.training(update_at=at)
-        fault = NonfiniteFault(
-            step=update.step, trail=None, noticed_at=at, training=training, obstacle=str(error)
-        )
-        return Diagnosis(judge_nonfinite(fault))
+        fault = NonfiniteFault(step=update.step, trail=None, noticed_at=at, obstacle=str(error))
+        return Diagnosis(judge_nonfinite(replace(fault, training=update.training())))
 
 
 def investigate(
@@ -100,37 +104,32 @@ class Investigation:
         self.names = Names(frames or sites.frames_from(sys._getframe()))
 
     def of(self, symptom: Symptom, subject: Any) -> Diagnosis:
-        inquiries: dict[Symptom, Callable[[Any], Diagnosis]] = {
-            Symptom.GRADIENTS: self.gradients,
-            Symptom.BUFFERS: self.buffers,
-        }
-        return inquiries.get(symptom, self.value)(subject)
+        if symptom is Symptom.GRADIENTS:
+            return self.gradients(subject)
+        return self.buffers(subject) if symptom is Symptom.BUFFERS else self.value(subject)
 
     def gradients(self, parameters: Sequence[Tensor] | None) -> Diagnosis:
         """Of these parameters; with None, of whichever have bad ones."""
-        update = self._update
-        is_inner = update and update.evaluation
-        if (
-            update
-            and is_inner
-            and (found := diagnose_inner_step(self._replayer, self._program, update))
-        ):
-            return found
+        if (update := self._update) and update.evaluation:
+            # The optimizer may have written a NaN between two evaluations of its closure.
+            sound = (
+                p for p in parameters_of(update.optimizer) if id(p) not in update.history.tolerated
+            )
+            spoiled = [p for p in sound if values.NAN in values.kinds_in(p)]
+            if found := spoiled and diagnose_update(self._replayer, self._program, update, spoiled):
+                return found
         losses = [loss for loss, _ in self._step.losses if values.kinds_in(loss)]
         live = losses or [p.grad for p in parameters or () if p.grad is not None]
-        return self._conclude(
-            self._follow(plans.of_gradients(self._replayer, parameters), live), True
-        )
+        fault = self._follow(plans.of_gradients(self._replayer, parameters), live)
+        return self._conclude(fault, True)
 
     def value(self, ref: Ref) -> Diagnosis:
         def damaged(replay: Replay, sandbox: Sandbox) -> list[Tensor]:
             made = replay.made(ref)
             return [made] if made is not None else [] if replay.calls else [replay.resolve(ref)]
 
-        live = ref()
-        fault = self._follow(
-            ReplayPlan(self._replayer, [], [ref], damaged), [] if live is None else [live]
-        )
+        live = values.tensors_in(ref())
+        fault = self._follow(ReplayPlan(self._replayer, [], [ref], damaged), live)
         maker = self._step.tape.maker_of(ref)
         is_models = bool(maker and (maker.function.kind is Kind.MODULE or maker.function.is_loss))
         return self._conclude(fault, is_worth_reporting(fault.trail) if fault.trail else is_models)
@@ -147,61 +146,47 @@ class Investigation:
 
         roots = [c for c in self._step.tape.calls if c.function.kind is Kind.MODULE and c.training]
         losses = [ref for _, ref in self._step.losses]
-        replay_plan = ReplayPlan(self._replayer, roots, losses, damaged, prepare, losses=losses)
-        fault = self._follow(replay_plan, [buffer for *_, buffer in slots])
+        plan = ReplayPlan(self._replayer, roots, losses, damaged, prepare, losses=losses)
+        fault = self._follow(plan, [buffer for *_, buffer in slots])
         spoiled = tuple(f"{self.names.module(module)}.{name}" for module, name, _ in slots)
         statistics = any(name.startswith("running_") for _, name, _ in slots)
         matters = is_worth_reporting(fault.trail, kept=True) if fault.trail else statistics
-        diagnosis = self._conclude(replace(fault, spoiled_buffers=spoiled), matters)
-        return replace(diagnosis, explains=tuple(("source", name) for name in spoiled))
+        return self._conclude(replace(fault, spoiled_buffers=spoiled), matters)
 
-    def failure(self, call: Call) -> Diagnosis | None:
-        """The non-finite value that made a call raise, if there is one."""
+    def failure(self, call: Call, *, is_cast: bool = False) -> Diagnosis | None:
+        """The non-finite value that made a call raise, as itself or cast to an index."""
 
         def damaged(replay: Replay, sandbox: Sandbox) -> list[Tensor]:
+            if is_cast:
+                return replay.tracer.taint.cast_to_integer[-1:]
             if replay.error is None:
                 return []
-            entries = sites.traceback_entries(replay.error.__traceback__)
-            frames = [
-                e.tb_frame
-                for e in entries
-                if not e.tb_frame.f_code.co_filename.startswith(sites.OURS)
-            ]
-            return replay.tracer.failed_operands or bad_locals(frames)
-
-        fault = self._follow(ReplayPlan(self._replayer, [call], [], damaged), [])
-        return self._conclude(fault, True) if fault.trail else None
-
-    def cast_to_index(self, call: Call) -> Diagnosis | None:
-        def damaged(replay: Replay, sandbox: Sandbox) -> list[Tensor]:
-            return replay.tracer.taint.cast_to_integer[-1:]
+            frames = (e.tb_frame for e in sites.traceback_entries(replay.error.__traceback__))
+            theirs = (f for f in frames if not f.f_code.co_filename.startswith(sites.OURS))
+            return replay.tracer.failed_operands or bad_locals(theirs)
 
         fault = self._follow(ReplayPlan(self._replayer, [call], [], damaged), [])
         return self._conclude(fault, True) if fault.trail else None
 
     def _conclude(self, fault: NonfiniteFault, matters: bool) -> Diagnosis:
-        traced, finding = self._traced, judge_nonfinite(fault)
-        finding = replace(finding, trial=self._update.trial if self._update else None)
+        prove = partial(self._prove, self._traced, fault) if self._traced else None
+        found = inquiry.concluded(self._run, self._update, fault, matters, prove)
         if self._miscompiled:
-            return Diagnosis(judge_compiled(self._miscompiled), matters, finding.id, certainty=2)
-        diagnosis = Diagnosis(finding, matters, origin_key(fault.trail))
-        if self._run.rank is not None:
-            diagnosis = self._for_ranks(diagnosis, fault.trail)
-        is_new = not self._run.reporter.has_published(finding.id)
-        repairs = self._run.settings.on_fault == "repair"
-        if not (traced and matters and (is_new or repairs)):
-            return diagnosis
-        traced.replay_plan.check_traces()
-        fix = None
+            finding = judge_compiled(self._miscompiled)
+            return replace(found, finding=finding, origin=found.finding.id, certainty=2)
+        return found if self._run.rank is None else self._for_ranks(found, fault.trail)
+
+    def _prove(
+        self, traced: Traced, fault: NonfiniteFault, finding: Finding
+    ) -> tuple[Finding, Repair | None]:
+        traced.plan.check_traces()
+        bench = NonfiniteBench(traced, self._update, self._program.parameters, self.names)
         if self._is_exact or self._replayer.reruns.borrowed_from is None:
-            finding, fix = prove_nonfinite(
-                self._program.parameters, finding, fault, traced, self._update, self.names
-            )
-        if is_new:
-            replay = partial(record, traced.replay_plan)
+            finding = bench.prove(finding, fault)
+        if not self._run.reporter.has_published(finding.id):
+            replay = partial(record, traced.plan)
             finding = with_capsule(self._run.process, finding, traced.origin, self.names, replay)
-        repair = as_repair(fix, traced.replay_plan) if fix and repairs else None
-        return replace(diagnosis, finding=finding, repair=repair)
+        return finding, as_repair(bench.fix, traced.plan) if bench.fix else None
 
     def _for_ranks(self, diagnosis: Diagnosis, trail: Trail | None) -> Diagnosis:
         first_op, source = (trail.first_op, trail.source) if trail else (None, None)
@@ -218,14 +203,9 @@ class Investigation:
             samples=tuple(sample.index for sample in samples if sample.index is not None),
         )
 
-    def _follow(self, replay_plan: ReplayPlan, live: list[Tensor]) -> NonfiniteFault:
+    def _follow(self, plan: ReplayPlan, live: list[Tensor]) -> NonfiniteFault:
         deep = self._replayer.deep
-        fault = NonfiniteFault(
-            step=self._update.step if self._update else self._replayer.step_number,
-            trail=None,
-            noticed_at=self._noticed_at,
-            training=self._training(),
-        )
+        fault = self._unfollowed()
         as_it_ran = self._trail(deep.tracer, live, None) if deep else None
         if as_it_ran and not (self._run.rank is not None and _came_from_a_buffer(as_it_ran)):
             return replace(fault, trail=as_it_ran, replayed=False)
@@ -240,91 +220,80 @@ class Investigation:
             if not reruns.is_rationed:
                 reruns.forget_own()
             try:
-                replay_plan = replace(replay_plan, prefer_live=prefer_live)
-                with replay_plan.played(self.names) as (replay, sandbox):
-                    damaged = replay_plan.damaged(replay, sandbox)
+                plan = replace(plan, prefer_live=prefer_live)
+                with plan.played(self.names) as (replay, sandbox):
+                    damaged = plan.damaged(replay, sandbox)
                     if isinstance(replay.error, Collective):  # Look at how far it got.
-                        losses = (
-                            loss
-                            for loss in map(replay.made, replay_plan.losses)
-                            if loss is not None
-                        )
+                        losses = values.tensors_in([replay.made(ref) for ref in plan.losses])
                         damaged = [*damaged, *losses, *replay.tracer.withheld]
-                    trail = (
-                        None if replay.unfit else self._trail(replay.tracer, damaged, replay_plan)
-                    )
+                    trail = None if replay.unfit else self._trail(replay.tracer, damaged, plan)
                     if trail and not self._is_artefact(replay):
                         return replace(fault, trail=trail, outlier=_outlier(replay))
                     obstacles.append(self._obstacle(replay))
                     is_whole = bool(damaged) and not (replay.error or replay.lost)
                     self._replays_clean |= is_whole and not any(map(values.kinds_in, damaged))
             except Exception as error:
+                if is_for_the_program(error):
+                    raise
                 obstacles.append(f"the replay failed with {type(error).__name__}")
         self._traced, obstacle = None, obstacles[-2]
         if self._replays_clean and any(map(runs_compiled_code, self._step.tape.calls)):
             if self._run.settings.on_fault != "stop":
                 obstacle += " (`--on-fault stop` runs the compiled code again, to tell which)"
             else:
-                self._run_compiled(replace(replay_plan, prefer_live=False), fault.step)
-        return replace(fault, obstacle=obstacle, last_seen_bad=self._earliest_bad(replay_plan))
+                self._run_compiled(replace(plan, prefer_live=False), fault.step)
+        return replace(fault, obstacle=obstacle, last_seen_bad=self._earliest_bad(plan))
 
-    def _run_compiled(self, replay_plan: ReplayPlan, step: int) -> None:
+    def _run_compiled(self, plan: ReplayPlan, step: int) -> None:
         process = self._run.process
         self._replayer.reruns.uses_traces = self._replayer.reruns.is_rationed = False
         with besides_diagnosis(process, "a replay of the compiled code"):
-            self._miscompiled = find_miscompiled(
-                replay_plan, self.names, step, process.settings.out
-            )
+            self._miscompiled = find_miscompiled(plan, self.names, step, process.settings.out)
 
     def _is_artefact(self, replay: Replay) -> bool:
         """Without the other ranks' part, or in another step's trace, a count may be 0."""
         made = ((loss, replay.made(ref)) for loss, ref in self._step.losses)
         pairs = [(loss, again.detach().reshape(())) for loss, again in made if again is not None]
         if self._replayer.reruns.borrowed_from is None:
-            is_spoiled = (
-                values.kinds_in(again) and not values.kinds_in(loss) for loss, again in pairs
-            )
-            return self._run.rank is not None and any(is_spoiled)
+            spoiled = (loss for loss, again in pairs if values.kinds_in(again))
+            return self._run.rank is not None and not all(map(values.kinds_in, spoiled))
         self._is_exact = all(is_close(loss, again) for loss, again in pairs)
         return any(values.kinds_in(again) != values.kinds_in(loss) for loss, again in pairs)
 
     def _trail(
-        self, tracer: Tracer, damaged: list[Tensor], replay_plan: ReplayPlan | None
+        self, tracer: Tracer, damaged: list[Tensor], plan: ReplayPlan | None
     ) -> Trail | None:
         if (first := tracer.taint.first_origin(damaged)) is None:
             return None
         origin, tensor = first
+        source = None if origin.first_op else self._source(origin, tracer)
+        if not (origin.first_op or source):
+            return None
+        growth, amplifier = growth_before(
+            origin.first_op, origin.chain, self.names, tracer.calls_of, self._program.parameters
+        )
+        # A fix may steer the step to other writes; those must not matter.
+        if plan and self._run.process.scratch:
+            plan = replace(plan, needs_guard=tracer.had_to_guard)
+        self._traced = Traced(plan, origin, amplifier, tracer.work) if plan else None
         memory = tracer.taint.memory(tensor)
-        trail = Trail(
+        is_meant = source is not None and origin.rank is BlamePriority.CONSTANT
+        return Trail(
+            first_op=origin.first_op,
+            source=source,
             turned=origin.turned,
-            from_model=bool(memory and memory.from_model),
+            growth=growth,
+            from_model=bool(memory and memory.from_model) and not is_meant,
             through_loss=origin.through_loss,
             path=tuple(place.waypoint(self.names) for place in origin.path),
         )
-        # A remedy may steer the step to other writes; those must not matter.
-        if replay_plan and self._run.process.scratch:
-            replay_plan = replace(replay_plan, needs_guard=tracer.had_to_guard)
-        self._traced = Traced(replay_plan, origin) if replay_plan else None
-        if not origin.first_op:
-            return self._from_outside(trail, origin, tracer)
-        growth, amplifier = growth_before(
-            origin.first_op, origin.chain, self.names, tracer.calls_of, self._program.parameters
-        ) or (None, None)
-        self._traced = Traced(replay_plan, origin, amplifier) if replay_plan else None
-        return replace(trail, first_op=origin.first_op, growth=growth)
 
-    def _from_outside(self, trail: Trail, origin: Origin, tracer: Tracer) -> Trail | None:
+    def _source(self, origin: Origin, tracer: Tracer) -> Source | None:
         source = sources.describe(self._replayer, self._program, self.names, origin)
-        if source is None:
-            return None
         memory = tracer.taint.memory(origin.found.tensor) if origin.found else None
-        if memory and memory.maker and not memory.owned:
-            source = replace(source, written_in_step=memory.maker.maker())
-        return replace(
-            trail,
-            source=source,
-            from_model=trail.from_model and origin.rank is not BlamePriority.CONSTANT,
-        )
+        if source and memory and memory.maker and not memory.owned:
+            return replace(source, written_in_step=memory.maker.maker())
+        return source
 
     def _obstacle(self, replay: Replay) -> str:
         tape = self._step.tape
@@ -337,7 +306,7 @@ class Investigation:
         if replay.tracer.own_error is not None:
             return f"tracing an operation failed with {replay.tracer.own_error}"
         if replay.lost or tape.cut:
-            return "the step is larger than the tape"
+            return inquiry.TOO_LARGE
         if tape.blind or not replay.calls:
             return "it came from code that is not taped, such as a torch.func transform"
         if any(map(runs_compiled_code, replay.calls)):
@@ -345,28 +314,27 @@ class Investigation:
                 "the step is finite when replayed eagerly, so the compiled code or its random "
                 "numbers differ"
             )
-        return "the replay gave finite values, so the step depends on something that is not taped"
+        return inquiry.FINITE
 
-    def _earliest_bad(self, replay_plan: ReplayPlan) -> Maker | None:
-        for call in dependencies(self._step.tape.calls, replay_plan.roots, replay_plan.wanted):
+    def _earliest_bad(self, plan: ReplayPlan) -> Maker | None:
+        for call in dependencies(self._step.tape.calls, plan.roots, plan.wanted):
             alive = [tensor for ref in call.outputs if (tensor := ref()) is not None]
-            if any(set(values.kinds_in(tensor)) - {values.MINUS_INF} for tensor in alive):
+            if any(map(is_unmeant, alive)):
                 return Maker(call.function.name, sites.location_of(call.site))
         return None
 
-    def _training(self) -> Training | None:
+    def _unfollowed(self) -> NonfiniteFault:
         update = self._update
-        if update is None:
-            latest = self._run.latest
-            return latest.training() if latest else None
         backward = self._step.last_backward
-        trained = parameters_of(update.optimizer) if update.optimizer else []
-        labels = [self.names.label(p) or "a parameter" for p in update.bad]
-        return update.training(
+        trained = parameters_of(update.optimizer) if update and update.optimizer else []
+        training = update and update.training(
             backward_at=sites.location_of(backward.site) if backward else None,
-            bad_gradients=tuple(labels),
+            bad_gradients=tuple(self.names.label(p) or "a parameter" for p in update.bad),
             parameters=sum(p.grad is not None for p in trained),
         )
+        step = self._replayer.step_number
+        at = self._noticed_at
+        return inquiry.unfollowed(self._run, update, step, training=training, noticed_at=at)
 
 
 def _came_from_a_buffer(trail: Trail) -> bool:
@@ -377,11 +345,8 @@ def _came_from_a_buffer(trail: Trail) -> bool:
 def bad_locals(frames: Iterable[FrameType]) -> list[Tensor]:
     """The tensors with a NaN or +inf in the innermost frame that has any."""
     for frame in frames:
-        held: list[Any] = list(frame.f_locals.values())
-        tensors = [
-            v for v in held if issubclass(type(v), Tensor) and not isinstance(v, nn.Parameter)
-        ]
-        if bad := [t for t in tensors if set(values.kinds_in(t)) - {values.MINUS_INF}]:
+        tensors = [value for value in frame.f_locals.values() if issubclass(type(value), Tensor)]
+        if bad := [t for t in tensors if not isinstance(t, nn.Parameter) and is_unmeant(t)]:
             return bad
     return []
 
@@ -390,20 +355,8 @@ def _outlier(replay: Replay) -> Outlier | None:
     found = []
     for tensor, call in replay.model_inputs:
         memory = replay.tracer.taint.memory(tensor)
-        if (
-            values.floats(tensor) is tensor
-            and tensor.dim() > 1
-            and tensor.numel()
-            and not (memory and memory.from_model)
-        ):
-            rows = tensor.nan_to_num(0.0, 0.0, 0.0).abs().flatten(1).amax(1).float()
-            location = sites.location_of(call.site)
-            found.append(
-                Outlier(
-                    largest=rows.max().item(),
-                    typical=rows.median().item(),
-                    position=int(rows.argmax()),
-                    location=location,
-                )
-            )
+        is_batch = values.floats(tensor) is tensor and tensor.dim() > 1 and tensor.numel()
+        if is_batch and not (memory and memory.from_model):
+            peaks = tensor.nan_to_num(0.0, 0.0, 0.0).abs().flatten(1).amax(1)
+            found.append(arrays.outlier(peaks.tolist(), call.site))
     return max(found, key=lambda outlier: outlier.largest, default=None)

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import math
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -10,12 +12,10 @@ from torch import Tensor
 
 from firstfault.frameworks.torch.base import values
 from firstfault.frameworks.torch.base.names import Names
-from firstfault.frameworks.torch.base.structure import parameters_of
 from firstfault.frameworks.torch.capsule.making import with_capsule
 from firstfault.frameworks.torch.capsule.recording import Recording
 from firstfault.frameworks.torch.fixes.rehearsal import of_option, rehearse, with_setting
 from firstfault.frameworks.torch.fixes.repair import as_repair
-from firstfault.frameworks.torch.fixes.trials import Trials
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.program.records import Program
 from firstfault.frameworks.torch.replay import optimizer_copy
@@ -30,8 +30,9 @@ from firstfault.rules.explosion import divergence_story
 from firstfault.rules.optimizer import judge_update
 from firstfault.rules.proof import with_trials
 from firstfault.training.diagnosis import Diagnosis
-from firstfault.training.trials import Clock, besides_diagnosis
+from firstfault.training.trials import Trials, besides_diagnosis
 from firstfault.watched import sites
+from firstfault.watched.process import Shield
 
 
 def diagnose_update(
@@ -44,36 +45,28 @@ def diagnose_update(
     is_dropped = optimizer is None  # By the program, before a device's figures were read.
     group = {} if is_dropped else _group_of(optimizer, parameter)
     bad = values.bad_value(parameter)
-    try:
-        origin = None if is_dropped else _repeat(replayer, optimizer, group, parameter, names)
-    except Exception:  # An optimizer that needs a closure, or cannot be copied.
-        origin = None
+    repeat = partial(_repeat, replayer, optimizer, names)
+    origin = None
+    # An optimizer may need a closure, or refuse a copy. The finding then names no operation.
+    with Shield(lambda error: None):
+        origin = None if is_dropped else repeat(parameter)
     repeated = origin.first_op if origin else None
-    was_near_limit = update.history.earlier_weight_norm > torch.finfo(parameter.dtype).max ** 0.5
-    if (
-        repeated is None
-        and not was_near_limit
-        and not any(values.NAN in values.kinds_in(p) for p in spoiled)
-    ):
+    limit = math.sqrt(torch.finfo(parameter.dtype).max)  # Where a square overflows.
+    was_near_limit = update.history.earlier_weight_norm > limit
+    if not (repeated or was_near_limit or any(values.NAN in values.kinds_in(p) for p in spoiled)):
         return None
 
     def at_element(tensor: Any) -> float | None:
-        is_aligned = (
-            isinstance(tensor, Tensor)
-            and values.floats(tensor) is tensor
-            and tensor.shape == bad.shape
-        )
-        return tensor[bad.element].item() if is_aligned else None
+        is_float = isinstance(tensor, Tensor) and values.floats(tensor) is tensor
+        return tensor[bad.element].item() if is_float and tensor.shape == bad.shape else None
 
     held = {} if is_dropped else optimizer.state.get(parameter, {})
     state = {key: at_element(value) for key, value in held.items()}
     eps = group.get("eps") if isinstance(group.get("eps"), float | int) else None
     written = program.parameters.last_write(parameter)
-    is_current = (
-        update.history.summaries[-1] is update.summary
-        and not settings.like_cuda
-        and parameter.is_cpu
-    )
+    is_latest = update.history.summaries[-1] is update.summary
+    is_current = is_latest and parameter.is_cpu and not settings.like_cuda
+    stored = None if eps is None else torch.tensor(eps, dtype=parameter.dtype, device="cpu").item()
     observed = SpoiledUpdate(
         step=update.step,
         parameter=names.label(parameter) or "a parameter",
@@ -85,9 +78,7 @@ def diagnose_update(
         gradient=at_element(parameter.grad) if is_current and not update.bad else None,
         state={str(key): value for key, value in state.items() if value is not None},
         eps=eps,
-        eps_as_stored=None
-        if eps is None
-        else torch.tensor(eps, dtype=parameter.dtype, device="cpu").item(),
+        eps_as_stored=stored,
         repeated=repeated,
         was_repeated=not is_dropped,
         cast=written if written and written.op == "data" else None,
@@ -96,38 +87,21 @@ def diagnose_update(
 
     def attempt(candidate: CandidateFix) -> Trial:
         assert isinstance(candidate, SetOption)
-        prepared = trials.prepared_fixes[candidate] = of_option(update, candidate)
-        groups = ((p, with_setting(_group_of(optimizer, p), candidate)) for p in spoiled)
-        fails = any(_repeat(replayer, optimizer, changed, p, names) for p, changed in groups)
-        result = Result(spoiled="weights" if fails else None)
-        return Trial(
-            candidate=candidate, summary=prepared.summary, edits=prepared.edits, result=result
-        )
+        fix = trials.prepared_fixes[candidate] = of_option(update, candidate)
+        fails = any(repeat(weight, setting=candidate) for weight in spoiled)
+        return fix.trial(candidate, Result(spoiled="weights" if fails else None))
 
-    with besides_diagnosis(replayer.process, "further remedies"):
+    with besides_diagnosis(replayer.process):
         if plan.ladders and repeated:
             trials.climb(plan, attempt)
         elif is_current and divergence_story(observed.training):
             plan = for_divergence(observed.training)
-            rehearse(replayer, update, plan, trials, Clock())
+            rehearse(replayer, update, plan, trials)
     finding = with_trials(finding, plan, trials.done)
-    if origin and origin.first_op:
-        finding = with_capsule(
-            replayer.process,
-            finding,
-            origin,
-            names,
-            lambda recording: _repeat(replayer, optimizer, group, parameter, names, recording),
-        )
+    if origin and repeated:
+        finding = with_capsule(replayer.process, finding, origin, names, partial(repeat, parameter))
     fix = trials.fix if settings.on_fault == "repair" else None
     return Diagnosis(finding, repair=as_repair(fix) if fix else None)
-
-
-def diagnose_inner_step(replayer: Replayer, program: Program, update: Update) -> Diagnosis | None:
-    """The optimizer may have written a NaN between two evaluations of its closure."""
-    sound = (p for p in parameters_of(update.optimizer) if id(p) not in update.history.tolerated)
-    spoiled = [p for p in sound if values.NAN in values.kinds_in(p)]
-    return diagnose_update(replayer, program, update, spoiled) if spoiled else None
 
 
 def _group_of(optimizer: Any, parameter: Tensor) -> Any:
@@ -137,10 +111,10 @@ def _group_of(optimizer: Any, parameter: Tensor) -> Any:
 def _repeat(
     replayer: Replayer,
     optimizer: Any,
-    group: dict[str, Any],
-    parameter: Tensor,
     names: Names,
+    parameter: Tensor,
     recording: Recording | None = None,
+    setting: SetOption | None = None,
 ) -> Origin | None:
     """Step a copy of this one parameter, with its non-finite numbers made finite again."""
 
@@ -153,12 +127,13 @@ def _repeat(
     copy = torch.nn.Parameter(mended(parameter))
     copy.grad = mended(parameter.grad)
     state = {key: mended(value) for key, value in optimizer.state.get(parameter, {}).items()}
-    twin = optimizer_copy.copy_of(optimizer, [{**group, "params": [copy]}], {copy: state})
+    group = with_setting(_group_of(optimizer, parameter), setting)
+    stepped = optimizer_copy.copy_of(optimizer, [{**group, "params": [copy]}], {copy: state})
     with Sandbox() as sandbox:
         tracer = Tracer(lambda module: names, sandbox)
         tracer.follows, tracer.recording = recording is None, recording
         for tensor in values.tensors_in([copy, copy.grad, state]):
             tracer.taint.admit(tensor, lambda: None, owned=True)  # type: ignore[arg-type]
         with torch.no_grad(), replayer.tracing(tracer):
-            optimizer_copy.step(replayer.recorders.current, twin)
+            optimizer_copy.step(replayer.recorders.current, stepped)
         return tracer.taint.origin_of(copy)

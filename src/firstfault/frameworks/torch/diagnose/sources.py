@@ -6,6 +6,8 @@ import time
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
+from itertools import cycle, islice, takewhile
+from typing import Any
 
 from torch import Tensor
 
@@ -27,9 +29,32 @@ from firstfault.observations.nonfinite import Source, SourceKind
 from firstfault.training.history import History
 from firstfault.watched import numpy_errors, sites
 from firstfault.watched.isolation import IsolationError
+from firstfault.watched.process import Process, Shield
 
-RELOAD_SECONDS = 2.0
-_MOST_RELOADS = 500
+_MOST_RELOADS = 500  # Enough to meet an augmentation that strikes once in 100 loads.
+_TRIES_ALONE = 7  # For each try of the whole batch, which costs many samples.
+_MOST_ELEMENTS = 2**25  # In all that is loaded again: some 200 images of ImageNet's size.
+_HANG_S = 20.0  # Only for a data set that waits, as on a network; the report says when it strikes.
+
+
+class Reloads:
+    """Loads samples of a batch's data set again, and keeps the work within bounds."""
+
+    def __init__(self, process: Process, batch: Batch) -> None:
+        self._process = process
+        self._feed = batch.feed
+        self._elements = 0
+        self._deadline = time.monotonic() + _HANG_S
+
+    def load(self, indices: list[Any]) -> list[Tensor]:
+        tensors = values.tensors_in(invoke(self._feed.load, [indices], {}))
+        self._elements += sum(tensor.numel() for tensor in tensors)
+        return tensors
+
+    def may_go_on(self, _: object) -> bool:
+        if is_late := time.monotonic() > self._deadline:
+            self._process.not_checked(f"further samples, as loading them took over {_HANG_S:.0f} s")
+        return self._elements < _MOST_ELEMENTS and not is_late
 
 
 def describe(replayer: Replayer, program: Program, names: Names, origin: Origin) -> Source | None:
@@ -49,9 +74,8 @@ def describe(replayer: Replayer, program: Program, names: Names, origin: Origin)
     )
     if named and named.role == "buffer":
         return replace(source, kind=SourceKind.BUFFER)
-    if (named and named.role == "parameter") or (
-        live is not None and program.parameters.last_write(live)
-    ):
+    is_written = live is not None and program.parameters.last_write(live)
+    if is_written or (named and named.role == "parameter"):
         parameter = named.tensor if named else live
         assert parameter is not None
         return replace(
@@ -65,20 +89,15 @@ def describe(replayer: Replayer, program: Program, names: Names, origin: Origin)
     batch = batch_of(program.loaders, tape, found.ref, found.tensor)
     pin = tape.pins.get(id(found.ref))
     computed = (maker and maker.function.kind in (Kind.MODULE, Kind.OPAQUE)) or (pin and pin.node)
-    if not batch and (
-        computed or (tape.blind and not maker) or (not found.ref and not found.place)
-    ):
+    is_unseen = (tape.blind and not maker) or not (found.ref or found.place)
+    if not batch and (computed or is_unseen):
         return None
-    source = replace(
-        source,
-        entered=entered,
-        entered_module=names.module(place.module)
-        if entered and place and place.module is not None
-        else None,
-        maker=Maker(maker.function.name, sites.location_of(maker.site))
-        if maker and not batch
-        else None,
-    )
+    module = place.module if entered and place else None
+    if module is not None:
+        source = replace(source, entered_module=names.module(module))
+    if maker and not batch:
+        source = replace(source, maker=Maker(maker.function.name, sites.location_of(maker.site)))
+    source = replace(source, entered=entered)
     if batch is None:
         return source
     position = batch.position_of(found.bad.shape, found.bad.element)
@@ -94,10 +113,9 @@ def batch_of(
 ) -> Batch | None:
     """The loader's batch that this tensor is part of, or was moved from."""
     while ref is not None:
-        if batch := next(
-            (b for b in reversed(loaders.batches) if b.field_of(ref) is not None), None
-        ):
-            return batch
+        for batch in reversed(loaders.batches):
+            if batch.field_of(ref) is not None:
+                return batch
         maker = tape.maker_of(ref)
         is_move = maker and maker.function.name in Ops.CONVERSION and maker.inputs
         ref = maker.inputs[0] if maker and is_move else None
@@ -128,20 +146,17 @@ def _reloaded(
 ) -> Source:
     assert batch.indices is not None
     # The fault may lie in the sample, or in how the batch is put together.
-    choices = (
-        [batch.indices] if position is None else [[batch.indices[position]]] * 7 + [batch.indices]
-    )
-    deadline, tries = time.monotonic() + RELOAD_SECONDS, 0
-    with Sandbox():
-        while tries < _MOST_RELOADS and time.monotonic() < deadline:
+    alone = [] if position is None else [[batch.indices[position]]] * _TRIES_ALONE
+    choices = islice(cycle([*alone, batch.indices]), _MOST_RELOADS)
+    reloads = Reloads(replayer.process, batch)
+    tries = 0
+    # The data set is the program's code, and may raise: the finding says how many tries it got.
+    with Sandbox(), Shield(lambda error: None):
+        for tries, indices in enumerate(takewhile(reloads.may_go_on, choices), 1):
             tracer = Tracer(lambda module: names, None)
-            indices, tries = choices[tries % len(choices)], tries + 1
-            try:
-                with numpy_errors.recording() as errors, replayer.tracing(tracer):
-                    loaded = invoke(batch.feed.load, [indices], {})
-            except Exception:
-                break
-            origins = (tracer.taint.origin_of(tensor) for tensor in values.tensors_in(loaded))
+            with numpy_errors.recording() as errors, replayer.tracing(tracer):
+                loaded = reloads.load(indices)
+            origins = map(tracer.taint.origin_of, loaded)
             if origin := min(filter(None, origins), key=lambda o: o.rank, default=None):
                 return replace(
                     source,

@@ -1,4 +1,4 @@
-"""Remedies that act on the program's objects. Each can be sent back from a fork."""
+"""Fixes that act on the program's objects. Each can be sent back from a fork."""
 
 from __future__ import annotations
 
@@ -13,20 +13,11 @@ import torch
 from torch import Tensor, nn
 
 from firstfault import api
-from firstfault.findings import Edit
 from firstfault.frameworks.torch import remedies
 from firstfault.frameworks.torch.base import structure
 from firstfault.frameworks.torch.base.encoding import Ref
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.replay.playback import Change
-
-
-@dataclass(frozen=True)
-class PreparedFix:
-    summary: str
-    change: Change
-    edits: tuple[Edit, ...] = ()
-    lasts: bool = True  # Once installed, it protects later steps too.
 
 
 class Address:
@@ -55,23 +46,21 @@ class Several(Change):
 
 @dataclass(frozen=True)
 class OnModule(Change):
-    candidate: Callable[..., Any]  # A function of the public API.
+    function: Callable[..., Any]  # Of the public API.
     module: Address
     settings: tuple[float, ...] = ()
 
     def install(self, undo: ExitStack) -> None:
-        undo.callback(self.candidate(self.module.get(), *self.settings).remove)
+        undo.callback(self.function(self.module.get(), *self.settings).remove)
 
     def entering(self, module: nn.Module, undo: ExitStack) -> bool:
-        if module is not self.module.get() or self.candidate is not api.run_in_float32:
+        if module is not self.module.get() or self.function is not api.run_in_float32:
             return False
         remedies.widen_weights(module, undo)
         return True
 
     def leaving(self, module: nn.Module, results: list[Tensor]) -> list[Tensor]:
-        if module is not self.module.get():
-            return results
-        if self.candidate is api.clip_error:
+        if module is self.module.get() and self.function is api.clip_error:
             return [remedies.clip_gradient(result, *self.settings) for result in results]
         return results
 

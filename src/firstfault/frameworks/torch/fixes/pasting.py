@@ -1,9 +1,9 @@
-"""Word a remedy as a change to the program's source. Whatever cannot be raises `Unpastable`."""
+"""Word a fix as a change to the program's source. Whatever cannot be raises `Unpastable`."""
 
 from __future__ import annotations
 
 import ast
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import nn
@@ -13,9 +13,9 @@ from firstfault.frameworks.torch.base import private, structure
 from firstfault.frameworks.torch.base.names import Names
 from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.base.places import Place
-from firstfault.frameworks.torch.fixes.rewriting import Key, Rewrite, Seen, is_method, is_reflected
-from firstfault.training.pasting import before_the_loop, filled
-from firstfault.training.pasting import edits_or_none as edits_or_none
+from firstfault.frameworks.torch.fixes.rewriting import Rewrite, Seen, is_reflected
+from firstfault.training import pasting
+from firstfault.training.rewrites import Key
 from firstfault.watched import sites
 from firstfault.watched.sites import Span
 from firstfault.watched.source_file import Change, SourceFile, Unpastable, name_of
@@ -23,34 +23,20 @@ from firstfault.watched.source_file import Change, SourceFile, Unpastable, name_
 
 def of_rewrite(rewrite: Rewrite, seen: Seen, place: Place, names: Names) -> Edit:
     source = SourceFile(rewrite.span.file)
-    node = _operation(source, rewrite, place, names)
+    node = source.operation(rewrite.span, rewrite.op)
+    if not _is_written(node, rewrite, place, names):
+        raise Unpastable
     is_layer = not _is_named(node, rewrite.op)
     if is_layer and rewrite.keywords and not isinstance(node.func, ast.Call):
         if rewrite.result != "{call}":
             raise Unpastable
         settings = [f"{source.text(node.func)}.{k} = {v!r}" for k, v in rewrite.keywords.items()]
         return source.adding("before", source.statement(node), settings)
-    if (
-        is_layer
-        and not _is_simple_layer(place.module)
-        and set(map(type, rewrite.operands)) != {str}
-    ):
+    is_by_keyword = set(map(type, rewrite.operands)) == {str}
+    if is_layer and not (is_by_keyword or _is_simple_layer(place.module)):
         raise Unpastable
     operands = operand_nodes(node, None if is_layer else seen.function, seen.args)
-    changes = [
-        source.change(operand, filled(source, template, [operand]))
-        for key, template in rewrite.operands.items()
-        for operand in [_pick(node, operands, key)]
-    ]
-    for name, value in rewrite.keywords.items():
-        changes.append(source.keyword_change(node.func if is_layer else node, name, repr(value)))
-    if rewrite.result != "{call}":
-        call = source.changed(node, changes)
-        call = call if isinstance(node, ast.Call) else f"({call})"
-        if isinstance(node, ast.AugAssign) or f"{{{len(operands)}}}" in rewrite.result:
-            raise Unpastable
-        call = call if "{call}" in rewrite.result else ""
-        changes = [source.change(node, filled(source, rewrite.result, operands[:2], call))]
+    changes = pasting.changes_of(rewrite, source, node, operands, node.func if is_layer else node)
     if rewrite.without_autocast:
         return _without_autocast(source, node, rewrite.without_autocast, changes)
     return source.replacing(changes)
@@ -73,13 +59,8 @@ def of_inputs(span: Span, model: nn.Module, templates: Mapping[Key, str], names:
         raise Unpastable
     named = {keyword.arg for keyword in node.keywords}
     unpacked = {k: t for k, t in templates.items() if isinstance(k, str) and k not in named}
-    operands = operand_nodes(node, None, ())
-    changes = [
-        source.change(operand, filled(source, template, [operand]))
-        for key, template in templates.items()
-        if key not in unpacked
-        for operand in [_pick(node, operands, key)]
-    ]
+    written = {key: template for key, template in templates.items() if key not in unpacked}
+    changes = pasting.operand_changes(source, node, pasting.operand_nodes(node), written)
     if unpacked:
         mappings = [keyword.value for keyword in node.keywords if keyword.arg is None]
         if len(mappings) != 1:
@@ -90,33 +71,14 @@ def of_inputs(span: Span, model: nn.Module, templates: Mapping[Key, str], names:
     return source.replacing(changes)
 
 
-def of_keyword(site: sites.Site | None, callee: str, name: str, word: Callable[..., str]) -> Edit:
-    """Change one argument of a constructor's call. `word` gets its present source, or None."""
-    if site is None:
-        raise Unpastable
-    source = SourceFile(site.span().file)
-    node = source.operation(site.span(), callee)
-    if not isinstance(node, ast.Call) or name_of(node) != callee:
-        raise Unpastable
-    present = next((k.value for k in node.keywords if k.arg == name), None)
-    if present is None and (len(node.args) > 1 or any(k.arg is None for k in node.keywords)):
-        raise Unpastable  # It may be given by position, or in a mapping.
-    text = word(None if present is None else source.atom(present))
-    return source.replacing([source.keyword_change(node, name, text)])
-
-
-def of_set_up(module: nn.Module, names: Names, lines: Callable[[str], Sequence[str]]) -> Edit:
-    """Lines that run once, before the program's loop. `lines` gets an expression for `module`."""
+def of_set_up(module: nn.Module, names: Names, call: str) -> tuple[Edit, ...]:
+    """A call that runs once, before the program's loop. Its `{}` is `module`."""
 
     def reach(name: str, root: Any) -> str | None:
-        if not issubclass(type(root), nn.Module):
-            return None
-        path = next(
-            (path for path, other in structure.named_modules(root) if other is module), None
-        )
-        return None if path is None else _expression(name, root, path)
+        held = structure.named_modules(root) if issubclass(type(root), nn.Module) else ()
+        return next((_expression(name, root, path) for path, m in held if m is module), None)
 
-    return before_the_loop(names.frames, reach, lines)
+    return pasting.edits_or_none(pasting.before_the_loop, names.frames, reach, call)
 
 
 def importing_torch(source: SourceFile, *lines: str) -> list[str]:
@@ -141,30 +103,15 @@ def calls_module(node: Any, module: nn.Module | None, names: Names) -> bool:
 
 def operand_nodes(node: Any, function: Any, args: Sequence[Any]) -> list[Any]:
     """In the order of `Seen.args`. For the call of a module, `function` is None."""
-    if isinstance(node, ast.Subscript):
-        return [node.value, node.slice]
-    if isinstance(node, ast.AugAssign):
-        return [None, node.value]
-    if isinstance(node, ast.BinOp):
-        has_number = len(args) > 1 and isinstance(args[1], int | float)
-        if isinstance(node.op, ast.Add | ast.Mult) and has_number and not is_reflected(function):
-            # `2 * x` reaches PyTorch as `x * 2`.
-            if _is_number(node.left) == _is_number(node.right):
-                raise Unpastable
-            return sorted([node.left, node.right], key=_is_number)
-        return [node.left, node.right]
-    if any(isinstance(argument, ast.Starred) for argument in node.args):
+    is_method = "Tensor" in getattr(function, "__qualname__", "").rpartition(".")[0]
+    operands = pasting.operand_nodes(node, is_method)
+    commutes = isinstance(node, ast.BinOp) and isinstance(node.op, ast.Add | ast.Mult)
+    has_number = len(args) > 1 and isinstance(args[1], int | float)
+    if not (commutes and has_number) or is_reflected(function):
+        return operands
+    if _is_number(node.left) == _is_number(node.right):
         raise Unpastable
-    if is_method(function) and isinstance(node.func, ast.Attribute):
-        return [node.func.value, *node.args]
-    return list(node.args)
-
-
-def _operation(source: SourceFile, rewrite: Rewrite, place: Place, names: Names) -> Any:
-    node = source.operation(rewrite.span, rewrite.op)
-    if not _is_written(node, rewrite, place, names):
-        raise Unpastable
-    return node
+    return sorted(operands, key=_is_number)  # `2 * x` reaches PyTorch as `x * 2`.
 
 
 def _is_written(node: Any, rewrite: Rewrite, place: Place, names: Names) -> bool:
@@ -186,24 +133,8 @@ def _holds_attention(module: nn.Module, inner: nn.Module | None) -> bool:
 
 def _is_simple_layer(module: nn.Module | None) -> bool:
     """One that hands its arguments, in their order, to one function."""
-    is_stock = module is not None and type(module).__module__.startswith("torch.nn.")
+    is_stock = type(module).__module__.startswith("torch.nn.")
     return is_stock and module is not None and not private.children_of(module)
-
-
-def _pick(node: Any, operands: list[Any], key: Key) -> Any:
-    found = None
-    if isinstance(key, str):
-        keywords = getattr(node, "keywords", ())
-        named = [k.value for k in keywords if k.arg and (k.arg == key or k.arg.endswith(f"_{key}"))]
-        found = named[0] if len(named) == 1 else None
-    elif isinstance(key, tuple):
-        parts = getattr(operands[key[0]], "elts", ())
-        found = parts[key[1]] if key[1] < len(parts) else None
-    elif key < len(operands):
-        found = operands[key]
-    if found is None:
-        raise Unpastable
-    return found
 
 
 def _is_number(node: Any) -> bool:
@@ -231,8 +162,7 @@ def _without_autocast(source: SourceFile, node: Any, device: str, changes: list[
 
 def _expression(name: str, root: nn.Module, path: str) -> str:
     for part in filter(None, path.split(".")):
-        is_numbered = isinstance(root, nn.Sequential | nn.ModuleList) and part.isdecimal()
-        if is_numbered:
+        if isinstance(root, nn.Sequential | nn.ModuleList) and part.isdecimal():
             name += f"[{part}]"
         else:
             name += f".{part}" if part.isidentifier() else f".get_submodule({part!r})"

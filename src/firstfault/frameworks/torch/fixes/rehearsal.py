@@ -1,11 +1,10 @@
-"""Remedies for updates that diverge. One step cannot show them, so train for a while.
+"""Fixes for updates that diverge. One step cannot show them, so train for a while.
 
 The run starts from weights that were still sound, and uses the failing step's batch throughout.
 """
 
 from __future__ import annotations
 
-import ast
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
@@ -17,9 +16,9 @@ from torch import Tensor
 from firstfault.findings import Edit
 from firstfault.frameworks.torch.base import values
 from firstfault.frameworks.torch.base.structure import parameters_of
-from firstfault.frameworks.torch.fixes import numeric, pasting
-from firstfault.frameworks.torch.fixes.changes import Address, OptimizerOption, PreparedFix
-from firstfault.frameworks.torch.fixes.trials import Trials, read
+from firstfault.frameworks.torch.fixes import pasting
+from firstfault.frameworks.torch.fixes.changes import Address, ClipGradientNorm, OptimizerOption
+from firstfault.frameworks.torch.fixes.trials import tried
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.replay import optimizer_copy
 from firstfault.frameworks.torch.replay import plan as plans
@@ -28,10 +27,12 @@ from firstfault.frameworks.torch.replay.replayer import Replayer
 from firstfault.frameworks.torch.replay.sandbox import Sandbox
 from firstfault.observations import candidates
 from firstfault.observations.candidates import CandidateFix, Plan, Result, Trial
-from firstfault.training.trials import Clock
-from firstfault.watched.source_file import SourceFile, Unpastable, literal, name_of
+from firstfault.training.pasting import call_at, edits_or_none
+from firstfault.training.trials import PreparedFix, Trials
+from firstfault.watched.source_file import Unpastable, literal
 
-_FEWEST_UPDATES, _MOST_UPDATES = 20, 200
+_FEWEST_UPDATES = 20  # Twice as many as the control survived, but enough to show progress.
+_MOST_UPDATES = 200  # For the control. A cap on time: a divergence that is slower gets no trial.
 _CLOSURE_UPDATES = 3  # Each is many evaluations.
 
 Group = dict[str, Any]
@@ -42,75 +43,64 @@ class _Failed(Exception):
         self.result = result
 
 
-def rehearse(replayer: Replayer, update: Update, plan: Plan, trials: Trials, clock: Clock) -> None:
+def rehearse(replayer: Replayer, update: Update, plan: Plan, trials: Trials) -> None:
     if not plan.ladders or update.optimizer is None or not update.trusted or replayer.step.scaled:
         return
-    known_good, parameters = update.history.known_good, parameters_of(update.optimizer)
+    known_good = update.history.known_good
     is_search = update.line_search is not None
-    if not (
-        update.backup if is_search else known_good and len(known_good.weights) == len(parameters)
-    ):
+    is_whole = known_good and len(known_good.weights) == len(parameters_of(update.optimizer))
+    if not (update.backup if is_search else is_whole):
         return
-    bench = _Bench(replayer, update, clock)
-    control = bench.train(_CLOSURE_UPDATES if is_search else _MOST_UPDATES, dict, Change())
+    training = _Training(replayer, update, trials)
+    control = training.train(_CLOSURE_UPDATES if is_search else _MOST_UPDATES, None, Change())
     if not control.spoiled or not control.updates:
-        return  # This batch alone does not show the fault, so it can prove no cure.
+        return  # This batch alone does not show the fault, so it can prove no fix.
     length = _CLOSURE_UPDATES if is_search else max(_FEWEST_UPDATES, 2 * control.updates)
+    start = update.step if is_search or known_good is None else known_good.step
 
     def attempt(candidate: CandidateFix) -> Trial | None:
-        prepared, change = _prepare(candidate, update), Change()
-        if isinstance(
-            candidate, candidates.SetOption
-        ):  # The rest come too late for weights that soared.
-            trials.prepared_fixes[candidate] = prepared
-        else:
-            change = prepared.change
-        result = bench.train(length, lambda group: with_setting(group, candidate), change)
+        fix = _prepare(candidate, update)
+        is_option = isinstance(candidate, candidates.SetOption)
+        if is_option:  # The rest come too late to repair weights that soared.
+            trials.prepared_fixes[candidate] = fix
+        result = training.train(length, candidate, Change() if is_option else fix.change)
         if result.is_clean and result.first_loss is None:
             return None  # Backward did not start from one number, so no progress can be shown.
-        return Trial(
-            candidate=candidate,
-            summary=prepared.summary,
-            edits=prepared.edits,
-            result=result,
-            from_step=update.step if is_search or known_good is None else known_good.step,
-        )
+        return fix.trial(candidate, result, from_step=start)
 
     trials.climb(plan, attempt)
 
 
-def with_setting(group: Group, candidate: CandidateFix) -> Group:
-    if isinstance(candidate, candidates.LowerRate):
-        return {**group, "lr": group["lr"] / candidate.divisor}
-    return (
-        {**group, candidate.name: candidate.value}
-        if isinstance(candidate, candidates.SetOption)
-        else {**group}
-    )
+def with_setting(group: Group, candidate: CandidateFix | None) -> Group:
+    match candidate:
+        case candidates.LowerRate(divisor):
+            return {**group, "lr": group["lr"] / divisor}
+        case candidates.SetOption(name, value):
+            return {**group, name: value}
+    return {**group}
 
 
 def of_option(update: Update, option: candidates.SetOption) -> PreparedFix:
-    history, value = update.history, option.value
+    name = option.name
+    value = option.value
     written = f'"{value}"' if isinstance(value, str) else literal(value)
-    verb = "raise" if option.name == "eps" else "set"
-    edits = pasting.edits_or_none(
-        lambda: pasting.of_keyword(
-            history.created_at, history.optimizer or "", option.name, lambda present: written
-        )
-    )
-    change = OptimizerOption(Address(update.optimizer), option.name, value)
-    return PreparedFix(f"{verb} {history.optimizer}'s `{option.name}` to {written}", change, edits)
+    verb = "raise" if name == "eps" else "set"
+    summary = f"{verb} {update.history.optimizer}'s `{name}` to {written}"
+    edits = edits_or_none(_of_keyword, update, name, lambda present: written)
+    return PreparedFix(summary, OptimizerOption(Address(update.optimizer), name, value), edits)
 
 
-class _Bench:
-    def __init__(self, replayer: Replayer, update: Update, clock: Clock) -> None:
+class _Training:
+    """Of a copy of the optimizer. The program's weights are put back after each run."""
+
+    def __init__(self, replayer: Replayer, update: Update, trials: Trials) -> None:
         self._replayer = replayer
         self._update = update
-        self._clock = clock
+        self._trials = trials
         self._parameters = parameters_of(update.optimizer)
-        self._replay_plan = plans.of_gradients(replayer, self._parameters)
+        self._plan = plans.of_gradients(replayer, self._parameters)
 
-    def train(self, updates: int, settings: Callable[[Group], Group], change: Change) -> Result:
+    def train(self, updates: int, setting: CandidateFix | None, change: Change) -> Result:
         update, results = self._update, []
 
         def closure() -> Tensor:
@@ -120,15 +110,15 @@ class _Bench:
                 raise _Failed(results[-1])
             return torch.tensor(results[-1].loss if results[-1].loss is not None else torch.inf)
 
-        groups = [settings(group) for group in update.optimizer.param_groups]
+        groups = [with_setting(group, setting) for group in update.optimizer.param_groups]
         with Sandbox() as sandbox, torch.no_grad():
             for parameter in self._parameters:
                 sandbox.protect_values(parameter)
                 sandbox.protect_gradient(parameter)
-            twin = optimizer_copy.copy_of(update.optimizer, groups, self._go_back())
+            copy = optimizer_copy.copy_of(update.optimizer, groups, self._go_back())
             for done in range(updates):
                 try:
-                    optimizer_copy.step(self._replayer.recorders.current, twin, closure)
+                    optimizer_copy.step(self._replayer.recorders.current, copy, closure)
                 except _Failed as failure:
                     return replace(failure.result, updates=done + (len(results) > 1 > done))
                 if any(map(values.kinds_in, self._parameters)):
@@ -143,16 +133,13 @@ class _Bench:
             update.backup.restore_weights()
             return update.backup.optimizer_state()
         assert update.history.known_good
-        for parameter, weight in zip(
-            self._parameters, update.history.known_good.weights, strict=True
-        ):
+        weights = update.history.known_good.weights
+        for parameter, weight in zip(self._parameters, weights, strict=True):
             parameter.data.copy_(weight)
         return {}
 
     def _evaluate(self, change: Change) -> Result:
-        self._clock.before_replay()
-        with self._replay_plan.played(None, change) as (replay, sandbox):
-            result = read(self._replay_plan, replay, sandbox)
+        with tried(self._trials, self._plan, change) as (result, _, _):
             gradients = [parameter.grad for parameter in self._parameters]
         for parameter, gradient in zip(self._parameters, gradients, strict=True):
             parameter.grad = gradient
@@ -165,17 +152,17 @@ def _prepare(candidate: CandidateFix, update: Update) -> PreparedFix:
     if isinstance(candidate, candidates.LowerRate):
         rate = max(float(group["lr"]) for group in update.optimizer.param_groups)
         summary = f"lower the learning rate from {rate:.3g} to {rate / candidate.divisor:.3g}"
-        edits = pasting.edits_or_none(lambda: _lower_rate(update, candidate.divisor))
-        return PreparedFix(summary, Change(), edits)
+        return PreparedFix(summary, Change(), edits_or_none(_lower_rate, update, candidate.divisor))
     assert isinstance(candidate, candidates.ClipNorm)
-    edits = pasting.edits_or_none(lambda: _clip_norm(update, candidate.limit))
-    return replace(numeric.norm_clipping(candidate.limit), edits=edits)
+    edits = edits_or_none(_clip_norm, update, candidate.limit)
+    return PreparedFix(candidate.summary, ClipGradientNorm(candidate.limit), edits, lasts=False)
 
 
 def _lower_rate(update: Update, divisor: int) -> Edit:
-    optimizer, history = update.optimizer, update.history
-    given = optimizer.defaults.get("lr")
-    if any(group.get("initial_lr", group["lr"]) != given for group in optimizer.param_groups):
+    given = update.optimizer.defaults.get("lr")
+    if any(
+        group.get("initial_lr", group["lr"]) != given for group in update.optimizer.param_groups
+    ):
         raise Unpastable  # Something else sets the rate.
 
     def word(present: str | None) -> str:
@@ -183,15 +170,22 @@ def _lower_rate(update: Update, divisor: int) -> Edit:
             return literal(float((present or str(given)).strip("()")) / divisor)
         return f"({present} / {divisor})"
 
-    return pasting.of_keyword(history.created_at, history.optimizer or "", "lr", word)
+    return _of_keyword(update, "lr", word)
+
+
+def _of_keyword(update: Update, name: str, word: Callable[[str | None], str]) -> Edit:
+    """Change one argument of the optimizer. `word` gets its present source, or None."""
+    source, node = call_at(update.history.created_at, update.history.optimizer or "")
+    present = next((k.value for k in node.keywords if k.arg == name), None)
+    if present is None and (len(node.args) > 1 or any(k.arg is None for k in node.keywords)):
+        raise Unpastable  # It may be given by position, or in a mapping.
+    text = word(None if present is None else source.atom(present))
+    return source.replacing([source.keyword_change(node, name, text)])
 
 
 def _clip_norm(update: Update, limit: float) -> Edit:
-    if update.site is None or update.has_closure:
-        raise Unpastable
-    source = SourceFile(update.site.span().file)
-    node = source.operation(update.site.span(), "step")
-    if not isinstance(node, ast.Call) or name_of(node) != "step" or node.args:
+    source, node = call_at(update.site, "step")
+    if update.has_closure or node.args:
         raise Unpastable
     optimizer = source.text(getattr(node.func, "value", node.func))
     trained = f'[p for group in {optimizer}.param_groups for p in group["params"]]'

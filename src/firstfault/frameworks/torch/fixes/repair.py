@@ -1,4 +1,4 @@
-"""--on-fault repair: put a proved remedy on, and compute the step's gradients again."""
+"""--on-fault repair: put a proved fix on, and compute the step's gradients again."""
 
 from __future__ import annotations
 
@@ -10,7 +10,7 @@ from torch import Tensor
 from firstfault.frameworks.torch.base import values
 from firstfault.frameworks.torch.base.patching import undoing
 from firstfault.frameworks.torch.base.structure import parameters_of
-from firstfault.frameworks.torch.fixes.changes import OptimizerOption, PreparedFix, Several
+from firstfault.frameworks.torch.fixes.changes import OptimizerOption, Several
 from firstfault.frameworks.torch.fixes.rewriting import Rewrite
 from firstfault.frameworks.torch.fixes.trials import read
 from firstfault.frameworks.torch.program.optimizers import Update
@@ -20,6 +20,7 @@ from firstfault.frameworks.torch.replay.plan import ReplayPlan
 from firstfault.frameworks.torch.replay.playback import Change, Replay
 from firstfault.frameworks.torch.replay.replayer import Replayer
 from firstfault.training.diagnosis import Repair
+from firstfault.training.trials import PreparedFix
 
 
 class _How(NamedTuple):
@@ -45,10 +46,10 @@ def put_on(replayer: Replayer, update: Update, repair: Repair, *, redo: bool) ->
     if update.optimizer is None or not update.bad:
         return False  # The program has computed its own update from the bad gradient already.
     parameters = parameters_of(update.optimizer)
-    replay_plan = plans.of_gradients(replayer, parameters)
-    replay_plan = replace(replay_plan, prefer_live=how.prefer_live, kept=how.kept or {})
-    with replay_plan.played(None, Change() if repair.lasts else how.change) as (replay, sandbox):
-        result = read(replay_plan, replay, sandbox)
+    plan = plans.of_gradients(replayer, parameters)
+    plan = replace(plan, prefer_live=how.prefer_live, kept=how.kept or {})
+    with plan.played(None, Change() if repair.lasts else how.change) as (replay, sandbox):
+        result = read(plan, replay, sandbox)
         if replay.lost or not result.is_clean:
             return False
         gradients = [(leaf, leaf.grad) for leaf in sandbox.leaves]

@@ -1,17 +1,13 @@
-"""Run one expression of the program as if its source had been changed.
-
-A change is a template of Python source. The same template is evaluated here and pasted into the
-user's line, so that what is verified is what is printed.
-"""
+"""Run one expression of the program as if its source had been changed."""
 
 from __future__ import annotations
 
 import functools
 import sys
 from collections.abc import Mapping
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import Any
+from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -23,10 +19,10 @@ from firstfault.frameworks.torch.base.places import invoke
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.remedies import clip_gradient
 from firstfault.frameworks.torch.replay.playback import Change
+from firstfault.training import rewrites
+from firstfault.training.rewrites import Key
 from firstfault.watched import sites
 from firstfault.watched.sites import Span
-
-Key = int | str | tuple[int, int]  # A place, a keyword, or a part of the tuple at a place.
 
 
 @dataclass(frozen=True)
@@ -50,79 +46,40 @@ class Seen:
 
 
 @dataclass(frozen=True)
-class Rewrite(Change):
-    span: Span
-    op: str
-    operands: Mapping[Key, str] = field(default_factory=dict)  # `{}` is the operand.
-    keywords: Mapping[str, Any] = field(default_factory=dict)
-    result: str = "{call}"  # `{0}` and `{1}` are the operands.
+class Rewrite(rewrites.Rewrite, Change):
     without_autocast: str | None = None
     seen: list[Seen] | None = None  # Set to learn what the expression is given.
+    names: ClassVar = {"clip_gradient": clip_gradient}
 
     def install(self, undo: ExitStack) -> None:
         _REWRITER.add(self)
         undo.callback(_REWRITER.remove, self)
 
-    def run(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        order = -1 if is_reflected(function) else 1
-        written = tuple(args[::order])
+    def run(self, function: Any, inner: Any, /, *args: Any, **kwargs: Any) -> Any:
+        """`inner` is `function` under any earlier rewrites."""
+        reflected = is_reflected(function)
+        device = self.without_autocast
         if self.seen is not None:
             devices = (d for d in ("cpu", "cuda", "xpu") if torch.is_autocast_enabled(d))
+            written = args[::-1] if reflected else args
             self.seen[:] = [Seen(function, written, kwargs, next(devices, None))]
-        with ExitStack() as stack:
-            if self.without_autocast:
-                stack.enter_context(torch.autocast(self.without_autocast, enabled=False))
-            changed, kwargs = with_templates(self.operands, written, {**kwargs, **self.keywords})
-            result = function(*changed[::order], **kwargs) if "{call}" in self.result else None
-            return _compiled(self.result)(*(*written, None, None)[:2], result)
+        with torch.autocast(device, enabled=False) if device else nullcontext():
+            return self.evaluate(inner, args, kwargs, reflected)
 
 
-@dataclass(frozen=True)
-class RewriteInputs(Change):
+class RewriteInputs(rewrites.Rewrite, Change):
     """The same, for the arguments of a model's outermost call."""
-
-    span: Span
-    operands: Mapping[Key, str]
 
     def arguments(self, call: Call, args: Any, kwargs: Any) -> tuple[Any, Any]:
         if call.function.kind is not Kind.MODULE or not call.site or call.site.span() != self.span:
             return args, kwargs
-        changed, kwargs = with_templates(self.operands, args[1:], kwargs)
+        changed, kwargs = self.arguments_for(args[1:], kwargs)
         return (args[0], *changed), kwargs
 
 
 def is_reflected(function: Any) -> bool:
     """As in `1 / x`, which hands over its operands the other way round."""
     return getattr(function, "__name__", "") in Ops.REFLECTED
-
-
-def is_method(function: Any) -> bool:
-    return "Tensor" in getattr(function, "__qualname__", "").rpartition(".")[0]
-
-
-def with_templates(templates: Mapping[Key, str], args: Any, kwargs: Any) -> tuple[Any, Any]:
-    args, kwargs = list(args), dict(kwargs)
-    for key, template in templates.items():
-        if isinstance(key, tuple):
-            parts = list(args[key[0]])
-            parts[key[1]] = _evaluate(template, parts[key[1]])
-            args[key[0]] = tuple(parts)
-        elif isinstance(key, str):
-            kwargs[key] = _evaluate(template, kwargs[key])
-        else:
-            args[key] = _evaluate(template, args[key])
-    return args, kwargs
-
-
-def _evaluate(template: str, operand: Any) -> Any:
-    return _compiled(template)(operand, None, None)
-
-
-@functools.cache
-def _compiled(template: str) -> Any:
-    """Templates are our own text, and numbers."""
-    source = template.format("first", "second", call="call")
-    return eval(f"lambda first, second, call: {source}", {"clip_gradient": clip_gradient})
 
 
 class _Rewriter(TorchFunctionMode):
@@ -151,23 +108,10 @@ class _Rewriter(TorchFunctionMode):
                 return func(*args, **kwargs)
         named = [rewrite for rewrite in self._rewrites if rewrite.op == function.name]
         spans = _running_spans() if named else []
-        call = functools.partial(_plainly, func)
+        call = func
         for rewrite in (rewrite for rewrite in named if rewrite.span in spans):
-            call = functools.partial(rewrite.run, _like(func, call))
-        return call(args, kwargs)
-
-
-def _plainly(function: Any, args: Any, kwargs: Any) -> Any:
-    return function(*args, **kwargs)
-
-
-def _like(function: Any, call: Any) -> Any:
-    """`call`, under the names of `function`."""
-
-    def renamed(*args: Any, **kwargs: Any) -> Any:
-        return call(args, kwargs)
-
-    return functools.wraps(function, ("__name__", "__qualname__"), ())(renamed)
+            call = functools.partial(rewrite.run, func, call)
+        return call(*args, **kwargs)
 
 
 def _running_spans() -> list[Span]:

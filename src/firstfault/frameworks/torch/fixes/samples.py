@@ -16,12 +16,14 @@ from firstfault.frameworks.torch.base.encoding import Ref, modules_in
 from firstfault.frameworks.torch.base.names import Names
 from firstfault.frameworks.torch.base.operations import GRADIENT_KINDS, Kind, Ops
 from firstfault.frameworks.torch.fixes import pasting
-from firstfault.frameworks.torch.fixes.changes import KeepRows, PreparedFix
+from firstfault.frameworks.torch.fixes.changes import KeepRows
 from firstfault.frameworks.torch.fixes.rewriting import is_reflected
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.remedies import sound_rows
 from firstfault.frameworks.torch.replay.playback import Replay
 from firstfault.observations.candidates import DropSamples
+from firstfault.training.pasting import edits_or_none
+from firstfault.training.trials import PreparedFix
 from firstfault.watched.source_file import SourceFile, Unpastable, binds, literal, name_of
 
 
@@ -57,10 +59,9 @@ def entries_of(replay: Replay) -> list[Entry]:
             if call.function.kind not in GRADIENT_KINDS:
                 found += [e for e in data if values.is_dense(e.tensor) and e.tensor.dim()]
         elif len(data) == len(call.outputs) == 1 and not call.writes:
-            made, rows = replay.made(call.outputs[0]), data[0].tensor
-            is_dense = made is not None and values.is_dense(made) and values.is_dense(rows)
-            if made is not None and is_dense and made.shape[:1] == rows.shape[:1]:
-                earlier[id(call.outputs[0])] = data[0]
+            (made,) = call.outputs
+            if _has_rows(replay.made(made), data[0].tensor):
+                earlier[id(made)] = data[0]
     return found
 
 
@@ -92,7 +93,7 @@ def dropping(
     held = "a non-finite value" if flaw.limit is None else f"a value beyond {flaw.limit:g}"
     held = held if flaw.marker is None else literal(flaw.marker)
     summary = f"drop each sample that holds {held} ({dropped} of these {len(keep)})"
-    edits = pasting.edits_or_none(lambda: _lines(batch, spoiled, flaw, names))
+    edits = edits_or_none(_lines, batch, spoiled, flaw, names)
     return PreparedFix(summary, change, edits if reaches_loss else (), lasts=False)
 
 
@@ -105,10 +106,8 @@ def _lines(batch: list[Entry], spoiled: list[Entry], flaw: DropSamples, names: N
     if len({source.scope(node) for node in nodes.values()}) > 1:
         raise Unpastable
     statement = _first_use(source, list(nodes.values()))
-    used = [*map(source.text, nodes.values())]
-    variables = dict.fromkeys(
-        [*used, *_rest_of_batch(source, nodes.values(), names, len(batch[0].tensor))]
-    )
+    rest = _rest_of_batch(source, nodes.values(), names, batch[0].tensor)
+    variables = dict.fromkeys([*map(source.text, nodes.values()), *rest])
     keep = "sound_samples" if binds(source.scope(statement), "keep") else "keep"
     tests = dict.fromkeys(_test(source.text(nodes[id(e)]), flaw) for e in spoiled)
     selected = ", ".join(f"{name}[{keep}]" for name in variables)
@@ -117,7 +116,7 @@ def _lines(batch: list[Entry], spoiled: list[Entry], flaw: DropSamples, names: N
 
 
 def _rest_of_batch(
-    source: SourceFile, nodes: Iterable[Any], names: Names, rows: int
+    source: SourceFile, nodes: Iterable[Any], names: Names, like: Tensor
 ) -> Iterator[str]:
     """What came with these variables, and is used only after the loss, as for a metric."""
     known = dict(reversed(names.variables))
@@ -135,9 +134,12 @@ def _rest_of_batch(
             for group in (group for group in targets if isinstance(group, ast.Tuple)):
                 if node.id in (together := [n.id for n in group.elts if isinstance(n, ast.Name)]):
                     parts = parts or {name: known.get(name) for name in together}
-        for text, part in parts.items():
-            if isinstance(part, Tensor) and values.is_dense(part) and part.shape[:1] == (rows,):
-                yield text
+        yield from (text for text, part in parts.items() if _has_rows(part, like))
+
+
+def _has_rows(value: Any, like: Tensor) -> bool:
+    is_dense = isinstance(value, Tensor) and values.is_dense(value) and values.is_dense(like)
+    return is_dense and value.shape[:1] == like.shape[:1]
 
 
 def _test(name: str, flaw: DropSamples) -> str:
@@ -168,10 +170,8 @@ def _variable(source: SourceFile, entry: Entry, names: Names) -> Any:
         if found.func.attr not in Ops.KEEPS_ROWS:
             raise Unpastable
         found = found.func.value
-    is_field = isinstance(found, ast.Subscript) and isinstance(
-        getattr(found.slice, "value", None), str
-    )
-    if not (isinstance(found, ast.Name) or is_field):
+    field = getattr(found.slice, "value", None) if isinstance(found, ast.Subscript) else None
+    if not (isinstance(found, ast.Name) or isinstance(field, str)):
         raise Unpastable
     return found
 

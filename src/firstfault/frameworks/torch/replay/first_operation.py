@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -17,8 +18,8 @@ from firstfault.frameworks.torch.base.places import Place
 from firstfault.observations.common import Maker, Shape
 from firstfault.observations.nonfinite import Circumstance, Operand, Operation
 
-_MOST_OPERANDS = 3
-_LARGEST_RECOMPUTED = 2**25
+_MOST_OPERANDS = 3  # As in `where` and `addcdiv`; no rule reads more.
+_LARGEST_RECOMPUTED = 2**25  # Elements. A cap on memory: 256 MiB in float64.
 
 
 class Past(NamedTuple):
@@ -31,23 +32,18 @@ class Past(NamedTuple):
     terms: float
 
 
+@dataclass
 class Step:
     """One operation that has just run."""
 
-    def __init__(
-        self,
-        operation: Any,
-        args: Any,
-        kwargs: dict[str, Any],
-        before: dict[int, Tensor],
-        place: Place,
-    ) -> None:
-        self.operation = operation
-        self.kernel: str = operation.overloadpacket.__name__
-        self.args = args
-        self.kwargs = kwargs
-        self.before = before  # Copies of the tensors that it wrote to.
-        self.place = place
+    operation: Any
+    args: Any
+    kwargs: dict[str, Any]
+    before: dict[int, Tensor]  # Copies of the tensors that it wrote to.
+    place: Place
+
+    def __post_init__(self) -> None:
+        self.kernel: str = self.operation.overloadpacket.__name__
 
     @property
     def is_plain_copy(self) -> bool:
@@ -77,8 +73,10 @@ class Step:
         reach = values.mask_of(operand, kind)
         if self.kernel == "where" and self.args[1] is not self.args[2]:
             reach = reach & (self.args[0] if tensor is self.args[1] else ~self.args[0])
+        tensors = values.tensors_in(self.args)
+        device = next((t.device for t in tensors if t.dim()), tensors[0].device)
         try:
-            return reach.to(self._device()).broadcast_to(shape)
+            return reach.to(self.kwargs.get("device") or device).broadcast_to(shape)
         except RuntimeError:
             return None
 
@@ -103,12 +101,6 @@ class Step:
         rows[picked] = True
         return rows.view(-1, *[1] * (tensor.dim() - 1))
 
-    def _device(self) -> torch.device:
-        tensors = values.tensors_in(self.args)
-        return self.kwargs.get("device") or next(
-            (t.device for t in tensors if t.dim()), tensors[0].device
-        )
-
 
 def describe(
     step: Step,
@@ -119,26 +111,17 @@ def describe(
 ) -> Operation:
     result, place = values.bad_value(output, mask), step.place
     circumstance = _circumstance(step, result.element)
+    at = result.element if step.is_elementwise else None
     operands = []
-    for argument in step.args:
-        if (
-            isinstance(argument, Tensor)
-            and step.reads(argument)
-            and values.floats(argument) is not None
-        ):
-            earlier = step.before.get(id(argument), argument)
-            at = result.element if step.is_elementwise else None
-            operands.append(_operand(earlier, at, result.shape, about(argument)))
-        elif (
-            step.is_elementwise
-            and isinstance(argument, Tensor)
-            and argument.dtype is not torch.bool
-        ):
-            operands.append(
-                _operand(argument.double(), result.element, result.shape, about(argument))
-            )
-        elif type(argument) is float or (type(argument) is int and step.is_elementwise):
-            operands.append(Operand(value=float(argument)))
+    for given in step.args:
+        if not isinstance(given, Tensor):
+            if type(given) is float or (type(given) is int and step.is_elementwise):
+                operands.append(Operand(value=float(given)))
+        elif step.reads(given) and values.floats(given) is not None:
+            earlier = step.before.get(id(given), given)
+            operands.append(_operand(earlier, at, result.shape, about(given)))
+        elif step.is_elementwise and given.dtype is not torch.bool:
+            operands.append(_operand(given.double(), at, result.shape, about(given)))
     exact = forward_input = None
     if circumstance is None:
         with suppress(RuntimeError, IndexError, TypeError):  # Not every kernel has a float64 form.
@@ -162,30 +145,18 @@ def describe(
 
 
 def _operand(tensor: Tensor, element: Shape | None, shape: Shape, past: Past) -> Operand:
+    from firstfault.training import arrays  # This file is loaded at start-up.
+
     local = values.floats(tensor)
     assert local is not None
-    finite = local[local.isfinite()]
     value = raw = None
     if element is not None:
         with suppress(RuntimeError):
             value = local.broadcast_to(shape)[element].item()
             if past.raw is not None and past.raw.shape == local.shape:
                 raw = float(past.raw.broadcast_to(shape)[element])
-    others = finite if value is None else finite[finite != value]
-    return Operand(
-        value=value,
-        dtype=values.dtype_name(local.dtype),
-        shape=tuple(local.shape),
-        low=finite.min().item() if finite.numel() else None,
-        high=finite.max().item() if finite.numel() else None,
-        name=past.name,
-        maker=past.maker,
-        learned=past.learned,
-        raw=raw,
-        alike=finite.numel() - others.numel(),
-        others=(others.min().item(), others.max().item()) if others.numel() else None,
-        terms=past.terms,
-    )
+    facts = {**past._asdict(), "raw": raw}
+    return arrays.operand(local, value, dtype=values.dtype_name(local.dtype), **facts)
 
 
 def _circumstance(step: Step, element: Shape) -> Circumstance | None:
@@ -210,22 +181,15 @@ def _circumstance(step: Step, element: Shape) -> Circumstance | None:
         row[args[1]] = slice(None)
         return Circumstance.MASKED_ROW if first[tuple(row)].isneginf().all() else None
     if "attention" in kernel or "transformer_encoder" in kernel or "masked_softmax" in kernel:
-        for mask in values.tensors_in([*args[1:], step.kwargs]):
-            hidden = (
-                mask
-                if mask.dtype is torch.bool
-                else mask.isneginf()
-                if mask.is_floating_point()
-                else None
-            )
-            if hidden is not None and hidden.dim() > 1 and hidden.all(-1).any():
-                return Circumstance.MASKED_ROW
+        given = values.tensors_in([*args[1:], step.kwargs])
+        masks = (mask.isneginf() if mask.is_floating_point() else mask for mask in given)
+        if any(m.dtype is torch.bool and m.dim() > 1 and m.all(-1).any() for m in masks):
+            return Circumstance.MASKED_ROW
     return None
 
 
 def _makes_nan(step: Step) -> bool:
-    plain = [step.before.get(id(a), a) if isinstance(a, Tensor) else a for a in step.args]
-    copies = [a.clone() if isinstance(a, Tensor) else a for a in plain]
+    copies = [step.before.get(id(a), a).clone() if isinstance(a, Tensor) else a for a in step.args]
     return bool(step.operation(*copies, **step.kwargs).isnan().any())
 
 
@@ -247,12 +211,9 @@ def _in_float64(step: Step, shape: Shape, element: Shape) -> float | None:
         return None
 
     args = _widened(list(step.args), step)
-    results = step.operation(
-        *args, **{k: _widened(value, step) for k, value in step.kwargs.items()}
-    )
-    same_shape = (
-        t for t in values.tensors_in([results, args]) if t.shape == shape and t.is_floating_point()
-    )
+    kwargs = {name: _widened(value, step) for name, value in step.kwargs.items()}
+    results = values.tensors_in([step.operation(*args, **kwargs), args])
+    same_shape = (t for t in results if t.shape == shape and t.is_floating_point())
     wide = next(same_shape, None) if "batch_norm" not in step.kernel or len(shape) > 1 else None
     return None if wide is None else wide[element].item()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 from torch import nn
@@ -31,48 +32,40 @@ class Amplifier(NamedTuple):
 
 
 def growth_before(
-    first_op: Operation,
+    first_op: Operation | None,
     last: Link | None,
     names: Names,
     calls_of: Callable[[nn.Module], int],
-    provenance: Parameters,
-) -> tuple[Growth, Amplifier] | None:
+    parameters: Parameters,
+) -> tuple[Growth | None, Amplifier | None]:
     chain: list[Link] = []
     while last is not None:
         if last.peak > 0:
             chain.append(last)
         last = last.parent
     chain.reverse()
-    rungs = [Rung(k.peak, _identity(k), k.place.call, _layer(k, names)) for k in chain]
-    if (climb := find_climb(first_op, rungs)) is None:
-        return None
+    rungs = [_rung(link, names) for link in chain]
+    if first_op is None or (climb := find_climb(first_op, rungs, names.module, calls_of)) is None:
+        return None, None
+    growth = climb.growth
     strongest = chain[climb.strongest]
-    module = strongest.place.module
-    weight = strongest.weight
-    written = weight and provenance.last_write(weight.tensor)
-    growth = Growth(
-        stages=climb.stages,
-        repeated=climb.repeated,
-        calls=calls_of(module) if climb.is_cell and module is not None else climb.visits,
-        amplifier=None if module is None else names.module(module),
-        amplifier_type=None if module is None else type(module).__name__,
-        location=strongest.place.maker().location,
-        weight=weight.name if weight else None,
-        weight_std=weight.tensor.detach().float().std().item() if weight else None,
-        weight_set_at=written.location if written else None,
-    )
+    if weight := strongest.weight:
+        written = parameters.last_write(weight.tensor)
+        set_at = written.location if written else None
+        spread = weight.tensor.detach().float().std().item()
+        growth = replace(growth, weight_std=spread, weight_set_at=set_at)
     return growth, Amplifier(strongest.place, climb.is_cell)
 
 
-def _identity(link: Link) -> object:
+def _rung(link: Link, names: Names) -> Rung:
     place = link.place
-    line = place.lines[0].line if place.lines else None
-    return id(place.module), line, link.kernel, link.weight and link.weight.name
-
-
-def _layer(link: Link, names: Names) -> str | None:
-    if link.weight:
-        return names.module(link.weight.module)
-    if link.place.module:
-        return None
-    return f"line {link.place.lines[0].line}" if link.place.lines else link.place.op
+    weight = link.weight
+    return Rung(
+        peak=link.peak,
+        kernel=link.kernel if place.lines else place.op,
+        site=place.lines[0] if place.lines else None,
+        module=place.module,
+        call=place.call,
+        weight=weight.name if weight else None,
+        layer=names.module(weight.module) if weight else None,
+    )
