@@ -25,6 +25,7 @@ from firstfault.frameworks.torch.base.python_functions import caller_of_mode
 from firstfault.frameworks.torch.replay.sandbox import Sandbox
 from firstfault.frameworks.torch.replay.taint import Mark, Taint
 from firstfault.frameworks.torch.trace.script import Script
+from firstfault.training.trials import work_of
 from firstfault.watched import sites
 from firstfault.watched.trees import mapped
 
@@ -68,6 +69,7 @@ class Tracer:
         self.site: sites.Site | None = None  # Of the taped call that is being replayed.
         self.on_result: Callable[[Any], None] | None = None
         self.script: Script | None = None  # Set while a replay takes a trace.
+        self.work = 0.0  # Of the kernels that a replay ran.
         self.follows = True  # False where only the results count.
         self.sees_kernels = True  # Several times slower, but it is what keeps writes in check.
         self.sees_calls = True  # Dynamo would trace the mode that names them.
@@ -232,6 +234,8 @@ class Tracer:
             if is_composite:  # Arrives whole when its inputs skip autograd.
                 with self.dispatch:
                     return private.run_composite(operation, args, kwargs)
+            read = () if operation.is_view else (a for a in args if type(a) in values.PLAIN)
+            self.work += work_of((tensor.numel(), tensor.is_cpu) for tensor in read)
             if kernel in lookups.KERNELS:
                 self._refuse_bad_index(operation, kernel, args, kwargs)
             if outside := [tensor for tensor in written if not self.taint.owns(tensor)]:
