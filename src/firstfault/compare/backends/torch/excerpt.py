@@ -32,16 +32,13 @@ from firstfault.storage.tensor_file import Stored, read_tensors
 class Recorder(private.TorchDispatchMode):
     def __init__(self) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._kernels, self._count = Kernels(), 0
+        self._kernels = Kernels()
         self._opaque: set[Value] = set()  # Made by a kernel that no capsule can hold.
         self._unfinished: Node | None = None
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, self._count = kwargs or {}, self._count + 1
-        node = self._unfinished = self._kernels.node(func, args, kwargs, self._count)
-        if private.schema_of(func).is_mutable:
-            for tensor in tensors_in([args[:1], kwargs.get("out")]):
-                self._kernels.before_write(tensor)
+        kwargs = kwargs or {}
+        node = self._unfinished = self._kernels.begin(func, args, kwargs)
         result = func(*args, **kwargs)
         self._unfinished = None
         if node:

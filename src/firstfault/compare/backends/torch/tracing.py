@@ -20,8 +20,10 @@ from firstfault.compare import lines
 from firstfault.compare.backends.torch import running
 from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.metrics import Array
-from firstfault.frameworks.torch.base import private
+from firstfault.frameworks.torch.base.encoding import Ref
+from firstfault.frameworks.torch.base.operations import Kind, classify
 from firstfault.frameworks.torch.base.values import dtype_name
+from firstfault.frameworks.torch.trace.operations import memory_of
 from firstfault.observations.divergence import Operation
 from firstfault.watched import sites
 from firstfault.watched.patches import Patches, with_subclasses
@@ -30,7 +32,6 @@ Function = Callable[..., Any]
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _OPERATORS = "add|sub|mul|truediv|div|floordiv|mod|pow|matmul|and|or|xor"
-_AUGMENTED = re.compile(rf"__(i({_OPERATORS})|setitem)__")
 _SPELLING = re.compile(rf"__[ri]?({_OPERATORS})__")
 
 
@@ -104,7 +105,7 @@ class Flow:
 
     def __init__(self) -> None:
         self._makers = WeakIdKeyDictionary()
-        self._writers: dict[int, int] = {}
+        self._writers: dict[Ref, int] = {}
 
     def knows(self, tensor: Tensor) -> bool:
         return tensor in self._makers
@@ -113,13 +114,13 @@ class Flow:
         found = []
         for tensor in filter(self.knows, tensors):
             maker = self._makers[tensor]
-            found.append(max(maker, self._writers.get(private.storage_key(tensor), maker)))
+            found.append(max(maker, self._writers.get(memory_of(tensor), maker)))
         return tuple(dict.fromkeys(found))
 
     def made(self, tensor: Tensor, index: int, *, is_view: bool = False) -> None:
         self._makers[tensor] = index
         if not is_view:
-            self._writers[private.storage_key(tensor)] = index
+            self._writers[memory_of(tensor)] = index
 
 
 @dataclass(frozen=True)
@@ -215,15 +216,14 @@ def name_of(function: Function) -> str:
 
 def written_by(function: Function, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """The arguments that a call is meant to change."""
-    name = str(getattr(function, "__name__", "")).partition(".")[0]
-    is_in_place = (name.endswith("_") and not name.endswith("__")) or _AUGMENTED.fullmatch(name)
-    if name != "requires_grad_" and (is_in_place or kwargs.get("inplace")):
+    known = classify(function)
+    if known.kind is Kind.WRITE or known.name == "detach_" or kwargs.get("inplace"):
         return running.tensors_in(args[:1])
     return running.tensors_in(kwargs.get("out"))
 
 
 def shares_memory(tensor: Tensor, others: list[Tensor]) -> bool:
-    return private.storage_key(tensor) in map(private.storage_key, others)
+    return memory_of(tensor) in map(memory_of, others)
 
 
 def of_tensor(name: str, tensor: Tensor) -> Operation:

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from firstfault.frameworks.torch.base import private
 
-_LONGEST_CHAIN = 8192
+_LONGEST_CHAIN = 8192  # Under a third of what overflows the stack.
 
 
 def leaves_under(roots: list[Tensor]) -> list[Tensor] | None:

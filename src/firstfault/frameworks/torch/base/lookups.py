@@ -22,6 +22,9 @@ _ALONG_DIM = (
 _FLAT = ("take", "put_")
 _PER_DIM = ("index", "index_put", "index_put_", "_index_put_impl_")
 KERNELS = frozenset((*_EMBEDDINGS, *_CLASSES, *_ALONG_DIM, *_FLAT, *_PER_DIM))
+FUNCTIONS = ("one_hot", "index", "index_put")  # Those that `of_function` knows.
+_NO_END = 2**62  # A slice to `sys.maxsize` or the like means "to the end".
+_MOST_ASKED = 2**20  # A cap on the memory for the positions past the end.
 _INTEGERS = (torch.int64, torch.int32)
 
 
@@ -59,9 +62,8 @@ def _of_kernel(kernel: str, args: Sequence[Any]) -> Iterator[Lookup]:
         yield Lookup(table, args[1], len(table), Use.EMBEDDING, 0, wraps=kernel.endswith("norm_"))
     elif kernel in _CLASSES:
         ignored = args[4] if kernel.startswith("nll") else None
-        yield Lookup(
-            table, args[1], table.shape[min(1, table.dim() - 1)], Use.CLASS, None, False, ignored
-        )
+        classes = table.shape[min(1, table.dim() - 1)]
+        yield Lookup(table, args[1], classes, Use.CLASS, ignore_index=ignored)
     elif kernel in _FLAT:
         yield Lookup(table, args[1], table.numel(), wraps=True)
     elif kernel in _ALONG_DIM:
@@ -97,22 +99,21 @@ def _basic_indexing(table: Tensor, parts: tuple[Any, ...]) -> Iterator[Lookup]:
         if width == 1 and dim < table.dim():
             size = table.shape[dim]
             if isinstance(part, slice):
-                if type(part.stop) is int and size < part.stop < 2**62 and part.step is None:
+                if type(part.stop) is int and size < part.stop < _NO_END and part.step is None:
                     start = part.start if type(part.start) is int and part.start > 0 else 0
-                    asked = torch.arange(start, min(part.stop, size + 2**20), device="cpu")
+                    asked = torch.arange(start, min(part.stop, size + _MOST_ASKED), device="cpu")
                     yield Lookup(table, asked, size, dim=dim, clipped=True)
             elif isinstance(part, Tensor):
                 if not part.dim() and part.dtype in _INTEGERS:
                     yield Lookup(table, part, size, dim=dim, wraps=True)
-            elif (
-                hasattr(part, "__index__")
-                and not getattr(part, "ndim", 0)
-                and not -size <= part < size
-            ):
-                yield Lookup(
-                    table, torch.tensor(int(part), device="cpu"), size, dim=dim, wraps=True
-                )
+            elif _is_integer(part) and not -size <= part < size:
+                index = torch.tensor(int(part), device="cpu")
+                yield Lookup(table, index, size, dim=dim, wraps=True)
         dim += table.dim() - sum(widths) if part is ... else width
+
+
+def _is_integer(part: Any) -> bool:
+    return hasattr(part, "__index__") and not getattr(part, "ndim", 0)
 
 
 def _dimensions_taken(part: Any) -> int:

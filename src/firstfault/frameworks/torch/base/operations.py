@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import torch
 
+from firstfault.frameworks.torch.base import private, values
+
 _MOST_KNOWN = 4096  # A cap on memory: more functions than PyTorch has.
 
 
@@ -199,3 +201,31 @@ def _users_name(raw: str) -> str:
     name = raw.strip("_")
     name = re.sub(r"^[ri](?=add|sub|mul|div|truediv|floordiv|pow|matmul|mod)", "", name)
     return _OPERATORS.get(name, name)
+
+
+def kernel_name(operation: Any) -> str:
+    return str(operation.overloadpacket.__name__)
+
+
+def arguments_of(operation: Any, args: Any, kwargs: dict[str, Any]) -> dict[str, Any]:
+    """A kernel's arguments, by name."""
+    names = (argument.name for argument in private.schema_of(operation).arguments)
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def written_by_kernel(operation: Any, args: Any, kwargs: dict[str, Any]) -> list[torch.Tensor]:
+    declared, statistics = _written_names(operation)
+    if not (declared or statistics):
+        return []
+    given = arguments_of(operation, args, kwargs)
+    names = dict.fromkeys(declared + statistics if given.get("training") else declared)
+    return values.tensors_in([*map(given.get, names)])
+
+
+@functools.cache
+def _written_names(operation: Any) -> tuple[list[str], list[str]]:
+    """Those that its schema declares, and those that BatchNorm writes without saying so."""
+    arguments, name = private.schema_of(operation).arguments, kernel_name(operation)
+    declared = [a.name for a in arguments if a.alias_info and a.alias_info.is_write]
+    is_norm = "batch_norm" in name and "backward" not in name
+    return declared, ["running_mean", "running_var"] if is_norm else []

@@ -15,7 +15,7 @@ from firstfault.observations.common import Maker
 from firstfault.observations.nonfinite import Waypoint
 from firstfault.watched import sites
 
-_MOST_LINES = 3
+_MOST_LINES = 3  # A line and two of its callers: as many as a finding shows.
 
 
 @dataclass(frozen=True, slots=True)

@@ -10,12 +10,11 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
-from torch.multiprocessing.reductions import StorageWeakRef
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.data import dataloader
 from torch.utils.data._utils import fetch, signal_handling
 
-__all__ = ["StorageWeakRef", "TorchDispatchMode"]
+__all__ = ["TorchDispatchMode"]
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -24,7 +23,7 @@ _C: Any = torch._C
 function_modes = _C._len_torch_function_stack
 pop_function_mode = _C._pop_torch_function_stack
 push_function_mode = _C._push_on_torch_function_stack
-dispatch_modes = _C._len_torch_dispatch_stack
+_dispatch_modes = _C._len_torch_dispatch_stack
 
 is_functorch_tensor = _C._functorch.is_functorch_wrapped_tensor
 any_autocast_enabled = _C._is_any_autocast_enabled
@@ -36,6 +35,7 @@ set_frame_compiler = _frames.set_eval_frame
 frame_compiler = _frames.get_eval_frame_callback  # None outside compiled code.
 without_torch_function = _C.DisableTorchFunction
 with_torch_function = _C._EnableTorchFunction
+when_cuda_starts: Any = torch.cuda._lazy_call
 norms = torch._foreach_norm
 multiply = torch._foreach_mul
 flatten = _C._nn.flatten_dense_tensors
@@ -58,6 +58,7 @@ DEVICE_THREAD = b"pt_autograd"  # How autograd's threads for devices are named.
 base_of = operator.attrgetter("_base")
 scale_of = operator.attrgetter("_scale")
 schema_of = operator.attrgetter("_schema")
+unregister = operator.methodcaller("_destroy")  # A `torch.library.Library`.
 offered_to = operator.attrgetter("_module_parameters")  # Of a DistributedDataParallel.
 
 _in_functorch_transform = _C._are_functorch_transforms_active
@@ -68,6 +69,7 @@ _set_versions = _C._autograd._unsafe_set_version_counter
 _STEP_WRAPPER = torch.optim.Optimizer.profile_hook_step(print).__code__
 _saved_tensor_hooks = _C._autograd._top_saved_tensors_default_hooks
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_has_kernel_for: Callable[[str, Any], bool] = _C._dispatch_has_kernel_for_dispatch_key
 _COMPOSITE = _C.DispatchKey.CompositeImplicitAutograd
 
 
@@ -77,10 +79,8 @@ def probe() -> None:
         (worker_signals, WORKER_SIGNAL_SETUP),
         (LoaderIterator, NEXT_INDEX),
         (torch.amp.GradScaler, UNSCALE),
-        (torch.optim.Optimizer, "profile_hook_step"),
         (torch.autograd, "_engine_run_backward"),
         (torch.library, "get_kernel"),
-        (torch.cuda, "_lazy_call"),
         (LoaderIterator, "_reset"),
         (Tensor, "_base"),
         (Tensor, "_version"),
@@ -111,7 +111,7 @@ def is_capturing(own_dispatch_modes: int) -> bool:
         torch.compiler.is_compiling()
         or torch.jit.is_tracing()
         or _in_functorch_transform()
-        or dispatch_modes() > own_dispatch_modes
+        or _dispatch_modes() > own_dispatch_modes
         or (torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing())
     )
 
@@ -165,29 +165,30 @@ def mode_inside_backward(mode: Any) -> Iterator[None]:
 
 
 def insert_lowest_dispatch_mode(mode: object) -> None:
-    with without_dispatch_modes(keeping=mode):
-        pass
+    with without_dispatch_modes():
+        _push_dispatch_mode(mode)
 
 
 def remove_dispatch_mode(mode: object) -> None:
-    modes = [_pop_dispatch_mode(None) for _ in range(dispatch_modes())]
-    for other in reversed(modes):
-        if other is not mode:
-            _push_dispatch_mode(other)
+    with without_dispatch_modes() as lifted:
+        lifted[:] = [other for other in lifted if other is not mode]
 
 
 @contextmanager
-def without_dispatch_modes(keeping: object = None) -> Iterator[None]:
-    modes = [_pop_dispatch_mode(None) for _ in range(dispatch_modes())]
+def without_dispatch_modes() -> Iterator[list[object]]:
+    lifted = [_pop_dispatch_mode(None) for _ in range(_dispatch_modes())]
     try:
-        yield
+        yield lifted
     finally:
-        for mode in filter(None, (keeping, *reversed(modes))):
+        for mode in reversed(lifted):
             _push_dispatch_mode(mode)
 
 
-def when_cuda_starts(callback: Any) -> None:
-    torch.cuda._lazy_call(callback)
+@contextmanager
+def without_modes() -> Iterator[None]:
+    """For our own work on tensors, which no mode and no subclass is to see."""
+    with without_torch_function(), without_dispatch_modes():
+        yield
 
 
 def version_of(tensor: Tensor) -> int:
@@ -380,10 +381,7 @@ def parts_of_schedule(scheduler: Any) -> tuple[list[Any], list[int]]:
 
 
 def is_composite(operation: Any) -> bool:
-    name = operation.name()
-    return bool(
-        _C._dispatch_has_kernel(name) and _C._dispatch_has_kernel_for_dispatch_key(name, _COMPOSITE)
-    )
+    return has_kernel(operation) and _has_kernel_for(operation.name(), _COMPOSITE)
 
 
 def has_kernel(operation: Any) -> bool:
@@ -402,14 +400,10 @@ def overloads_of(kernel: str) -> list[Any]:
     return [
         operation
         for operation in overloads
-        if _C._dispatch_has_kernel(operation.name())
+        if has_kernel(operation)
         and not is_composite(operation)
         and not any(argument.is_out for argument in operation._schema.arguments)
     ]
-
-
-def unregister(library: Any) -> None:
-    library._destroy()
 
 
 def below_backend_select(operation: Any) -> Any:

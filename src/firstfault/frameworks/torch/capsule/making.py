@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import io
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,7 +17,7 @@ from torch import Tensor
 from firstfault.findings import Finding
 from firstfault.frameworks.torch.base import lookups, private, randomness, values
 from firstfault.frameworks.torch.base.names import Names
-from firstfault.frameworks.torch.base.stored_tensors import is_storable, write_state
+from firstfault.frameworks.torch.base.stored_tensors import write_state
 from firstfault.frameworks.torch.capsule import program, script, shrinking
 from firstfault.frameworks.torch.capsule.recording import (
     Listing,
@@ -28,7 +29,7 @@ from firstfault.frameworks.torch.capsule.recording import (
     size_of,
 )
 from firstfault.frameworks.torch.replay.plan import ReplayPlan
-from firstfault.frameworks.torch.replay.playback import Change, Replay
+from firstfault.frameworks.torch.replay.playback import Change
 from firstfault.frameworks.torch.replay.taint import Origin
 from firstfault.frameworks.torch.replay.tracer import Violation
 from firstfault.observations.index import Use
@@ -38,35 +39,8 @@ from firstfault.training.trials import besides_diagnosis
 from firstfault.watched.process import Process
 from firstfault.watched.trees import mapped
 
-_PATH_BYTES = 4 * 2**20  # Beyond the failing operation's own operands.
+_PATH_BYTES = 4 * 2**20  # Beyond the failing operation's operands; still fits in a bug report.
 _SUBJECT = "the operations for a capsule"
-
-
-class _Draft(Listing):
-    def __init__(self, names: Names) -> None:
-        super().__init__()
-        self._modules = names
-
-    def shows(self, steps: Sequence[Step], fault: str, device: str) -> bool:
-        """Run as a reader of the capsule would."""
-        stored = {name: tensor.contiguous() for name, tensor in self.tensors.items()}
-        states = randomness.save(randomness.framework_generators())
-        try:
-            return fault in program.run(steps, stored, device)
-        except (RuntimeError, IndexError, TypeError):
-            return False
-        finally:
-            randomness.restore(states)
-
-    def place(self, node: Node) -> str:
-        assert node.place
-        at = node.place.waypoint(self._modules)
-        parts = [
-            f"{'backward of ' * at.backward}{at.op}",
-            at.module and f"in {at.module}",
-            f"at {os.path.basename(at.location.file)}:{at.location.line}" if at.location else None,
-        ]
-        return " ".join(filter(None, parts))
 
 
 def with_capsule(
@@ -88,10 +62,7 @@ def with_capsule(
 
 
 def record(plan: ReplayPlan, recording: Recording) -> None:
-    def prepare(replay: Replay) -> None:
-        replay.tracer.recording, replay.tracer.sees_kernels = recording, True
-
-    with plan.played(None, Change(), prepare):
+    with plan.played(None, Change(), recording=recording):
         pass
 
 
@@ -100,25 +71,13 @@ def with_index_capsule(
 ) -> Finding:
     with besides_diagnosis(process, _SUBJECT), private.without_torch_function():
         operation, args, kwargs = violation.call or _lookup_as_call(violation)
-        given = values.tensors_in([*args, kwargs])
-        if (
-            operation
-            and all(map(is_storable, given))
-            and program.is_expressible(operation, args, kwargs)
-        ):
+        if operation and program.is_expressible(operation, args, kwargs):
             args, kwargs = mapped([args, kwargs], lambda tensor: Value(tensor.detach()), Tensor)
-            draft = _Draft(names)
-            steps = draft.steps(
-                shrinking.of_bad_index(
-                    Node(operation, args, kwargs, violation.place), violation.lookup
-                )
-            )
+            node = Node(operation, args, kwargs, violation.place)
+            nodes = shrinking.of_bad_index(node, violation.lookup)
             # On the CPU, since the device would assert. Our own guard would hold the index back.
             with lookups.unguarded:
-                if draft.shows(steps, RAISES, "cpu"):
-                    text = script.of_steps(steps, draft.tensors, RAISES, "cpu")
-                    name = _write(process, draft, RAISES, "cpu", steps, steps, text)
-                    return replace(finding, capsule=name)
+                return replace(finding, capsule=_write(process, names, nodes, nodes, RAISES, "cpu"))
     return finding
 
 
@@ -138,51 +97,72 @@ def _of_value(process: Process, last: Node | None, origin: Origin, names: Names)
     if last is None or result is None:
         return None
     kinds, device = values.kinds_in(result), result.device.type
-    born = str(origin.first_op.result.value) if origin.first_op else None
-    fault = born if born in kinds and born else kinds[0]
+    first_op = origin.first_op
+    fault = next(
+        (kind for kind in kinds if first_op and kind == str(first_op.result.value)), kinds[0]
+    )
+    text = script.of_derivative(first_op) if first_op else None
     for smallest in (shrinking.shrunk(last, result, fault), last):
         room = LARGEST_TENSOR_BYTES - size_of(smallest.operands)
         long = path_to(last, min(room, size_of(last.operands) + _PATH_BYTES))
         paths = [long] if size_of(last.operands) <= room else []
         for path in (*paths, [smallest]) if room >= 0 else ():
-            draft = _Draft(names)
-            programs = draft.steps(path), draft.steps([smallest])
-            if all(draft.shows(steps, fault, device) for steps in programs):
-                text = origin.first_op and script.of_derivative(origin.first_op)
-                text = text or script.of_steps(programs[1], draft.tensors, fault, device)
-                return _write(process, draft, fault, device, *programs, text)
+            if name := _write(process, names, path, [smallest], fault, device, text):
+                return name
     return None
 
 
 def _write(
     process: Process,
-    draft: _Draft,
+    names: Names,
+    path: list[Node],
+    smallest: list[Node],
     fault: str,
     device: str,
-    path: list[Step],
-    smallest: list[Step],
-    text: str,
+    text: str | None = None,
 ) -> str | None:
-    out, tensors = process.settings.out, io.BytesIO()
-    write_state(draft.tensors, tensors)
-    if (
-        out is None
-        or sum(tensor.nbytes for tensor in draft.tensors.values()) > LARGEST_TENSOR_BYTES
-    ):
+    """The draft's name, if it is small enough and both lists of kernels show the fault."""
+    listing, out = Listing(partial(_place_of, names)), process.settings.out
+    programs = {"path": listing.steps(path), "smallest": listing.steps(smallest)}
+    if out is None or sum(t.nbytes for t in listing.tensors.values()) > LARGEST_TENSOR_BYTES:
         return None
-    name = capsule_folder.name_a_draft()
+    if not all(_shows(steps, listing.tensors, fault, device) for steps in programs.values()):
+        return None
+    write_state(listing.tensors, raw := io.BytesIO())
     contents = {
         "framework": "torch",
         "framework_version": str(torch.__version__),
         "device": device,
         "fault": fault,
-        "path": path,
-        "smallest": smallest,
-        "tensors": tensors.getvalue(),
-        "script": text,
+        "tensors": raw.getvalue(),
+        "script": text or script.of_steps(programs["smallest"], listing.tensors, fault, device),
     }
-    process.run_errand(_store, Path(out, name), contents)
+    name = capsule_folder.name_a_draft()
+    process.run_errand(_store, Path(out, name), contents | programs)
     return name
+
+
+def _shows(steps: list[Step], tensors: dict[str, Tensor], fault: str, device: str) -> bool:
+    """Run as a reader of the capsule would."""
+    stored = {name: tensor.contiguous() for name, tensor in tensors.items()}
+    states = randomness.save(randomness.framework_generators())
+    try:
+        return fault in program.run(steps, stored, device)
+    except (RuntimeError, IndexError, TypeError):
+        return False
+    finally:
+        randomness.restore(states)
+
+
+def _place_of(names: Names, node: Node) -> str:
+    assert node.place
+    at = node.place.waypoint(names)
+    parts = [
+        f"{'backward of ' * at.backward}{at.op}",
+        at.module and f"in {at.module}",
+        f"at {os.path.basename(at.location.file)}:{at.location.line}" if at.location else None,
+    ]
+    return " ".join(filter(None, parts))
 
 
 def _store(process: Process, folder: Path, contents: dict[str, Any]) -> None:

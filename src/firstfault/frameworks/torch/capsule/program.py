@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from firstfault.frameworks.torch.base import private, values
+from firstfault.frameworks.torch.base.stored_tensors import is_storable
 from firstfault.storage.capsule_folder import RAISES, Step
 
 _NAME = re.compile(r"aten\.(\w+)\.(\w+)", re.ASCII)
@@ -26,7 +27,7 @@ _REFUSED = re.compile(
 )
 _NAMED_KINDS = {"dtype": torch.dtype, "layout": torch.layout, "memory_format": torch.memory_format}
 _RESHAPES = (torch.ops.aten.view.default, torch.ops.aten._unsafe_view.default)
-_DEEPEST = 3
+_DEEPEST = 3  # Of lists: the arguments, a list among them, and one to spare.
 
 
 class Refused(Exception):
@@ -51,7 +52,7 @@ def is_expressible(operation: Any, args: Any, kwargs: Any) -> bool:
         encode([*args, *kwargs.values()], lambda tensor: "")
     except Refused:
         return False
-    return is_admitted(operation)
+    return is_admitted(operation) and all(map(is_storable, values.tensors_in([*args, kwargs])))
 
 
 def encode(value: Any, name_of: Callable[[Any], str]) -> Any:

@@ -1,27 +1,33 @@
-"""Take down the last kernels before a fault, and which of them made whose operands."""
+"""Take down the last kernels before a fault, and which of them made whose operands.
+
+A trace holds Python functions without their values; a capsule needs ATen kernels with theirs.
+"""
 
 from __future__ import annotations
 
-import heapq
+import itertools
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from firstfault.frameworks.torch.base import private, values
+from firstfault.frameworks.torch.base import values
+from firstfault.frameworks.torch.base.encoding import Ref
+from firstfault.frameworks.torch.base.operations import kernel_name, written_by_kernel
 from firstfault.frameworks.torch.base.places import Place
 from firstfault.frameworks.torch.base.stored_tensors import is_storable
 from firstfault.frameworks.torch.capsule.program import encode, is_expressible
 from firstfault.frameworks.torch.replay.taint import Mark
 from firstfault.frameworks.torch.replay.tracer import Tracer
+from firstfault.frameworks.torch.trace.operations import memory_of
 from firstfault.storage.capsule_folder import MOST_OPERATIONS, Step
 from firstfault.watched.trees import mapped
 
-_WINDOW = 1024
-_MOST_HELD_BYTES = 256 * 2**20
+_WINDOW = 1024  # Kernels before the fault; a cap on time, well above what a capsule holds.
+_MOST_HELD_BYTES = 256 * 2**20  # A cap on memory.
 
 
 class Reached(BaseException):
@@ -39,9 +45,13 @@ class Node:
     operation: Any
     args: Sequence[Any]  # With a `Value` for each tensor.
     kwargs: dict[str, Any]
-    place: Place | None
+    place: Place | None = None
     number: int = 0
     results: list[Value | None] = field(default_factory=list)
+
+    @property
+    def kernel(self) -> str:
+        return kernel_name(self.operation)
 
     @property
     def operands(self) -> list[Value]:
@@ -56,30 +66,29 @@ class Kernels:
     def __init__(self) -> None:
         self._nodes: deque[tuple[Node, int]] = deque()
         self._bytes = 0
-        self._values: dict[int, dict[object, Value]] = {}  # By storage, then by layout.
+        self._numbers = itertools.count()
+        self._values: dict[Ref, dict[object, Value]] = {}  # By memory, then by layout.
 
-    def node(self, operation: Any, args: Any, kwargs: Any, number: int) -> Node | None:
-        """For a kernel that is about to run, if a capsule can hold it."""
-        is_plain = all(map(is_storable, values.tensors_in([*args, kwargs])))
-        if not is_plain or not is_expressible(operation, args, kwargs):
-            return None
-        given = mapped([args, kwargs], self.value_of, Tensor)
-        return Node(operation, given[0], given[1], None, number)
+    def begin(self, operation: Any, args: Any, kwargs: Any) -> Node | None:
+        """For a kernel that is about to run. None if no capsule can hold it."""
+        node = None
+        if is_expressible(operation, args, kwargs):
+            args_then, kwargs_then = mapped([args, kwargs], self.value_of, Tensor)
+            node = Node(operation, args_then, kwargs_then, number=next(self._numbers))
+        for tensor in filter(values.is_dense, written_by_kernel(operation, args, kwargs)):
+            for value in self._values.pop(memory_of(tensor), {}).values():
+                value.tensor = value.tensor.clone()
+        return node
 
     def value_of(self, tensor: Tensor) -> Value:
         """By memory and layout: autograd hands a saved tensor back as another object."""
-        views = self._values.setdefault(private.storage_key(tensor), {})
+        views = self._values.setdefault(memory_of(tensor), {})
         return views.setdefault(_layout(tensor), Value(tensor.detach()))
-
-    def before_write(self, tensor: Tensor) -> None:
-        if values.is_dense(tensor):
-            for value in self._values.pop(private.storage_key(tensor), {}).values():
-                value.tensor = value.tensor.clone()
 
     def add(self, node: Node, results: list[Tensor]) -> None:
         for tensor in results:
             is_new = is_storable(tensor) and _layout(tensor) not in self._values.get(
-                private.storage_key(tensor), ()
+                memory_of(tensor), ()
             )
             node.results.append(self.value_of(tensor) if is_new else None)
         made = [value for value in node.results if value]
@@ -94,7 +103,7 @@ class Kernels:
     def _forget(self, node: Node, size: int) -> None:
         self._bytes -= size
         for value in filter(None, (*node.results, *node.operands)):
-            self._values.get(private.storage_key(value.tensor), {}).pop(_layout(value.tensor), None)
+            self._values.get(memory_of(value.tensor), {}).pop(_layout(value.tensor), None)
         for value in filter(None, node.results):
             value.maker = None
 
@@ -110,19 +119,16 @@ class Recording(Kernels):
         for node, _ in self._nodes:
             node.results = []
 
-    def run(self, tracer: Tracer, mark: Mark, args: Any, kwargs: Any, written: list[Tensor]) -> Any:
-        operation = mark.operation
-        if mark.number < self._goal.number - _WINDOW and mark[:2] != self._goal[:2]:
-            return operation(*args, **kwargs)
-        with tracer.own_work():
-            if node := self.node(operation, args, kwargs, mark.number):
-                node.place = tracer.here(operation.overloadpacket.__name__.strip("_"))
-            for tensor in written:
-                self.before_write(tensor)
-        result = operation(*args, **kwargs)
+    def run(self, tracer: Tracer, mark: Mark, args: Any, kwargs: Any) -> Any:
+        operation, node = mark.operation, None
         is_goal = mark[:2] == self._goal[:2]
-        with tracer.own_work():
-            if node and (is_goal or _is_repeatable(operation)):
+        if is_goal or mark.number >= self._goal.number - _WINDOW:
+            with tracer.own_work():
+                if node := self.begin(operation, args, kwargs):
+                    node.place = tracer.here(node.kernel.strip("_"))
+        result = operation(*args, **kwargs)
+        if node and (is_goal or _is_repeatable(node)):
+            with tracer.own_work():
                 self.add(node, values.tensors_in(result))
         if is_goal:
             self.last = node
@@ -133,7 +139,8 @@ class Recording(Kernels):
 class Listing:
     """Nodes as a capsule's steps, and the tensors that have to be stored for them."""
 
-    def __init__(self) -> None:
+    def __init__(self, place_of: Callable[[Node], str | None] = lambda node: None) -> None:
+        self._place_of = place_of
         self._names: dict[Value, str] = {}
         self.tensors: dict[str, Tensor] = {}
 
@@ -151,33 +158,23 @@ class Listing:
             kwargs = {key: encode(value, operand) for key, value in node.kwargs.items()}
             made.update(node.results)
             results = [self.name(value) if value else None for value in node.results]
-            steps.append(Step(str(node.operation), args, kwargs, results, self.place(node)))
+            steps.append(Step(str(node.operation), args, kwargs, results, self._place_of(node)))
         return steps
 
     def name(self, value: Value) -> str:
         return self._names.setdefault(value, f"t{len(self._names)}")
 
-    def place(self, node: Node) -> str | None:
-        return None
-
 
 def path_to(last: Node, room: int) -> list[Node]:
     """The operations that lead to `last`, as far back as their inputs fit into `room` bytes."""
-    chosen, given = {last}, set(last.operands)
-    pending = [(-v.maker.number, id(v), v) for v in given if v.maker]
-    heapq.heapify(pending)
-    while pending and len(chosen) < MOST_OPERATIONS:
-        maker = heapq.heappop(pending)[2].maker
-        if maker is None or maker in chosen:
-            continue
-        fresh = set(maker.operands) - given
-        after = (given | fresh) - set(maker.results)
+    chosen, tried, given = [last], {last}, set(last.operands)
+    while len(chosen) < MOST_OPERATIONS and (makers := {v.maker for v in given if v.maker} - tried):
+        tried.add(maker := max(makers, key=lambda node: node.number))
+        after = given.union(maker.operands).difference(maker.results)
         if size_of(after) <= room:
-            chosen.add(maker)
+            chosen.append(maker)
             given = after
-            for value in (value for value in fresh if value.maker):
-                heapq.heappush(pending, (-value.maker.number, id(value), value))  # type: ignore[union-attr]
-    return sorted(chosen, key=lambda node: node.number)
+    return chosen[::-1]
 
 
 def size_of(held: Any) -> int:
@@ -188,8 +185,7 @@ def _layout(tensor: Tensor) -> object:
     return tensor.storage_offset(), tensor.shape, tensor.stride(), tensor.dtype, tensor.is_conj()
 
 
-def _is_repeatable(operation: Any) -> bool:
+def _is_repeatable(node: Node) -> bool:
     """Otherwise its result is stored. So is a view that depends on how memory is laid out."""
-    name = operation.overloadpacket.__name__
-    is_random = torch.Tag.nondeterministic_seeded in operation.tags
-    return not (is_random or "empty" in name or "strided" in name)
+    is_random = torch.Tag.nondeterministic_seeded in node.operation.tags
+    return not (is_random or "empty" in node.kernel or "strided" in node.kernel)

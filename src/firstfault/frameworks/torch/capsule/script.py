@@ -14,7 +14,7 @@ from firstfault.frameworks.torch.capsule.program import operation_of
 from firstfault.observations.nonfinite import Operation
 from firstfault.storage.capsule_folder import RAISES, TENSORS, Step
 
-_MOST_LITERALS = 512
+_MOST_LITERALS = 512  # Numbers: about a screen of them.
 _LOADER = f"""\
 raw = (Path(__file__).parent / "{TENSORS}").read_bytes()
 start = 8 + int.from_bytes(raw[:8], "little")
@@ -35,11 +35,8 @@ def of_steps(steps: Sequence[Step], tensors: Mapping[str, Tensor], fault: str, d
     moved = "" if device == "cpu" else f'.to("{device}")'
     lines = [] if is_inline else [_LOADER]
     for name, tensor in used.items():
-        made = (
-            _literal(tensor)
-            if is_inline or not tensor.numel()
-            else f'load("{name}", {tensor.dtype})'
-        )
+        is_literal = is_inline or not tensor.numel()
+        made = _literal(tensor) if is_literal else f'load("{name}", {tensor.dtype})'
         lines.append(f"{name} = {made}{moved}")
     for step in steps[:-1]:
         names = ", ".join(name or "_" for name in step.results)
@@ -67,14 +64,9 @@ def of_derivative(first_op: Operation) -> str | None:
 
 
 def _script(lines: list[str], outcome: str, is_inline: bool) -> str:
-    imports = (
-        ["import torch"]
-        if is_inline
-        else ["import json", "from pathlib import Path", "", "import torch"]
-    )
-    return "\n".join(
-        [f"# With torch {torch.__version__}, this {outcome}.", *imports, "", *lines, ""]
-    )
+    imports = [] if is_inline else ["import json", "from pathlib import Path", ""]
+    title = f"# With torch {torch.__version__}, this {outcome}."
+    return "\n".join([title, *imports, "import torch", "", *lines, ""])
 
 
 def _names(value: Any) -> Iterator[str]:

@@ -19,7 +19,7 @@ from firstfault.watched.trees import mapped
 def shrunk(node: Node, result: Tensor, kind: str) -> Node:
     """The node itself, where no way to cut it is known."""
     element = values.first_true(values.mask_of(result, kind))
-    kernel, args = node.operation.overloadpacket.__name__, node.args
+    kernel, args = node.kernel, node.args
     if not result.dim() or values.floats(result) is not result:
         return node
     if torch.Tag.pointwise in node.operation.tags or kernel in Ops.UNTAGGED_POINTWISE:
@@ -35,7 +35,7 @@ def shrunk(node: Node, result: Tensor, kind: str) -> Node:
 
 def of_bad_index(node: Node, lookup: Lookup) -> list[Node]:
     """Only the shapes of the floating-point operands matter, so these are made of zeros."""
-    makers, kernel = [], node.operation.overloadpacket.__name__
+    makers, kernel = [], node.kernel
     first_bad = lookup.index[lookup.violations()][:1]
 
     def zeros(value: Value) -> Value:

@@ -14,10 +14,12 @@ from firstfault.frameworks.torch.record.recorders import Recorders
 from firstfault.frameworks.torch.replay.tracer import Tracer
 from firstfault.watched import sites
 
-_CALLS_PER_CLEAN_UP = 256  # In a loop with no update.
+_CALLS_PER_CLEAN_UP = 256  # A cap on memory, in a loop with no update.
 
 
 class Deep:
+    """Keeps a tracer on in the program's own thread."""
+
     def __init__(self, recorders: Recorders) -> None:
         self._names: Names | None = None
         self._calls = 0
@@ -34,10 +36,12 @@ class Deep:
 
     def _names_with(self, module: nn.Module | None) -> Names:
         """Finding names takes a walk over the heap, so do it again only for a new model."""
-        if self._names is None or (module is not None and not self._names.knows(module)):
-            is_new_model = module is None or structure.has_parameters(module)
-            if self._names is None or is_new_model:
-                self._names = Names(sites.frames_from(sys._getframe()))
+        if self._names is None or (
+            module is not None
+            and not self._names.knows(module)
+            and structure.has_parameters(module)
+        ):
+            self._names = Names(sites.frames_from(sys._getframe()))
         return self._names
 
     def before_model_call(self, module: nn.Module | None) -> None:

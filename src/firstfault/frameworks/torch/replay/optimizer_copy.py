@@ -15,13 +15,13 @@ from firstfault.training.history import Attempt, History
 
 
 def copy_of(optimizer: Any, groups: list[dict[str, Any]], state: Mapping[Tensor, Any]) -> Any:
-    twin = object.__new__(type(optimizer))
-    vars(twin).update({key: value for key, value in vars(optimizer).items() if key != "step"})
-    twin.param_groups, twin.state = groups, defaultdict(dict, state)
-    return twin
+    other = object.__new__(type(optimizer))
+    vars(other).update({key: value for key, value in vars(optimizer).items() if key != "step"})
+    other.param_groups, other.state = groups, defaultdict(dict, state)
+    return other
 
 
-def step(recorder: Recorder, twin: Any, *closure: Any) -> None:
+def step(recorder: Recorder, other: Any, *closure: Any) -> None:
     # An update in progress lets a subclass's call to `super().step()` through unchecked.
     with recorder.replaying(recorder.tracer, Attempt(History(None), None)):
-        invoke(inspect.unwrap(type(twin).step), [twin, *closure], {})
+        invoke(inspect.unwrap(type(other).step), [other, *closure], {})

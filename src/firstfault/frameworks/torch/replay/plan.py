@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch import Tensor
 
@@ -13,10 +14,11 @@ from firstfault.frameworks.torch.base.encoding import Ref
 from firstfault.frameworks.torch.base.names import Names
 from firstfault.frameworks.torch.base.operations import GRADIENT_KINDS, Kind
 from firstfault.frameworks.torch.record.tape import Call
-from firstfault.frameworks.torch.replay.playback import Change, Replay
+from firstfault.frameworks.torch.replay.playback import Change, Replay, gradient_work
 from firstfault.frameworks.torch.replay.replayer import Replayer
 from firstfault.frameworks.torch.replay.running import Unfit
 from firstfault.frameworks.torch.replay.sandbox import Sandbox
+from firstfault.frameworks.torch.replay.tracer import KernelRecording, Tracer
 
 
 @dataclass(frozen=True)
@@ -40,38 +42,47 @@ class ReplayPlan:
 
     @contextmanager
     def staged(
-        self, names: Names | None, change: Change | None = None, *, compiled: bool = False
+        self,
+        names: Names | None,
+        change: Change | None = None,
+        *,
+        compiled: bool = False,
+        recording: KernelRecording | None = None,
+        checks_traces: bool = False,
     ) -> Iterator[tuple[Replay, Sandbox]]:
         """A replay that has yet to run. With a change, it follows no NaN."""
         with ExitStack() as undo:
             if change:
                 change.install(undo)
-            with Sandbox(eager=not compiled) as sandbox:
-                if self.has_gradients and not self.prefer_live:
-                    unspoil_buffers(self.replayer, sandbox)
-                self.prepare(sandbox)
-                replay = Replay(self.replayer, names, sandbox, self.prefer_live, change, self.kept)
-                undo.callback(replay.release_frames)
-                replay.tracer.sees_kernels = self.needs_guard or change is None
-                if compiled:
-                    replay.tracer.sees_kernels = replay.tracer.sees_calls = False
-                yield replay, sandbox
+            sandbox = undo.enter_context(Sandbox(eager=not compiled))
+            if self.has_gradients and not self.prefer_live:
+                unspoil_buffers(self.replayer, sandbox)
+            self.prepare(sandbox)
+            tracer = Tracer(
+                lambda module: names or Names(()),
+                sandbox,
+                follows=change is None,
+                sees_kernels=not compiled and bool(self.needs_guard or recording or not change),
+                sees_calls=not compiled,
+                recording=recording,
+            )
+            replay = Replay(
+                self.replayer, tracer, self.prefer_live, change, self.kept, checks_traces
+            )
+            undo.callback(replay.release_frames)
+            yield replay, sandbox
 
     @contextmanager
     def played(
-        self,
-        names: Names | None,
-        change: Change | None = None,
-        prepare: Callable[[Replay], None] = lambda replay: None,
+        self, names: Names | None, change: Change | None = None, **options: Any
     ) -> Iterator[tuple[Replay, Sandbox]]:
         """Raises `Unfit` where a change needs the program's Python, and that may not be run."""
         reruns = self.replayer.reruns
         while True:
-            with self.staged(names, change) as (replay, sandbox):
-                prepare(replay)
+            with self.staged(names, change, **options) as (replay, sandbox):
                 replay.run(self.roots, self.wanted, self.meets_bad_index and change is None)
                 if replay.unfit and not reruns.is_rationed:
-                    reruns.uses_traces = False  # In a sealed fork, the Python does no harm.
+                    reruns.use_python()  # In a sealed fork, it does no harm.
                     continue
                 if replay.unfit and change:
                     raise Unfit(replay.unfit)
@@ -82,12 +93,8 @@ class ReplayPlan:
 
     def check_traces(self) -> None:
         """Drop each that, run with nothing changed, does not give what its call's Python gave."""
-
-        def prepare(replay: Replay) -> None:
-            replay.checks_traces = True
-
         if any(self.replayer.reruns.own.values()):
-            with suppress(Unfit), self.played(None, Change(), prepare):
+            with suppress(Unfit), self.played(None, Change(), checks_traces=True):
                 pass
 
 
@@ -112,9 +119,8 @@ def of_gradients(
     elif step is None:
         steps = [tape.calls, *reversed(tape.earlier)]
         step = next((s for s in steps if any(c.function.kind in GRADIENT_KINDS for c in s)), [])
-    roots = [call for call in step if call.function.kind in (*GRADIENT_KINDS, Kind.GET_GRAD)]
+    roots, edited = gradient_work(step)
     roots += running
-    edited = [ref for call in roots if call.function.kind is Kind.GET_GRAD for ref in call.outputs]
     losses = [ref for _, ref in replayer.step.losses] if step is tape.calls else []
     passes = [call for call in roots if call.function.name == "backward"]
 

@@ -12,21 +12,19 @@ from torch import Tensor, nn
 from firstfault.frameworks.torch.base import private, randomness, structure, values
 from firstfault.frameworks.torch.base.autograd import leaves_under_replayed
 from firstfault.frameworks.torch.base.encoding import Missing, Ref, decode, modules_in, refs_in
-from firstfault.frameworks.torch.base.names import Names
 from firstfault.frameworks.torch.base.operations import GRADIENT_KINDS, Kind
 from firstfault.frameworks.torch.base.places import invoke
 from firstfault.frameworks.torch.record.side_effects import holder_of
 from firstfault.frameworks.torch.record.tape import Call, dependencies
 from firstfault.frameworks.torch.replay.replayer import Replayer
 from firstfault.frameworks.torch.replay.reruns import entries_of
-from firstfault.frameworks.torch.replay.running import Run, Unfit, as_recorded
-from firstfault.frameworks.torch.replay.sandbox import Sandbox
-from firstfault.frameworks.torch.replay.traced_calls import TracedCall, sample_of
+from firstfault.frameworks.torch.replay.running import Unfit, as_recorded
+from firstfault.frameworks.torch.replay.traced_calls import Player, TracedCall, sample_of
 from firstfault.frameworks.torch.replay.tracer import Collective, Tracer
 from firstfault.frameworks.torch.trace.script import Script
 
 _OPAQUE = (Kind.MODULE, Kind.OPAQUE)
-_FIRST_INPUTS = 64
+_FIRST_INPUTS = 64  # A cap on memory; the batch is among the first that a model is given.
 
 
 class Change:
@@ -59,27 +57,26 @@ class Replay:
     def __init__(
         self,
         replayer: Replayer,
-        names: Names | None,
-        sandbox: Sandbox,
+        tracer: Tracer,
         prefer_live: bool = False,
         change: Change | None = None,
         kept: dict[int, tuple[int, int]] | None = None,
+        checks_traces: bool = False,
     ) -> None:
-        self.tracer = Tracer(lambda module: names or Names(()), sandbox)
-        self.tracer.follows = change is None
+        assert tracer.sandbox
+        self.tracer, self._sandbox = tracer, tracer.sandbox
         self._change = change or Change()
         self.error: Exception | None = None  # Of the last call that failed.
         self.failed: Call | None = None
         self.lost = False  # Some call's input was no longer held.
         self.unfit: str | None = None  # Why a trace could not stand in for a call's Python.
-        self.checks_traces = False  # Against what that Python gave.
+        self._checks_traces = checks_traces  # Against what that Python gave.
         self.model_inputs: list[tuple[Tensor, Call]] = []
         self.calls: list[Call] = []
         self._replayer = replayer
         self._tape = replayer.tape
         self._reruns = replayer.reruns
-        self._script, self._run = Script(), Run(self.tracer, sandbox)
-        self._sandbox = sandbox
+        self._script, self._own_player = Script(), self._player(is_own=True)
         self._prefer_live = prefer_live
         self._made: dict[int, Tensor] = {}
         self._unreached: set[int] = set()  # Results that a collective kept us from computing.
@@ -93,7 +90,6 @@ class Replay:
     ) -> None:
         self.calls = self._plan(list(roots), list(wanted))
         for call in self.calls:
-            self.tracer.site = call.site
             try:
                 self._run_call(call)
             except Missing:
@@ -108,7 +104,7 @@ class Replay:
             if stop_at_violation and self.tracer.violation:
                 return
             if not call.error_id:
-                self.tracer.violation = None
+                self.tracer.forget_violation()
 
     def release_frames(self) -> None:
         """Those in the error's traceback hold this replay, and with it the program's models."""
@@ -145,15 +141,9 @@ class Replay:
     def _plan(self, roots: list[Call], wanted: list[Ref]) -> list[Call]:
         tape = self._tape
         calls = [call for call in tape.everything() if call.function.kind is not Kind.FROM_HOST]
-        oldest_root = min(
-            (
-                n
-                for n, step in enumerate([*tape.earlier, tape.calls])
-                if any(c in roots for c in step)
-            ),
-            default=len(tape.earlier),
-        )
-        recent = [call for step in [*tape.earlier, tape.calls][oldest_root:] for call in step]
+        steps = [*tape.earlier, tape.calls]
+        oldest_root = next((n for n, step in enumerate(steps) if set(roots) & set(step)), -1)
+        recent = [call for step in steps[oldest_root:] for call in step]
         current = {id(ref): call for call in recent for ref in call.outputs}
         for pin in tape.pins.values():  # Results that a module kept in an attribute or a hook.
             if pin.node and id(pin.ref) not in current:
@@ -171,17 +161,10 @@ class Replay:
         # Whatever reads a gradient needs the passes that made it.
         readers = [c for c in chosen if c.function.kind in (Kind.GET_GRAD, Kind.GRADIENT_EDIT)]
         if readers:
-            step = next(s for s in [*tape.earlier, tape.calls] if readers[-1] in s)
+            step = next(step for step in steps if readers[-1] in step)
             earlier = step[: step.index(readers[-1])]
-            passes = [
-                c
-                for c in earlier
-                if c.function.kind in (*GRADIENT_KINDS, Kind.GET_GRAD) and not c.error_id
-            ]
-            edited = [ref for c in passes if c.function.kind is Kind.GET_GRAD for ref in c.outputs]
-            chosen = dependencies(
-                calls, [*roots, *passes], [*wanted, *edited], is_given, self._kept_refs
-            )
+            passes, edited = gradient_work([call for call in earlier if not call.error_id])
+            chosen = dependencies(calls, roots + passes, wanted + edited, is_given, self._kept_refs)
         return chosen
 
     def _is_given(self, ref: Ref, recent_maker: Call | None) -> bool:
@@ -216,12 +199,11 @@ class Replay:
         roots = values.tensors_in(args[0]) if kind is Kind.BACKWARD else []
         for leaf in (leaves := leaves_under_replayed(roots)):
             self._sandbox.protect_gradient(leaf)
-        if _hands_over_to_python(call, leaves):
-            self._ask_for_python(call)
+        if call.function.name == "register_hook" or any(map(private.has_gradient_hooks, leaves)):
+            self._reruns.ask_for_python(call, tracer.follows)  # Backward will call a hook.
         self._sandbox.protect_generators(generator for generator, _ in call.random)
         randomness.restore(list(call.random))
-        tracer.outer_op = call.function.name if kind is Kind.GRADIENT_EDIT else None
-        tracer.on_result = self._kept_finder(call)
+        tracer.begin_call(call, self._kept_finder(call))
         with as_recorded(call.grad, call.autocast):
             if kind in _OPAQUE and self._reruns.uses_traces:
                 if args is not written[0]:
@@ -246,36 +228,23 @@ class Replay:
     def _run_opaque(self, call: Call, args: Any, kwargs: Any, given: list[Tensor]) -> list[Tensor]:
         """From a trace, if there is one. The first replay of a call's Python takes one."""
         reruns, is_first = self._reruns, self.tracer.follows and call not in self._reruns.own
-        given = [*given, *(self._made.get(id(ref)) for ref in refs_in(call.state))]  # type: ignore[list-item]
-        is_whole = len(given) == len(entries_of(call)) and all(t is not None for t in given)
-        traced = reruns.own.get(call) if is_whole else None
-        if is_whole and call not in reruns.own:
-            traced = reruns.audited(call, given) or (None if is_first else reruns.like(call, given))
-        if traced:
+        given = given + [t for ref in refs_in(call.state) if (t := self.made(ref)) is not None]
+        is_whole = len(given) == len(entries_of(call))
+        if is_whole and (traced := reruns.trace_for(call, given, is_first)):
             return self._play(call, traced, given)
         if not (call.function.kind is Kind.MODULE and structure.is_all_stock(args[0])):
-            self._ask_for_python(call)
+            reruns.ask_for_python(call, self.tracer.follows)
         if not (is_first and is_whole):
             return self._invoke(call, args, kwargs)
         return self._trace(call, args, kwargs, given)
-
-    def _ask_for_python(self, call: Call) -> None:
-        reruns = self._reruns
-        if reruns.is_rationed and (call in reruns.own or not self.tracer.follows):
-            raise Unfit("the step cannot be run again without its Python")
-        reruns.own.setdefault(call, None)
-        reruns.has_run_python = True
 
     def _trace(self, call: Call, args: Any, kwargs: Any, given: list[Tensor]) -> list[Tensor]:
         tracer, script, traced = self.tracer, self._script, None
         first, entries = len(script.lines), []
         with tracer.own_work():
             entries = [*map(script.value_of, given)]
-        tracer.script = script
-        try:
+        with tracer.writing_to(script):
             results = self._invoke(call, args, kwargs)
-        finally:
-            tracer.script = None
         with tracer.own_work():
             traced = TracedCall.since(first, script, entries, results, 0)
             if traced:
@@ -285,21 +254,20 @@ class Replay:
         self._reruns.keep_own(call, given, None if tracer.own_error else traced)
         return results
 
+    def _player(self, *, is_own: bool) -> Player:
+        is_strict = not self._reruns.is_rationed
+        return Player(self.tracer, self._sandbox, self._change, is_own, is_strict)
+
     def _play(self, call: Call, traced: TracedCall, given: list[Tensor]) -> list[Tensor]:
-        reruns, tracer = self._reruns, self.tracer
-        is_own, is_strict = reruns.own.get(call) is traced, not reruns.is_rationed
-        if is_strict and traced.is_packed and tracer.recording:
-            raise Unfit("a checkpoint ran its kernels twice")
-        run = self._run if is_own else Run(tracer, self._sandbox)
-        tracer.on_result = None if is_own else tracer.on_result
-        with self._replayer.tracing(tracer):
-            results = traced.play(
-                run, given, tracer, self._change, is_own=is_own, is_strict=is_strict
-            )
-        if is_own:
-            self._made.update({key: run[value] for key, value in traced.kept.items()})
-            if self.checks_traces and not traced.matches(results):
-                reruns.distrust(traced)
+        if self._reruns.own.get(call) is not traced:
+            self.tracer.begin_call(call)  # Another call's trace does not keep this one's results.
+            with self._replayer.tracing(self.tracer):
+                return self._player(is_own=False).play(traced, given)
+        with self._replayer.tracing(self.tracer):
+            results = self._own_player.play(traced, given)
+        self._made.update({key: self._own_player[value] for key, value in traced.kept.items()})
+        if self._checks_traces and not traced.matches(results):
+            self._reruns.distrust(traced)
         return results
 
     def _prepare_module(self, call: Call, module: nn.Module, inputs: list[Tensor]) -> None:
@@ -325,7 +293,7 @@ class Replay:
     def _kept_finder(self, call: Call) -> Any:
         """Autograd numbers its nodes in order, so a kept result recurs at the same offset.
 
-        A remedy adds nodes. So once found, a result is known by the count of calls before it.
+        A fix adds nodes. So once found, a result is known by the count of calls before it.
         """
         refs = self._kept_refs.get(id(call))
         if not refs:
@@ -352,8 +320,7 @@ class Replay:
         return find
 
 
-def _hands_over_to_python(call: Call, leaves: list[Tensor]) -> bool:
-    """Whether it makes backward call a hook, as against running a module or a custom function."""
-    if call.function.name == "register_hook":
-        return True
-    return any(map(private.has_gradient_hooks, leaves))
+def gradient_work(step: list[Call]) -> tuple[list[Call], list[Ref]]:
+    """The calls that make, edit or fetch gradients, and the gradients that were fetched."""
+    calls = [call for call in step if call.function.kind in (*GRADIENT_KINDS, Kind.GET_GRAD)]
+    return calls, [ref for c in calls if c.function.kind is Kind.GET_GRAD for ref in c.outputs]

@@ -13,6 +13,7 @@ from torch import Tensor
 
 from firstfault.frameworks.torch.base.encoding import ATOMS, Ref, Weak, refs_in
 from firstfault.frameworks.torch.record.tape import Call
+from firstfault.frameworks.torch.replay.running import Unfit
 from firstfault.frameworks.torch.replay.traced_calls import TracedCall
 from firstfault.frameworks.torch.trace.operations import shape_of
 
@@ -27,7 +28,7 @@ class Reruns(threading.local):
         self.own: dict[Call, TracedCall | None] = {}  # Of the calls whose Python has been replayed.
         self.has_run_python = False
         self.borrowed_from: int | None = None  # The audited step whose trace stood in.
-        self._alike: OrderedDict[object, TracedCall] = OrderedDict()
+        self._alike: dict[object, TracedCall] = {}  # Of the failing step, by kind of call.
         self._audited = audited
 
     @contextmanager
@@ -37,7 +38,7 @@ class Reruns(threading.local):
         try:
             yield
         finally:
-            self.is_rationed = self.uses_traces = False
+            self.use_python()
             self.forget_own()
 
     def keep_audited(self, call: Call, given: Sequence[Tensor], traced: TracedCall) -> None:
@@ -51,26 +52,36 @@ class Reruns(threading.local):
         if traced:
             self._alike[_kind_of(call, given)] = traced
 
-    def audited(self, call: Call, given: Sequence[Tensor]) -> TracedCall | None:
-        """That of an audited call of this module from this line, on tensors of these shapes."""
-        traced = self._audited.get(_kind_of(call, given)) if self.is_rationed else None
-        self.borrowed_from = traced.step if traced else self.borrowed_from
-        return traced
+    def trace_for(self, call: Call, given: Sequence[Tensor], is_first: bool) -> TracedCall | None:
+        """Its own, or that of a call of this module from this line, on tensors of these shapes."""
+        if call in self.own:
+            return self.own[call]
+        key = _kind_of(call, given)
+        if self.is_rationed and (traced := self._audited.get(key)):
+            self.borrowed_from = traced.step
+            return traced
+        return None if is_first else self._alike.get(key)
 
-    def like(self, call: Call, given: Sequence[Tensor]) -> TracedCall | None:
-        """The same, among the calls of the failing step."""
-        return self._alike.get(_kind_of(call, given))
+    def ask_for_python(self, call: Call, is_diagnosis: bool) -> None:
+        if self.is_rationed and (call in self.own or not is_diagnosis):
+            raise Unfit("the step cannot be run again without its Python")
+        self.own.setdefault(call, None)
+        self.has_run_python = True
+
+    def use_python(self) -> None:
+        """From now on, as often as it is asked for."""
+        self.is_rationed = self.uses_traces = False
 
     def distrust(self, traced: TracedCall) -> None:
         self.own = {call: None if other is traced else other for call, other in self.own.items()}
-        self._alike = OrderedDict(item for item in self._alike.items() if item[1] is not traced)
+        self._alike = {key: other for key, other in self._alike.items() if other is not traced}
 
     def forget_tensors(self) -> None:
         self._audited.clear()
         self.borrowed_from = None
 
     def forget_own(self) -> None:
-        self.own, self._alike = {}, OrderedDict()
+        self.own, self._alike = {}, {}
 
 
 def entries_of(call: Call) -> list[Ref]:
@@ -85,14 +96,8 @@ def _kind_of(call: Call, given: Sequence[Tensor]) -> object:
     ]
     state = [entry[:2] for entry in call.state if refs_in(entry)] if refs_in(call.state) else ()
     constants = _frozen([call.args, call.kwargs, state])
-    return (
-        call.site and call.site.span(),
-        call.grad,
-        call.training,
-        call.autocast,
-        constants,
-        *tensors,
-    )
+    line = call.site and call.site.span()
+    return line, call.grad, call.training, call.autocast, constants, *tensors
 
 
 def _frozen(encoded: Any) -> object:

@@ -15,7 +15,13 @@ from firstfault.frameworks.torch.base.operations import Kind
 from firstfault.frameworks.torch.base.places import invoke
 from firstfault.frameworks.torch.replay.sandbox import Sandbox
 from firstfault.frameworks.torch.replay.tracer import Tracer
-from firstfault.frameworks.torch.trace.operations import Operation, Value, answer_of, shape_of
+from firstfault.frameworks.torch.trace.operations import (
+    Operation,
+    Value,
+    answer_of,
+    first_of,
+    shape_of,
+)
 from firstfault.training.trials import CannotTry
 
 Autocast = tuple[tuple[str, torch.dtype], ...]
@@ -82,7 +88,7 @@ class Run:
         is_about_object = operation.function.kind in (Kind.DECORATE, Kind.SET_DATA)
         if is_about_object and args[0] is operation.operands[0].ref():
             return args, kwargs, args[0]  # The program's own, which has had this done to it.
-        with private.without_torch_function(), private.without_dispatch_modes():
+        with private.without_modes():
             self._sandbox.protect_generators(generator for generator, _ in operation.random)
             randomness.restore([] if draws_anew else list(operation.random))
         site = next(iter(operation.lines), self._tracer.site)
@@ -116,10 +122,7 @@ def check_answer(operation: Operation, result: Any) -> None:
 
 def may_steer(operation: Operation) -> bool:
     """Whether it gives Python a flag, a count or an index. A float is as a rule only logged."""
-    answer = operation.answer
-    while type(answer) is list and answer:
-        answer = answer[0]
-    return type(answer) in (bool, int)
+    return type(first_of(operation.answer)) in (bool, int)
 
 
 @contextmanager
@@ -130,9 +133,6 @@ def as_recorded(grad: bool, autocast: Autocast) -> Iterator[None]:
         for device in ("cpu", "cuda", "xpu"):
             if device in dtypes or torch.is_autocast_enabled(device):
                 # Without the cache: in an open region it belongs to the program.
-                stack.enter_context(
-                    torch.autocast(
-                        device, dtypes.get(device), device in dtypes, cache_enabled=False
-                    )
-                )
+                dtype = dtypes.get(device)
+                stack.enter_context(torch.autocast(device, dtype, bool(dtype), cache_enabled=False))
         yield

@@ -7,7 +7,7 @@ import os
 import sys
 from collections import deque
 from collections.abc import Iterable
-from types import TracebackType
+from itertools import chain
 from typing import Any
 
 import torch
@@ -20,7 +20,7 @@ from firstfault.watched.muting import without_output, without_warnings
 from firstfault.watched.patches import Callee, Patches
 
 _CONTAINERS = (list, dict, set, deque)
-_LARGEST_CONTAINER = 100_000
+_LARGEST_CONTAINER = 100_000  # A cap on time; anything larger is data, not a module's state.
 
 
 class Sandbox:
@@ -46,10 +46,8 @@ class Sandbox:
             undo.enter_context(torch.compiler.set_stance("force_eager"))
         return self
 
-    def __exit__(
-        self, kind: type | None, error: BaseException | None, trace: TracebackType | None
-    ) -> None:
-        with private.without_dispatch_modes(), private.without_torch_function():
+    def __exit__(self, *error: object) -> None:
+        with private.without_modes():
             self._undo.close()
 
     @property
@@ -66,14 +64,8 @@ class Sandbox:
             attributes = vars(module)
             self.protect_generators(filter(randomness.is_generator, attributes.values()))
             helpers = [vars(value) for value in attributes.values() if _is_helper(value)]
-            held = (
-                value for holder in (attributes, *helpers) for value in (holder, *holder.values())
-            )
-            for container in held:
-                if (
-                    issubclass(type(container), _CONTAINERS)
-                    and len(container) <= _LARGEST_CONTAINER
-                ):
+            for holder in (attributes, *helpers):
+                for container in filter(_is_container, (holder, *holder.values())):
                     self._undo.callback(_refill, container, _contents(container))
             for parameter in structure.own_parameters(module).values():
                 self.protect_gradient(parameter)
@@ -113,20 +105,20 @@ def _saving_through_python(save: Callee) -> Callee:
     return save_to_file
 
 
+def _is_container(value: Any) -> bool:
+    return issubclass(type(value), _CONTAINERS) and len(value) <= _LARGEST_CONTAINER
+
+
 def _contents(container: Any) -> list[Any]:
-    return list(dict.items(container) if isinstance(container, dict) else container)
+    """A dictionary's keys and values, in turn."""
+    return list(chain(*dict.items(container)) if isinstance(container, dict) else container)
 
 
 def _refill(container: Any, contents: list[Any]) -> None:
-    now = _contents(container)
-    if isinstance(container, dict):
-        now, contents_flat = (
-            [part for pair in items for part in pair] for items in (now, contents)
-        )
-    else:
-        contents_flat = contents
-    if list(map(id, now)) != list(map(id, contents_flat)):
+    if list(map(id, _contents(container))) != list(map(id, contents)):
         container.clear()
+        if isinstance(container, dict):
+            contents = list(zip(contents[::2], contents[1::2], strict=True))
         (container.update if isinstance(container, dict | set) else container.extend)(contents)
 
 

@@ -7,6 +7,7 @@ block of memory remembers where its NaNs and infinities came from, and the damag
 from __future__ import annotations
 
 import itertools
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from enum import IntEnum
@@ -16,19 +17,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch.base import private, values
+from firstfault.frameworks.torch.base import values
 from firstfault.frameworks.torch.base.encoding import Ref
 from firstfault.frameworks.torch.base.names import Named, Names
 from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.base.places import Place
 from firstfault.frameworks.torch.base.values import INF, MINUS_INF, NAN
-from firstfault.frameworks.torch.replay import first_operation
+from firstfault.frameworks.torch.replay.first_operation import Past, Step, describe
 from firstfault.frameworks.torch.replay.growth import Link
+from firstfault.frameworks.torch.trace.operations import memory_of
 from firstfault.observations.common import Shape
 from firstfault.observations.nonfinite import BadValue, Circumstance, Operation
 
-_LONGEST_CHAIN = 100_000
-_LONGEST_PATH = 24
+_LONGEST_CHAIN = 100_000  # A cap on memory, for a recurrence that runs across steps.
+_LONGEST_PATH = 24  # Places; more than a reader would follow.
 _MOST_SUMS = 3  # As in `(squares - mean**2) / n + eps`.
 
 
@@ -73,10 +75,11 @@ class Origin:
     path: tuple[Place, ...] = ()  # Where it has been since.
 
 
-@dataclass(slots=True)
+@dataclass(slots=True, eq=False)
 class Memory:
-    alive: Any  # A weak reference, which also keeps the address from being used again.
-    owned: bool = False
+    """What is known of one block. Kernels write through views, so no single tensor names it."""
+
+    owned: bool = False  # Made in the replay, so that writing to it harms nothing.
     maker: Place | None = None
     named: Named | None = None
     whole: tuple[Tensor, Ref] | None = None
@@ -90,21 +93,19 @@ class Memory:
     link: Link | None = None
 
 
+Operands = list[tuple[Tensor, Memory]]
+
+
 class Taint:
     def __init__(self, names: Callable[[nn.Module | None], Names]) -> None:
         self._names = names
-        self._memory: dict[int, Memory] = {}
+        self._memory: defaultdict[Ref, Memory] = defaultdict(Memory)
         self._serials = itertools.count()
         self.cast_to_integer: list[Tensor] = []  # The last non-finite tensor that was.
 
     def memory(self, tensor: Tensor) -> Memory | None:
         local = values.dense(tensor)
-        if local is None:
-            return None
-        key = private.storage_key(local)
-        if key not in self._memory:
-            self._memory[key] = Memory(private.StorageWeakRef(local.untyped_storage()))
-        return self._memory[key]
+        return None if local is None else self._memory[memory_of(local)]
 
     def owns(self, tensor: Tensor) -> bool:
         memory = self.memory(tensor)
@@ -118,14 +119,13 @@ class Taint:
                 memory.whole = (tensor, ref)
 
     def own_new(self, results: list[Tensor], arguments: list[Any]) -> None:
-        operands = (t for t in map(values.dense, values.tensors_in(arguments)) if t is not None)
-        given = set(map(private.storage_key, operands))
-        for result in results:
-            if memory := self.memory(result):
-                memory.owned |= memory.alive.cdata not in given
+        given = set(map(self.memory, values.tensors_in(arguments)))
+        for memory in filter(None, map(self.memory, results)):
+            memory.owned |= memory not in given
 
     def forget_dead(self) -> None:
-        self._memory = {key: m for key, m in self._memory.items() if not m.alive.expired()}
+        for key in [key for key in self._memory if key() is None]:
+            del self._memory[key]
 
     def origin_of(self, tensor: Tensor) -> Origin | None:
         """Of the tensor's NaNs, or else of its infinities."""
@@ -154,18 +154,9 @@ class Taint:
                     bad = values.bad_value(tensor)
                     memory.origins[kind] = replace(origin, entered=(bad, place))
 
-    def follow(
-        self,
-        mark: Mark,
-        args: Any,
-        kwargs: dict[str, Any],
-        result: Any,
-        written: list[Tensor],
-        before: dict[int, Tensor],
-        place: Place,
-    ) -> None:
-        step = first_operation.Step(mark.operation, args, kwargs, before, place)
-        inputs = [(t, m) for t in values.tensors_in([*args, kwargs]) if (m := self.memory(t))]
+    def follow(self, step: Step, mark: Mark, result: Any, written: list[Tensor]) -> None:
+        args, place = step.args, step.place
+        inputs = [(t, m) for t in values.tensors_in([*args, step.kwargs]) if (m := self.memory(t))]
         if step.kernel == "lift_fresh":  # Python or NumPy data, which is outside data to us.
             inputs[0][1].owned, inputs[0][1].maker = result.untyped_storage().resizable(), place
             return
@@ -207,27 +198,17 @@ class Taint:
                     kind: _passing(self._explain(step, output, kind, floating, parent), mark, place)
                     for kind in kinds
                 }
-                weight = next(
-                    (n for t, m in floating if t.dim() > 1 and (n := self._named(t, m))), None
-                )
-                depth = parent.depth + 1 if parent else 0
-                link = Link(
-                    place,
-                    step.kernel,
-                    peak,
-                    parent if depth < _LONGEST_CHAIN else None,
-                    weight,
-                    depth % _LONGEST_CHAIN,
-                )
+                weights = (self._named(t, m) for t, m in floating if t.dim() > 1)
+                weight = next(filter(None, weights), None)
+                depth = (parent.depth + 1) % _LONGEST_CHAIN if parent else 0
+                link = Link(place, step.kernel, peak, parent if depth else None, weight, depth)
                 updates.append((memory, origins, link, step.fills(output) or not is_written))
         for memory, is_learned in changed:  # Only now, so that an operand is described as it was.
             memory.learned, memory.raw = is_learned, raw
         for memory, origins, link, replaced in updates:
             memory.origins = origins if replaced else {**memory.origins, **origins}
-            memory.link, memory.from_model = (
-                link,
-                from_model or (memory.from_model and not replaced),
-            )
+            memory.link = link
+            memory.from_model = from_model or (memory.from_model and not replaced)
 
     def _named(self, tensor: Tensor, memory: Memory) -> Named | None:
         if memory.named is None and not memory.owned:
@@ -241,7 +222,7 @@ class Taint:
         return bool(named and named.role == "parameter")
 
     @staticmethod
-    def _loudest(inputs: list[tuple[Tensor, Memory]], place: Place) -> Link | None:
+    def _loudest(inputs: Operands, place: Place) -> Link | None:
         links = [
             m.link
             for _, m in inputs
@@ -250,12 +231,7 @@ class Taint:
         return max(links, key=lambda link: link.peak, default=None)
 
     def _explain(
-        self,
-        step: first_operation.Step,
-        output: Tensor,
-        kind: str,
-        inputs: list[tuple[Tensor, Memory]],
-        chain: Link | None,
+        self, step: Step, output: Tensor, kind: str, inputs: Operands, chain: Link | None
     ) -> Origin:
         local = values.floats(output)
         assert local is not None
@@ -275,14 +251,14 @@ class Taint:
             inherited[MINUS_INF] = []  # Only a whole row of -inf troubles softmax; one +inf does.
         candidates = inherited[NAN] or [*inherited[INF], *inherited[MINUS_INF]]
         if unexplained.any():
-            candidates = [*candidates, self._born(step, output, unexplained, inputs, chain)]
+            candidates = [*candidates, self._made_by(step, output, unexplained, inputs, chain)]
         origin = min(candidates, key=_blame)
         at_loss = step.place.op in Ops.LOSS and not step.place.backward
         if origin.place is not step.place and (
             (kind == NAN and not inherited[NAN])
             or (at_loss and origin.rank > BlamePriority.LOG_OF_ZERO)
         ):
-            here = self._born(step, output, mask, inputs, None)
+            here = self._made_by(step, output, mask, inputs, None)
             assert here.first_op
             if self._is_mask(origin, here.first_op):
                 origin = here
@@ -297,18 +273,11 @@ class Taint:
             return user.circumstance is Circumstance.MASKED_ROW or not is_data
         return origin.rank is BlamePriority.CONSTANT and (user.op or "") not in Ops.TAKES_NO_MASK
 
-    def _born(
-        self,
-        step: first_operation.Step,
-        output: Tensor,
-        mask: Tensor,
-        inputs: list[tuple[Tensor, Memory]],
-        chain: Link | None,
+    def _made_by(
+        self, step: Step, output: Tensor, mask: Tensor, inputs: Operands, chain: Link | None
     ) -> Origin:
         past = partial(self._past, before=step.before)
-        first_op = first_operation.describe(
-            step, output, mask, past, self._names(step.place.module)
-        )
+        first_op = describe(step, output, mask, past, self._names(step.place.module))
         first_op = replace(first_op, on_gradients=any(memory.from_backward for _, memory in inputs))
         ignored = (
             inputs[0][1].all_ignored
@@ -326,15 +295,15 @@ class Taint:
             rank = BlamePriority.LOG_OF_ZERO
         return Origin(rank, next(self._serials), first_op=first_op, chain=chain, place=step.place)
 
-    def _past(self, tensor: Tensor, before: dict[int, Tensor]) -> first_operation.Past:
-        memory = self.memory(tensor) or Memory(None)
+    def _past(self, tensor: Tensor, before: dict[int, Tensor]) -> Past:
+        memory = self.memory(tensor) or Memory()
         named, mask_origin = self._named(tensor, memory), memory.origins.get(MINUS_INF)
         maker = (mask_origin and mask_origin.place) or memory.maker
         terms, link = 0.0, memory.link
         for _ in range(_MOST_SUMS):
             if link and link.parent and link.kernel in Ops.APPLIES_MASK:
                 terms, link = max(terms, link.parent.peak), link.parent
-        return first_operation.Past(
+        return Past(
             name=named.name if named else None,
             maker=maker.maker() if maker and not named else None,
             learned=self._is_learned(tensor, memory),
@@ -381,7 +350,7 @@ class Taint:
             rank = BlamePriority.OUTSIDE_MASK if kind == MINUS_INF else BlamePriority.ACCIDENT
             if kind != NAN and not tensor.dim() and not named:
                 rank = BlamePriority.CONSTANT
-            origin = Origin(rank, -1, found=found)  # It was there before anything else was born.
+            origin = Origin(rank, -1, found=found)  # It was there before anything else.
         memory.origins[kind] = origin
         return origin
 

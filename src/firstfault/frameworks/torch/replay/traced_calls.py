@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -20,17 +20,20 @@ from firstfault.frameworks.torch.replay.running import (
     check_shapes,
     may_steer,
 )
+from firstfault.frameworks.torch.replay.sandbox import Sandbox
 from firstfault.frameworks.torch.replay.tracer import Collective, Tracer
 from firstfault.frameworks.torch.trace.operations import Entered, Left, Operation, Value
 from firstfault.frameworks.torch.trace.script import Line, Script
 from firstfault.watched.trees import mapped
 
-_SAMPLED = 256
+_SAMPLED = 256  # Elements; a cap on memory, for each result that is compared later.
+# Rounding allowed, in epsilons. Halves are summed in float32 and rounded once; others pile up.
+_HALF_NOISE, _NOISE = 4, 100
 _HALVES = (torch.float16, torch.bfloat16)
 
 
 class ModuleChange(Protocol):
-    """A remedy that hooks a module, whose hooks no trace calls."""
+    """A fix that hooks a module, whose hooks no trace calls."""
 
     def entering(self, module: nn.Module, undo: ExitStack) -> bool:
         """Returns whether the module now computes in float32."""
@@ -60,98 +63,99 @@ class TracedCall:
             return None
         return cls(lines, entries, results, step, script.packs_at >= first)
 
-    def play(
-        self,
-        run: Run,
-        given: Sequence[Tensor],
-        tracer: Tracer,
-        change: ModuleChange,
-        *,
-        is_own: bool,
-        is_strict: bool,
-    ) -> list[Tensor]:
-        """`is_own` if it was taken of this very call. `is_strict` where Python can stand in."""
-        for value, tensor in zip(self.entries, given, strict=True):
-            run[value] = tensor
-        needed = {*self.results, *self.kept.values(), *self.entries}
-        opened: list[tuple[nn.Module, ExitStack, bool]] = []
-        try:
-            for line in self.lines:
-                with private.without_torch_function(), private.without_dispatch_modes():
-                    _admit(run, line, may_copy=is_own and not is_strict)
-                if type(line) is Entered:
-                    opened.append(_enter(run, line, tracer, change, is_strict))
-                elif type(line) is Left:
-                    module, undo, is_widened = opened.pop()
-                    with undo:
-                        results = change.leaving(module, [run[value] for value in line.results])
-                    for value, tensor in zip(line.results, results, strict=True):
-                        # Without autocast, the remedy casts its results back.
-                        is_cast = is_widened and not private.any_autocast_enabled()
-                        run[value] = tensor.to(value.dtype) if is_cast else tensor
-                elif type(line) is Operation:
-                    is_wide = any(is_widened for *_, is_widened in opened)
-                    try:
-                        _operate(run, line, is_wide, is_own, is_strict)
-                    except (RuntimeError, ValueError) as error:
-                        if type(error) is Collective or tracer.violation:
-                            raise
-                        # It ran when it was traced, so a size in the trace may be to blame.
-                        raise Unfit(
-                            f"`{line.function.name}` raised {type(error).__name__}"
-                        ) from None
-                    for value in line.operands:
-                        if value.last_use == line.number and value not in needed:
-                            run.release(value)
-        finally:
-            for _, undo, _ in reversed(opened):
-                undo.close()
-        return [run[value] for value in self.results]
-
     def matches(self, results: Sequence[Tensor]) -> bool:
         """Whether an unchanged run has given what the program's Python did."""
         pairs = zip(self.samples, map(sample_of, results), strict=True)
         return all(then is None or (now is not None and is_close(then, now)) for then, now in pairs)
 
 
-def _admit(run: Run, line: Line, *, may_copy: bool) -> None:
-    """The outside tensors that it needs. One that is gone was made out of sight, as by NumPy."""
-    used = line.operands if type(line) is Operation else getattr(line, "results", ())
-    for value in (value for value in used if value not in run):
-        if value.has_history:
-            raise Unfit("a tensor was made out of sight")
-        is_gone = value.ref() is None and value.copy is not None
-        is_kept = is_gone and may_copy and not values.kinds_in(value.copy)  # type: ignore[arg-type]
-        run[value] = run.copy_of(value) if is_kept else run.borrow(value)
+class Player(Run):
+    """Runs traced calls in place of their Python."""
 
+    def __init__(
+        self, tracer: Tracer, sandbox: Sandbox, change: ModuleChange, is_own: bool, is_strict: bool
+    ) -> None:
+        super().__init__(tracer, sandbox)
+        self._change = change
+        self._is_own = is_own  # The traces were taken of these very calls.
+        self._is_strict = is_strict  # Their Python can stand in, so nothing need be risked.
 
-def _enter(
-    run: Run, line: Entered, tracer: Tracer, change: ModuleChange, is_strict: bool
-) -> tuple[nn.Module, ExitStack, bool]:
-    if (module := line.module()) is None:
-        raise Unfit("a module that the step used is gone")
-    inputs = [run[value] for value in line.inputs if value in run]
-    named = {name: run[value] for name, value in line.keywords.items() if value in run}
-    with ExitStack() as undo:
-        undo.enter_context(tracer.inside(module, inputs, named))
-        is_widened = change.entering(module, undo)
-        if is_widened and is_strict:
-            raise Unfit("the module's code may ask for the types of its tensors")
-        return module, undo.pop_all(), is_widened
+    def play(self, traced: TracedCall, given: Sequence[Tensor]) -> list[Tensor]:
+        if self._is_strict and traced.is_packed and self._tracer.recording:
+            raise Unfit("a checkpoint ran its kernels twice")
+        for value, tensor in zip(traced.entries, given, strict=True):
+            self[value] = tensor
+        self._play_lines(
+            iter(traced.lines), {*traced.results, *traced.kept.values(), *traced.entries}
+        )
+        return [self[value] for value in traced.results]
 
+    def _play_lines(
+        self, lines: Iterator[Line], needed: set[Value], is_wide: bool = False
+    ) -> list[Value]:
+        """Up to the end of the running module. Returns its results."""
+        for line in lines:
+            if isinstance(line, Entered):
+                self._play_module(line, lines, needed, is_wide)
+            elif isinstance(line, Left):
+                self._admit(line.results)
+                return line.results
+            else:
+                self._admit(line.operands)
+                self._play_operation(line, is_wide)
+                for value in line.operands:
+                    if value.last_use == line.number and value not in needed:
+                        self.release(value)
+        return []
 
-def _operate(run: Run, operation: Operation, is_wide: bool, is_own: bool, is_strict: bool) -> None:
-    widen = partial(_widened, bool(operation.writes)) if is_wide else None
-    *_, result = run.operate(
-        operation, widen, autocast=() if is_wide else None, draws_anew=not is_own
-    )
-    if is_strict or not is_own:
-        check_shapes(operation, result)
-    if operation.answer is not None and ((is_strict and is_own) or may_steer(operation)):
-        check_answer(operation, result)
-    constants = (*operation.args, *operation.kwargs.values())
-    if is_own and any(type(number) is float and math.isnan(number) for number in constants):
-        raise Unfit("the NaN passes through Python")
+    def _play_module(
+        self, line: Entered, lines: Iterator[Line], needed: set[Value], is_wide: bool
+    ) -> None:
+        if (module := line.module()) is None:
+            raise Unfit("a module that the step used is gone")
+        inputs = [self[value] for value in line.inputs if value in self]
+        named = {name: self[value] for name, value in line.keywords.items() if value in self}
+        with self._tracer.inside(module, inputs, named), ExitStack() as undo:
+            is_widened = self._change.entering(module, undo)
+            if is_widened and self._is_strict:
+                raise Unfit("the module's code may ask for the types of its tensors")
+            made = self._play_lines(lines, needed, is_wide or is_widened)
+            results = self._change.leaving(module, [self[value] for value in made])
+        # Without autocast, the fix casts its results back.
+        is_cast = is_widened and not private.any_autocast_enabled()
+        for value, tensor in zip(made, results, strict=True):
+            self[value] = tensor.to(value.dtype) if is_cast else tensor
+
+    def _play_operation(self, operation: Operation, is_wide: bool) -> None:
+        is_own, is_strict = self._is_own, self._is_strict
+        widen = partial(_widened, bool(operation.writes)) if is_wide else None
+        try:
+            *_, result = self.operate(
+                operation, widen, autocast=() if is_wide else None, draws_anew=not is_own
+            )
+        except (RuntimeError, ValueError) as error:
+            if type(error) is Collective or self._tracer.violation:
+                raise
+            # It ran when it was traced, so a size in the trace may be to blame.
+            raise Unfit(f"`{operation.function.name}` raised {type(error).__name__}") from None
+        if is_strict or not is_own:
+            check_shapes(operation, result)
+        if operation.answer is not None and ((is_strict and is_own) or may_steer(operation)):
+            check_answer(operation, result)
+        constants = (*operation.args, *operation.kwargs.values())
+        if is_own and any(type(number) is float and math.isnan(number) for number in constants):
+            raise Unfit("the NaN passes through Python")
+
+    def _admit(self, used: list[Value]) -> None:
+        """Those from outside. One that is gone was made out of sight, as by NumPy."""
+        may_copy = self._is_own and not self._is_strict
+        with private.without_modes():
+            for value in (value for value in used if value not in self):
+                if value.has_history:
+                    raise Unfit("a tensor was made out of sight")
+                copy = value.copy if may_copy and value.ref() is None else None
+                is_kept = copy is not None and not values.kinds_in(copy)
+                self[value] = self.copy_of(value) if is_kept else self.borrow(value)
 
 
 def _widened(keeps_first: bool, args: Any, kwargs: Any) -> tuple[Any, Any]:
@@ -171,6 +175,6 @@ def is_close(then: Tensor, now: Tensor) -> bool:
     """As close as another order of summation leaves them."""
     if (then.shape, then.dtype) != (now.shape, now.dtype) or not then.is_floating_point():
         return then.shape == now.shape and bool((then == now).all())
-    noise = torch.finfo(then.dtype).eps * (4 if then.dtype in _HALVES else 100)
+    noise = torch.finfo(then.dtype).eps * (_HALF_NOISE if then.dtype in _HALVES else _NOISE)
     scale = float(then.double().nan_to_num(0.0, 0.0, 0.0).abs().mean()) if then.numel() else 0.0
     return torch.allclose(then.double(), now.double(), noise, noise * scale, equal_nan=True)

@@ -9,7 +9,8 @@ from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from types import FrameType
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor, nn
@@ -19,9 +20,17 @@ from firstfault.frameworks.torch import remedies
 from firstfault.frameworks.torch.base import lookups, private, values
 from firstfault.frameworks.torch.base.lookups import Lookup
 from firstfault.frameworks.torch.base.names import Names
-from firstfault.frameworks.torch.base.operations import Kind, classify
+from firstfault.frameworks.torch.base.operations import (
+    Kind,
+    arguments_of,
+    classify,
+    kernel_name,
+    written_by_kernel,
+)
 from firstfault.frameworks.torch.base.places import Place, running_lines
 from firstfault.frameworks.torch.base.python_functions import caller_of_mode
+from firstfault.frameworks.torch.record.tape import Call
+from firstfault.frameworks.torch.replay.first_operation import Step
 from firstfault.frameworks.torch.replay.sandbox import Sandbox
 from firstfault.frameworks.torch.replay.taint import Mark, Taint
 from firstfault.frameworks.torch.trace.script import Script
@@ -30,7 +39,7 @@ from firstfault.watched import sites
 from firstfault.watched.trees import mapped
 
 _COLLECTIVES = ("c10d", "_c10d_functional", "c10d_functional")
-_RUNNING_STATISTICS = ("running_mean", "running_var")  # BatchNorm writes these without saying so.
+_is_composite = functools.cache(private.is_composite)
 
 
 class Collective(RuntimeError):
@@ -51,38 +60,47 @@ class Violation(NamedTuple):
     call: tuple[Any, Any, dict[str, Any]] | None = None  # The kernel and its arguments.
 
 
+class KernelRecording(Protocol):
+    def run(self, tracer: Tracer, mark: Mark, args: Any, kwargs: Any) -> Any:
+        """Run the kernel, and take it down."""
+
+
 class Tracer:
     def __init__(
         self,
         names: Callable[[nn.Module | None], Names],
         sandbox: Sandbox | None,
         *,
+        follows: bool = True,
+        sees_kernels: bool = True,
+        sees_calls: bool = True,
+        recording: KernelRecording | None = None,
         lasts: bool = False,
     ) -> None:
         """With `lasts`, its modes keep it alive: they may stay on in a thread that it has left."""
         self.sandbox = sandbox  # None while the program itself is running.
+        self.follows = follows and not recording  # False where only the results count.
+        self.sees_kernels = sees_kernels  # Several times slower, but it keeps writes in check.
+        self.sees_calls = sees_calls  # Dynamo would trace the mode that names them.
+        self.recording = recording
         self.taint = Taint(names)
         # A cycle would keep every model that a replay has met until the next collection.
         owner: Any = self if lasts else weakref.proxy(self)
         self.naming = _Naming(owner)
         self.dispatch = _Dispatch(owner)
         self.site: sites.Site | None = None  # Of the taped call that is being replayed.
-        self.on_result: Callable[[Any], None] | None = None
-        self.script: Script | None = None  # Set while a replay takes a trace.
         self.work = 0.0  # Of the kernels that a replay ran.
-        self.follows = True  # False where only the results count.
-        self.sees_kernels = True  # Several times slower, but it is what keeps writes in check.
-        self.sees_calls = True  # Dynamo would trace the mode that names them.
         self.had_to_guard = False  # Against a write to the program's tensors, or a collective.
-        self.recording: Any = None  # Of a capsule, which then runs each kernel.
         self.violation: Violation | None = None
         self.clipped: list[Violation] = []
         self.failed_operands: list[Tensor] = []
         self.has_passed_over = False  # A collective, so later values may not be the real ones.
         self.withheld: list[Tensor] = []  # What a collective would have sent.
         self.own_error: str | None = None  # Its type.
-        self.op: str | None = None
-        self.outer_op: str | None = None  # Such as clipping, whose parts the user never wrote.
+        self._on_result: Callable[[Any], None] | None = None
+        self._script: Script | None = None
+        self._op: str | None = None
+        self._outer_op: str | None = None  # Such as clipping, whose parts the user never wrote.
         self._recorded: tuple[Sequence[sites.Site], sites.Site | None] = ((), None)
         self._modules: list[ActiveModule] = []
         self._calls: Counter[int] = Counter()
@@ -90,6 +108,21 @@ class Tracer:
         self._total = 0
         self._nodes: dict[int, Place] = {}
         self._earlier_nodes: dict[int, Place] = {}
+
+    def begin_call(self, call: Call, on_result: Callable[[Any], None] | None = None) -> None:
+        self.site, self._on_result = call.site, on_result
+        self._outer_op = call.function.name if call.function.kind is Kind.GRADIENT_EDIT else None
+
+    def forget_violation(self) -> None:
+        self.violation = None
+
+    @contextmanager
+    def writing_to(self, script: Script) -> Iterator[None]:
+        self._script = script
+        try:
+            yield
+        finally:
+            self._script = None
 
     def end_step(self) -> None:
         self._earlier_nodes, self._nodes = self._nodes, {}
@@ -103,7 +136,7 @@ class Tracer:
         module, result = args[0], None
         if self.sandbox and isinstance(module, nn.parallel.DistributedDataParallel):
             return module.module(*_on_device_of(module, args[1:]), **_on_device_of(module, kwargs))
-        script = self.script if private.backward_task() < 0 else None
+        script = self._script if private.backward_task() < 0 else None
         with self.inside(module, args[1:], kwargs):
             if script is None:
                 return callee(*args, **kwargs)
@@ -161,14 +194,9 @@ class Tracer:
         return call
 
     def name_next_node(self, name: str) -> None:
-        if self.script:
-            self.script.note_custom_function(name)
+        if self._script:
+            self._script.note_custom_function(name)
         self._nodes[private.next_sequence_number()] = replace(self.here(name), op=name)
-
-    def name_nodes_since(self, first: int, op: str) -> None:
-        unnamed = [n for n in range(first, private.next_sequence_number()) if n not in self._nodes]
-        if unnamed:
-            self._nodes.update(dict.fromkeys(unnamed, self.here(op)))
 
     def here(self, kernel: str) -> Place:
         lines, library = running_lines()
@@ -186,7 +214,7 @@ class Tracer:
         if self.site and self.site not in lines:
             lines.append(self.site)
         module, call = (active.module, active.call) if active else (None, 1)
-        return Place(self.outer_op or self.op or kernel, tuple(lines), module, call, library)
+        return Place(self._outer_op or self._op or kernel, tuple(lines), module, call, library)
 
     def _in_backward(
         self, node: Any, kernel: str, lines: list[sites.Site], library: sites.Site | None
@@ -208,30 +236,59 @@ class Tracer:
     def own_work(self) -> Iterator[None]:
         """An odd tensor may defeat us. That loses part of a trail; it must not end the run."""
         try:
-            with private.without_torch_function(), private.without_dispatch_modes():
+            with private.without_modes():
                 yield
-        except Exception as error:
+        except Exception as error:  # The finding then says that tracing failed.
             self.own_error = type(error).__name__
 
-    def check_lookups(self, found: list[Lookup], op: str) -> None:
-        for lookup in found:
-            if lookup.clipped:
-                self.clipped.append(Violation(lookup, self.here(op), tuple(self._modules)))
-            elif lookup.violations().any():
-                self.violation = Violation(lookup, self.here(op), tuple(self._modules))
-                return
+    def call_function(self, func: Any, args: Any, kwargs: Any, caller: FrameType) -> Any:
+        """Kernels have names like `addmm`. This notes the function that the user called."""
+        function, (_, relay) = classify(func), sites.caller(caller)
+        if function.kind is Kind.IGNORED:
+            return relay(func, args, kwargs)
+        if self._script and not self._script.is_inside_whole:
+            relay = functools.partial(self._scripted, self._script, relay)
+        if function.kind is Kind.BACKWARD:
+            return relay(func, args, kwargs)
+        outer, first = self._op, private.next_sequence_number()
+        self._op = name = function.name
+        try:
+            if self.sandbox and self.follows and name in lookups.FUNCTIONS:
+                with self.own_work():
+                    self._check_lookups(lookups.of_function(name, args, kwargs), name)
+                if self.violation and self.violation.place.op == "one_hot" == name:
+                    raise IndexError("class out of range")
+            result = relay(func, args, kwargs)
+            made = range(first, private.next_sequence_number())
+            unnamed = [number for number in made if number not in self._nodes]
+            if (self.follows or self.recording) and unnamed:
+                self._nodes.update(dict.fromkeys(unnamed, self.here(name)))
+            if self._on_result and caller.f_globals is not vars(remedies):
+                self._on_result(result)
+            return result
+        finally:
+            self._op = outer
 
-    def operate(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    def _scripted(self, script: Script, relay: Any, func: Any, args: Any, kwargs: Any) -> Any:
+        operation = None
+        with self.own_work():
+            operation = script.begin(func, classify(func), args, kwargs)
+        result = relay(func, args, kwargs)
+        with self.own_work():
+            assert operation
+            script.end(operation, args, kwargs, result)
+        return result
+
+    def call_kernel(self, operation: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if not hasattr(operation, "overloadpacket"):  # A higher-order operator.
             return operation(*args, **kwargs)
-        kernel, is_composite, may_write = _traits(operation)
-        written = _written(operation, kernel, args, kwargs) if may_write else []
+        kernel, written = kernel_name(operation), written_by_kernel(operation, args, kwargs)
         if self.sandbox:
             if operation.namespace in _COLLECTIVES:
                 self.had_to_guard = True
-                self.withheld += _sent(operation, kernel, args, kwargs)
+                self.withheld += _sent(operation, args, kwargs)
                 raise Collective
-            if is_composite:  # Arrives whole when its inputs skip autograd.
+            if _is_composite(operation):  # Arrives whole when its inputs skip autograd.
                 with self.dispatch:
                     return private.run_composite(operation, args, kwargs)
             read = () if operation.is_view else (a for a in args if type(a) in values.PLAIN)
@@ -249,7 +306,7 @@ class Tracer:
         mark = Mark(operation, self._operations[operation], self._total)
         if not self.follows:
             if self.recording:
-                result = self.recording.run(self, mark, args, kwargs, written)
+                result = self.recording.run(self, mark, args, kwargs)
             else:
                 result = operation(*args, **kwargs)
             if not operation.is_view:
@@ -266,17 +323,24 @@ class Tracer:
             raise
         if not operation.is_view or kernel == "lift_fresh":
             with self.own_work():
-                place = self.here(kernel.strip("_"))
-                self._nodes.setdefault(private.next_sequence_number() - 1, place)
-                self.taint.follow(mark, args, kwargs, result, written, before, place)
+                step = Step(operation, args, kwargs, before, self.here(kernel.strip("_")))
+                self._nodes.setdefault(private.next_sequence_number() - 1, step.place)
+                self.taint.follow(step, mark, result, written)
         return result
+
+    def _check_lookups(self, found: list[Lookup], op: str, call: Any = None) -> None:
+        for lookup in found:
+            if lookup.clipped:
+                self.clipped.append(Violation(lookup, self.here(op), tuple(self._modules)))
+            elif lookup.violations().any():
+                self.violation = Violation(lookup, self.here(op), tuple(self._modules), call)
+                return
 
     def _refuse_bad_index(self, operation: Any, kernel: str, args: Any, kwargs: Any) -> None:
         earlier = self.violation
         with self.own_work():
-            self.check_lookups(lookups.of_kernel(kernel, args), kernel)
-        if self.violation and self.violation is not earlier:
-            self.violation = self.violation._replace(call=(operation, args, kwargs))
+            self._check_lookups(lookups.of_kernel(kernel, args), kernel, (operation, args, kwargs))
+        if self.violation is not earlier:
             raise IndexError("index out of range")
 
 
@@ -295,68 +359,23 @@ class _Dispatch(private.TorchDispatchMode):
         if any(map(private.is_jagged, types)):
             return NotImplemented  # It then computes on its values, and those operations come here.
         with private.without_torch_function():
-            return self._tracer.operate(func, args, kwargs or {})
+            return self._tracer.call_kernel(func, args, kwargs or {})
 
 
 class _Naming(TorchFunctionMode):
-    """Kernels have names like `addmm`. This notes the function that the user called."""
-
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        tracer, function, kwargs = self._tracer, classify(func), kwargs or {}
-        frame = caller_of_mode(sys._getframe(1))
-        _, relay = sites.caller(frame)
-        if function.kind is Kind.IGNORED:
-            return relay(func, args, kwargs)
-        if (script := tracer.script) and not script.is_inside_whole:
-            relay = functools.partial(_scripted, tracer, script, relay)
-        if function.kind is Kind.BACKWARD:
-            return relay(func, args, kwargs)
-        outer, tracer.op = tracer.op, function.name
-        first = private.next_sequence_number()
-        try:
-            if (
-                tracer.sandbox
-                and tracer.follows
-                and function.name in ("one_hot", "index", "index_put")
-            ):
-                with tracer.own_work():
-                    tracer.check_lookups(
-                        lookups.of_function(function.name, args, kwargs), function.name
-                    )
-                if tracer.violation and tracer.violation.place.op == "one_hot" == function.name:
-                    raise IndexError("class out of range")
-            result = relay(func, args, kwargs)
-            if tracer.follows or tracer.recording:
-                tracer.name_nodes_since(first, function.name)
-            if tracer.on_result and frame.f_globals is not vars(remedies):
-                tracer.on_result(result)
-            return result
-        finally:
-            tracer.op = outer
-
-
-def _scripted(
-    tracer: Tracer, script: Script, relay: sites.Relay, func: Any, args: Any, kwargs: Any
-) -> Any:
-    operation = None
-    with tracer.own_work():
-        operation = script.begin(func, classify(func), args, kwargs)
-    result = relay(func, args, kwargs)
-    with tracer.own_work():
-        assert operation
-        script.end(operation, args, kwargs, result)
-    return result
+        caller = caller_of_mode(sys._getframe(1))
+        return self._tracer.call_function(func, args, kwargs or {}, caller)
 
 
 def _clear_statistics(module: nn.Module, sandbox: Sandbox) -> None:
     """Training writes them and never reads them, so a NaN in them is the cause of nothing."""
     if isinstance(module, private.BatchNorm) and module.training:
-        for buffer in filter(
-            values.kinds_in, values.tensors_in(private.tensors_of(module)["buffer"])
-        ):
+        buffers = values.tensors_in(private.tensors_of(module)["buffer"])
+        for buffer in filter(values.kinds_in, buffers):
             sandbox.protect_values(buffer)
             buffer.data.nan_to_num_(1.0, 1.0, 1.0)
 
@@ -367,35 +386,7 @@ def _on_device_of(wrapper: nn.parallel.DistributedDataParallel, inputs: Any) -> 
     return mapped(inputs, lambda t: t.to(device), Tensor) if wrapper.device_ids else inputs
 
 
-@functools.cache
-def _traits(operation: Any) -> tuple[str, bool, bool]:
-    """Its kernel's name, whether it is composite, and whether it may write to an argument."""
-    kernel = operation.overloadpacket.__name__
-    may_write = private.schema_of(operation).is_mutable or _updates_statistics(kernel)
-    return kernel, private.is_composite(operation), may_write
-
-
-def _updates_statistics(kernel: str) -> bool:
-    return "batch_norm" in kernel and "backward" not in kernel
-
-
-def _sent(collective: Any, kernel: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
+def _sent(collective: Any, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
     """Without the buffers that it would fill, which hold whatever was there before."""
-    if "recv" in kernel:
-        return []
-    names = (argument.name for argument in private.schema_of(collective).arguments)
-    given = {**dict(zip(names, args, strict=False)), **kwargs}
+    given = {} if "recv" in kernel_name(collective) else arguments_of(collective, args, kwargs)
     return values.tensors_in([value for name, value in given.items() if not name.startswith("out")])
-
-
-def _written(operation: Any, kernel: str, args: Any, kwargs: dict[str, Any]) -> list[Tensor]:
-    schema = private.schema_of(operation)
-    given = {**dict(zip((a.name for a in schema.arguments), args, strict=False)), **kwargs}
-    updates_statistics = _updates_statistics(kernel) and bool(given.get("training"))
-    changed = [
-        given.get(argument.name)
-        for argument in schema.arguments
-        if (argument.alias_info and argument.alias_info.is_write)
-        or (updates_statistics and argument.name in _RUNNING_STATISTICS)
-    ]
-    return values.tensors_in(changed)

@@ -7,7 +7,6 @@ given and made, as shapes, types and weak references, and copies only of small o
 from __future__ import annotations
 
 import math
-import weakref
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -21,15 +20,22 @@ from firstfault.frameworks.torch.base import private, values
 from firstfault.frameworks.torch.base.encoding import Ref, refs_in
 from firstfault.frameworks.torch.base.operations import Function, Kind, Ops
 from firstfault.frameworks.torch.record.tape import Call
-from firstfault.frameworks.torch.trace.operations import Operation, Value, shape_of
+from firstfault.frameworks.torch.trace.operations import (
+    Operation,
+    Value,
+    answer_of,
+    first_of,
+    memory_of,
+    shape_of,
+)
 from firstfault.frameworks.torch.trace.script import Script, is_small
 from firstfault.observations.common import Maker, Shape
 from firstfault.watched import sites
 
-MOST_NODES = 20_000
-_RECENT_INPUTS = 8
-_NEARBY_NODES = 4
-_LARGEST_MATCHED = 4096
+MOST_NODES = 20_000  # A cap on the time and memory of one audit.
+_RECENT = 8  # A cap on the inputs, aliases and reads that each new tensor is compared with.
+_NEARBY_NODES = 4  # What goes to NumPy comes back at once, or after a few other reads.
+_LARGEST_MATCHED = 4096  # Elements; a cap on the time to make a set of them.
 
 
 class Edge(NamedTuple):
@@ -49,6 +55,8 @@ class Edge(NamedTuple):
 
 @dataclass(slots=True, eq=False)
 class Node:
+    """An operation of the script, with what the audits ask about it."""
+
     number: int
     operation: Operation
     site: sites.Site | None
@@ -120,20 +128,19 @@ class Trace:
         self.modules: list[Ref] = []  # Those that are running, outermost first.
         self.within: Maker | None = None
         self.backwards: list[Node] = []
-        self.model_inputs: deque[ModelInput] = deque(maxlen=_RECENT_INPUTS)
+        self.model_inputs: deque[ModelInput] = deque(maxlen=_RECENT)
         self.sequence_layers: list[LayerCall] = []
         self.calls_at: Counter[sites.Site | None] = Counter()  # Of models, without gradients.
-        self._made: dict[int, tuple[Ref, Node]] = {}
-        self._detached: deque[tuple[Any, Node]] = deque(maxlen=_RECENT_INPUTS)
-        self._reads: deque[Node] = deque(maxlen=_RECENT_INPUTS)
+        self._made: dict[Value | None, Node] = {}
+        self._detached: deque[tuple[Ref, Node]] = deque(maxlen=_RECENT)
+        self._reads: deque[Node] = deque(maxlen=_RECENT)
 
     @property
     def is_full(self) -> bool:
         return len(self.nodes) >= MOST_NODES
 
     def maker_of(self, tensor: Tensor) -> Node | None:
-        made = self._made.get(id(tensor))
-        return made[1] if made and made[0]() is tensor else None
+        return self._made.get(self.script.known(tensor))
 
     def note_inputs(self, call: Call) -> None:
         arguments = [(None, call.args), *(call.kwargs or {}).items()]
@@ -184,11 +191,11 @@ class Trace:
         node.noisy = node.noisy or (node if node.training else None)
         for tensor in outputs:
             if not isinstance(tensor, nn.Parameter):
-                self._made[id(tensor)] = (weakref.ref(tensor), node)
+                self._made[self.script.value_of(tensor)] = node
         if kind is Kind.BACKWARD:
             self.backwards.append(node)
         elif kind is Kind.ALIAS and outputs and node.inputs[0].node and values.is_dense(outputs[0]):
-            self._detached.append((private.StorageWeakRef(outputs[0].untyped_storage()), node))
+            self._detached.append((memory_of(outputs[0]), node))
         elif kind is Kind.READ and node.from_model and node.inputs[0].floating:
             node.constant = _first_number(result)
             self._reads.append(node)
@@ -205,15 +212,15 @@ class Trace:
 
     def _edge(self, tensor: Tensor) -> Edge:
         is_parameter = isinstance(tensor, nn.Parameter)
-        node = None if is_parameter else self.maker_of(tensor)
+        value = self.script.value_of(tensor)
+        node = self._made.get(value)
         floating = tensor.is_floating_point()
         if node is None and self._detached and not is_parameter and values.is_dense(tensor):
-            key = private.storage_key(tensor)  # `Variable(x.data)` passes no mode either.
-            node = next((made for memory, made in self._detached if memory.cdata == key), None)
+            key = memory_of(tensor)  # `Variable(x.data)` passes no mode either.
+            node = next((made for memory, made in self._detached if memory is key), None)
         if node is None and floating and not is_parameter and self._reads:
             # `from_numpy` and the old constructors pass no mode; their result just appears.
             node = next((edge.node for edge in self._read_into(tensor)), None)
-        value = self.script.value_of(tensor)
         return Edge(node, value, shape_of(tensor), tensor.requires_grad, floating, is_parameter)
 
     def _read_into(self, tensor: Tensor) -> list[Edge]:
@@ -272,11 +279,8 @@ def origin(edge: Edge) -> Node | None:
 
 
 def _first_number(result: Any) -> float | None:
-    while type(result) is list and result:
-        result = result[0]
-    if type(result).__name__ == "ndarray" and result.size:
-        result = result.item(0)
-    return result if type(result) is float and math.isfinite(result) else None
+    number = first_of(answer_of(result))
+    return number if type(number) is float and math.isfinite(number) else None
 
 
 def _note_arguments(node: Node, args: Any, kwargs: dict[str, Any]) -> None:

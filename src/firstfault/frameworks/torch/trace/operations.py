@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -15,7 +16,7 @@ from firstfault.frameworks.torch.base.operations import Function
 from firstfault.observations.common import Shape
 from firstfault.watched.sites import Site
 
-_LONGEST_ANSWER = 4096
+_LONGEST_ANSWER = 4096  # A cap on memory, for a list that the program read.
 
 
 @dataclass(slots=True, eq=False)
@@ -73,6 +74,11 @@ class Left(NamedTuple):
     results: list[Value]
 
 
+def memory_of(tensor: Tensor) -> Ref:
+    """The key of every map from memory to its maker. Unlike an address, it is never used again."""
+    return weakref.ref(tensor.untyped_storage())
+
+
 def shape_of(tensor: Tensor) -> Shape:
     return () if tensor.is_nested or nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
 
@@ -84,3 +90,9 @@ def answer_of(result: Any) -> Any:
     if type(result) is list:
         return result[:_LONGEST_ANSWER]
     return result.item(0) if type(result).__name__ == "ndarray" and result.size else None
+
+
+def first_of(answer: Any) -> Any:
+    while type(answer) is list and answer:
+        answer = answer[0]
+    return answer

@@ -24,7 +24,7 @@ from firstfault.frameworks.torch.trace.operations import (
 )
 
 LARGEST_COPY = 2**20  # Elements: a batch of tokens or features, a mask, a layer's statistics.
-_MOST_COPIED_BYTES = 64 * 2**20
+_MOST_COPIED_BYTES = 64 * 2**20  # A cap on memory: eight of the largest copies, in int64.
 _WHOLE = Function("forward", Kind.MODULE, random=True)
 
 Line = Operation | Entered | Left
@@ -41,12 +41,11 @@ class Script:
         self._values: dict[int, Value] = {}
         self._numbers = itertools.count()
         self._open: list[Operation | None] = []  # For each running module, its line if it is whole.
-        self._whole = 0  # How many of those are.
+        self.is_inside_whole = False
         self._room = _MOST_COPIED_BYTES
 
-    @property
-    def is_inside_whole(self) -> bool:
-        return bool(self._whole)
+    def known(self, tensor: Tensor) -> Value | None:
+        return self._values.get(id(weakref.ref(tensor)))
 
     def value_of(self, tensor: Tensor) -> Value:
         ref = weakref.ref(tensor)
@@ -103,12 +102,12 @@ class Script:
 
     def enter(self, module: nn.Module, args: Any, kwargs: Any) -> None:
         whole = None
-        if not self._whole and structure.is_all_stock(module):
+        if not self.is_inside_whole and structure.is_all_stock(module):
             whole = self.begin(call_module, _WHOLE, (module, *args), kwargs)
             if not structure.has_parameters(module):
                 whole.args = (module, *whole.args[1:])
-            self._whole += 1
-        elif not self._whole:
+            self.is_inside_whole = True
+        elif not self.is_inside_whole:
             kept = None if structure.has_parameters(module) else module
             inputs = [*map(self.value_of, values.tensors_in([args, kwargs]))]
             named = {k: self.value_of(v) for k, v in kwargs.items() if isinstance(v, Tensor)}
@@ -118,10 +117,10 @@ class Script:
     def leave(self, result: Any) -> None:
         whole, results = self._open.pop(), values.tensors_in(result)
         if whole:
-            self._whole -= 1
+            self.is_inside_whole = False
             self._note_results(whole, results)
             self._add(whole)
-        elif not self._whole:
+        elif not self.is_inside_whole:
             self._add(left := Left([*map(self.value_of, results)]))
             number = next(self._numbers)
             for value in left.results:
@@ -136,7 +135,7 @@ class Script:
             value.copy = None
 
     def _add(self, line: Line) -> None:
-        if not self._whole:
+        if not self.is_inside_whole:
             if private.packs_saved_tensors():
                 self.packs_at = len(self.lines)
             self.lines.append(line)
