@@ -20,10 +20,10 @@ from firstfault.compare import lines
 from firstfault.compare.backends.torch import running
 from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.metrics import Array
+from firstfault.frameworks.torch.base import private
 from firstfault.frameworks.torch.base.encoding import Ref
 from firstfault.frameworks.torch.base.operations import Kind, classify
 from firstfault.frameworks.torch.base.values import dtype_name
-from firstfault.frameworks.torch.trace.operations import memory_of
 from firstfault.observations.divergence import Operation
 from firstfault.watched import sites
 from firstfault.watched.patches import Patches, with_subclasses
@@ -114,13 +114,13 @@ class Flow:
         found = []
         for tensor in filter(self.knows, tensors):
             maker = self._makers[tensor]
-            found.append(max(maker, self._writers.get(memory_of(tensor), maker)))
+            found.append(max(maker, self._writers.get(private.memory_of(tensor), maker)))
         return tuple(dict.fromkeys(found))
 
     def made(self, tensor: Tensor, index: int, *, is_view: bool = False) -> None:
         self._makers[tensor] = index
         if not is_view:
-            self._writers[memory_of(tensor)] = index
+            self._writers[private.memory_of(tensor)] = index
 
 
 @dataclass(frozen=True)
@@ -223,7 +223,7 @@ def written_by(function: Function, args: Any, kwargs: dict[str, Any]) -> list[Te
 
 
 def shares_memory(tensor: Tensor, others: list[Tensor]) -> bool:
-    return memory_of(tensor) in map(memory_of, others)
+    return private.memory_of(tensor) in map(private.memory_of, others)
 
 
 def of_tensor(name: str, tensor: Tensor) -> Operation:

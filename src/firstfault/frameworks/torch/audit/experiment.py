@@ -21,13 +21,14 @@ from firstfault.frameworks.torch.replay.running import (
     Unfit,
     check_answer,
     check_shapes,
+    is_close,
     may_steer,
+    sample_of,
 )
 from firstfault.frameworks.torch.replay.sandbox import Sandbox
-from firstfault.frameworks.torch.replay.traced_calls import is_close, sample_of
 from firstfault.frameworks.torch.replay.tracer import Tracer
 from firstfault.frameworks.torch.trace.graph import ModelInput, Node, Trace, ancestors
-from firstfault.frameworks.torch.trace.operations import Operation, Value
+from firstfault.frameworks.torch.trace.script import Operation, Value
 from firstfault.watched import events
 
 Result = TypeVar("Result")
@@ -113,8 +114,7 @@ class Bench:
         readings = {}
         with ExitStack() as stack:
             sandbox = stack.enter_context(Sandbox())
-            tracer = Tracer(lambda module: Names(()), sandbox)
-            tracer.follows = tracer.sees_calls = False
+            tracer = Tracer(lambda module: Names(()), sandbox, follows=False, sees_calls=False)
             if not any(node.function.kind is Kind.BACKWARD for node in self._nodes):
                 # The same kernels as with gradients, and none of their memory.
                 stack.enter_context(torch.autograd.graph.saved_tensors_hooks(_nothing, _nothing))

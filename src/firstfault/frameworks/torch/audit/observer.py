@@ -22,10 +22,9 @@ from firstfault.frameworks.torch.base.operations import Function, Kind, classify
 from firstfault.frameworks.torch.base.python_functions import caller_of_mode
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.replay.reruns import entries_of
-from firstfault.frameworks.torch.replay.traced_calls import TracedCall, sample_of
+from firstfault.frameworks.torch.replay.running import TracedCall, sample_of
 from firstfault.frameworks.torch.trace.graph import LayerCall, Node, Trace, depends_on_mode
-from firstfault.frameworks.torch.trace.operations import Operation
-from firstfault.frameworks.torch.trace.script import call_module
+from firstfault.frameworks.torch.trace.script import Operation, call_module
 from firstfault.observations.common import Maker
 from firstfault.watched import sites
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import operator
+import weakref
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, TypeVar
@@ -213,8 +214,14 @@ def is_jagged(kind: type) -> bool:
     return kind.__module__ == "torch.nested._internal.nested_tensor"
 
 
+def memory_of(tensor: Tensor) -> weakref.ref[Any]:
+    """The key of each map from memory to its maker. Unlike an address, it is never used again."""
+    return weakref.ref(tensor.untyped_storage())
+
+
 def storage_key(tensor: Tensor) -> int:
-    return int(tensor.untyped_storage()._cdata)
+    """PyTorch keeps a storage's Python object for as long as the storage lives."""
+    return id(tensor.untyped_storage())
 
 
 def sequence_number(node: Any) -> int:

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from firstfault.frameworks.torch.base import values
+from firstfault.frameworks.torch.base import private, values
 from firstfault.frameworks.torch.base.encoding import Ref
 from firstfault.frameworks.torch.base.operations import kernel_name, written_by_kernel
 from firstfault.frameworks.torch.base.places import Place
@@ -22,7 +22,6 @@ from firstfault.frameworks.torch.base.stored_tensors import is_storable
 from firstfault.frameworks.torch.capsule.program import encode, is_expressible
 from firstfault.frameworks.torch.replay.taint import Mark
 from firstfault.frameworks.torch.replay.tracer import Tracer
-from firstfault.frameworks.torch.trace.operations import memory_of
 from firstfault.storage.capsule_folder import MOST_OPERATIONS, Step
 from firstfault.watched.trees import mapped
 
@@ -76,19 +75,19 @@ class Kernels:
             args_then, kwargs_then = mapped([args, kwargs], self.value_of, Tensor)
             node = Node(operation, args_then, kwargs_then, number=next(self._numbers))
         for tensor in filter(values.is_dense, written_by_kernel(operation, args, kwargs)):
-            for value in self._values.pop(memory_of(tensor), {}).values():
+            for value in self._values.pop(private.memory_of(tensor), {}).values():
                 value.tensor = value.tensor.clone()
         return node
 
     def value_of(self, tensor: Tensor) -> Value:
         """By memory and layout: autograd hands a saved tensor back as another object."""
-        views = self._values.setdefault(memory_of(tensor), {})
+        views = self._values.setdefault(private.memory_of(tensor), {})
         return views.setdefault(_layout(tensor), Value(tensor.detach()))
 
     def add(self, node: Node, results: list[Tensor]) -> None:
         for tensor in results:
             is_new = is_storable(tensor) and _layout(tensor) not in self._values.get(
-                memory_of(tensor), ()
+                private.memory_of(tensor), ()
             )
             node.results.append(self.value_of(tensor) if is_new else None)
         made = [value for value in node.results if value]
@@ -103,7 +102,7 @@ class Kernels:
     def _forget(self, node: Node, size: int) -> None:
         self._bytes -= size
         for value in filter(None, (*node.results, *node.operands)):
-            self._values.get(memory_of(value.tensor), {}).pop(_layout(value.tensor), None)
+            self._values.get(private.memory_of(value.tensor), {}).pop(_layout(value.tensor), None)
         for value in filter(None, node.results):
             value.maker = None
 

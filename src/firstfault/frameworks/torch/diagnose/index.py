@@ -152,9 +152,9 @@ class _Search:
         loaders = self._program.loaders
         for prefer_live in (False, True):
             with Sandbox() as sandbox:
-                replay = Replay(replayer, self._names, sandbox, prefer_live)
+                tracer = Tracer(lambda module: self._names, sandbox)
+                replay = Replay(replayer, tracer, prefer_live)
                 replay.run(roots, stop_at_violation=True)
-                tracer = replay.tracer
                 if violation := _explaining_clip(tracer, self._names, message) or tracer.violation:
                     bad = self._describe(tracer, violation)
                     bad = with_data(bad, replayer, loaders, replay, violation.lookup.index)

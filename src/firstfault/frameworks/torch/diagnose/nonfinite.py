@@ -35,9 +35,9 @@ from firstfault.frameworks.torch.replay.growth import growth_before
 from firstfault.frameworks.torch.replay.plan import ReplayPlan
 from firstfault.frameworks.torch.replay.playback import Replay
 from firstfault.frameworks.torch.replay.replayer import Replayer
+from firstfault.frameworks.torch.replay.running import is_close
 from firstfault.frameworks.torch.replay.sandbox import Sandbox
 from firstfault.frameworks.torch.replay.taint import BlamePriority, Origin
-from firstfault.frameworks.torch.replay.traced_calls import is_close
 from firstfault.frameworks.torch.replay.tracer import Collective, Tracer
 from firstfault.observations.common import Maker
 from firstfault.observations.compiled import Miscompiled
@@ -246,7 +246,7 @@ class Investigation:
 
     def _run_compiled(self, plan: ReplayPlan, step: int) -> None:
         process = self._run.process
-        self._replayer.reruns.uses_traces = self._replayer.reruns.is_rationed = False
+        self._replayer.reruns.use_python()
         with besides_diagnosis(process, "a replay of the compiled code"):
             self._miscompiled = find_miscompiled(plan, self.names, step, process.settings.out)
 

@@ -130,8 +130,7 @@ def _repeat(
     group = with_setting(_group_of(optimizer, parameter), setting)
     stepped = optimizer_copy.copy_of(optimizer, [{**group, "params": [copy]}], {copy: state})
     with Sandbox() as sandbox:
-        tracer = Tracer(lambda module: names, sandbox)
-        tracer.follows, tracer.recording = recording is None, recording
+        tracer = Tracer(lambda module: names, sandbox, recording=recording)
         for tensor in values.tensors_in([copy, copy.grad, state]):
             tracer.taint.admit(tensor, lambda: None, owned=True)  # type: ignore[arg-type]
         with torch.no_grad(), replayer.tracing(tracer):

@@ -110,7 +110,7 @@ def _noting(recorders: Recorders, ranks: Ranks, kind: str, name: str) -> Any:
         tracer: Any = recorder.tracer
         if recorder.is_replaying:
             if _stands_in(kind, args):
-                tracer.has_passed_over = True
+                tracer.pass_over_collective()
                 if kind == "broadcast" and args:
                     _fill_unwritten(tracer, self, *args)
                 return _Done()

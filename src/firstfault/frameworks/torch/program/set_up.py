@@ -21,7 +21,7 @@ _MOST_ORIGINS = 16  # A cap on memory; a program spoils a few tensors at most.
 class SetUp:
     def __init__(self) -> None:
         self.checks_left = _MOST_CHECKS
-        self._first_ops: deque[tuple[private.StorageWeakRef, Maker]] = deque(maxlen=_MOST_ORIGINS)
+        self._first_ops: deque[tuple[object, Maker]] = deque(maxlen=_MOST_ORIGINS)
 
     @property
     def last_origin(self) -> Maker | None:
@@ -36,10 +36,10 @@ class SetUp:
             and (operand is result or not values.kinds_in(operand))
         ):
             maker = Maker(call.function.name, sites.location_of(call.site))
-            self._first_ops.append((private.StorageWeakRef(result.untyped_storage()), maker))
+            self._first_ops.append((private.memory_of(result), maker))
 
     def origin_key(self, tensor: Tensor) -> Maker | None:
         """The first operation that left a non-finite value in this tensor's own memory."""
         local = values.dense(tensor)
-        key = None if local is None else private.storage_key(local)
-        return next((maker for memory, maker in self._first_ops if memory.cdata == key), None)
+        key = None if local is None else private.memory_of(local)
+        return next((maker for memory, maker in self._first_ops if memory is key), None)

@@ -18,8 +18,13 @@ from firstfault.frameworks.torch.record.side_effects import holder_of
 from firstfault.frameworks.torch.record.tape import Call, dependencies
 from firstfault.frameworks.torch.replay.replayer import Replayer
 from firstfault.frameworks.torch.replay.reruns import entries_of
-from firstfault.frameworks.torch.replay.running import Unfit, as_recorded
-from firstfault.frameworks.torch.replay.traced_calls import Player, TracedCall, sample_of
+from firstfault.frameworks.torch.replay.running import (
+    Player,
+    TracedCall,
+    Unfit,
+    as_recorded,
+    sample_of,
+)
 from firstfault.frameworks.torch.replay.tracer import Collective, Tracer
 from firstfault.frameworks.torch.trace.script import Script
 

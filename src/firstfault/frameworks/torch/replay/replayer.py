@@ -6,9 +6,9 @@ import copy
 import glob
 from collections import OrderedDict
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import torch
 from torch import nn
@@ -18,12 +18,10 @@ from firstfault.frameworks.torch.base import private
 from firstfault.frameworks.torch.record.recorders import Recorders
 from firstfault.frameworks.torch.record.step import RecordedStep
 from firstfault.frameworks.torch.record.tape import Tape
+from firstfault.frameworks.torch.replay.deep import Deep
 from firstfault.frameworks.torch.replay.reruns import Reruns
 from firstfault.frameworks.torch.replay.tracer import Tracer
 from firstfault.watched import isolation, sites
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.replay.deep import Deep
 
 Result = TypeVar("Result")
 
@@ -59,8 +57,6 @@ class Replayer:
         if self.deep:
             self.deep.end_step()
         elif first is not None and self.run.step >= first:
-            from firstfault.frameworks.torch.replay.deep import Deep
-
             self.deep = Deep(self.recorders)
 
     def on_model_call(self, site: sites.Site | None, module: nn.Module | None) -> None:
@@ -70,14 +66,7 @@ class Replayer:
 
     @contextmanager
     def tracing(self, tracer: Tracer) -> Iterator[None]:
-        kernels = tracer.dispatch if tracer.sees_kernels else nullcontext()
-        calls = tracer.naming if tracer.sees_calls else nullcontext()
-        with (
-            self.recorders.current.replaying(tracer),
-            private.with_torch_function(),
-            calls,
-            kernels,
-        ):
+        with self.recorders.current.replaying(tracer), tracer.watching():
             yield
 
     def can_isolate(self) -> bool:

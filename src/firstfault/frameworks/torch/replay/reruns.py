@@ -13,9 +13,8 @@ from torch import Tensor
 
 from firstfault.frameworks.torch.base.encoding import ATOMS, Ref, Weak, refs_in
 from firstfault.frameworks.torch.record.tape import Call
-from firstfault.frameworks.torch.replay.running import Unfit
-from firstfault.frameworks.torch.replay.traced_calls import TracedCall
-from firstfault.frameworks.torch.trace.operations import shape_of
+from firstfault.frameworks.torch.replay.running import TracedCall, Unfit
+from firstfault.frameworks.torch.trace.script import shape_of
 
 _MOST_KEPT = 32  # Of audited calls; a training loop makes a few kinds.
 

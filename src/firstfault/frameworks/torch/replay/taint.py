@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from firstfault.frameworks.torch.base import values
+from firstfault.frameworks.torch.base import private, values
 from firstfault.frameworks.torch.base.encoding import Ref
 from firstfault.frameworks.torch.base.names import Named, Names
 from firstfault.frameworks.torch.base.operations import Ops
@@ -25,7 +25,6 @@ from firstfault.frameworks.torch.base.places import Place
 from firstfault.frameworks.torch.base.values import INF, MINUS_INF, NAN
 from firstfault.frameworks.torch.replay.first_operation import Past, Step, describe
 from firstfault.frameworks.torch.replay.growth import Link
-from firstfault.frameworks.torch.trace.operations import memory_of
 from firstfault.observations.common import Shape
 from firstfault.observations.nonfinite import BadValue, Circumstance, Operation
 
@@ -105,7 +104,7 @@ class Taint:
 
     def memory(self, tensor: Tensor) -> Memory | None:
         local = values.dense(tensor)
-        return None if local is None else self._memory[memory_of(local)]
+        return None if local is None else self._memory[private.memory_of(local)]
 
     def owns(self, tensor: Tensor) -> bool:
         memory = self.memory(tensor)

@@ -7,7 +7,7 @@ import sys
 import weakref
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from types import FrameType
 from typing import Any, NamedTuple, Protocol
@@ -80,14 +80,15 @@ class Tracer:
         """With `lasts`, its modes keep it alive: they may stay on in a thread that it has left."""
         self.sandbox = sandbox  # None while the program itself is running.
         self.follows = follows and not recording  # False where only the results count.
-        self.sees_kernels = sees_kernels  # Several times slower, but it keeps writes in check.
-        self.sees_calls = sees_calls  # Dynamo would trace the mode that names them.
         self.recording = recording
         self.taint = Taint(names)
         # A cycle would keep every model that a replay has met until the next collection.
         owner: Any = self if lasts else weakref.proxy(self)
         self.naming = _Naming(owner)
         self.dispatch = _Dispatch(owner)
+        # Dynamo would trace the first. The second is slow, but it is what keeps writes in check.
+        self._calls_mode = self.naming if sees_calls else nullcontext()
+        self._kernels_mode = self.dispatch if sees_kernels else nullcontext()
         self.site: sites.Site | None = None  # Of the taped call that is being replayed.
         self.work = 0.0  # Of the kernels that a replay ran.
         self.had_to_guard = False  # Against a write to the program's tensors, or a collective.
@@ -109,9 +110,17 @@ class Tracer:
         self._nodes: dict[int, Place] = {}
         self._earlier_nodes: dict[int, Place] = {}
 
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        with private.with_torch_function(), self._calls_mode, self._kernels_mode:
+            yield
+
     def begin_call(self, call: Call, on_result: Callable[[Any], None] | None = None) -> None:
         self.site, self._on_result = call.site, on_result
         self._outer_op = call.function.name if call.function.kind is Kind.GRADIENT_EDIT else None
+
+    def pass_over_collective(self) -> None:
+        self.has_passed_over = True
 
     def forget_violation(self) -> None:
         self.violation = None

@@ -20,15 +20,15 @@ from firstfault.frameworks.torch.base import private, values
 from firstfault.frameworks.torch.base.encoding import Ref, refs_in
 from firstfault.frameworks.torch.base.operations import Function, Kind, Ops
 from firstfault.frameworks.torch.record.tape import Call
-from firstfault.frameworks.torch.trace.operations import (
+from firstfault.frameworks.torch.trace.script import (
     Operation,
+    Script,
     Value,
     answer_of,
     first_of,
-    memory_of,
+    is_small,
     shape_of,
 )
-from firstfault.frameworks.torch.trace.script import Script, is_small
 from firstfault.observations.common import Maker, Shape
 from firstfault.watched import sites
 
@@ -195,7 +195,7 @@ class Trace:
         if kind is Kind.BACKWARD:
             self.backwards.append(node)
         elif kind is Kind.ALIAS and outputs and node.inputs[0].node and values.is_dense(outputs[0]):
-            self._detached.append((memory_of(outputs[0]), node))
+            self._detached.append((private.memory_of(outputs[0]), node))
         elif kind is Kind.READ and node.from_model and node.inputs[0].floating:
             node.constant = _first_number(result)
             self._reads.append(node)
@@ -216,7 +216,7 @@ class Trace:
         node = self._made.get(value)
         floating = tensor.is_floating_point()
         if node is None and self._detached and not is_parameter and values.is_dense(tensor):
-            key = memory_of(tensor)  # `Variable(x.data)` passes no mode either.
+            key = private.memory_of(tensor)  # `Variable(x.data)` passes no mode either.
             node = next((made for memory, made in self._detached if memory is key), None)
         if node is None and floating and not is_parameter and self._reads:
             # `from_numpy` and the old constructors pass no mode; their result just appears.
