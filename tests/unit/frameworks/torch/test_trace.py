@@ -2,13 +2,12 @@ import gc
 from collections import OrderedDict
 
 import pytest
+import torch
 
-torch = pytest.importorskip("torch")
-
-from firstfault.frameworks.torch.base import private  # noqa: E402
-from firstfault.frameworks.torch.base.operations import Ops, written_by_kernel  # noqa: E402
-from firstfault.frameworks.torch.capsule.recording import Kernels, path_to  # noqa: E402
-from firstfault.frameworks.torch.replay.sandbox import Sandbox  # noqa: E402
+from firstfault.frameworks.torch.base import private
+from firstfault.frameworks.torch.base.operations import Ops, written_by_kernel
+from firstfault.frameworks.torch.capsule.recording import Kernels, path_to
+from firstfault.frameworks.torch.replay.sandbox import Sandbox
 
 aten = torch.ops.aten
 

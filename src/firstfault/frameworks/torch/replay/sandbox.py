@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import os
 import sys
-from collections import deque
+from collections import OrderedDict, deque
 from collections.abc import Iterable
 from itertools import chain
 from typing import Any
@@ -111,7 +111,8 @@ def _is_container(value: Any) -> bool:
 
 def _contents(container: Any) -> list[Any]:
     """A dictionary's keys and values, in turn."""
-    return list(chain(*dict.items(container)) if isinstance(container, dict) else container)
+    kind = OrderedDict if isinstance(container, OrderedDict) else dict  # It has its own order.
+    return list(chain(*kind.items(container)) if isinstance(container, dict) else container)
 
 
 def _refill(container: Any, contents: list[Any]) -> None:
