@@ -5,8 +5,7 @@ from __future__ import annotations
 import sys
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -74,7 +73,7 @@ class Observer(TorchFunctionMode):
         self.trace.discard()
 
     def begin(self, callee: Any, function: Function, args: Any, kwargs: Any) -> Operation | None:
-        with self._shield, _unobserved():
+        with self._shield, private.without_modes():
             if self._is_watching():
                 return self.trace.script.begin(callee, function, args, kwargs)
         return None
@@ -87,7 +86,7 @@ class Observer(TorchFunctionMode):
 
     def outermost(self, call: Call, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         is_module, is_visible = call.function.kind is Kind.MODULE, not call.function.is_compiled
-        with self._shield, _unobserved():
+        with self._shield, private.without_modes():
             self.trace.call, first = call, len(self.trace.script.lines)
             if is_module:
                 if structure.has_parameters(args[0]):
@@ -105,14 +104,14 @@ class Observer(TorchFunctionMode):
             result = self.unseen(run, call.function.name, args, kwargs)
         with self._shield:
             if is_module and is_visible and self._keeps_calls and self._is_watching():
-                with _unobserved():
+                with private.without_modes():
                     self._keep(call, first, result)
             self._after_outermost()
         return result
 
     def module(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any:
         trace, module, is_entered, result = self.trace, args[0], False, None
-        with self._shield, _unobserved():
+        with self._shield, private.without_modes():
             layers = trace.sequence_layers
             if isinstance(module, SEQUENCE_LAYERS) and len(layers) < _MOST_LAYER_CALLS:
                 given = args[1] if len(args) > 1 else next(iter(kwargs.values()), None)
@@ -129,14 +128,14 @@ class Observer(TorchFunctionMode):
                 result = self.unseen(run, type(module).__name__, args, kwargs)
             else:
                 result = run()
-            with self._shield, _unobserved():
+            with self._shield, private.without_modes():
                 if self._is_watching():
                     self._note_result(module, args, kwargs, result)
             return result
         finally:
             trace.modules.pop()
             if is_entered:
-                with self._shield, _unobserved():
+                with self._shield, private.without_modes():
                     trace.script.leave(result)
 
     def custom_function(self, run: Callable[[], Any], name: str, args: Any) -> Any:
@@ -151,7 +150,7 @@ class Observer(TorchFunctionMode):
             result = run()
         finally:
             trace.within = outer
-        with self._shield, _unobserved():
+        with self._shield, private.without_modes():
             if self._is_watching():
                 # Its forward has been taken down; autograd hands an operand back as a view of it.
                 inner = [value.ref() for n in trace.nodes[first:] for value in n.operation.results]
@@ -178,7 +177,7 @@ class Observer(TorchFunctionMode):
             with self._shield:
                 private.insert_function_mode(self, place)
         if operation:
-            with self._shield, _unobserved():
+            with self._shield, private.without_modes():
                 self._record_whole(operation, args, kwargs, result)
         return result
 
@@ -189,7 +188,7 @@ class Observer(TorchFunctionMode):
     def _record(
         self, operation: Operation, site: sites.Site | None, args: Any, kwargs: Any, result: Any
     ) -> None:
-        with _unobserved():
+        with private.without_modes():
             self.trace.script.end(operation, args, kwargs, result)
             node = self.trace.record(operation, site, args, kwargs, result)
             scored = self._scores_at
@@ -241,12 +240,6 @@ class Observer(TorchFunctionMode):
         if self.is_live:
             scores, self._scores = self._scores, []
             self._after_call(scores)
-
-
-@contextmanager
-def _unobserved() -> Iterator[None]:
-    with private.without_torch_function(), private.without_dispatch_modes():
-        yield
 
 
 def _themselves(*tensors: Tensor) -> tuple[Tensor, ...]:
