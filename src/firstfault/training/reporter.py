@@ -33,6 +33,8 @@ class Gravity(Enum):
 
 @dataclass
 class Held:
+    """A finding that waits for what the program does next."""
+
     finding: Finding
     note: str  # What to say if nothing settles it.
     origin: object

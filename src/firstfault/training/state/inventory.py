@@ -40,6 +40,8 @@ class Training(NamedTuple):
 
 @dataclass(eq=False)
 class Item:
+    """One object that goes into a checkpoint."""
+
     kind: str
     value: Any
     is_trained: bool = False
@@ -83,6 +85,8 @@ def _unused(name: str, taken: Container[str]) -> str:
 
 
 class Finder:
+    """Works out which of the program's objects belong to the training."""
+
     def __init__(self, framework: Framework) -> None:
         self._framework = framework
         self._used_in: IdentityMap[int] = IdentityMap()  # The last trial that called a module.

@@ -20,6 +20,8 @@ _PLAIN = (str, bytes, int, float, type(None), type, ModuleType, FunctionType)
 
 
 class Found(NamedTuple):
+    """An object that one of the user's variables leads to."""
+
     value: Any
     name: str  # As a keyword: `nets["G"]` is `nets_G`.
     short_name: str  # Its variable, attribute or key alone.

@@ -48,6 +48,8 @@ _CALLS_BACK = (*RUNS_USER_CODE, Kind.HOOK)
 
 
 class Investigation:
+    """One search for the origin of a non-finite value."""
+
     def __init__(
         self,
         run: Run,

@@ -100,14 +100,12 @@ def attach(process: Process) -> Callable[[], None]:
 
     def after_fork() -> None:
         if run.active:
-            recorder.thread = get_ident()
-            recorder.forget()
+            recorder.restart(get_ident())
 
     def retire() -> None:
         """Do nothing more in this process."""
         run.retire()
-        recorder.thread = 0
-        recorder.forget()
+        recorder.restart(0)
 
     def finish() -> None:
         if not run.active:

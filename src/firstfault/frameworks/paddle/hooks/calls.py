@@ -50,6 +50,8 @@ Observer = Callable[[Call, Any], None]  # Gets an operation and its arguments, b
 
 @dataclass(frozen=True)
 class Hooks:
+    """What every wrapper needs."""
+
     patches: Patches
     recorder: Recorder
     observer_of: Callable[[Kernel], Observer | None]

@@ -42,6 +42,8 @@ is_grad_enabled = paddle.is_grad_enabled
 
 
 class Failure(NamedTuple):
+    """The last operation that raised."""
+
     call: Call
     args: Any
     error_id: int
@@ -61,7 +63,7 @@ class Recorder:
         self.writes: IdentityMap[Call] = IdentityMap()  # The last one to each parameter.
         self.last_write = 0
         self.hooks_parameters = False
-        self.rewrites: list[Any] = []  # Remedies that --on-fault repair has put on.
+        self.rewrites: list[Any] = []  # Fixes that --on-fault repair has put on.
         self._codes: dict[int, tuple[int, CodeType]] = {}
 
     @contextmanager
@@ -228,7 +230,9 @@ class Recorder:
         self.tape.turn()
         self.failure = None
 
-    def forget(self) -> None:
+    def restart(self, thread: int) -> None:
+        """Drop all that was recorded. With 0, no thread is recorded any more."""
+        self.thread = thread
         self.tape, self.step, self.failure = Tape(), RecordedStep(), None
 
 

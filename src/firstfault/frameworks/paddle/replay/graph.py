@@ -47,6 +47,8 @@ class Value:
 
 
 class Step:
+    """One operation of a traced replay."""
+
     def __init__(self, call: Call, args: Any, kwargs: Any, number: int) -> None:
         self.call, self.args, self.kwargs, self.number = call, args, kwargs, number
         self.inputs: list[Value] = values.leaves([args, kwargs], Value)

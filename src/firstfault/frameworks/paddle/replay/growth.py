@@ -22,6 +22,8 @@ Link = tuple[Step, float]
 
 
 class Amplifier(NamedTuple):
+    """The operation through which a value grew most."""
+
     step: Step
     is_cell: bool  # Its layer is called once in each round; otherwise the loop is inside that.
 

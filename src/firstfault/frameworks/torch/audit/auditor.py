@@ -41,12 +41,12 @@ from firstfault.frameworks.torch.program.loaders import Batch
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.program.records import Program
 from firstfault.frameworks.torch.record.recorder import Recorder
-from firstfault.frameworks.torch.record.side_effects import SideEffects
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.replay.replayer import Replayer
 from firstfault.frameworks.torch.trace.graph import Trace
 from firstfault.training.audit_schedule import is_sampled
 from firstfault.training.epochs import FIRST_BATCHES, Epoch
+from firstfault.watched.identity import IdentityMap
 
 _EVALUATION_CALLS = 8  # From one line; then a trace has seen enough of an evaluation.
 _MOST_CONTEXTS = 256  # Of one module; a cap on memory, for generated code.
@@ -75,6 +75,8 @@ class Auditor(AuditContext):
         self.await_model_call()
         self._observer: Observer | None = None
         self._pid = os.getpid()
+        # The line, grad mode and train mode of each call that a model has had.
+        self._contexts: IdentityMap[set[tuple[Any, bool, bool | None]]] = IdentityMap()
         self._traces = 0
         self._leaves: list[list[Ref] | None] = []  # Of each traced pass; None if it was too deep.
 
@@ -99,17 +101,16 @@ class Auditor(AuditContext):
     def on_clearing(self, frame: FrameType) -> None:
         self._accumulation.on_clearing(frame)
 
-    def on_model_call(
-        self, recorder: Recorder, call: Call, module: nn.Module, effects: SideEffects
-    ) -> None:
+    def on_model_call(self, recorder: Recorder, call: Call, module: nn.Module) -> None:
         context = (call.site, call.grad, call.training)
-        is_new = context not in effects.contexts
+        contexts = self._contexts.get(module) or self._contexts.put(module, set())
+        is_new = context not in contexts
         if not (is_new or self._wants_calls):
             return
         if is_new:
-            if len(effects.contexts) >= _MOST_CONTEXTS:
-                effects.contexts.clear()
-            effects.contexts.add(context)
+            if len(contexts) >= _MOST_CONTEXTS:
+                contexts.clear()
+            contexts.add(context)
         if recorder is not self.recorder or not self._checks:
             return
         self._want_calls(False)
@@ -180,8 +181,8 @@ class Auditor(AuditContext):
             self._each(lambda check: check.after_update(update))
             self._passes, self._leaves = [], []
             if update.step == 0:  # What ran before now ran on untrained weights.
-                for _, effects in self.recorder.effects.items():
-                    effects.contexts = {context for context in effects.contexts if context[1]}
+                for _, contexts in self._contexts.items():
+                    contexts -= {context for context in contexts if not context[1]}
                 self.recorder.cache.clear()
         self._end_trace(None)
         was_due = self.is_due

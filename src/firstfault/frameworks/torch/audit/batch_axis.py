@@ -27,7 +27,7 @@ _MOST_SUSPECTS = 16  # A cap on memory: an experiment copies what each is given.
 
 
 @dataclass
-class _Samples:
+class _BatchOfSamples:
     given: ModelInput
     count: int
     shuffled: bool  # By a loader, so that their order means nothing.
@@ -77,7 +77,7 @@ class BatchAxis(Check):
             )
             self.audit.say(judge_mixing(seen))
 
-    def _samples(self, given: ModelInput, score: Score) -> _Samples | None:
+    def _samples(self, given: ModelInput, score: Score) -> _BatchOfSamples | None:
         """Where something other than the model says that the input's first axis is the batch."""
         shape, target = given.copy.shape, score.target
         if len(shape) < 2 or shape[0] < _FEWEST_SAMPLES or shape[0] == shape[1] or target is None:
@@ -85,10 +85,10 @@ class BatchAxis(Check):
         ref = given.ref
         batch = sources.batch_of(self.program.loaders, self.audit.recorder.tape, ref, ref())
         if batch and batch.feed.batched and len(batch.indices or ()) == shape[0]:
-            return _Samples(given, shape[0], batch.feed.shuffles)
+            return _BatchOfSamples(given, shape[0], batch.feed.shuffles)
         has_label_each = target.shape[:1] == shape[:1] and target.shape[1:2] != shape[1:2]
         if has_label_each or next_token_axis(given, score) == 1:
-            return _Samples(given, shape[0], shuffled=False)
+            return _BatchOfSamples(given, shape[0], shuffled=False)
         return None
 
     def _creation_of(self, layer: nn.Module | None) -> Location | None:
@@ -105,7 +105,7 @@ def _is_batch_first(layer: nn.Module | None) -> bool:
     return bool(next((flag for flag in flags if flag is not None), False))
 
 
-def _runs_along(call: LayerCall, samples: _Samples) -> bool:
+def _runs_along(call: LayerCall, samples: _BatchOfSamples) -> bool:
     """Whether the layer takes the batch for its sequence."""
     shape = call.shape
     time, other = (1, 0) if _is_batch_first(call.module()) and len(shape) == 3 else (0, 1)
@@ -133,7 +133,7 @@ def _moves(one: Shape, other: Shape, count: int) -> bool:
     return one[:1] == (count,) and count in other[1:] and leading % count != 0
 
 
-def _try(samples: _Samples, suspects: list[Node], bench: Bench) -> tuple[int, Node | None]:
+def _try(samples: _BatchOfSamples, suspects: list[Node], bench: Bench) -> tuple[int, Node | None]:
     """Change one sample. Returns how many others' predictions changed, and the suspect to blame."""
     original = samples.given.copy
     count = samples.count

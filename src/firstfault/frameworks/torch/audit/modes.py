@@ -28,6 +28,8 @@ _CALLS_WAITED = 16  # For the switched model to run; a cap on time.
 
 @dataclass(eq=False)
 class Switch:
+    """One call of `train()` or `eval()`."""
+
     training: bool
     site: sites.Site | None
     by_loading: bool = False
@@ -35,7 +37,7 @@ class Switch:
 
 
 @dataclass
-class History:
+class SwitchHistory:
     latest: Switch
     flip: Switch | None = None  # The last call that changed the mode.
 
@@ -45,7 +47,7 @@ class Switches(Check):
 
     def __init__(self, audit: AuditContext) -> None:
         super().__init__(audit)
-        self.histories: IdentityMap[History] = IdentityMap()
+        self.histories: IdentityMap[SwitchHistory] = IdentityMap()
         self._modes: list[tuple[nn.Module, bool]] = []
         self._calls_left = 0
 
@@ -63,13 +65,13 @@ class Switches(Check):
         for model, before in modes:
             switch, earlier = Switch(model.training, site), self.histories.get(model)
             flip = switch if model.training != before else earlier.flip if earlier else None
-            self.histories.put(model, History(switch, flip))
+            self.histories.put(model, SwitchHistory(switch, flip))
         self._calls_left = _CALLS_WAITED
         self.audit.await_model_call()
 
     def on_pretrained(self, frame: FrameType, model: nn.Module) -> None:
         switch = Switch(False, sites.user_site(frame), by_loading=True)
-        self.histories.put(model, History(switch, switch))
+        self.histories.put(model, SwitchHistory(switch, switch))
 
     def on_model_call(self, call: Call, module: nn.Module) -> None:
         if history := self.histories.get(module):

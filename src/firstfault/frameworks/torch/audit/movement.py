@@ -32,6 +32,8 @@ _LOW_PRECISION = (torch.bfloat16, torch.float16)
 
 @dataclass
 class _Sample:
+    """A few elements of one parameter, to see whether they move."""
+
     first: Tensor
     moved: bool = False
     pushes: Tensor | None = None  # How often each element was seen to have a gradient.
@@ -40,6 +42,8 @@ class _Sample:
 
 @dataclass
 class _Tally:
+    """What the sample of one parameter shows."""
+
     parameter: Tensor
     pushed: float  # Elements, estimated from the sample.
     unmoved: float
@@ -60,6 +64,8 @@ class _Tally:
 
 @dataclass
 class _Course:
+    """How far the check of one optimizer's parameters has come."""
+
     since: int
     next_look: int = _PATIENCE_AT_END
     settled: bool = False

@@ -169,11 +169,11 @@ class Observer(TorchFunctionMode):
             is_stock = any(map(structure.is_all_stock, modules_in(args[:1])))
             function = Function(name, Kind.OPAQUE, random=True)
             operation = self.begin(call_module if is_stock else None, function, args, kwargs)
-        recorder.observer = None
+        recorder.observe(None)
         try:
             result = run()
         finally:
-            recorder.observer = self if self.is_live else None
+            recorder.observe(self if self.is_live else None)
             with self._shield:
                 private.insert_function_mode(self, place)
         if operation:

@@ -29,7 +29,7 @@ _LARGEST_SETTING = 4  # Elements of a temperature or a loss's weights.
 
 
 @dataclass(eq=False)
-class _Pending:
+class _PendingOrphans:
     seen: OrphanedParameters
     refs: list[Ref]
     since: int
@@ -44,7 +44,7 @@ class Orphans(Check):
         self._movement = movement
         self._first_seen: IdentityMap[int] = IdentityMap()
         self._judged: IdentityMap[bool] = IdentityMap()
-        self._pending: list[_Pending] = []
+        self._pending: list[_PendingOrphans] = []
 
     def before_update(self, step: Step) -> None:
         now = self.audit.schedule.updates
@@ -83,7 +83,7 @@ class Orphans(Check):
         self._judged.clear()
         self._pending.clear()
 
-    def _confirm(self, pending: _Pending) -> bool:
+    def _confirm(self, pending: _PendingOrphans) -> bool:
         """Drop them if they have moved, or have been given to an optimizer."""
         optimised = set(map(id, self.program.optimizers.trained()))
         living = alive(pending.refs)
@@ -94,7 +94,7 @@ class Orphans(Check):
             pending.updates = self.audit.schedule.updates - pending.since
         return True
 
-    def _conclude(self, pending: _Pending) -> None:
+    def _conclude(self, pending: _PendingOrphans) -> None:
         if self._confirm(pending):
             self._pending.remove(pending)
             self.audit.say(judge_orphans(replace(pending.seen, updates=pending.updates)))
@@ -148,7 +148,7 @@ class Orphans(Check):
             event_at=sites.location_of(event.site) if event else None,
             created_at=step.created_at,
         )
-        self._pending.append(pending := _Pending(seen, [*map(weakref.ref, chosen)], since))
+        self._pending.append(pending := _PendingOrphans(seen, [*map(weakref.ref, chosen)], since))
         if neglect not in (Neglect.LEFT_OUT, Neglect.UNKNOWN):
             self._conclude(pending)
         elif self._confirm(pending):

@@ -26,6 +26,8 @@ from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
 
 _FEWEST_LABELS = 12  # Of 4 kinds, 9 of 12 match by chance once in 2,500 times.
+# Masked tokens are scattered; a prompt or padding that is not scored comes in one or two long runs.
+_FEWEST_RUNS, _LONGEST_RUN = 3, 4
 _FEWEST_KINDS = 4  # Fewer are padding and special tokens.
 _LEAST_MATCH = 0.7  # A masked language model is shown a tenth of its labels on purpose.
 _NEARLY_ALL = 0.9  # Leaves room for the labels at the end of each sequence.
@@ -70,7 +72,8 @@ class Alignment:
         scored = self.scored
         skipped = self.tokens[:, : scored.shape[1]][~scored]
         runs = int((scored[:, 1:] & ~scored[:, :-1]).sum())
-        return len(skipped.unique()) >= _FEWEST_KINDS and runs >= max(3, int(scored.sum()) / 4)
+        is_scattered = runs >= max(_FEWEST_RUNS, int(scored.sum()) / _LONGEST_RUN)
+        return is_scattered and len(skipped.unique()) >= _FEWEST_KINDS
 
     def loss(self, predictions: Tensor, where: Tensor) -> float:
         return float(F.cross_entropy(predictions[self.rows[where]].float(), self.labels[where]))

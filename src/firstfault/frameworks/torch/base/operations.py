@@ -121,6 +121,8 @@ GRADIENT_KINDS = (Kind.BACKWARD, Kind.GRADIENT_EDIT, Kind.SET_GRAD)
 
 
 class Function(NamedTuple):
+    """What the tape needs to know of one of PyTorch's functions."""
+
     name: str
     kind: Kind
     random: bool = False

@@ -272,6 +272,8 @@ def buffers_of(module: torch.nn.Module) -> Any:
 
 
 class _Scripted:
+    """A scripted module's buffers or parameters, with the methods of a dict."""
+
     def __init__(self, holder: Any) -> None:
         self._holder, self.items = holder, holder.items
 

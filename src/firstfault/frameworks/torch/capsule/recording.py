@@ -41,6 +41,8 @@ class Value:
 
 @dataclass(eq=False)
 class Node:
+    """One kernel, with its operands and results."""
+
     operation: Any
     args: Sequence[Any]  # With a `Value` for each tensor.
     kwargs: dict[str, Any]

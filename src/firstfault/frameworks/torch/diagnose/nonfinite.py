@@ -84,6 +84,8 @@ def investigate(
 
 
 class Investigation:
+    """One search for the origin of a non-finite value."""
+
     def __init__(
         self,
         replayer: Replayer,

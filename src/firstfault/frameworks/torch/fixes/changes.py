@@ -36,7 +36,7 @@ def _found_at(address: int, kind: str) -> Address | None:
 
 
 @dataclass(frozen=True)
-class Several(Change):
+class SeveralChanges(Change):
     changes: tuple[Change, ...]
 
     def install(self, undo: ExitStack) -> None:
@@ -67,6 +67,8 @@ class OnModule(Change):
 
 @dataclass(frozen=True)
 class Fill(Change):
+    """Initialise a parameter anew, within ± `bound`."""
+
     parameter: Address
     bound: float
 

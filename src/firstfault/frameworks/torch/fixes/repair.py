@@ -10,7 +10,7 @@ from torch import Tensor
 from firstfault.frameworks.torch.base import values
 from firstfault.frameworks.torch.base.patching import undoing
 from firstfault.frameworks.torch.base.structure import parameters_of
-from firstfault.frameworks.torch.fixes.changes import OptimizerOption, Several
+from firstfault.frameworks.torch.fixes.changes import OptimizerOption, SeveralChanges
 from firstfault.frameworks.torch.fixes.rewriting import Rewrite
 from firstfault.frameworks.torch.fixes.trials import read
 from firstfault.frameworks.torch.program.optimizers import Update
@@ -23,23 +23,27 @@ from firstfault.training.diagnosis import Repair
 from firstfault.training.trials import PreparedFix
 
 
-class _How(NamedTuple):
+class _RepairDetails(NamedTuple):
     change: Change
     prefer_live: bool = False  # This and the next are as in the replay that showed the fault.
     kept: dict[int, tuple[int, int]] | None = None
 
 
 def as_repair(fix: PreparedFix, plan: ReplayPlan | None = None) -> Repair:
-    how = _How(fix.change, plan.prefer_live, plan.kept) if plan else _How(fix.change)
+    how = (
+        _RepairDetails(fix.change, plan.prefer_live, plan.kept)
+        if plan
+        else _RepairDetails(fix.change)
+    )
     return Repair(fix.summary, fix.lasts, isinstance(fix.change, OptimizerOption), how)
 
 
 def put_on(replayer: Replayer, update: Update, repair: Repair, *, redo: bool) -> bool:
     """For as long as the program is watched. Returns whether the update can now be made."""
-    how: _How = repair.how
+    how: _RepairDetails = repair.how
     if repair.lasts:
         how.change.install(undoing)
-        if isinstance(how.change, Rewrite | Several):
+        if isinstance(how.change, Rewrite | SeveralChanges):
             replayer.recorders.current.stay_above_newest_mode()
     if repair.is_setting or not redo:
         return redo

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from firstfault.frameworks.torch.base import values
-from firstfault.frameworks.torch.fixes.changes import KeepRows, Several
+from firstfault.frameworks.torch.fixes.changes import KeepRows, SeveralChanges
 from firstfault.frameworks.torch.fixes.numeric import Expression
 from firstfault.frameworks.torch.replay import plan as plans
 from firstfault.frameworks.torch.replay.plan import ReplayPlan
@@ -37,7 +37,7 @@ class StepBench(Bench[Expression]):
         return not (replay.lost or result.is_clean or is_other_error)
 
     def together(self, changes: list[Change]) -> Change:
-        return Several(tuple(changes))
+        return SeveralChanges(tuple(changes))
 
     def result(self, change: Change) -> Result | None:
         try:

@@ -116,12 +116,12 @@ class TorchAdapter(Adapter[Update]):
             lineage = dependencies(step.tape.calls, [], [ref for _, ref in step.losses])
             account_for(ref for call in lineage[-_LAST_CALLS:] for ref in call.outputs)
             return
-        step.is_accounted = True
+        step.account_for_fault()
         if outcome is Outcome.RUINED:
             update.history.known_good = None
             self._auditor.forget_tensors()
         elif outcome is Outcome.STOPPED:
-            self._recorders.current.hand_update = None
+            self._recorders.current.set_hand_update(None)
             self._auditor.forget_tensors()
             if update.held_back is None:
                 step.end()
@@ -137,10 +137,9 @@ class TorchAdapter(Adapter[Update]):
     def after_bad_buffers(self, update: Update, buffers: Sequence[Any], *, mend: bool) -> None:
         if mend:
             restore_buffers(update.recorded.clean_buffers)
-            return
-        for effects in update.recorded.trained.values():
-            for module, name, _ in buffers:
-                effects.buffers.pop((id(module), name), None)
+        else:
+            for effects in update.recorded.trained.values():
+                effects.stop_checking(buffers)
 
     def agree(self, update: Update, reason_to_stop: str | None, diagnoses: bool) -> Agreement:
         return self._ranks.agree(update, reason_to_stop, diagnoses)

@@ -33,6 +33,8 @@ _PRUNE_AT = 4096  # Only reached by a loop that calls no model and reads no valu
 
 
 class Clamp(NamedTuple):
+    """One lookup, as the guard let it through."""
+
     below: Tensor  # How far the lowest and the highest index were moved.
     above: Tensor
     kernel: str

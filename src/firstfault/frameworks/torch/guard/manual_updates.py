@@ -71,8 +71,8 @@ class ManualUpdates:
 
     def finish(self, recorder: Recorder) -> None:
         """Nothing marks the end of such an update but the next use of the weights."""
-        update, recorder.hand_update = recorder.hand_update, None
-        if update:
+        if update := recorder.hand_update:
+            recorder.set_hand_update(None)
             if update.dropped and update.backup:
                 with recorder.unrecorded():
                     update.backup.restore()
@@ -91,9 +91,9 @@ class ManualUpdates:
 
     def _begin(self, recorder: Recorder, call: Call, first: Tensor) -> Update:
         history = self._optimizers.of_hand_update(first, partial(_leaves, recorder))
-        update = recorder.hand_update = Update(history, call.site, recorder.step)
+        update = Update(history, call.site, recorder.step)
         update.by_hand = self._optimizers.by_hand
-        recorder.cache.clear()
+        recorder.set_hand_update(update)
         history.baseline = None  # So that the weights are measured every time.
         self._core.begin(update)
         questions = self._measurer.ask(update)

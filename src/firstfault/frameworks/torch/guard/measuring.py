@@ -27,6 +27,8 @@ _SMALLEST_HALF = 2.0**-24  # In float16, anything below half of this rounds to 0
 
 
 class Questions(NamedTuple):
+    """The numbers to fetch for one update, and what each is of."""
+
     scalars: dict[str, list[Tensor]]  # Still on the device.
     graded: list[Tensor]  # The parameters with gradients.
     buffers: list[tuple[nn.Module, str, Tensor]]

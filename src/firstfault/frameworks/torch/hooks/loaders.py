@@ -69,8 +69,7 @@ def install(
     @never_compiled
     def _reset(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not in_compiled_code() and (feed := getattr(self, _FEED, None)):
-            feed.requested.clear()
-            feed.epoch = None
+            feed.restart()
             if not kwargs.get("first_iter"):  # Persistent workers begin another pass.
                 with shield:
                     announce(feed)
@@ -88,7 +87,6 @@ def install(
         feed = getattr(iterator, _FEED, None)
         if feed is None or not run.active:
             return
-        feed.base_seed = getattr(iterator, private.BASE_SEED, None)
         auditor.on_batch(*loaders.on_batch(feed, batch, error))
 
     @functools.wraps(next_batch)

@@ -18,7 +18,7 @@ from torch.utils.data import (
     WeightedRandomSampler,
 )
 
-from firstfault.frameworks.torch.base import values
+from firstfault.frameworks.torch.base import private, values
 from firstfault.frameworks.torch.base.encoding import Ref
 from firstfault.observations.common import Sample, Shape
 from firstfault.training.epochs import Epoch, EpochCounter
@@ -57,6 +57,10 @@ class Feed:
     @property
     def data(self) -> tuple[str, int]:
         return self.dataset_name, id(self.dataset())
+
+    def restart(self) -> None:
+        self.requested.clear()
+        self.epoch = None
 
     def loader(self) -> Any:
         return self._loader()
@@ -121,7 +125,7 @@ class Loaders:
     def on_batch(
         self, feed: Feed, contents: Any, error: BaseException | None
     ) -> tuple[Batch, Epoch]:
-        indices = None
+        feed.base_seed, indices = getattr(feed.iterator(), private.BASE_SEED, None), None
         if feed.requested and feed.knows_indices:
             asked = feed.requested.popleft() if feed.batched else [feed.requested.popleft()]
             indices = list(asked) if hasattr(asked, "__len__") else None

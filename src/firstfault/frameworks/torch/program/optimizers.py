@@ -60,7 +60,7 @@ class OptimizerHistory(History):
     scheduled_at: sites.Site | None = None  # Only known among ranks.
 
     def keep_known_good(self, update: Update, parameters: list[Tensor]) -> None:
-        """At steps 0, 1, 2, 4 and so on. Remedies for a divergence are tried from there."""
+        """At steps 0, 1, 2, 4 and so on. Fixes for a divergence are tried from there."""
         norm, known_good = update.summary.gradient_norm, self.known_good
         is_plain = all(type(p) in values.PLAIN and values.is_dense(p) for p in parameters)
         if not is_plain or sum(p.nbytes for p in parameters) > _LARGEST_KNOWN_GOOD:
@@ -235,7 +235,7 @@ class Backup:
         return {parameter: _copied(state, _fetch) for parameter, state in self._state.items()}
 
 
-class _Kept(NamedTuple):
+class _HostCopy(NamedTuple):
     values: Tensor
     device: Any
 
@@ -245,11 +245,11 @@ def _on_host(tensor: Tensor) -> Tensor:
 
 
 def _keep(value: Any) -> Any:
-    return _Kept(_on_host(value), value.device) if isinstance(value, Tensor) else value
+    return _HostCopy(_on_host(value), value.device) if isinstance(value, Tensor) else value
 
 
 def _fetch(value: Any) -> Any:
-    return value.values.to(value.device, copy=True) if type(value) is _Kept else value
+    return value.values.to(value.device, copy=True) if type(value) is _HostCopy else value
 
 
 def _copied(state: Any, copy: Callable[[Any], Any]) -> Any:

@@ -15,6 +15,8 @@ RankGroup = tuple[int, ...]
 
 
 class Wrapping(NamedTuple):
+    """The making of one DistributedDataParallel."""
+
     site: sites.Site | None
     time: int  # On the clock of `Parameters`.
     reduced: frozenset[int]  # The ids of the parameters that were trainable then.

@@ -55,7 +55,7 @@ class Ranks:
         if self.job:
             self.job.collectives.before_model_call(module, site)
 
-    def on_trained_module(self, recorder: Recorder, call: Call, *_: object) -> None:
+    def on_trained_module(self, recorder: Recorder, call: Call, module: nn.Module) -> None:
         if self.job and call.grad:
             self.job.replicas.on_model_call(call)
 

@@ -6,6 +6,10 @@ A cached call fires no event. A part that needs every call says so with `Recorde
 from __future__ import annotations
 
 from collections.abc import Callable
+from typing import Any, Protocol
+
+from firstfault.frameworks.torch.base.operations import Function
+from firstfault.frameworks.torch.record.tape import Call
 
 Listeners = tuple[Callable[..., None], ...]
 
@@ -14,7 +18,7 @@ class Events:
     """Each comment gives the listeners' arguments."""
 
     model_call: Listeners = ()  # The user's line, and the module if it is one.
-    trained_module: Listeners = ()  # Recorder, call, module, side effects. It has parameters.
+    trained_module: Listeners = ()  # Recorder, call, module. It has parameters.
     no_grad_result: Listeners = ()  # Call, outputs.
     examined_operation: Listeners = ()  # Call, first operand, output, frame.
     after_read: Listeners = ()  # Tensor, result, frame.
@@ -29,6 +33,30 @@ class Events:
     # These two come outside our shield, and may raise for the program.
     before_read: Listeners = ()  # Tensor.
     after_model_call: Listeners = ()
+
+
+class Tracing(Protocol):
+    """Follows every operation, in a replay or under --deep."""
+
+    sandbox: Any  # None under --deep.
+    naming: Any  # Its function mode.
+
+    def call_module(self, call: Any, args: Any, kwargs: Any, /) -> Any: ...
+    def unnamed(self, forward: Any, module: Any, /) -> Any: ...
+    def name_next_node(self, name: str, /) -> None: ...
+
+
+class Observing(Protocol):
+    """Takes down a trace while an audit lasts."""
+
+    is_live: bool
+
+    def begin(self, callee: Any, function: Function, args: Any, kwargs: Any) -> Any: ...
+    def loose(self, call: Call, operation: Any, args: Any, kwargs: Any, result: Any) -> None: ...
+    def outermost(self, call: Call, run: Callable[[], Any], args: Any, kwargs: Any) -> Any: ...
+    def module(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any: ...
+    def custom_function(self, run: Callable[[], Any], name: str, args: Any) -> Any: ...
+    def unseen(self, run: Callable[[], Any], name: str, args: Any, kwargs: Any) -> Any: ...
 
 
 def tell(listeners: Listeners, *arguments: object) -> None:

@@ -214,7 +214,7 @@ def _before_module(
         if recorder.step.batch_shape is None:
             recorder.step.note_batch(call.inputs)
     if effects.has_parameters:
-        tell(recorder.events.trained_module, recorder, call, module, effects)
+        tell(recorder.events.trained_module, recorder, call, module)
     snapshot = None
     if effects.calls >= effects.next_snapshot or effects.writes_inputs:
         with private.without_torch_function():

@@ -8,10 +8,10 @@ from __future__ import annotations
 
 import sys
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from types import FrameType, FunctionType
-from typing import Any, Protocol
+from typing import Any
 from weakref import ref as weak
 
 import torch
@@ -25,7 +25,7 @@ from firstfault.frameworks.torch.base.private import insert_function_mode, lift_
 from firstfault.frameworks.torch.base.python_functions import HANDLER_CODE, caller_of_mode
 from firstfault.frameworks.torch.record import call_cache
 from firstfault.frameworks.torch.record.call_cache import CachedCall
-from firstfault.frameworks.torch.record.events import Events, tell
+from firstfault.frameworks.torch.record.events import Events, Observing, Tracing, tell
 from firstfault.frameworks.torch.record.side_effects import SideEffects
 from firstfault.frameworks.torch.record.step import RecordedStep
 from firstfault.frameworks.torch.record.tape import Call
@@ -43,30 +43,6 @@ _WRITES = (Kind.WRITE, Kind.DECORATE, Kind.SET_DATA)
 
 
 _threads = threading.local()
-
-
-class Tracing(Protocol):
-    """Follows every operation, in a replay or under --deep."""
-
-    sandbox: Any  # None under --deep.
-    naming: Any  # Its function mode.
-
-    def call_module(self, call: Any, args: Any, kwargs: Any, /) -> Any: ...
-    def unnamed(self, forward: Any, module: Any, /) -> Any: ...
-    def name_next_node(self, name: str, /) -> None: ...
-
-
-class Observing(Protocol):
-    """Takes down a trace while an audit lasts."""
-
-    is_live: bool
-
-    def begin(self, callee: Any, function: Function, args: Any, kwargs: Any) -> Any: ...
-    def loose(self, call: Call, operation: Any, args: Any, kwargs: Any, result: Any) -> None: ...
-    def outermost(self, call: Call, run: Callable[[], Any], args: Any, kwargs: Any) -> Any: ...
-    def module(self, run: Callable[[], Any], args: Any, kwargs: Any) -> Any: ...
-    def custom_function(self, run: Callable[[], Any], name: str, args: Any) -> Any: ...
-    def unseen(self, run: Callable[[], Any], name: str, args: Any, kwargs: Any) -> Any: ...
 
 
 class Recorder(TorchFunctionMode):
@@ -127,6 +103,12 @@ class Recorder(TorchFunctionMode):
 
     def stay_above_newest_mode(self) -> None:
         self._lowest_place = private.place_under_users_modes() + 1
+
+    def set_hand_update(self, update: Any) -> None:
+        """While there is one, no call is cached: the next use of the weights ends it."""
+        self.hand_update = update
+        if update:
+            self.cache.clear()
 
     def observe(self, observer: Observing | None) -> None:
         self.observer = observer

@@ -48,7 +48,6 @@ class SideEffects:
         self.buffers: dict[tuple[int, str], Slot] = {}
         self._counters: dict[tuple[int, str], Slot] = {}  # As BatchNorm's count of batches.
         self.writes_inputs = False
-        self.contexts: set[tuple[Any, bool, bool | None]] = set()  # Line, grad mode and train mode.
         self._seen_buffers: set[tuple[int, str]] = set()
         is_leaf = not private.children_of(module)
         self._is_stock = is_leaf and type(module).__module__.startswith("torch.nn.")
@@ -107,6 +106,10 @@ class SideEffects:
 
     def live_buffers(self) -> list[tuple[nn.Module, str, Tensor]]:
         return _live(self.buffers.values())
+
+    def stop_checking(self, buffers: Iterable[tuple[nn.Module, str, Tensor]]) -> None:
+        for module, name, _ in buffers:
+            self.buffers.pop((id(module), name), None)
 
     def copy_buffers(self) -> BufferCopies:
         """Forward writes to them, long before a gradient shows that the batch was bad."""

@@ -51,6 +51,9 @@ class RecordedStep:
         kept.number, kept.tape, kept.losses = number, self.tape.so_far(), self.losses.copy()
         return kept
 
+    def account_for_fault(self) -> None:
+        self.is_accounted = True
+
     def copy_buffers(self, effects: SideEffects) -> None:
         if id(effects) not in self.trained:
             self.trained[id(effects)] = effects

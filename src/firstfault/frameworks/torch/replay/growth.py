@@ -27,6 +27,8 @@ class Link(NamedTuple):
 
 
 class Amplifier(NamedTuple):
+    """The operation through which a value grew most."""
+
     place: Place
     is_cell: bool  # Its module is called once in each round; otherwise the loop is inside that.
 

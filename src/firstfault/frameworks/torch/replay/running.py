@@ -19,9 +19,9 @@ from firstfault.frameworks.torch.base.places import invoke
 from firstfault.frameworks.torch.replay.sandbox import Sandbox
 from firstfault.frameworks.torch.replay.tracer import Collective, Tracer
 from firstfault.frameworks.torch.trace.script import (
-    Entered,
-    Left,
     Line,
+    ModuleEntered,
+    ModuleLeft,
     Operation,
     Script,
     Value,
@@ -215,9 +215,9 @@ class Player(Run):
     ) -> list[Value]:
         """Up to the end of the running module. Returns its results."""
         for line in lines:
-            if isinstance(line, Entered):
+            if isinstance(line, ModuleEntered):
                 self._play_module(line, lines, needed, is_wide)
-            elif isinstance(line, Left):
+            elif isinstance(line, ModuleLeft):
                 self._admit(line.results)
                 return line.results
             else:
@@ -229,7 +229,7 @@ class Player(Run):
         return []
 
     def _play_module(
-        self, line: Entered, lines: Iterator[Line], needed: set[Value], is_wide: bool
+        self, line: ModuleEntered, lines: Iterator[Line], needed: set[Value], is_wide: bool
     ) -> None:
         if (module := line.module()) is None:
             raise Unfit("a module that the step used is gone")

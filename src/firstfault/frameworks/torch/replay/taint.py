@@ -61,6 +61,8 @@ class Found(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Origin:
+    """Where a non-finite value began: at an operation, or outside the step."""
+
     rank: BlamePriority
     serial: int
     first_op: Operation | None = None

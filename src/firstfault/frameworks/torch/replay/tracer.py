@@ -54,6 +54,8 @@ class ActiveModule(NamedTuple):
 
 
 class Violation(NamedTuple):
+    """An index that lies outside its table."""
+
     lookup: Lookup
     place: Place
     modules: tuple[ActiveModule, ...]
@@ -372,6 +374,8 @@ class _Dispatch(private.TorchDispatchMode):
 
 
 class _Naming(TorchFunctionMode):
+    """Tells the tracer which function the program called."""
+
     def __init__(self, tracer: Tracer) -> None:
         self._tracer = tracer
 

@@ -69,14 +69,14 @@ class Operation:
     answer: Any = None  # What it handed to Python, on which the program may have acted.
 
 
-class Entered(NamedTuple):
+class ModuleEntered(NamedTuple):
     module: Ref
     kept: nn.Module | None  # One without parameters, which may have been made for this call alone.
     inputs: list[Value]
     keywords: dict[str, Value]
 
 
-class Left(NamedTuple):
+class ModuleLeft(NamedTuple):
     results: list[Value]
 
 
@@ -99,7 +99,7 @@ def first_of(answer: Any) -> Any:
     return answer
 
 
-Line = Operation | Entered | Left
+Line = Operation | ModuleEntered | ModuleLeft
 
 
 class Script:
@@ -183,7 +183,7 @@ class Script:
             kept = None if structure.has_parameters(module) else module
             inputs = [*map(self.value_of, values.tensors_in([args, kwargs]))]
             named = {k: self.value_of(v) for k, v in kwargs.items() if isinstance(v, Tensor)}
-            self._add(Entered(weakref.ref(module), kept, inputs, named))
+            self._add(ModuleEntered(weakref.ref(module), kept, inputs, named))
         self._open.append(whole)
 
     def leave(self, result: Any) -> None:
@@ -193,7 +193,7 @@ class Script:
             self._note_results(whole, results)
             self._add(whole)
         elif not self.is_inside_whole:
-            self._add(left := Left([*map(self.value_of, results)]))
+            self._add(left := ModuleLeft([*map(self.value_of, results)]))
             number = next(self._numbers)
             for value in left.results:
                 value.last_use = number
