@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 import sys
 from collections.abc import Callable
@@ -27,8 +28,8 @@ class Reactions:
         self._process, self._on_test, self._on_print = process, on_test, on_print
         self._listening: list[tuple[Any, Callable[[str], Any]]] = []
         self._printed: set[re.Pattern[str]] = set()
-        self._postponed: dict[object, Callable[[], object]] = {}
-        self._lines_seen = 0
+        self._postponed: dict[object, tuple[Callable[[], object], int]] = {}  # Until that line.
+        self._lines_seen = self._watched_until = 0
         self.is_waiting = False  # For a test.
         self.has_tested = False  # The last such number that it got hold of.
 
@@ -42,8 +43,8 @@ class Reactions:
             action()
         elif lines.can_watch():
             frames = list(filter(sites.is_users, sites.frames_from(frame)))
-            self._postponed.setdefault(key, action)
-            self._lines_seen, self.is_waiting = 0, True
+            self._postponed.setdefault(key, (action, self._lines_seen + _LINES_WAITED))
+            self._watched_until, self.is_waiting = self._lines_seen + _MOST_WATCHED_LINES, True
             lines.watch(frames, self._on_line)
             lines.step_into(nan_tests.helpers(frames[0]))
         else:
@@ -52,7 +53,7 @@ class Reactions:
     def settle(self) -> None:
         """No test has come, and the program trains on or ends."""
         self._stop_watching()
-        self._catch_up()
+        self._catch_up(math.inf)
 
     def forget(self) -> None:
         self._postponed.clear()
@@ -98,13 +99,12 @@ class Reactions:
         with self._process.shield:
             self._lines_seen += 1
             is_over = event == "return" and not nan_tests.may_test(frame.f_back)
-            if is_over or self._lines_seen >= _MOST_WATCHED_LINES:
+            if is_over or self._lines_seen >= self._watched_until:
                 self.settle()
             elif event == "line" and nan_tests.is_testing(frame):
                 self._tested()
             elif event == "line":
-                if self._lines_seen >= _LINES_WAITED:
-                    self._catch_up()
+                self._catch_up(self._lines_seen)
                 lines.step_into(nan_tests.helpers(frame))
             elif event == "return" and frame.f_back:  # The caller's line goes on.
                 lines.step_into(nan_tests.helpers(frame.f_back))
@@ -113,9 +113,10 @@ class Reactions:
         self.has_tested = True
         self._on_test()
 
-    def _catch_up(self) -> None:
-        while self._postponed:
-            self._postponed.pop(next(iter(self._postponed)))()
+    def _catch_up(self, now: float) -> None:
+        for key, (action, until) in list(self._postponed.items()):
+            if until <= now and self._postponed.pop(key, None):
+                action()
 
     def _stop_watching(self) -> None:
         self.is_waiting = False

@@ -52,6 +52,7 @@ class Run:
 
     def retire(self) -> None:
         self.active = False
+        self.reporter.reactions.forget()
 
     def set_rank(self, rank: int | None) -> None:
         self.rank = rank

@@ -204,6 +204,18 @@ def test_nan_that_the_program_only_prints_is_an_error(tmp_path, program):
     assert "printed the value" in training.findings[0].aftermath
 
 
+def test_loop_that_reads_nan_after_nan_is_diagnosed_while_it_runs(tmp_path, is_strict=False):
+    training = Training(tmp_path)
+
+    for _ in range(50):
+        loss = training.read(nan)
+        if is_strict:
+            assert not math.isnan(loss)
+
+    assert len(training.diagnosed) == 1
+    assert severities(training) == [Severity.NOTE]
+
+
 def test_debugger_keeps_its_trace_function_and_no_guess_is_made(tmp_path):
     training, debugger = Training(tmp_path), lambda *told: None
 
