@@ -99,6 +99,14 @@ SCALED = {
     "update": "scaler.step(optimizer)\nscaler.update()",
 }
 NAN_AT = "loss = F.cross_entropy(model(x), y) * (1 - 2 * fw.full([], float(step in {}))).sqrt()"
+VALIDATES = """\
+scores = []
+for sign in (1, -1, 1):
+    with fw.no_grad():
+        score = F.mse_loss((sign * model(X).abs()).sqrt(), fw.zeros([96, 3]))
+    scores.append(score.item())
+mean = sum(scores) / 3
+"""
 WARM_UP = "optimizer, schedule = scheduled(model, 0.1, lambda n: min((n + 1e-3) / 8, max(0, 24 - n) / 16))"
 ROLLS_BACK = (
     TRIALS
@@ -218,6 +226,16 @@ SCENARIOS = {
     # What the program handles is no finding.
     "healthy": Scenario(loop(**DROPS_OUT, after="schedule.step()"), [], tells="no fault found. Watched 12 updates and 12 model calls"),
     "bad loss is left out": Scenario(loop(data=A_ZERO, forward=LOG + " + 0 * fw.log(x).sum()\nif math.isnan(loss.item()):\n    continue"), []),
+    "validation is NaN, and isnan is only near": Scenario(
+        loop(end=VALIDATES + "if math.isnan(loss.item()):\n    pass\nprint(mean)"), [Found("nonfinite/forward", "printed the value")],
+        twins=(loop(end=VALIDATES + "print(mean)\n" + "step += 1\n" * 9 + "print(mean != mean)"),),
+    ),
+    "validation is NaN, and an assert ends the program": Scenario(
+        loop(end=VALIDATES + "assert not math.isnan(mean), 'bad'"), [Found("nonfinite/forward", "ended with AssertionError")], status=1,
+    ),
+    "validation is NaN, and the program exits": Scenario(
+        loop(end=VALIDATES + "if not math.isfinite(mean):\n    __import__('sys').exit(3)"), [Found("nonfinite/forward", "tested the value and gave up")], status=3,
+    ),
     "bad gradients are thrown away": Scenario(
         loop(forward=NAN_AT.format([3]), update="if not fw.isnan(loss):\n    optimizer.step()"), [],
     ),

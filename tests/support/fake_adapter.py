@@ -89,7 +89,6 @@ class Training(Adapter):
 
     def read(self, value):
         """As `tensor.item()`."""
-        self.run.count_model_call(None)
         self._last = Array(value)
         if str(value) in ("nan", "inf"):  # `isfinite` would pass for a test by the program.
 

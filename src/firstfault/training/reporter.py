@@ -8,6 +8,7 @@ of the run it becomes a note.
 from __future__ import annotations
 
 from collections import Counter
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from enum import Enum, auto
 from typing import NoReturn
@@ -17,6 +18,7 @@ from firstfault.findings import Finding, Severity
 from firstfault.training.audit_schedule import is_sampled
 from firstfault.training.reactions import Reactions
 from firstfault.watched import events
+from firstfault.watched.counters import MODEL_CALLS
 from firstfault.watched.process import Process
 
 MOST_FINDINGS = 20  # Of one process. Nobody reads further, and the report stays small.
@@ -50,7 +52,9 @@ class Reporter:
         self._origins: set[object] = set()
         self._held: dict[str, Held] = {}
         self._notes: dict[str, Finding] = {}
-        self.reactions = Reactions(process, on_test=self.drop_held, on_print=self.publish_held)
+        self.reactions = Reactions(process, on_test=self.on_test, on_print=self._on_print)
+        self._tested_at = -1  # The count of model calls, when the program last tested a NaN.
+        self._dropped: tuple[list[Held], list[Callable[[], object]]] = [], []  # By that test.
         self.stopped = False  # And no update has been made since.
 
     @property
@@ -136,9 +140,36 @@ class Reporter:
                 held.warning = aftermath
         self.reactions.stop_listening()
 
+    def _on_print(self, aftermath: str, is_untested: bool) -> None:
+        if is_untested:
+            self.publish_held(aftermath)
+        for held in self._held.values():
+            held.note = held.note if held.gravity is Gravity.MILD else aftermath
+
     def drop_tentative(self) -> None:
         if self._held:
             self._held = {k: h for k, h in self._held.items() if h.gravity is not Gravity.TENTATIVE}
+
+    def on_test(self) -> None:
+        """The program has tested a non-finite value, and so knows of it."""
+        if not self.has_just_tested:
+            self._tested_at = self._process.counters.cells[MODEL_CALLS]
+            self._dropped = [*self._held.values()], self.reactions.postponed_looks()
+        self.drop_held()
+
+    @property
+    def has_just_tested(self) -> bool:
+        """Since it last called a model."""
+        return self._tested_at == self._process.counters.cells[MODEL_CALLS]
+
+    def publish_tested(self, aftermath: str) -> None:
+        """The program has found a value not to be finite, and fails for that."""
+        held, looks = self._dropped if self.has_just_tested else ([], [])
+        if looks and not held:
+            looks[0]()
+            held = [*self._held.values()]
+        if held:
+            self.publish(held[0].finding, aftermath, held[0].origin)
 
     def drop_held(self) -> None:
         self._held.clear()
@@ -166,7 +197,7 @@ class Reporter:
             self.reactions.listen_for(value)
 
     def finish(self) -> None:
-        self.reactions.settle()
+        self.reactions.settle(None)
         self.reactions.forget()
         notes = 0
         for held in list(self._held.values()):

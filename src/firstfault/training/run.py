@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable
 
 from firstfault.observations.summary import StepSummary
@@ -61,7 +62,7 @@ class Run:
 
     def begin_update(self, update: Attempt) -> None:
         if self.reporter.reactions.is_waiting:
-            self.reporter.reactions.settle()
+            self.reporter.reactions.settle(sys._getframe())
         self.latest, update.summary.epoch = update.history, self.epochs.number
         self.process.mark(update.site)
         self.process.counters.cells[STEP] = update.step
@@ -89,7 +90,7 @@ class Run:
     def count_backward(self, *, trains: bool = True) -> None:
         self.backward_passes += trains
         if self.reporter.reactions.is_waiting:
-            self.reporter.reactions.settle()
+            self.reporter.reactions.settle(sys._getframe())
         self.reporter.drop_tentative()
 
     def count_model_call(self, site: sites.Site | None) -> None:

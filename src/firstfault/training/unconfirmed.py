@@ -5,7 +5,6 @@ The program may well deal with these itself, so their findings are held until it
 
 from __future__ import annotations
 
-import sys
 import weakref
 from collections import Counter, deque
 from collections.abc import Callable, Iterator, Sequence
@@ -55,8 +54,10 @@ class UnconfirmedNans(Generic[U]):
         """The user's own code asks whether this tensor is finite."""
         self._tested.append((ref, self._run.model_calls))
         reporter = self._run.reporter
-        if (reporter.holding or reporter.reactions.is_waiting) and self.was_tested():
-            reporter.drop_held()
+        # Numbers that it has read may have gone into a new tensor.
+        is_of_numbers = reporter.reactions.is_waiting and any(self._bad_and_tested())
+        if is_of_numbers or (reporter.holding and self.was_tested()):
+            reporter.on_test()
 
     def was_tested(self) -> bool:
         """Whether the user has tested a bad result. Masking the NaNs of a data set is not that."""
@@ -67,10 +68,10 @@ class UnconfirmedNans(Generic[U]):
     ) -> None:
         """The program reads a non-finite value. Unless it tests it, `look` is for its cause."""
         self._last_read, reporter = (ref, self._run.model_calls), self._run.reporter
-        if self.was_tested():
-            reporter.drop_held()
+        if self.was_tested() or reporter.has_just_tested:
+            reporter.on_test()
             return
-        reporter.reactions.unless_tested(frame, sites.user_site(frame), look)
+        reporter.reactions.on_read(ref(), frame, look)
         reporter.listen_for(value)
 
     def last_noticed(self) -> Ref | None:
@@ -91,18 +92,17 @@ class UnconfirmedNans(Generic[U]):
 
     def before_failing_exit(self) -> None:
         """The program gives up, as in `if not math.isfinite(loss): sys.exit(1)`."""
-        run = self._run
-        ref = self.last_noticed() if run.active and not run.reporter.stopped else None
-        if not (ref and (self._has_tested() or nan_tests.has_led_here(sys._getframe()))):
+        run, aftermath = self._run, "The program tested the value and gave up."
+        if not run.active or run.reporter.stopped or not self._has_tested():
             return
-        if found := self._adapter.diagnose(Symptom.LAST_RESULT, ref, None):
-            run.reporter.publish(found.finding, "The program tested the value and gave up.")
+        ref = self.last_noticed()
+        if ref and (found := self._adapter.diagnose(Symptom.LAST_RESULT, ref, None)):
+            run.reporter.publish(found.finding, aftermath)
+        else:
+            run.reporter.publish_tested(aftermath)
 
     def _has_tested(self) -> bool:
-        is_read = self._last_read and self._last_read[1] == self._run.model_calls
-        return any(self._bad_and_tested()) or bool(
-            is_read and self._run.reporter.reactions.has_tested
-        )
+        return self._run.reporter.has_just_tested or any(self._bad_and_tested())
 
     def _bad_and_tested(self) -> Iterator[Ref]:
         """Since a model was last called, newest first."""

@@ -11,7 +11,7 @@ from typing import Any
 
 from firstfault.watched import sites
 
-Listener = Callable[[FrameType, str], None]  # Gets "line", "return" or "exception".
+Listener = Callable[[FrameType, str], None]  # Gets the events of `sys.settrace`.
 
 # As a trace function, this gives None for every call, and runs no Python that could be compiled.
 _TRACES_NO_CALL: Any = getattr
@@ -50,7 +50,7 @@ def stop(listener: Listener) -> None:
         sys.settrace(None)
         for frame in sites.frames_from(sys._getframe()):
             if frame.f_trace is _tell:
-                frame.f_trace = None
+                frame.f_trace, frame.f_trace_opcodes = None, False
                 sites.variables_of(frame)  # Tracing left a copy of its variables, which goes.
 
 

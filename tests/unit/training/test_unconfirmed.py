@@ -143,6 +143,56 @@ def tests_the_total_of_a_long_loop(read):
         print("total", total)
 
 
+def filters_a_list(read):
+    losses = [read(), 1.0]
+    print(losses)
+    return [loss for loss in losses if loss == loss]
+
+
+def sums_a_generator(read):
+    losses = [read(), 1.0]
+    print(losses)
+    return sum(1 for loss in losses if math.isnan(loss))
+
+
+def compares_with_infinity(read):
+    loss = read()
+    print("loss", loss)
+    return loss == float("inf")
+
+
+def tests_an_item(read):
+    losses = {"train": 1.0, "validation": read()}
+    print(losses)
+    return math.isnan(losses["validation"])
+
+
+def tests_another_item(read):
+    losses = {"train": 1.0, "validation": read()}
+    print(losses)
+    return math.isnan(losses["train"])
+
+
+def tests_only_when_debugging(read, is_debugging=False):
+    loss = read()
+    print("loss", loss)
+    return is_debugging and math.isnan(loss)
+
+
+class Monitor:
+    def __init__(self):
+        self.history = [1.0]
+
+    def check(self):
+        return math.isnan(self.history[-1])
+
+
+def has_a_monitor_test_another_number(read):
+    print("loss", read())
+    monitor = Monitor()
+    monitor.check()
+
+
 def only_prints(read):
     print("loss", read())
 
@@ -174,11 +224,13 @@ def calls_a_helper_that_tests_another_number(read):
 HANDLES = [
     *(tests_as_it_reads, tests_far_below, prints_and_then_tests, tests_under_another_name),
     *(tests_in_a_helper_of_a_helper, tests_in_a_method, tests_what_a_function_returns),
-    tests_the_total_of_a_long_loop,
+    *(tests_the_total_of_a_long_loop, filters_a_list, sums_a_generator),
+    *(compares_with_infinity, tests_an_item),
 ]
 IGNORES = [
     *(only_prints, names_a_test_in_a_string, tests_another_number),
     *(tests_in_a_branch_that_does_not_run, calls_a_helper_that_tests_another_number),
+    *(tests_another_item, tests_only_when_debugging, has_a_monitor_test_another_number),
 ]
 for program in (*HANDLES, *IGNORES):
     program.__test__ = False
@@ -216,6 +268,44 @@ def test_loop_that_reads_nan_after_nan_is_diagnosed_while_it_runs(tmp_path, is_s
     assert severities(training) == [Severity.NOTE]
 
 
+def test_test_that_may_follow_the_training_leaves_only_a_note(tmp_path):
+    training, losses = Training(tmp_path), []
+
+    def train():
+        for _ in range(3):
+            losses.append(training.read(nan))
+            print(losses)
+            training.step()
+        return np.nanmean([*losses, 1.0])
+
+    train()
+
+    assert severities(training) == [Severity.NOTE]
+    assert "may test it later" in training.findings[0].aftermath
+
+
+def test_dict_that_locals_gave_stays_as_it_was(tmp_path):
+    def train(read, rate=0.1):
+        settings = locals()
+        loss, rate = read(), 0.5
+        return settings, math.isnan(loss * rate)
+
+    training = Training(tmp_path)
+    settings, _ = train(lambda: training.read(nan))
+
+    assert (sorted(settings), settings["rate"], severities(training)) == (["rate", "read"], 0.1, [])
+
+
+def test_one_test_does_not_excuse_the_nans_of_later_model_calls(tmp_path):
+    training = Training(tmp_path)
+
+    tests_as_it_reads(lambda: training.read(nan))
+    training.step()
+    only_prints(lambda: training.read(nan))
+
+    assert severities(training) == [Severity.ERROR]
+
+
 def test_debugger_keeps_its_trace_function_and_no_guess_is_made(tmp_path):
     training, debugger = Training(tmp_path), lambda *told: None
 
@@ -227,4 +317,4 @@ def test_debugger_keeps_its_trace_function_and_no_guess_is_made(tmp_path):
         sys.settrace(None)
 
     assert severities(training) == []
-    assert "another tool traces it" in training.told(events.NotChecked)[0].text
+    assert "whether the program tests" in training.told(events.NotChecked)[0].text

@@ -9,8 +9,6 @@ import weakref
 from functools import partial
 from typing import Any
 
-from paddle import Tensor
-
 from firstfault.frameworks.paddle.base import values
 from firstfault.frameworks.paddle.base.kernels import Kind
 from firstfault.frameworks.paddle.guard.adapter import PaddleAdapter
@@ -68,7 +66,8 @@ class NanWatch:
         numbers = values.array(args[0]) if args and call.layer is None else None
         if numbers is None or not numbers.ndim or not (numbers != numbers).all(-1).any():
             return
-        if not self._nans.was_tested() and (found := self._suspect(args[0], call.site)):
+        slot = self._recorder.tape.find(args[0])
+        if not self._nans.was_tested() and (found := self._suspect(slot, call.site)):
             self._nans.on_decision(found, call.op, call.site)
 
     def after_read(self, args: Any, kwargs: Any, numbers: Any) -> None:
@@ -78,12 +77,8 @@ class NanWatch:
         # Minus infinity is a masked score, and infinity in an array a distance or a bound.
         if largest < math.inf or (largest == math.inf and numbers.size > 1):
             return
-        look = partial(self._look_at_read, args[0], sites.here())
+        look = partial(self._suspect, self._recorder.tape.find(args[0]), sites.here())
         self._nans.on_bad_read(weakref.ref(args[0]), largest, sys._getframe(), look)
-
-    def _look_at_read(self, tensor: Tensor, site: sites.Site | None) -> None:
-        with self._recorder.unrecorded():
-            self._suspect(tensor, site)
 
     def after_exception(self, error: BaseException, failure: Failure | None) -> None:
         frames = [entry.tb_frame for entry in sites.traceback_entries(error.__traceback__)]
@@ -92,30 +87,39 @@ class NanWatch:
             ref = next(map(weakref.ref, filter(values.kinds_in, values.leaves(failure.args))), None)
         elif is_of_values or self._nans.is_refusal(error):
             ref = self._nans.last_noticed()
+        else:
+            return
         if ref and (found := self._adapter.diagnose(Symptom.LAST_RESULT, ref, None, frames)):
             self._run.reporter.publish(found.finding, self._run.process.ending(error), found.origin)
+        else:
+            self._run.reporter.publish_tested(self._run.process.ending(error))
 
-    def _suspect(self, tensor: Tensor, site: sites.Site | None) -> str | None:
+    def _suspect(self, slot: Slot | None, site: sites.Site | None) -> str | None:
         tape = self._recorder.tape
-        slot = tape.find(tensor)
-        is_data = slot is None or (slot.pinned is not None and not slot.earlier)
-        if slot is None or is_data or self._adapter.comes_of_ruin(results=[slot]):
+        if slot is None or (slot.pinned is not None and not slot.earlier):
             return None
-        if known := self._nans.recurs(site):
-            return known
-        lineage = set(tape.select([], [slot], follow_bad=True))
-        if any(call.kernel.kind is Kind.GET_GRADIENT for call in lineage):
-            return None  # A gradient norm, which overflows in any healthy run with a GradScaler.
-        if any(s.is_accounted and not lineage.isdisjoint(s.calls) for s in tape.segments):
-            return None
-        may_train = len(self._program.optimizers) and _may_train(tensor, lineage)
-        diagnose = partial(self._adapter.diagnose, Symptom.VALUE, [slot], None)
-        return self._nans.hold(site, diagnose, Gravity.TENTATIVE if may_train else Gravity.GRAVE)
+        with self._recorder.unrecorded():
+            if self._adapter.comes_of_ruin(results=[slot]):
+                return None
+            if known := self._nans.recurs(site):
+                return known
+            lineage = set(tape.select([], [slot], follow_bad=True))
+            if any(call.kernel.kind is Kind.GET_GRADIENT for call in lineage):
+                return (
+                    None  # A gradient norm, which overflows in any healthy run with a GradScaler.
+                )
+            if any(s.is_accounted and not lineage.isdisjoint(s.calls) for s in tape.segments):
+                return None
+            may_train = len(self._program.optimizers) and _may_train(slot, lineage)
+            diagnose = partial(self._adapter.diagnose, Symptom.VALUE, [slot], None)
+            return self._nans.hold(
+                site, diagnose, Gravity.TENTATIVE if may_train else Gravity.GRAVE
+            )
 
 
-def _may_train(tensor: Tensor, lineage: set[Call]) -> bool:
+def _may_train(slot: Slot, lineage: set[Call]) -> bool:
     layers = [call.layer.layer for call in lineage if call.layer and call.grad]
-    return not tensor.stop_gradient and all(layer.training for layer in layers[:1])
+    return not slot.stopped and all(layer.training for layer in layers[:1])
 
 
 def _was_finite(recorder: Recorder, call: Call) -> bool:

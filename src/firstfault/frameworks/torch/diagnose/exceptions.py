@@ -128,6 +128,8 @@ class PostMortem:
             ref = next(map(weakref.ref, bad_locals(frames[: users + 1])), None)
             if ref is None:
                 self._run.reporter.publish_held(self._run.process.ending(error))
+        if ref is None:
+            self._run.reporter.publish_tested(self._run.process.ending(error))
         if ref is None or inheritance.follows_ruin(tape, [ref]):
             return None
         return self._investigate(error, lambda i: i.value(ref))

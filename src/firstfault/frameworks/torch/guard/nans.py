@@ -101,31 +101,30 @@ class NanWatch:
             is_bad = values.NAN in kinds or (values.INF in kinds and tensor.numel() == 1)
         if is_bad:
             value = math.nan if values.NAN in kinds else math.inf
-            look = partial(self._look_at_read, tensor, sites.user_site(frame))
-            self._nans.on_bad_read(weakref.ref(tensor), value, frame, look)
+            ref, site = weakref.ref(tensor), sites.user_site(frame)
+            with private.without_torch_function():
+                look = partial(self._look_at_read, ref, tensor.requires_grad, site)
+            self._nans.on_bad_read(ref, value, frame, look)
 
-    def _look_at_read(self, tensor: Tensor, site: sites.Site | None) -> None:
+    def _look_at_read(self, ref: Ref, needs_grad: bool, site: sites.Site | None) -> None:
+        run, step = self._run, self._replayer.step
         with self._recorders.unrecorded():
-            self._on_bad_read(tensor, site)
-
-    def _on_bad_read(self, tensor: Tensor, site: sites.Site | None) -> None:
-        run, step, ref = self._run, self._replayer.step, weakref.ref(tensor)
-        lineage = dependencies(step.tape.everything(), [], [ref])
-        if self._inheritance.is_in(lineage):
-            return
-        is_updated = run.latest is not None or len(self._program.optimizers) > 0
-        # In a watched block, an optimizer that was made before it is unknown until it steps.
-        is_updated |= run.settings.in_process and step.last_backward is not None
-        if is_updated and {c.function.kind for c in lineage} & {Kind.GET_GRAD, *GRADIENT_KINDS}:
-            return  # A gradient norm, which overflows in any healthy run with a GradScaler.
-        made = {id(output) for call in lineage for output in call.outputs}
-        is_trained_on = is_updated and any(id(root) in made for _, root in step.losses)
-        if lineage and not (is_trained_on or self._inheritance.is_accounted(lineage)):
-            self._reads.flush(Topic.WEIGHTS, may_raise=False)
-            may_train = is_updated and any(c.grad and c.training is not False for c in lineage)
-            gravity = Gravity.TENTATIVE if may_train and tensor.requires_grad else Gravity.GRAVE
-            self._hold(site, step, ref, gravity)
-            self._inheritance.account_for([ref])
+            lineage = dependencies(step.tape.everything(), [], [ref])
+            if self._inheritance.is_in(lineage):
+                return
+            is_updated = run.latest is not None or len(self._program.optimizers) > 0
+            # In a watched block, an optimizer that was made before it is unknown until it steps.
+            is_updated |= run.settings.in_process and step.last_backward is not None
+            if is_updated and {c.function.kind for c in lineage} & {Kind.GET_GRAD, *GRADIENT_KINDS}:
+                return  # A gradient norm, which overflows in any healthy run with a GradScaler.
+            made = {id(output) for call in lineage for output in call.outputs}
+            is_trained_on = is_updated and any(id(root) in made for _, root in step.losses)
+            if lineage and not (is_trained_on or self._inheritance.is_accounted(lineage)):
+                self._reads.flush(Topic.WEIGHTS, may_raise=False)
+                may_train = is_updated and any(c.grad and c.training is not False for c in lineage)
+                gravity = Gravity.TENTATIVE if may_train and needs_grad else Gravity.GRAVE
+                self._hold(site, step, ref, gravity)
+                self._inheritance.account_for([ref])
 
     def _hold(self, place: object, step: RecordedStep, ref: Ref, gravity: Gravity) -> str | None:
         def diagnose() -> Diagnosis | None:
