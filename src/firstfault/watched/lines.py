@@ -59,7 +59,7 @@ def _on_call(frame: FrameType, event: str, _: Any) -> Any:
 
 
 def _tell(frame: FrameType, event: str, _: Any) -> None:
-    if not _listeners:  # Another thread has stopped the last.
+    if not _listeners and can_watch():  # Another thread has stopped the last.
         sys.settrace(None)
     try:
         for listener in list(_listeners):

@@ -24,7 +24,7 @@ _TESTS = (
     *("nan_to_num", "nanmean", "nansum", "nanmedian", "nanmin", "nanmax", "nanstd"),
 )
 _LIBRARIES = ("math", "cmath", "numpy", "pandas")
-_VARIABLES = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF")
+_VARIABLES = ("LOAD_FAST", "LOAD_NAME", "LOAD_GLOBAL", "LOAD_DEREF", "STORE_FAST_LOAD_FAST")
 _HELPER_DEPTH = 2  # As from a loop to its logging function, and from there to `is_bad`.
 _LONGEST_INFINITY = 8  # In instructions: `== -float("inf")` takes up to 7.
 _MOST_CODES = 256  # A cap on memory; a call stack and its helpers are far fewer.
@@ -230,6 +230,7 @@ def _parsed(code: CodeType) -> tuple[list[dis.Instruction], list[_Load]]:
         is_subscript = name == "BINARY_SUBSCR" or step.argrepr == "[]"
         if name.startswith(_VARIABLES):
             names = step.argval if type(step.argval) is tuple else [step.argval]
+            names = names[1:] if name.startswith("STORE") else names
             loads += [_Load(lines[step.offset] or 0, (one,), number, number) for one in names]
         elif name in ("LOAD_ATTR", "LOAD_METHOD") and gap != 1:  # Of a call's result.
             loads.append(_Load(lines[step.offset] or 0, ("", step.argval), number, number))
