@@ -194,6 +194,10 @@ SCENARIOS = {
         NORMED.replace("BatchNorm", "nn.LayerNorm"),
         data=A_ZERO, forward=LOG + "\nif not fw.isfinite(loss):\n    continue",
     ),
+    "an infinite input spoils the statistics": Scenario(
+        loop(model=NORMED, data="X[26, 1] = math.inf", forward="loss = F.cross_entropy(model(x), y)\nif not math.isfinite(loss.item()):\n    continue"),
+        [Found("nonfinite/buffer", "mean", "running statistics")],
+    ),
     "Adam without epsilon": one_line(
         "optimizer", "optimizer = adam(model, 0.01, epsilon=0.0)",
         Found("nonfinite/optimizer", "0.weight`", " is 0", step=0),

@@ -180,7 +180,7 @@ class Investigation:
             through_loss=origin.through_loss,
         )
         fault = replace(fault, trail=trail, outlier=_outlier(graph))
-        matters = bool(plan.parameters) or is_worth_reporting(trail, bool(fault.spoiled_buffers))
+        matters = bool(plan.parameters or fault.spoiled_buffers) or is_worth_reporting(trail)
         kinds = {call.kernel.kind for call in plan.calls}
 
         def prove(finding: Finding) -> tuple[Finding, Repair | None]:

@@ -153,6 +153,8 @@ class Investigation:
         spoiled = tuple(f"{self.names.module(module)}.{name}" for module, name, _ in slots)
         statistics = any(name.startswith("running_") for _, name, _ in slots)
         matters = is_worth_reporting(fault.trail, kept=True) if fault.trail else statistics
+        # An infinite maximum may be meant; BatchNorm can make nothing of an infinite mean.
+        matters |= any(name in ("running_mean", "running_var") for _, name, _ in slots)
         return self._conclude(replace(fault, spoiled_buffers=spoiled), matters)
 
     def failure(self, call: Call, *, is_cast: bool = False) -> Diagnosis | None:

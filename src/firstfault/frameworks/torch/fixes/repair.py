@@ -49,6 +49,8 @@ def put_on(replayer: Replayer, update: Update, repair: Repair, *, redo: bool) ->
         return redo
     if update.optimizer is None or not update.bad:
         return False  # The program has computed its own update from the bad gradient already.
+    if update.line_search is not None and not repair.lasts:
+        return False  # L-BFGS would call its closure again, and meet the same batch.
     parameters = parameters_of(update.optimizer)
     plan = plans.of_gradients(replayer, parameters)
     plan = replace(plan, prefer_live=how.prefer_live, kept=how.kept or {})
