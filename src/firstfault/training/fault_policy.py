@@ -36,7 +36,10 @@ class FaultPolicy(Generic[U]):
     def __init__(
         self, run: Run, adapter: Adapter[U], ruins: Ruins, checkpoints: Checkpoints
     ) -> None:
-        self._run, self._adapter, self._ruins, self._checkpoints = run, adapter, ruins, checkpoints
+        self._run = run
+        self._adapter = adapter
+        self._ruins = ruins
+        self._checkpoints = checkpoints
         self._choice = run.settings.on_fault
         self._faults = 0
         self._first: dict[str, Finding] = {}  # Of those that the program went on from.

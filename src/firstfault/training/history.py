@@ -106,7 +106,9 @@ class Attempt:
     trial: int | None = None  # For its finding, if this update's fault ends a training.
 
     def __init__(self, history: History, site: sites.Site | None) -> None:
-        self.history, self.site, self.step = history, site, history.step
+        self.history = history
+        self.site = site
+        self.step = history.step
         self.summary = StepSummary(history.step)
 
     @property

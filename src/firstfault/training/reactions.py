@@ -26,7 +26,9 @@ class Reactions:
         self, process: Process, on_test: Callable[[], None], on_print: Callable[[str, bool], None]
     ) -> None:
         """`on_print` gets what to say, and whether the program is past any test of the value."""
-        self._process, self._on_test, self._on_print = process, on_test, on_print
+        self._process = process
+        self._on_test = on_test
+        self._on_print = on_print
         self._listening: list[tuple[Any, Callable[[str], Any]]] = []
         self._printed: set[re.Pattern[str]] = set()
         self._postponed: dict[object, tuple[Callable[[], object], int]] = {}  # Until that line.

@@ -42,7 +42,9 @@ class Draft:
 class Checkpoints:
     def __init__(self, run: Run, ruins: Ruins, writer: Writer) -> None:
         settings = run.settings
-        self._run, self._ruins, self._writer = run, ruins, writer
+        self._run = run
+        self._ruins = ruins
+        self._writer = writer
         self._folder = None
         if settings.checkpoint_dir:
             self._folder = CheckpointFolder(settings.checkpoint_dir, settings.keep)

@@ -38,7 +38,9 @@ class UnconfirmedNans(Generic[U]):
         self, run: Run, adapter: Adapter[U], weights: Weights, policy: FaultPolicy[U]
     ) -> None:
         self._weights = weights
-        self._run, self._adapter, self._policy = run, adapter, policy
+        self._run = run
+        self._adapter = adapter
+        self._policy = policy
         self._attempts: Counter[object] = Counter()
         self._last: dict[object, str] = {}  # The finding that each place gave.
         # These two are kept with the count of model calls at the time.

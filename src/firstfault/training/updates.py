@@ -27,7 +27,9 @@ class Updates(Generic[U]):
         ruins: Ruins,
         checkpoints: Checkpoints,
     ) -> None:
-        self._run, self._adapter, self._weights = run, adapter, weights
+        self._run = run
+        self._adapter = adapter
+        self._weights = weights
         self._ruins, self._checkpoints = ruins, checkpoints
         self._trained_since: IdentityMap[int] = IdentityMap()
         self.policy = FaultPolicy(run, adapter, ruins, checkpoints)

@@ -29,7 +29,9 @@ class StateWriter(Writer):
 
     def __init__(self, framework: Framework, optimizers: Callable[[], Iterable[Any]]) -> None:
         """`optimizers` gives all that are alive, oldest first, each with its history."""
-        self.name, self._framework, self._optimizers = framework.NAME, framework, optimizers
+        self.name = framework.NAME
+        self._framework = framework
+        self._optimizers = optimizers
         self._from_files: set[str] = set()  # The checksums of tensors that the program loaded.
         self._finder = Finder(framework)
         self._frozen_files: dict[str, str] = {}

@@ -64,7 +64,9 @@ class _Optimizer:
     """One look at one optimizer's settings."""
 
     def __init__(self, optimizer: Any, history: History, rate: float) -> None:
-        self._optimizer, self._history, self._rate = optimizer, history, rate
+        self._optimizer = optimizer
+        self._history = history
+        self._rate = rate
         self._name, self._groups = type(optimizer).__name__, private.groups(optimizer)
         self._created_at = sites.location_of(history.created_at)
         self._is_steady = history.steady_rate is not None

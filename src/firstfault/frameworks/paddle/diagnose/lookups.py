@@ -63,7 +63,9 @@ class Lookup(NamedTuple):
 
 class Lookups:
     def __init__(self, run: Run, recorder: Recorder, program: Program) -> None:
-        self._run, self._recorder, self._program = run, recorder, program
+        self._run = run
+        self._recorder = recorder
+        self._program = program
         self._found: dict[object, Finding] = {}  # By the place of the lookup.
 
     def check(self, call: Call, args: Any) -> None:

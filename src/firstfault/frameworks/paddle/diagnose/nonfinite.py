@@ -58,7 +58,10 @@ class Investigation:
         update: Update | None,
         frames: Iterable[FrameType] | None = None,
     ) -> None:
-        self._run, self._recorder, self._program, self._update = run, recorder, program, update
+        self._run = run
+        self._recorder = recorder
+        self._program = program
+        self._update = update
         self._tape = recorder.tape
         self._names = Names(frames)
         self._noticed_at = sites.location_of(sites.user_site(next(iter(self._names.frames), None)))

@@ -38,7 +38,9 @@ class PaddleAdapter(Adapter[Update]):
     def __init__(
         self, run: Run, recorder: Recorder, program: Program, ruins: Ruins, lookups: Lookups
     ) -> None:
-        self._run, self._recorder, self._program = run, recorder, program
+        self._run = run
+        self._recorder = recorder
+        self._program = program
         self._ruins, self._lookups = ruins, lookups
 
     def weights(self, update: Update) -> Sequence[Tensor]:

@@ -38,7 +38,9 @@ class NanWatch:
         adapter: PaddleAdapter,
         nans: UnconfirmedNans[Update],
     ) -> None:
-        self._run, self._recorder, self._program = run, recorder, program
+        self._run = run
+        self._recorder = recorder
+        self._program = program
         self._adapter, self._nans = adapter, nans
 
     def remember_set_up(self) -> None:

@@ -45,8 +45,13 @@ class UpdateGuard:
         auditor: Auditor,
         core: Updates[Update],
     ) -> None:
-        self._run, self._recorder, self._program = run, recorder, program
-        self._clippings, self._nans, self._auditor, self._core = clippings, nans, auditor, core
+        self._run = run
+        self._recorder = recorder
+        self._program = program
+        self._clippings = clippings
+        self._nans = nans
+        self._auditor = auditor
+        self._core = core
 
     def step(self, original: Callable[..., Any], optimizer: Any, args: Any, kwargs: Any) -> Any:
         """Run an optimizer's own `step` or `minimize`."""

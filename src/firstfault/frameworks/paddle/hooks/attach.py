@@ -46,10 +46,14 @@ _INDEX_RULES = (
 
 def attach(process: Process) -> Callable[[], None]:
     """Returns what takes every patch off again."""
-    run, recorder = Run(process), Recorder(process)
-    program, clippings = Program(recorder), PaddleClippings(run)
-    weights, lookups = weights_of(recorder, program), Lookups(run, recorder, program)
-    ruins, auditor = Ruins(run, weights), Auditor(run, recorder, program)
+    run = Run(process)
+    recorder = Recorder(process)
+    program = Program(recorder)
+    clippings = PaddleClippings(run)
+    weights = weights_of(recorder, program)
+    lookups = Lookups(run, recorder, program)
+    ruins = Ruins(run, weights)
+    auditor = Auditor(run, recorder, program)
     checkpoints = Checkpoints(run, ruins, PaddleWriter(run, recorder, program))
     adapter = PaddleAdapter(run, recorder, program, ruins, lookups)
     core = Updates(run, adapter, weights, ruins, checkpoints)

@@ -84,7 +84,9 @@ class Bench:
     def __init__(
         self, replayer: Replayer, trace: Trace, score: Score, also: Iterable[Node] = ()
     ) -> None:
-        self._replayer, self._trace, self.score = replayer, trace, score
+        self._replayer = replayer
+        self._trace = trace
+        self.score = score
         goal = score.node
         self._wanted = {goal, *also}
         self._reads = {node for node in ancestors([goal]) if node.function.kind is Kind.READ}

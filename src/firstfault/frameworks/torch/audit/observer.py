@@ -47,7 +47,9 @@ class Observer(TorchFunctionMode):
     def __init__(self, audit: AuditContext, after_call: Callable[[list[Score]], None]) -> None:
         self.trace = Trace()
         self.is_live = True
-        self._shield, self._replayer, self._recorder = audit.shield, audit.replayer, audit.recorder
+        self._shield = audit.shield
+        self._replayer = audit.replayer
+        self._recorder = audit.recorder
         self._after_call = after_call
         self._keeps_calls = not audit.replayer.can_isolate()
         self._scores: list[Score] = []
@@ -169,12 +171,12 @@ class Observer(TorchFunctionMode):
             is_stock = any(map(structure.is_all_stock, modules_in(args[:1])))
             function = Function(name, Kind.OPAQUE, random=True)
             operation = self.begin(call_module if is_stock else None, function, args, kwargs)
-        recorder.observe(None)
+            recorder.observe(None)
         try:
             result = run()
         finally:
-            recorder.observe(self if self.is_live else None)
             with self._shield:
+                recorder.observe(self if self.is_live else None)
                 private.insert_function_mode(self, place)
         if operation:
             with self._shield, private.without_modes():

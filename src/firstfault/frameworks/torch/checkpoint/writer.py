@@ -33,7 +33,9 @@ class TorchWriter(StateWriter):
         self, recorders: Recorders, optimizers: Optimizers, reads: PendingReads, ranks: Ranks
     ) -> None:
         super().__init__(FRAMEWORK, optimizers.items)
-        self._run, self._recorders, self._known = recorders.run, recorders, optimizers
+        self._run = recorders.run
+        self._recorders = recorders
+        self._known = optimizers
         self._reads, self._ranks = reads, ranks
         self._rank: int | None = None
 

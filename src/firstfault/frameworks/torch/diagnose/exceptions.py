@@ -47,7 +47,10 @@ class PostMortem:
         nans: UnconfirmedNans[Update],
         error: BaseException,
     ) -> None:
-        self._replayer, self._program, self._nans, self._error = replayer, program, nans, error
+        self._replayer = replayer
+        self._program = program
+        self._nans = nans
+        self._error = error
         self._run, self._aftermath = replayer.run, replayer.process.ending(error)
 
     def examine(self) -> None:

@@ -93,7 +93,9 @@ class Investigation:
         update: Update | None,
         error: BaseException | None,  # That ended the program.
     ) -> None:
-        self._replayer, self._program, self._update = replayer, program, update
+        self._replayer = replayer
+        self._program = program
+        self._update = update
         self._run, self._step = replayer.run, replayer.step
         trace = error.__traceback__ if error else None
         frames = [entry.tb_frame for entry in sites.traceback_entries(trace)]

@@ -49,7 +49,9 @@ class TorchAdapter(Adapter[Update]):
     def __init__(
         self, replayer: Replayer, program: Program, ranks: Ranks, auditor: Auditor
     ) -> None:
-        self._replayer, self._recorders, self._program = replayer, replayer.recorders, program
+        self._replayer = replayer
+        self._recorders = replayer.recorders
+        self._program = program
         self._ranks, self._auditor = ranks, auditor
 
     def weights(self, update: Update) -> list[Tensor]:
@@ -66,10 +68,8 @@ class TorchAdapter(Adapter[Update]):
     def diagnose(self, symptom: Symptom, subject: Any, update: Update | None) -> Diagnosis | None:
         from firstfault.frameworks.torch.diagnose import nonfinite, optimizer_arithmetic
 
-        replayer, program = (
-            self._replayer.of(update.recorded) if update else self._replayer,
-            self._program,
-        )
+        replayer = self._replayer.of(update.recorded) if update else self._replayer
+        program = self._program
         with self._recorders.unrecorded(), ExitStack() as undo:
             if symptom is Symptom.LAST_RESULT and program.inheritance.follows_ruin(
                 replayer.tape, [subject]

@@ -38,8 +38,12 @@ class DeferredUpdateCheck:
         checkpoints: Checkpoints,
         core: Updates[Update],
     ) -> None:
-        self._run, self._recorders, self._reads = recorders.run, recorders, reads
-        self._measurer, self._checkpoints, self._core = measurer, checkpoints, core
+        self._run = recorders.run
+        self._recorders = recorders
+        self._reads = reads
+        self._measurer = measurer
+        self._checkpoints = checkpoints
+        self._core = core
         self._closed: Tensor | None = None  # On the device: an update in flight was bad.
         self._wary_for = 0
         settings = self._run.settings

@@ -47,7 +47,9 @@ class Clamp(NamedTuple):
 
 class IndexGuard:
     def __init__(self, replayer: Replayer, program: Program, reads: PendingReads) -> None:
-        self._run, self._replayer, self._program = replayer.run, replayer, program
+        self._run = replayer.run
+        self._replayer = replayer
+        self._program = program
         self._reads = reads
         self._devices: set[str] = set()
         self._trips: Counter[object] = Counter()

@@ -34,8 +34,13 @@ class ManualUpdates:
         auditor: Auditor,
         core: Updates[Update],
     ) -> None:
-        self._run, self._optimizers, self._reads, self._measurer = run, optimizers, reads, measurer
-        self._guard, self._auditor, self._core = guard, auditor, core
+        self._run = run
+        self._optimizers = optimizers
+        self._reads = reads
+        self._measurer = measurer
+        self._guard = guard
+        self._auditor = auditor
+        self._core = core
 
     def before_write(
         self, recorder: Recorder, call: Call, targets: list[Tensor], operands: list[Tensor]
@@ -107,10 +112,8 @@ class ManualUpdates:
 
     def _judge(self, update: Update, questions: Questions, arrived: Arrived) -> None:
         """Bad gradients are no fault yet: the program may clean them as it writes."""
-        reading, history = (
-            self._measurer.conclude(update, questions, arrived.numbers),
-            update.history,
-        )
+        reading = self._measurer.conclude(update, questions, arrived.numbers)
+        history = update.history
         update.bad = reading.bad
         if not history.ruined and (reading.bad or self._run.intervenes):
             update.backup = Backup(update.parameters())

@@ -61,7 +61,9 @@ class Measurer:
     def __init__(
         self, run: Run, parameters: Parameters, clippings: Clippings, ranks: Ranks
     ) -> None:
-        self._run, self._parameters, self._clippings = run, parameters, clippings
+        self._run = run
+        self._parameters = parameters
+        self._clippings = clippings
         self._ranks = ranks
 
     def is_plainly_healthy(self, update: Update, parameters: list[Tensor]) -> bool:

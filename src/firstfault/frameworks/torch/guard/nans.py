@@ -38,7 +38,9 @@ class NanWatch:
         reads: PendingReads,
         nans: UnconfirmedNans[Update],
     ) -> None:
-        self._run, self._recorders, self._replayer = replayer.run, replayer.recorders, replayer
+        self._run = replayer.run
+        self._recorders = replayer.recorders
+        self._replayer = replayer
         self._program, self._inheritance = program, program.inheritance
         self._reads, self._nans = reads, nans
         self._whole_sample: str | None = None  # The finding on a result with a sample all NaN.

@@ -42,9 +42,16 @@ class UpdateGuard:
         auditor: Auditor,
         core: Updates[Update],
     ) -> None:
-        self._run, self._recorders, self._replayer = replayer.run, replayer.recorders, replayer
-        self._optimizers, self._reads, self._measurer = optimizers, reads, measurer
-        self._weights, self._deferred, self._auditor, self._core = weights, deferred, auditor, core
+        self._run = replayer.run
+        self._recorders = replayer.recorders
+        self._replayer = replayer
+        self._optimizers = optimizers
+        self._reads = reads
+        self._measurer = measurer
+        self._weights = weights
+        self._deferred = deferred
+        self._auditor = auditor
+        self._core = core
         self._shield = replayer.process.shield
         self.applied = 0
 

@@ -27,7 +27,9 @@ class WeightChecks:
         self, recorders: Recorders, reads: PendingReads, ranks: Ranks, core: Updates[Update]
     ) -> None:
         self._run, self._recorders = recorders.run, recorders
-        self._reads, self._ranks, self._core = reads, ranks, core
+        self._reads = reads
+        self._ranks = ranks
+        self._core = core
 
     def after(self, update: Update) -> None:
         history = update.history

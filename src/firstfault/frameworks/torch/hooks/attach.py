@@ -49,9 +49,12 @@ from firstfault.watched.process import Process
 
 def attach(process: Process) -> None:
     run = Run(process, _device_bytes)
-    recorders, written = Recorders(run), Parameters()
-    reads, replayer = PendingReads(run, recorders), Replayer(recorders)
-    weights, clippings = weights_of(recorders, written), TorchClippings(run, recorders)
+    recorders = Recorders(run)
+    written = Parameters()
+    reads = PendingReads(run, recorders)
+    replayer = Replayer(recorders)
+    weights = weights_of(recorders, written)
+    clippings = TorchClippings(run, recorders)
     ruins = Ruins(run, weights)
     program = Program(
         written,
@@ -62,12 +65,12 @@ def attach(process: Process) -> None:
         ShownWarnings(),
     )
     undoing.callback(program.numpy_warnings.remove)
-    ranks, auditor = Ranks(recorders, program, reads), Auditor(replayer, program)
+    ranks = Ranks(recorders, program, reads)
+    auditor = Auditor(replayer, program)
     writer = TorchWriter(recorders, program.optimizers, reads, ranks)
     checkpoints = Checkpoints(run, ruins, writer)
-    core = Updates(
-        run, TorchAdapter(replayer, program, ranks, auditor), weights, ruins, checkpoints
-    )
+    adapter = TorchAdapter(replayer, program, ranks, auditor)
+    core = Updates(run, adapter, weights, ruins, checkpoints)
     measurer = Measurer(run, written, clippings, ranks)
     weight_checks = WeightChecks(recorders, reads, ranks, core)
     deferred = DeferredUpdateCheck(recorders, reads, measurer, checkpoints, core)
@@ -75,10 +78,8 @@ def attach(process: Process) -> None:
         replayer, program.optimizers, reads, measurer, weight_checks, deferred, auditor, core
     )
     manual = ManualUpdates(run, program.optimizers, reads, measurer, guard, auditor, core)
-    nans, indices = (
-        NanWatch(replayer, program, reads, core.nans),
-        IndexGuard(replayer, program, reads),
-    )
+    nans = NanWatch(replayer, program, reads, core.nans)
+    indices = IndexGuard(replayer, program, reads)
 
     events = recorders.events
     events.model_call = (ranks.on_model_call, replayer.on_model_call)

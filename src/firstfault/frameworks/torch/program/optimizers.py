@@ -91,7 +91,9 @@ class Update(Attempt):
         trusted: bool = True,
     ) -> None:
         super().__init__(history, site)
-        self.recorded, self.optimizer, self.trusted = recorded, optimizer, trusted
+        self.recorded = recorded
+        self.optimizer = optimizer
+        self.trusted = trusted
 
     def parameters(self) -> list[Tensor]:
         return parameters_of(self.optimizer) if self.optimizer else self.by_hand()

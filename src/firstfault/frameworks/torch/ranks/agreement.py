@@ -64,7 +64,10 @@ class RankAgreement(Agreement):
         models: list[Any],
     ) -> None:
         super().__init__(reason_to_stop, diagnoses)
-        self._job, self._group, self._topic, self._models = job, rank_group, topic, models
+        self._job = job
+        self._group = rank_group
+        self._topic = topic
+        self._models = models
         self.is_everyone = rank_group == job.everyone
 
     def first_said(self, subject: str, text: str | None) -> str | None:

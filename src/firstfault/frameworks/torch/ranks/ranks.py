@@ -21,7 +21,9 @@ if TYPE_CHECKING:  # A single process does not load it.
 
 class Ranks:
     def __init__(self, recorders: Recorders, program: Program, reads: PendingReads) -> None:
-        self._run, self._recorders, self._program = recorders.run, recorders, program
+        self._run = recorders.run
+        self._recorders = recorders
+        self._program = program
         self._reads = reads
         self.job: Job | None = None
         self._run.process.on_fork.append(self._forget_job)

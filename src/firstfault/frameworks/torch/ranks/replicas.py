@@ -77,7 +77,9 @@ class Replicas:
         wrappers: IdentityMap[Wrapping],
         sent: set[tuple[str, int]],
     ) -> None:
-        self._run, self._wrappers, self._sent = run, wrappers, sent
+        self._run = run
+        self._wrappers = wrappers
+        self._sent = sent
         self._parameters, self._loaders = program.parameters, program.loaders
         self._parts: dict[OptimizerHistory, list[_Part]] = {}
         self._sizes: dict[OptimizerHistory, int] = {}

@@ -71,7 +71,9 @@ class _InFlight:
 
 class PendingReads:
     def __init__(self, run: Run, recorders: Recorders) -> None:
-        self._run, self._recorders, self._shield = run, recorders, run.process.shield
+        self._run = run
+        self._recorders = recorders
+        self._shield = run.process.shield
         self.queued: dict[Topic, list[Read]] = {}
         self.in_flight: deque[_InFlight] = deque()  # Of the main thread, oldest first.
 

@@ -50,7 +50,9 @@ class Recorder(TorchFunctionMode):
         self, run: Run, events: Events, effects: IdentityMap[SideEffects], wanted_by: set[object]
     ) -> None:
         """All threads share the last two. While `wanted_by` holds a part, no module is cached."""
-        self.run, self.process, self.events = run, run.process, events
+        self.run = run
+        self.process = run.process
+        self.events = events
         self.effects, self.wanted_by = effects, wanted_by
         self.step = RecordedStep()
         self.tape = self.step.tape

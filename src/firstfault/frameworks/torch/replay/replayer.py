@@ -30,7 +30,9 @@ class Replayer:
     """Of the calling thread's present step, unless `of` has named another."""
 
     def __init__(self, recorders: Recorders) -> None:
-        self.recorders, self.run, self.process = recorders, recorders.run, recorders.run.process
+        self.recorders = recorders
+        self.run = recorders.run
+        self.process = recorders.run.process
         self.reruns = Reruns(OrderedDict())
         self.deep: Deep | None = None
         self._step: RecordedStep | None = None
