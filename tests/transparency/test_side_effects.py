@@ -119,3 +119,28 @@ def test_question_that_the_trace_cannot_answer_is_not_checked(tmp_path, line, re
 
     assert (run.alarms, state_of_leak_check(run)) == ([], "skipped")
     assert reason in " ".join(run.report["watched"]["gaps"])
+
+
+WITHOUT_MEMFD = """
+    import os, torch
+    vars(os).pop("memfd_create", None)  # As in conda's Python.
+    log = open("log.txt", "w+")
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            with open("calls.txt", "a") as file:
+                file.write("x")
+            return super().forward(x.log())
+    model = Model(2, 1)
+    optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
+    print("begun", file=log, flush=True)
+    model(-torch.ones(2)).backward()
+    optimizer.step()
+    print(open("calls.txt").read())
+"""
+
+
+@EVERYWHERE
+def test_replay_needs_no_memfd_create_of_pythons(tmp_path, options):
+    run = warm_watch(tmp_path, WITHOUT_MEMFD, *options)
+
+    assert (run.finding["op"], run.stdout) == ("log", "x\n")

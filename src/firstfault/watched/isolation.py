@@ -117,7 +117,11 @@ def said_to_have_run_again(finding: Finding) -> Finding:
 
 
 def _nameless_file(open_path: Callable[[str, int], int]) -> int:
-    return os.memfd_create("copy") if sys.platform == "linux" else open_path(os.devnull, os.O_RDWR)
+    if sys.platform != "linux":
+        return open_path(os.devnull, os.O_RDWR)
+    from firstfault.watched.seal import nameless_file
+
+    return nameless_file()
 
 
 def _fork(process: Process) -> int:

@@ -15,7 +15,7 @@ from typing import Any
 
 _MOST_COPIED = 512 * 2**20  # A cap on memory. Past it, what cannot be mapped is made read-only.
 _WRITING = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
-_MAP_FIXED, _MAP_NORESERVE, _MREMAP_TO = 0x10, 0x4000, 3
+_MAP_FIXED, _MAP_NORESERVE, _MREMAP_TO, _CLOSE_ON_EXEC = 0x10, 0x4000, 3, 1  # Linux's flags.
 
 # System calls by their numbers on x86-64 and on AArch64, where some do not exist.
 _ARCHITECTURES = {"x86_64": (0, 0xC000003E), "aarch64": (1, 0xC00000B7)}
@@ -49,6 +49,14 @@ def seal(keeping: int) -> None:
     room = _unshare_memory(libc, _MOST_COPIED)
     _replace_descriptors(keeping, room)
     _filter_system_calls(libc)
+
+
+def nameless_file() -> int:
+    """Through libc: conda's Python is built without `os.memfd_create`."""
+    descriptor: int = ctypes.CDLL(None, use_errno=True).memfd_create(b"copy", _CLOSE_ON_EXEC)
+    if descriptor < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return descriptor
 
 
 def _unshare_memory(libc: Any, room: int) -> int:
@@ -119,7 +127,7 @@ def _replace_descriptors(keeping: int, room: int) -> None:
 def _reopened(descriptor: int, copied_bytes: int | None) -> int:
     own = os.open(f"/proc/self/fd/{descriptor}", os.O_RDONLY)
     if copied_bytes is not None:
-        original, own = own, os.memfd_create("copy")
+        original, own = own, nameless_file()
         os.sendfile(own, original, 0, copied_bytes)
         os.close(original)
     os.lseek(own, os.lseek(descriptor, 0, os.SEEK_CUR), os.SEEK_SET)
