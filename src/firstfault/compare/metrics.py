@@ -11,30 +11,18 @@ from numpy.typing import NDArray
 
 from firstfault.errors import UsageError
 from firstfault.observations.divergence import Difference, OutputChange
+from firstfault.rules.rounding import HALF as HALF
+from firstfault.rules.rounding import SINGLE as SINGLE
+from firstfault.rules.rounding import output_limit as output_limit
+from firstfault.rules.rounding import own_limit as own_limit
+from firstfault.rules.rounding import roundoff as roundoff
 
 Array = NDArray[Any]
 Outputs = Mapping[str, Array]
 
-# The largest relative error of one rounding.
-_ROUNDOFF = {"bfloat16": 2.0**-8, "float16": 2.0**-11, "float32": 2.0**-24, "float64": 2.0**-53}
-SINGLE, HALF = _ROUNDOFF["float32"], _ROUNDOFF["float16"]
 _CHUNK = 2**14
 # Masks are "very negative" in each type's own way: -1e9, the type's lowest value, or -inf.
 _MASK, _WIDE_MASK = -6e4, -1e8
-
-
-def roundoff(dtype: str) -> float:
-    return _ROUNDOFF.get(dtype, SINGLE)
-
-
-def own_limit(floor: float) -> float:
-    """Long sums, and fast forms of exp or erf, take float32 kernels far past one rounding."""
-    return max(8 * floor, 1e-4)
-
-
-def output_limit(floor: float, measured: float = 0.0) -> float:
-    """An error at the output above this is looked into. `measured` is the reference's own."""
-    return max(8 * floor, 1e-2) if floor > SINGLE else max(30 * measured, 2e-5)
 
 
 def is_float(array: Array) -> bool:

@@ -8,11 +8,12 @@ from pathlib import Path
 
 from firstfault.compare import metrics
 from firstfault.compare.alignment.locating import Parting
-from firstfault.compare.alignment.passes import Pass, Runner, astray
+from firstfault.compare.alignment.passes import Pass, Runner
 from firstfault.compare.alignment.program import Node
 from firstfault.compare.metrics import Array
 from firstfault.compare.saving import save_capsule
 from firstfault.observations.divergence import Fault, Kind, Measured, Operation
+from firstfault.rules.flow import astray
 from firstfault.rules.words import LARGEST
 
 

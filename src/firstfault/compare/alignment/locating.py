@@ -9,9 +9,10 @@ from itertools import islice
 
 from firstfault.compare import metrics
 from firstfault.compare.alignment.archive import Link
-from firstfault.compare.alignment.passes import Pass, Runner, astray, fed_by_input
+from firstfault.compare.alignment.passes import Pass, Runner, fed_by_input
 from firstfault.compare.alignment.program import Node, Result
 from firstfault.compare.metrics import Array
+from firstfault.rules.flow import astray
 
 _MOST_NODES = 48  # To try, on either side.
 _MOST_TRIALS = 60

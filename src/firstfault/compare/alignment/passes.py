@@ -94,20 +94,6 @@ class Runner:
         return archive.value(links[0], array.shape) if is_followed else None
 
 
-def astray(nodes: Sequence[Node], ends: Iterable[int], agrees: Callable[[int], bool]) -> list[int]:
-    """The nodes from which an end is reached with no tensor on the way that agrees.
-
-    Other tensors that differ are harmless: they were fused, folded or reordered.
-    """
-    found, pending = set(), list(ends)
-    while pending:
-        index = pending.pop()
-        if index not in found and not agrees(index):
-            found.add(index)
-            pending += nodes[index].parents
-    return sorted(found)
-
-
 def fed_by_input(nodes: Sequence[Node]) -> set[int]:
     found: set[int] = set()
     for node in nodes:
