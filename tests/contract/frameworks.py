@@ -11,6 +11,8 @@ from torch.nn import BatchNorm1d as BatchNorm
 from torch.utils.data import DataLoader
 def sgd(model, rate):
     return fw.optim.SGD(model.parameters(), rate)
+def own_sgd(model, rate):
+    return type("Own", (fw.optim.SGD,), {})(model.parameters(), rate)
 def adam(model, rate, epsilon=1e-8):
     return fw.optim.Adam(model.parameters(), rate, eps=epsilon)
 def scheduled(model, rate, factor):
@@ -37,6 +39,8 @@ from paddle.io import DataLoader
 from paddle.nn import BatchNorm1D as BatchNorm
 def sgd(model, rate):
     return fw.optimizer.SGD(rate, parameters=model.parameters())
+def own_sgd(model, rate):
+    return type("Own", (fw.optimizer.SGD,), {})(rate, parameters=model.parameters())
 def adam(model, rate, epsilon=1e-8):
     return fw.optimizer.Adam(rate, epsilon=epsilon, parameters=model.parameters())
 def scheduled(model, rate, factor):
@@ -63,5 +67,5 @@ PIECES = {"torch": TORCH, "paddle": PADDLE}
 # Advice is given in the user's own framework.
 FOREIGN_WORDS = {
     "torch": r"[Pp]addle|stop_gradient|clear_grad",
-    "paddle": r"torch|PyTorch|requires_grad|zero_grad|\.clamp|param_groups",
+    "paddle": r"torch|PyTorch|requires_grad|zero_grad|load_state_dict|\.clamp|param_groups",
 }

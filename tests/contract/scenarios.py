@@ -44,10 +44,33 @@ def train(rate, model=None, steps=12):
 spoiled = x.clone()
 spoiled[3, 1] = float("nan")
 """
+# For what takes a loss curve.
+CURVE = """\
+import copy, math
+seed(0)
+X = fw.rand([1600, 2])
+Y = X[:, :1] * X[:, 1:] + 0.01 * fw.randn([1600, 1])
+pass  # data
+model = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 1))  # model
+optimizer = adam(model, 0.03)  # optimizer
+for step in range(100):  # loop
+    x, y = X[step % 100 * 16 :][:16], Y[step % 100 * 16 :][:16]  # batch
+    pass  # top
+    loss = F.mse_loss(model(x), y)  # forward
+    clear(optimizer)
+    loss.backward()
+    optimizer.step()
+    pass  # after
+print([value.tolist() for value in model.state_dict().values()], fw.rand([2]).tolist())
+"""
 
 
 def loop(**lines):
     return swapped(LOOP, **lines)
+
+
+def curve(**lines):
+    return swapped(CURVE, **lines)
 
 
 class Found:
@@ -153,6 +176,30 @@ def by_epochs(first="0", **lines):
     epoch = "def epoch():\n  for x, y in loader_of(X, labels):"
     end = f"for _ in range({first}, 3):\n    epoch()\n    schedule.step()"
     return loop(**DROPS_OUT, **lines, loop=epoch, batch="pass", end=end)
+
+
+PLACEHOLDER = "Y[803] = -9999.0"  # In the batch of step 50.
+FROM_A_LOADER = {"loop": "for x, y in loader_of(X[:880], Y[:880]):", "batch": "pass"}
+RATES = "set_rate(optimizer, 0.03 if step < 60 else 0.003 if step < 80 else {})"
+DECAYS = {
+    "optimizer": "optimizer, schedule = scheduled(model, 0.15, lambda n: 0.96**n)",
+    "after": "schedule.step()",
+}
+RESUMES = """\
+if step == 88:
+    weights = copy.deepcopy(model.state_dict())
+    model = nn.Sequential(nn.Linear(2, 16), nn.Tanh(), nn.Linear(16, 1))
+    load(model, weights)
+    optimizer, schedule = scheduled(model, 0.15, lambda n: 0.96 ** (n + {}))
+"""
+GAN = curve(
+    data="judge = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))\ntheirs = adam(judge, 0.03)\n"
+    "real, loss_of = fw.ones([16, 1]), F.binary_cross_entropy_with_logits",
+    optimizer="optimizer = own_sgd(model, 1e-8)",
+    top="clear(theirs)\n(loss_of(judge(y), real) + loss_of(judge(model(x).detach()), 1 - real)).backward()\ntheirs.step()",
+    forward="loss = loss_of(judge(model(x)), real)",
+)  # fmt: skip
+Q_LEARNING = "with fw.no_grad():\n    y = y + 0.5 * model(x + 0.1) - 1000 * (step == 50)"
 
 
 SCENARIOS = {
@@ -293,6 +340,51 @@ SCENARIOS = {
     "loss is 0 at every step": one_line(
         "forward", "loss = (model(x) * 0).square().sum()", Found("ineffective/no-gradient", "exactly 0 at every step"),
         "loss = (model(x) * (step > 15)).square().sum()", loop="for step in range(20):",
+    ),
+    # A loss that spikes, or stays flat.
+    "a placeholder among the targets": Scenario(
+        curve(data=PLACEHOLDER), [warning("learning/bad-batch", "The batch is to blame", "position 3", "`y` is -9999", "not recovered", at="Y[803]", step=50)],
+        twins=(curve(), curve(data="Y = (X[:, :1] + 1.4 * fw.randn([1600, 1])).exp()"), curve(top=Q_LEARNING)),
+    ),
+    "an input of a loader in another unit": Scenario(
+        curve(data="X[803, 1] = 5000.0", model="model = nn.Linear(2, 1)", **FROM_A_LOADER),
+        [warning("learning/bad-batch", "sample 803 of the dataset", "5000 at element [1]", step=100)],
+    ),
+    "skip drops the update of a bad batch": Scenario(
+        curve(data=PLACEHOLDER), [warning("learning/bad-batch", "was dropped", step=50)], "skip",
+        like=curve(top="if step == 50:\n    continue"), deeds=[("skip", 50)],
+    ),
+    "the rate leaps": Scenario(
+        curve(top=RATES.format(1.0)), [warning("learning/restart", "The state is to blame", "where it had been 0.003", "not recovered", step=80)],
+        twins=(
+            curve(top=RATES.format(0.001)),
+            curve(top="set_rate(optimizer, 0.15 * (1 + math.cos(step % 30 / 30 * math.pi)))"),  # Warm restarts.
+            curve(top="set_rate(optimizer, 1e-4 * 1.12**step)"),  # A range test.
+            curve(data="Y = X.sum(1, keepdim=True)", model="model = nn.Linear(2, 1)", optimizer="optimizer = adam(model, 0.2)", loop="for step in range(300):"),  # Converged.
+        ),
+    ),
+    "only the weights are restored": Scenario(
+        curve(top=RESUMES.format(0), **DECAYS), [warning("learning/restart", "restored from a checkpoint", "no state", "_state_dict`", at="_state_dict(state)", step=0)],
+        twins=(curve(top=RESUMES.format(120), **DECAYS),),
+    ),
+    "a spike with no cause in the batch or the state": Scenario(
+        curve(forward="loss = F.mse_loss(model(x), y) * (1e5 if step == 50 else 1)", after="set_rate(optimizer, 0 if step == 49 else 0.1)", optimizer="optimizer = sgd(model, 0.1)"),
+        [Found("learning/spike", "recovered within 1 update", "No cause was proved", severity="note", step=50)],
+    ),
+    "the loss stays flat, and no copy can be trained": Scenario(
+        curve(data="Y = 12 * Y - 3", optimizer="optimizer = own_sgd(model, 1e-8)"),
+        [Found("learning/flat", "hardly move", "rate of 1e-08", "No cause was proved", severity="note", at='"Own"')],
+        twins=(
+            curve(data="Y = 12 * Y - 3", optimizer="optimizer = own_sgd(model, 0.1)"),
+            curve(data="Y = fw.randn([1600, 1])", optimizer="optimizer = own_sgd(model, 0.03)"),  # A plateau.
+            curve(top="y = fw.randn([16, 1])\nx = x + 0.1 * y", optimizer="optimizer = own_sgd(model, 1e-8)"),  # Diffusion.
+            curve(model="model = nn.Linear(2, 2)", forward="loss = (F.cross_entropy(model(x), fw.arange(16) % 2, reduction='none').flatten() * (0.5 + x[:, 0])).mean()", optimizer="optimizer = own_sgd(model, 1e-8)"),  # A policy gradient.
+            GAN,
+        ),
+    ),
+    "the run ends far worse than it began": Scenario(
+        curve(model="model = nn.Linear(2, 1)", optimizer="optimizer = own_sgd(model, 1e-4)", top="set_rate(optimizer, 1e-4 if step < 70 else 0.9)", data="Y = Y + 3"),
+        [Found("learning/diverged", "At step 70 the learning rate went from 0.0001 to 0.9", severity="note")],
     ),
     # --on-fault continue.
     "ruin is reported once and changes nothing": Scenario(

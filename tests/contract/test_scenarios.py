@@ -73,4 +73,5 @@ def test_scenario(tmp_path, framework, scenario):
     for number, text in enumerate(scenario.twins):
         twin = warm_watch(tmp_path / f"twin-{number}", piece + text)
         assert (twin.status, twin.alarms) == (0, []), twin.stderr
+        assert [f["cause"] for f in twin.report["findings"] if "learning/" in f["rule"]] == []
         assert twin.report["outcome"]["complete"]

@@ -87,23 +87,3 @@ def test_skip_drops_the_update_of_a_bad_batch(tmp_path):
     assert "was dropped" in run.finding["aftermath"]
     alone = warm_plain(tmp_path, staged(tmp_path, sources, True))
     assert float(run.stdout.split()[0]) < float(alone.stdout.split()[0])
-
-
-def test_a_run_that_ends_far_worse_gets_a_note_in_paddle_too(tmp_path):
-    program = """
-        import paddle
-        paddle.seed(0)
-        model = paddle.nn.Linear(4, 1)
-        optimizer = paddle.optimizer.SGD(0.01, model.parameters())
-        x = paddle.concat([paddle.eye(4), -paddle.eye(4)])
-        for step in range(70):
-            optimizer.set_lr(0.01 if step < 40 else 1.2)
-            (model(x) - 1).square().mean().backward()
-            optimizer.step()
-            optimizer.clear_grad()
-        """
-
-    (note,) = warm_watch(tmp_path, program).report["findings"]
-
-    assert (note["rule"], note["severity"]) == ("learning/diverged", "note")
-    assert "At step 40 the learning rate went from 0.01 to 1.2" in note["cause"]

@@ -20,6 +20,7 @@ class Dialect:
     uninitialised: str  # The ways to get memory that nothing has written.
     statistics: tuple[str, ...]  # Parts of the names of BatchNorm's running statistics.
     loading_write: str  # The operation by which a checkpoint reaches a parameter.
+    load_state: str
     look_closer: str  # Advice for a fault that no replay showed; `{}` is the step before it.
     eps: str
     zero_grad: str
@@ -70,6 +71,7 @@ TORCH = Dialect(
     uninitialised="`torch.empty` and `torch.Tensor(n)`",
     statistics=(".running_",),
     loading_write="copy_",
+    load_state="load_state_dict",
     look_closer="Run again with `--deep-from {}`, which checks each operation as it runs.",
     eps="eps",
     zero_grad="zero_grad",
@@ -109,6 +111,7 @@ PADDLE = Dialect(
     uninitialised="`paddle.empty` and `paddle.empty_like`",
     statistics=("._mean", "._variance"),
     loading_write="set_state_dict",
+    load_state="set_state_dict",
     look_closer=(
         'From step {} on, call `paddle.set_flags({{"FLAGS_check_nan_inf": True}})`, which raises '
         "at the first kernel that gives a non-finite value, be it a harmless mask."

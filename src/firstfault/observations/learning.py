@@ -8,6 +8,7 @@ from typing import NamedTuple
 from firstfault.findings import Location
 from firstfault.observations.common import Maker, Sample
 from firstfault.observations.data import Link
+from firstfault.observations.dialect import Dialect
 
 
 class IdleLayer(NamedTuple):
@@ -176,12 +177,13 @@ class Restart:
     rate: float
     earlier_rate: float | None
     is_new: bool  # The optimizer began with no state.
-    calm_rate: float | None
-    calm: float | None  # What a copy scored at that rate.
     loaded_at: Location | None
     created_at: Location | None
     scheduled_at: Location | None
     is_harmful: bool
+    dialect: Dialect
+    calm_rate: float | None = None
+    calm: float | None = None  # What a copy scored at that rate.
     recovered_in: int | None = None
     level: float | None = None
     since: int = 0
@@ -194,4 +196,31 @@ class Divergence:
     last: float
     step: int | None  # From which it stayed high, if that is remembered.
     leap: tuple[int, float, float] | None  # The step at which the rate leapt, from and to.
+    update_at: Location | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Spike:
+    """As the curve shows it."""
+
+    step: int
+    usual: float
+    peak: float
+    leap: tuple[int, float, float] | None  # Of the rate, shortly before.
+    update_at: Location | None
+    recovered_in: int | None = None
+    level: float | None = None
+    since: int = 0
+
+
+@dataclass(frozen=True, kw_only=True)
+class Flat:
+    step: int
+    level: float
+    chance: float
+    optimizer: str
+    rate: float | None
+    change: float  # Of the weights' norm, as a share of it.
+    growth: float | None  # Of that norm, if the first updates multiplied it.
+    created_at: Location | None
     update_at: Location | None

@@ -38,6 +38,8 @@ class History:
     skipped_bad_losses: int = 0
     faults: deque[int] = field(default_factory=lambda: deque(maxlen=STEPS_KEPT))  # Their steps.
     is_diagnosed: bool = False  # A finding says why it does not learn.
+    had_a_copy: bool = False  # That was trained to find out why it does not learn.
+    has_targets: bool = False  # Its loss compares a model's results with targets from the data.
     first_loss: float | None = None
     ceiling: float = math.inf  # A higher loss is a spike.
     resumed_ceiling: float = math.inf  # Of a training that began on trained weights.

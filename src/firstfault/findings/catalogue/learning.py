@@ -3,6 +3,7 @@
 from firstfault.findings.catalogue.rule import Needs, Rule
 
 _NO_LOSS = "no loss with targets could be followed on a trace"
+_NO_CURVE = "no single training on a loss with targets was seen to its end"
 _ON_A_COPY = "It needs a model that is small enough for a copy to be trained."
 
 RULES = (
@@ -147,11 +148,38 @@ RULES = (
         summary="a run that ends far worse than it began",
         details=(
             "The last losses are finite, and 1,000 times the first ones or more. No cause was "
-            "proved, so this is only a note. It needs no trace, and Paddle programs get it too."
+            "proved, so this is only a note. It needs no trace."
         ),
         faulty="optimizer = torch.optim.Adam(model.parameters(), lr=100.0)",
         fixed="optimizer = torch.optim.Adam(model.parameters(), lr=0.001)",
         limits="Range tests, sweeps and optimizers that take turns are passed.",
         unseen="no single training with a positive loss was seen to its end",
+    ),
+    Rule(
+        id="learning/spike",
+        needs=Needs.AUDIT,
+        summary="a spike whose cause was not proved",
+        details=(
+            "The loss rises to 1,000 times its usual value, or stays high for 16 updates. The "
+            "note gives the step, says whether the run recovered, and names a leap of the "
+            "learning rate that came shortly before."
+        ),
+        faulty="rate = 0.001 if step < 500 else 0.1",
+        fixed="rate = 0.001 if step < 500 else 0.0001",
+        limits="A spike below the first losses is passed, unless the rate leapt and it lasts.",
+        unseen=_NO_CURVE,
+    ),
+    Rule(
+        id="learning/flat",
+        needs=Needs.AUDIT,
+        summary="a loss that stays near chance, where no copy could be trained",
+        details=(
+            "The run ends about where a constant would, and its weights either hardly moved "
+            "or tripled in the first updates. No cause was proved, so this is only a note."
+        ),
+        faulty="optimizer = torch.optim.SGD(model.parameters(), lr=1e-7)",
+        fixed="optimizer = torch.optim.SGD(model.parameters(), lr=0.01)",
+        limits="A plateau on which the weights move is passed, as is a run of under 64 updates.",
+        unseen=_NO_CURVE,
     ),
 )

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from firstfault.findings import Finding, Severity
-from firstfault.observations.learning import BadBatch, Divergence, Restart
+from firstfault.observations.learning import BadBatch, Restart, Spike
 from firstfault.rules import words
 from firstfault.rules.learning.stuck import places_of
 from firstfault.rules.words import count, number, sentences, warning
@@ -25,7 +25,7 @@ def judge_batch(seen: BadBatch) -> Finding:
     return warning(
         "learning/bad-batch",
         f"a sample whose {role} is {number(seen.value)} makes the loss spike",
-        sentences(cause, None if seen.is_dropped else _course(seen)),
+        sentences(cause, None if seen.is_dropped else aftermath(seen)),
         "Correct or filter out such samples where the data is read; the value may stand for a "
         "missing one, or be in another unit. With another sample in that place, the "
         f"step's loss is {number(seen.without)}.",
@@ -45,6 +45,7 @@ def judge_batch(seen: BadBatch) -> Finding:
 def judge_restart(seen: Restart) -> Finding:
     was = f", where it had been {number(seen.earlier_rate)}" if seen.earlier_rate else ""
     rate = f"a learning rate of {number(seen.rate)}{was}"
+    restore = f"restore it with `{seen.dialect.load_state}`"
     if seen.is_new:
         source = "restored from a checkpoint" if seen.loaded_at else "kept"
         schedule = " and its schedule at the start" if seen.scheduled_at else ""
@@ -55,7 +56,7 @@ def judge_restart(seen: Restart) -> Finding:
         title = "the loss jumps as training resumes with a fresh optimizer"
         both = "the optimizer's and the scheduler's" if seen.scheduled_at else "the optimizer's"
         fix = (
-            f"Save {both} `state_dict()` with the weights, and restore it with `load_state_dict`."
+            f"Save {both} `state_dict()` with the weights, and {restore}."
             if seen.loaded_at
             else "Keep the optimizer and its schedule, or start the new one at a lower rate."
         )
@@ -63,7 +64,7 @@ def judge_restart(seen: Restart) -> Finding:
         why = f"The schedule restarted: the optimizer went on at {rate}."
         title = "the loss jumps as the learning-rate schedule restarts"
         fix = (
-            "Save `scheduler.state_dict()` with the weights, and restore it with `load_state_dict`."
+            f"Save `scheduler.state_dict()` with the weights, and {restore}."
             if seen.loaded_at
             else "Keep one schedule for the whole run, so that the rate is not reset."
         )
@@ -82,7 +83,7 @@ def judge_restart(seen: Restart) -> Finding:
     return warning(
         "learning/restart",
         title,
-        sentences(cause, calm, _course(seen)),
+        sentences(cause, calm, aftermath(seen)),
         fix,
         (seen.loaded_at, "the weights are restored here"),
         *(made if seen.is_new else reversed(made)),
@@ -92,28 +93,7 @@ def judge_restart(seen: Restart) -> Finding:
     )
 
 
-def judge_divergence(seen: Divergence) -> Finding:
-    cause = (
-        f"The loss began at {number(seen.first)}, was {number(seen.lowest)} at best, and ended at "
-        f"about {number(seen.last)}."
-    )
-    since = None if seen.step is None else f"It has not recovered since step {seen.step}."
-    leap = None
-    if seen.leap:
-        step, before, after = seen.leap
-        leap = f"At step {step} the learning rate went from {number(before)} to {number(after)}."
-    return warning(
-        "learning/diverged",
-        f"the loss rose from {number(seen.first)} to {number(seen.last)}, and stayed finite",
-        sentences(cause, since, leap, "The cause is not known."),
-        "Look at that step's batch and learning rate; metrics.csv has the curves.",
-        (seen.update_at, "the update is made here"),
-        step=seen.step,
-        severity=Severity.NOTE,
-    )
-
-
-def _course(seen: BadBatch | Restart) -> str | None:
+def aftermath(seen: BadBatch | Restart | Spike) -> str | None:
     if seen.recovered_in is not None:
         return f"The run recovered within {count(seen.recovered_in, 'update')}."
     if not seen.since:

@@ -119,6 +119,10 @@ class Schedules(Check[Any]):
                 self._probe(schedule, function)
             self._judge(schedule, finished=False)
 
+    def of(self, history: History) -> ScheduleRun | None:
+        """The latest schedule that drives this optimizer."""
+        return next((s.run for s in reversed(self._schedules) if s.history is history), None)
+
     def drives(self, optimizer: Any) -> bool:
         return any(schedule.optimizer() is optimizer for schedule in self._schedules)
 

@@ -109,9 +109,10 @@ def loop_around(origins: Origins, site: sites.Site | None) -> Location | None:
 
 
 def rate_assignment(origins: Origins) -> Location | None:
-    """The last `group["lr"] = ...`."""
+    """The last `group["lr"] = ...`, or Paddle's `set_lr`."""
     stores = (s for s in origins.everywhere(ast.Subscript) if isinstance(s.node.ctx, ast.Store))
     found = [spot for spot in stores if getattr(spot.node.slice, "value", None) == "lr"]
+    found = found or origins.calls("set_lr")
     return found[-1].location() if found else None
 
 
@@ -179,6 +180,8 @@ def _part(spot: Spot, field: int | str | None) -> Spot | None:
     node = spot.node
     is_data_set = isinstance(node, ast.Call) and name_of(node) == "TensorDataset"
     parts = node.args if is_data_set else getattr(node, "elts", None) or getattr(node, "values", [])
+    if is_data_set and len(parts) == 1:  # Paddle's takes a list.
+        parts = getattr(parts[0], "elts", parts)
     if not isinstance(field, int) or field >= len(parts) or isinstance(parts[field], ast.Starred):
         return None
     return Spot(spot.file, parts[field])

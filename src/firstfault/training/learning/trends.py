@@ -15,6 +15,12 @@ SPIKE = 5.0  # Times the usual loss. Batches alone differ by less, until a model
 JUMP = 3.0  # Times the loss on the same batches, which has no such noise.
 AT_CHANCE = 0.85  # Of a constant's loss. Below it, a model has learnt something.
 RESUMING = 256  # Updates. A schedule that starts again has warmed up by then.
+AFTERMATH = 32  # Updates after a spike, to see whether the run recovers.
+CYCLES = (
+    "CosineAnnealingWarmRestarts",
+    "CyclicLR",
+    "OneCycleLR",
+)  # They raise the rate on purpose.
 _FALLEN = 0.8  # Of the first losses.
 _RANGE_TEST = 10.0  # Times the rate, after the first quarter. A linear warm-up has 4 at most.
 _FEWEST = 8  # Updates, before any loss is called usual.

@@ -7,35 +7,49 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from typing import Any
 
+from firstfault.findings import Finding
 from firstfault.frameworks.paddle.audit.check import AuditContext, Check, Listening, Step
 from firstfault.frameworks.paddle.audit.clipping import Clipping
 from firstfault.frameworks.paddle.audit.decay import Decay
 from firstfault.frameworks.paddle.audit.gradients import Gradients, StaleSums, gradient_norms
+from firstfault.frameworks.paddle.audit.lesson import chance_of
 from firstfault.frameworks.paddle.audit.losses import Losses
 from firstfault.frameworks.paddle.audit.orphans import Orphans
 from firstfault.frameworks.paddle.audit.schedules import Schedules
 from firstfault.frameworks.paddle.audit.settings import Settings
+from firstfault.frameworks.paddle.audit.spikes import Spikes
 from firstfault.frameworks.paddle.base import private
 from firstfault.frameworks.paddle.program.optimizers import Update
 from firstfault.frameworks.paddle.program.records import Program
 from firstfault.frameworks.paddle.record.recorder import Recorder
 from firstfault.frameworks.paddle.record.tape import Call
 from firstfault.training.checks import curves
+from firstfault.training.history import History
+from firstfault.training.learning import trends
 from firstfault.training.run import Run
 
 
 class Curves(curves.Curves, Check):
-    pass
+    def __init__(self, audit: AuditContext, schedules: Schedules, spikes: Spikes) -> None:
+        super().__init__(audit, schedules)
+        self._spikes = spikes
 
-
-_CHECKS = (Clipping, Decay, Settings, Schedules, Orphans, Gradients, StaleSums, Losses, Curves)
+    def chance(self, history: History) -> float | None:
+        return chance_of(self._spikes.latest_lessons(history))
 
 
 class Auditor(AuditContext):
     def __init__(self, run: Run, recorder: Recorder, program: Program) -> None:
         super().__init__(run, recorder, program)
-        self.rules = {rule for kind in _CHECKS for rule in kind.rules}
-        self._enlist(kind(self) for kind in _CHECKS)
+        schedules = Schedules(self)
+        self._spikes = Spikes(self, schedules)
+        self._curves = Curves(self, schedules, self._spikes)
+        checks = [
+            *(Clipping(self), Decay(self), Settings(self), schedules, Orphans(self)),
+            *(Gradients(self), StaleSums(self), Losses(self), self._spikes, self._curves),
+        ]
+        self.rules = {rule for check in checks for rule in check.rules}
+        self._enlist(checks)
         self._audited: Update | None = None
         self._newest_as = 0
 
@@ -58,8 +72,18 @@ class Auditor(AuditContext):
         if self.schedule.is_due:
             self._each(lambda check: check.before_backward(call))
 
+    def on_spike(self, update: Update) -> Finding | None:
+        """The finding, if the update is to be dropped."""
+        found: list[Finding | None] = [None]
+        loss = update.summary.loss or 0.0
+        self._each(lambda _: found.append(self._spikes.on_spike(update, loss)), [self._spikes])
+        self._each(lambda _: self._curves.on_spike(update.history, loss), [self._curves])
+        return found[-1]
+
     def before_update(self, update: Update, listening: ExitStack) -> None:
-        if self.schedule.is_due:
+        if update.step >= update.history.next_ceiling:
+            trends.renew_ceiling(update.history)
+        if self.schedule.is_due and not update.dropped:
             self._audited, self._listening = update, listening
             held = private.parameters(update.optimizer)
             norms = gradient_norms(update.parameters)

@@ -204,6 +204,11 @@ def state_holders(optimizer: Any) -> list[Any]:
     return [accumulators, *accumulators.values(), *(vars(optimizer).get(n, {}) for n in more)]
 
 
+def has_state(optimizer: Any) -> bool:
+    """Of its own updates, or loaded and waiting for the first."""
+    return any(optimizer._accumulators.values()) or bool(optimizer._accumulators_holder)
+
+
 def children(layer: Any) -> dict[str, Any]:
     return {
         n: child for n, child in vars(layer).get("_sub_layers", {}).items() if child is not None

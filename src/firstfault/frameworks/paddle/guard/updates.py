@@ -150,6 +150,9 @@ class UpdateGuard:
         if not (reading.bad or reading.skipped):
             history.earlier_passes = tuple(call.serial for call in update.passes)
             if not (update.evaluation or history.ruined):
+                is_spike = (update.summary.loss or 0) > history.ceiling
+                if is_spike and (finding := self._auditor.on_spike(update)):
+                    self._core.policy.drop_spike(update, finding)
                 self._auditor.before_update(update, listening)
 
     def _measure(self, update: Update) -> Reading:

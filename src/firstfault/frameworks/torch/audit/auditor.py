@@ -28,7 +28,8 @@ from firstfault.frameworks.torch.audit.clipping import Clipping
 from firstfault.frameworks.torch.audit.feature_leaks import FeatureLeaks
 from firstfault.frameworks.torch.audit.gradient_paths import GradientPaths
 from firstfault.frameworks.torch.audit.learning.check import Learning
-from firstfault.frameworks.torch.audit.learning.layers import Curves, Layers
+from firstfault.frameworks.torch.audit.learning.curves import Curves
+from firstfault.frameworks.torch.audit.learning.layers import Layers
 from firstfault.frameworks.torch.audit.losses import Broadcasts, Probabilities
 from firstfault.frameworks.torch.audit.modes import Switches, TrainingMode, ValidationMode
 from firstfault.frameworks.torch.audit.movement import Movement
@@ -82,6 +83,7 @@ class Auditor(AuditContext):
         validation = [RandomValidation(self), OtherPreparation(self), SharedSamplesCheck(self)]
         self._evaluations = Evaluations(self, validation)
         self._learning = Learning(self, self.schedules)
+        self._curves = Curves(self, self.schedules, self._learning)
         # Causes come before their effects.
         checks = [
             *(self.switches, self.checkpoints, self._accumulation, movement),
@@ -90,7 +92,7 @@ class Auditor(AuditContext):
             *(ValidationMode(self, self.switches), Probabilities(self), Broadcasts(self)),
             *(TokenLeaks(self), FeatureLeaks(self), BatchAxis(self), self.streams),
             *(self.targets, self.frozen, self.unsaved, self._evaluations, *validation),
-            *(self._learning, Layers(self), Curves(self)),
+            *(self._learning, Layers(self), self._curves),
         ]
         self._enlist(checks)
         self.await_model_call()
@@ -140,7 +142,9 @@ class Auditor(AuditContext):
     def on_spike(self, update: Update) -> Finding | None:
         """The finding, if the update is to be dropped."""
         found: list[Finding | None] = [None]
-        self.tell(self._learning, lambda: found.append(self._learning.on_spike(update)))
+        loss = update.summary.loss or 0.0
+        self.tell(self._learning, lambda: found.append(self._learning.on_spike(update, loss)))
+        self.tell(self._curves, lambda: self._curves.on_spike(update.history, loss))
         return found[-1]
 
     def on_clearing(self, frame: FrameType) -> None:

@@ -13,10 +13,9 @@ from torch.optim import lr_scheduler
 from firstfault.frameworks.torch.audit.check import Check, rate_of
 from firstfault.frameworks.torch.base import private
 from firstfault.frameworks.torch.program.optimizers import OptimizerHistory
-from firstfault.observations.ineffective import ScheduleRun, UnreadRate
+from firstfault.observations.ineffective import UnreadRate
 from firstfault.rules.ineffective.schedules import judge_unread_rate
 from firstfault.training.checks import schedules
-from firstfault.training.history import History
 from firstfault.watched import sites
 
 _DECAYS = (lr_scheduler.StepLR, lr_scheduler.MultiStepLR, lr_scheduler.ExponentialLR)
@@ -66,10 +65,6 @@ class Schedules(schedules.Schedules, Check):
         driven = filter(None, (schedule.optimizer() for schedule in self._schedules))
         groups = {id(group) for other in driven for group in other.param_groups}
         return bool(optimizer) and not groups.isdisjoint(map(id, optimizer.param_groups))
-
-    def of(self, history: History) -> ScheduleRun | None:
-        """The latest schedule that drives this optimizer."""
-        return next((s.run for s in reversed(self._schedules) if s.history is history), None)
 
     def _others_epochs(self, history: OptimizerHistory) -> Counter[Any]:
         return history.epochs_before

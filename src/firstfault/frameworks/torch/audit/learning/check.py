@@ -11,7 +11,6 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
-from typing import TYPE_CHECKING
 
 from firstfault.findings import Finding, Severity
 from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step
@@ -31,14 +30,11 @@ from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.replay.running import Unfit
 from firstfault.frameworks.torch.trace.graph import Trace
-from firstfault.training.audit_schedule import is_sampled
 from firstfault.training.history import History
 from firstfault.training.learning import trends
+from firstfault.training.learning.spikes import Jump, Outlier
 from firstfault.training.trials import CannotTry
 from firstfault.watched import events
-
-if TYPE_CHECKING:
-    from firstfault.frameworks.torch.audit.learning.spikes import Jump, Outlier
 
 _OF_CHANCE = ("learning/rate", "learning/input-scale", "learning/dead-units")
 _LABELS, _ORDER = "learning/unrelated-labels", "learning/batch-order"
@@ -52,8 +48,6 @@ _PATIENCE, _LONG_PATIENCE = 256, 1024  # Updates at chance before a cause is tri
 _LESSONS, _FEWEST_LESSONS = 32, 8  # A quarter is held out, and gives a loss to a few percent.
 _FEWEST_ROWS = 128  # Of targets. With fewer, chance itself is not known.
 _MOST_COURSES = 4  # That are kept, and that gather lessons for one line; a cap for a sweep.
-_FREE_SPIKES = 8  # That show nothing. Later ones are looked at ever more rarely, or if higher.
-_AFTERMATH = 32  # Updates after a spike, to see whether the run recovers.
 
 
 @dataclass(eq=False)
@@ -71,12 +65,6 @@ class _Case:
     is_gathering: bool = False
     next_look: float = _FIRST_LOOK
     next_judgement: float = _PATIENCE
-    spikes: int = 0
-    highest_in_vain: float = 0.0
-    outlier: Outlier | None = None
-    said: Finding | None = None  # Of that outlier.
-    jump: Jump | None = None
-    earlier_rate: float | None = None
 
 
 class Learning(Check):
@@ -109,7 +97,7 @@ class Learning(Check):
         case.stalled = stalled if case.stalled is None else case.stalled & stalled
         if self._is_open(case):
             self._measure(case)
-            if step.update.step >= case.next_judgement or case.outlier:
+            if step.update.step >= case.next_judgement or course.outlier:
                 self._judge(case, is_over=False)
 
     def on_trace(self, trace: Trace, step: Step | None) -> None:
@@ -130,6 +118,7 @@ class Learning(Check):
         if is_early:
             course.keep_early(lesson, Fields(lesson, self.program.loaders))
             if course.early and course.pattern.goal:
+                course.history.has_targets = not course.pattern.is_drawn
                 self.audit.checked(*_OF_SPIKES)
                 trends.watch_for_spikes(course.history, is_resumed=course.is_resumed)
             self.audit.checked(_ZEROS)
@@ -149,38 +138,31 @@ class Learning(Check):
         elif case.order.next_look is not None:
             self.audit.trace_after(case.order.next_look - number)
 
-    def on_spike(self, update: Update) -> Finding | None:
+    def on_spike(self, update: Update, loss: float) -> Finding | None:
         """Returns the finding if the batch is to blame, and the update is to be dropped."""
         from firstfault.frameworks.torch.audit.learning import spikes
-        from firstfault.rules.learning.spikes import judge_batch
 
-        case, loss, ceiling = (
-            self._case_of(update.history),
-            update.summary.loss,
-            update.history.ceiling,
-        )
-        if case is None or loss is None or not (case.course.early and case.course.pattern.goal):
+        case = self._case_of(update.history)
+        if case is None or not (case.course.early and case.course.pattern.goal):
             return None
-        drops = self.run.intervenes and self.run.rank is None
-        if case.jump or (case.outlier and not drops and case.outlier.gap >= spikes.ABSURD):
-            return None
-        case.spikes += 1
-        if not (is_sampled(case.spikes, _FREE_SPIKES) or loss / ceiling > 2 * case.highest_in_vain):
-            return None
-        found = None
-        with self._trying(case):
-            found = spikes.cross(case.course, loss, ceiling)
-        if isinstance(found, spikes.Jump):
-            case.jump, case.next_judgement = found, min(case.next_judgement, found.step + _PATIENCE)
-        elif found and drops and found.gap >= spikes.ABSURD:
-            case.spikes -= 1
-            return judge_batch(replace(found.seen, is_dropped=True))
-        elif found and (case.outlier is None or found.gap >= spikes.ABSURD):
-            case.outlier = found
-            self.audit.schedule.appoint(_AFTERMATH)
-            return None
-        case.highest_in_vain = max(case.highest_in_vain, loss / ceiling)
-        return None
+
+        def cross() -> Outlier | Jump | None:
+            found = None
+            with self._trying(case):
+                found = spikes.cross(case.course, loss, update.history.ceiling)
+            if isinstance(found, Jump):
+                case.next_judgement = min(case.next_judgement, found.step + _PATIENCE)
+            return found
+
+        return case.course.on_spike(loss, cross)
+
+    def chance(self, history: History) -> float | None:
+        """What a constant scores on the first batches."""
+        case, found = self._case_of(history), None
+        if case and case.course.early and case.course.pattern.goal:
+            with self._trying(case):
+                found = Marks.joined([lesson.blank_marks() for lesson in case.course.early]).chance
+        return found
 
     def on_rest(self) -> None:
         self._scores = []
@@ -207,7 +189,7 @@ class Learning(Check):
             past = earlier.course
             course.carries_on |= not {*map(id, past.refs)}.isdisjoint(map(id, course.refs))
             if past.shapes == course.shapes and past.history.summaries:
-                case.earlier_rate = past.history.summaries[-1].rate
+                course.earlier_rate = past.history.summaries[-1].rate
         if len(self._cases) >= _MOST_COURSES:
             self._judge(self._cases.pop(0), is_over=True)
         self._cases.append(case)
@@ -304,8 +286,7 @@ class Learning(Check):
     def _judge(self, case: _Case, *, is_over: bool) -> None:
         course = case.course
         number = course.history.step
-        if case.outlier:
-            self._follow_outlier(case, is_over)
+        course.is_explained |= course.follow_outlier(is_over=is_over)
         if not self._is_open(case) or not (is_over or number >= case.next_judgement):
             return
         is_late = is_over or number >= _LONG_PATIENCE
@@ -313,12 +294,12 @@ class Learning(Check):
             not course.was_tried,
             math.inf if is_late else _LONG_PATIENCE,
         )
-        if case.jump:
+        if course.jump:
             from firstfault.frameworks.torch.audit.learning.spikes import restart
 
             with self._trying(case, rules=_OF_SPIKES[1:]):
                 if not self._is_swept(course):
-                    self._say(case, restart(course, case.jump, case.earlier_rate, is_over=is_over))
+                    self._say(case, restart(course, is_over=is_over))
         if case.order.is_suspect and self._is_open(case):
             with self._trying(case, *case.order.lessons, rules=[_ORDER]):
                 self._say(case, case.order.judge())
@@ -334,41 +315,14 @@ class Learning(Check):
                 self._say(
                     case, found or (inquiry.late_causes(is_swept=is_swept) if is_late else None)
                 )
+                course.history.had_a_copy = inquiry.can_train
                 if not inquiry.can_train:
                     raise Unfit("a copy would be too dear to train")
             if is_late:
                 case.lessons, case.marks, case.is_gathering = [], [], False
 
-    def _follow_outlier(self, case: _Case, is_over: bool) -> None:
-        from firstfault.frameworks.torch.audit.learning.spikes import ABSURD
-        from firstfault.rules.learning.spikes import judge_batch
-
-        assert case.outlier
-        history, (seen, gap) = case.course.history, case.outlier
-        since = history.step - seen.step
-        if since < _AFTERMATH and not is_over:
-            self.audit.schedule.appoint(_AFTERMATH - since - 1)
-            return
-        if seen.recovered_in is not None:
-            return
-        back = trends.recovery(history, seen.step, seen.usual)
-        seen = replace(seen, recovered_in=back, level=trends.level(history), since=since - is_over)
-        case.outlier, finding = case.outlier._replace(seen=seen), judge_batch(seen)
-        if case.said:
-            self.run.reporter.amend(finding)
-        elif gap >= ABSURD or (since >= trends.RECENT and (back or math.inf) >= trends.RECENT):
-            case.said, case.course.is_explained = finding, True
-            history.is_diagnosed = True
-            self.audit.say(finding)
-        else:
-            case.outlier = None
-
     def _is_swept(self, course: Course) -> bool:
-        from firstfault.training.learning import lines
-
-        origins, created_at = course.origins(), course.history.created_at
-        is_varied = len(self._rates.get(created_at, ())) > 1
-        return is_varied or lines.is_swept(origins, lines.rate_trail(origins, created_at))
+        return len(self._rates.get(course.history.created_at, ())) > 1 or course.is_swept()
 
     def _say(self, case: _Case, finding: Finding | None) -> None:
         """Once the sandbox has been left: nothing is written in there."""

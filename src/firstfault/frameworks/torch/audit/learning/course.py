@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import weakref
-from typing import Any
 
 from firstfault.findings import Location
 from firstfault.frameworks.torch.audit.check import AuditContext, Step
@@ -20,8 +19,8 @@ from firstfault.frameworks.torch.trace.script import Value
 from firstfault.observations.common import Maker
 from firstfault.observations.learning import Field
 from firstfault.training.learning import trends
+from firstfault.training.learning.spikes import Training
 from firstfault.training.run import Run
-from firstfault.watched import sites
 from firstfault.watched.origins import Origins
 
 EARLY_LESSONS = 4  # The steps that a new optimizer has traced anyway.
@@ -31,11 +30,14 @@ MOST_LESSON_BYTES = 64 * 2**20  # Only kept on a symptom; as much as a trace may
 _MOST_RATES = 1024  # Updates, up to the last judgement.
 
 
-class Course:
+class Course(Training):
+    history: OptimizerHistory
+
     def __init__(self, audit: AuditContext, step: Step) -> None:
         """At its first traced update."""
-        history: Any = step.history
-        self.history: OptimizerHistory = history
+        super().__init__(
+            audit, step.history, began_empty=not getattr(step.optimizer, "state", True)
+        )
         self.refs: list[Ref] = [*map(weakref.ref, step.parameters)]
         self.shapes = [parameter.shape for parameter in step.parameters]
         self.is_at_hand = all(map(device.is_at_hand, step.parameters))
@@ -44,19 +46,15 @@ class Course:
         self.fields: Fields | None = None  # Of the last of those.
         self.rates: list[float] = []
         self.given_rate = step.update.summary.rate
-        self.scheduled_at: Location | None = None
-        self.schedule_kind = ""
         self.is_explained = self.was_tried = False
-        self.carries_on = False  # With the very weights that an earlier optimizer trained.
         self.in_one_pass = False  # All its batches so far came from one pass over a loader.
         # The weights at update 0, of which a small model has a copy anyway.
-        kept, self._first = history.known_good, {}
+        kept, self._first = self.history.known_good, Tensors()
         if kept and not kept.step and sum(w.nbytes for w in kept.weights) <= MOST_WEIGHT_BYTES:
             self._first = dict(zip(map(id, self.refs), kept.weights, strict=False))
         self.weights: Tensors = {}  # As they were last seen, once there is a symptom.
         self.labels: dict[int, str] = {}  # Of weights and modules, by the ids of their references.
         self.recipe: Recipe | None = None
-        self.began_empty = not getattr(step.optimizer, "state", True)
         if step.optimizer is not None:
             keys = dict(zip(map(id, step.parameters), map(id, self.refs), strict=True))
             self.recipe = Recipe.of(audit.recorder, step.optimizer, keys)
@@ -86,10 +84,6 @@ class Course:
         loads = [touch for touch in self.touches.values() if touch.op == "copy_"]
         return loads[0].maker().location if 2 * len(loads) > len(self.refs) else None
 
-    @property
-    def is_resumed(self) -> bool:
-        return self.carries_on or self.loaded_at is not None
-
     def is_current(self, run: Run) -> bool:
         return run.latest is self.history
 
@@ -105,10 +99,6 @@ class Course:
     def _as_weights(self, on_host: Tensors) -> Tensors:
         then = {k: on_host[k].to(w) for k, w in self.weights.items() if k in on_host}
         return self.weights | {k: w for k, w in then.items() if w.shape == self.weights[k].shape}
-
-    @property
-    def created_at(self) -> Location | None:
-        return sites.location_of(self.history.created_at)
 
     @property
     def may_read(self) -> bool:

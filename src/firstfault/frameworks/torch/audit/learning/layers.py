@@ -14,17 +14,12 @@ from firstfault.frameworks.torch.base.names import Names
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.trace.graph import Node, Trace
-from firstfault.training.checks import curves
 from firstfault.watched import events
 from firstfault.watched.identity import IdentityMap
 
 _MOST_MODULES = 64  # A page shows no more.
 _SAMPLED = 256  # Elements of each module's largest weight: a ratio is then right to about 5%.
 _APART = 16  # Updates between two measurements, however long an audit lasts.
-
-
-class Curves(curves.Curves, Check):
-    pass
 
 
 class Layers(Check):

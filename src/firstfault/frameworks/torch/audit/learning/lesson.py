@@ -128,6 +128,15 @@ class Lesson:
         held, seen = self._forward(weights, {op.number for op in watched}, skipped)
         return Outcome(self._loss(held), self.goal.marks(held) if self.goal else None, seen)
 
+    def blank_marks(self) -> Marks | None:
+        """Its targets beside predictions of 0, which takes no run of the model."""
+        held = dict(self.batch)
+        for predicted, target in self.goal.pairs if self.goal else ():
+            if id(target.ref) not in held:
+                raise Unfit("a tensor was made out of sight")
+            held[id(predicted.ref)] = held[id(target.ref)].new_zeros(()).expand(predicted.shape)
+        return self.goal.marks(held) if self.goal else None
+
     def loss_of(self, weights: Tensors, skipped: int | None = None) -> Tensor:
         return self._loss(self._forward(weights, set(), skipped)[0])
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 import statistics
-from dataclasses import replace
-from itertools import pairwise
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -22,29 +20,16 @@ from firstfault.frameworks.torch.audit.learning.lesson import Lesson, Tensors
 from firstfault.frameworks.torch.base import values
 from firstfault.frameworks.torch.replay.running import Unfit
 from firstfault.frameworks.torch.trace.script import Value
-from firstfault.observations.learning import BadBatch, Restart
+from firstfault.observations.learning import BadBatch
 from firstfault.rules.learning.spikes import judge_restart
-from firstfault.training.learning import lines, trends
+from firstfault.training.learning import spikes, trends
+from firstfault.training.learning.spikes import Outlier
 
-_REPRODUCED = 2.0  # Dropout draws anew, so the loss is only about the same.
-_GAP = 8.0  # Times as far from the median as any other sample. A heavy tail has no such gap.
-ABSURD = 30.0  # The same, for a value that is wrong even if the run gets over it.
-_MOST_OUTLIERS = 1 / 3  # Of the samples seen: a whole batch, beside the four first ones.
-_TRAINED = 0.5  # Of chance. Weights that score worse have nothing to lose.
 _CALMER = (0.1, 0.01)  # Times the rate, where the earlier one is not known.
-_CYCLES = ("CosineAnnealingWarmRestarts", "CyclicLR", "OneCycleLR")
-_LONG_SETBACK, _HIGH_PEAK = 16, 10.0  # Updates, and times the loss. Less is any optimizer's start.
 
 
-class Outlier(NamedTuple):
-    seen: BadBatch
-    gap: float
-
-
-class Jump(NamedTuple):
-    """The state is to blame."""
-
-    step: int
+@dataclass
+class Jump(spikes.Jump):
     earlier: Tensors  # The weights before it.
     later: Tensors
 
@@ -74,7 +59,7 @@ def _present(course: Course, weights: Tensors, loss: float) -> Lesson | None:
         again = _loss([lesson], weights)
     except Unfit:
         return None
-    return lesson if loss / _REPRODUCED <= again <= loss * _REPRODUCED else None
+    return lesson if spikes.is_reproduced(loss, again) else None
 
 
 def _loss(lessons: list[Lesson], weights: Tensors) -> float:
@@ -94,7 +79,7 @@ def _outlier(
         rows = [t.float().reshape(len(t), -1) for t in (tensor, *earlier) if t.numel()]
         middle = torch.cat([part.flatten() for part in rows]).median()
         far = torch.cat([(part - middle).abs().amax(1) for part in rows])
-        usual = _usual_distance(far) if len(rows) > 1 else None
+        usual = spikes.usual_distance(far.tolist()) if len(rows) > 1 else None
         if not usual or not len(bad := (far[: len(tensor)] > usual).nonzero().flatten()):
             continue
         ordinary = [part[(part - middle).abs().amax(1) <= usual] for part in rows]
@@ -137,68 +122,22 @@ def _same_field(lessons: list[Lesson], place: int, like: Value) -> list[Tensor]:
     return [lesson.batch[id(value.ref)] for lesson, value in alike]
 
 
-def _usual_distance(far: Tensor) -> float | None:
-    """That of the farthest sample below the last wide gap. None if there is no such gap."""
-    ranked = far.sort(descending=True).values[: int(_MOST_OUTLIERS * len(far)) + 1].tolist()
-    below = (low for high, low in pairwise(ranked) if high >= _GAP * low > 0)
-    return min(below, default=None)
+def restart(course: Course, *, is_over: bool) -> Finding | None:
+    jump = course.jump
+    assert isinstance(jump, Jump)
 
+    def crossed() -> spikes.Crossed:
+        before, after = (marks_of(course.early, w) for w in (jump.earlier, jump.later))
+        usual = statistics.mean(float(lesson.loss_of(jump.earlier)) for lesson in course.early)
+        return spikes.Crossed(before.figure, after.figure, before.chance, usual)
 
-def restart(
-    course: Course, jump: Jump, earlier_rate: float | None, *, is_over: bool
-) -> Finding | None:
-    """None where the rate was raised on purpose, or nothing was started again."""
-    history, summaries = course.history, list(course.history.summaries)
-    leaps = trends.raises_in(summaries)
-    start = leaps[0][0] if leaps and jump.step else jump.step
-    rates = trends.rates_in(s for s in summaries if s.step >= jump.step)
-    is_new = not jump.step and course.began_empty
-    earlier_rate = leaps[0][1] if leaps and not is_new else earlier_rate
-    is_raised = bool(rates and earlier_rate and max(rates) > trends.JUMP * earlier_rate)
-    is_cycle = len(leaps) > 1 or (
-        course.schedule_kind in _CYCLES and (jump.step or not course.loaded_at)
-    )
-    if not (rates and (is_new or is_raised)) or is_cycle or trends.is_range_test(history):
+    if (seen := course.restart(crossed, is_over=is_over)) is None:
         return None
-    before, after = (marks_of(course.early, w) for w in (jump.earlier, jump.later))
-    if before.figure > _TRAINED * before.chance:
-        return None
-    usual = statistics.mean(float(lesson.loss_of(jump.earlier)) for lesson in course.early)
-    later = [s for s in summaries if s.step > jump.step and s.loss is not None]
-    peak = max(later, key=lambda summary: summary.loss or 0)
-    recovered_in = trends.recovery(history, peak.step, usual)
-    recovered_in = recovered_in and recovered_in + peak.step - start
-    is_long = (recovered_in or 0) >= _LONG_SETBACK and (peak.loss or 0) >= _HIGH_PEAK * usual
-    is_resumed = bool(course.loaded_at and not jump.step and not course.carries_on)
-    is_harmful = (recovered_in is None and history.step - start >= trends.RECENT // 2) or (
-        is_resumed and is_long
-    )
-    if not (is_resumed or (is_over and is_harmful)) or after.figure < trends.JUMP * before.figure:
-        return None
-    seen = Restart(
-        step=start,
-        optimizer=history.optimizer or "",
-        usual=usual,
-        peak=peak.loss or math.nan,
-        before=before.figure,
-        after=after.figure,
-        rate=max(rates),
-        earlier_rate=earlier_rate,
-        is_new=is_new,
-        calm_rate=None,
-        calm=None,
-        loaded_at=None if jump.step else course.loaded_at,
-        created_at=course.created_at,
-        scheduled_at=course.scheduled_at or lines.rate_assignment(course.origins()),
-        is_harmful=is_harmful,
-        recovered_in=recovered_in,
-        level=trends.level(history),
-        since=history.step - start,
-    )
     if course.recipe and affordable_updates(course.pattern):
-        own = [earlier_rate] if earlier_rate and is_raised else []
-        for rate in [*own, *(factor * max(rates) for factor in _CALMER)]:
+        earlier = seen.earlier_rate
+        own = [earlier] if earlier and seen.rate > trends.JUMP * earlier else []
+        for rate in [*own, *(factor * seen.rate for factor in _CALMER)]:
             weights = course.recipe.train(jump.earlier, course.early, [rate] * FEWEST_UPDATES)
-            if (calm := marks_of(course.early, weights).figure) <= 2 * before.figure:
+            if (calm := marks_of(course.early, weights).figure) <= 2 * seen.before:
                 return judge_restart(replace(seen, calm_rate=rate, calm=calm))
     return judge_restart(seen)
