@@ -195,7 +195,7 @@ if step == 88:
 GAN = curve(
     data="judge = nn.Sequential(nn.Linear(1, 8), nn.Tanh(), nn.Linear(8, 1))\ntheirs = adam(judge, 0.03)\n"
     "real, loss_of = fw.ones([16, 1]), F.binary_cross_entropy_with_logits",
-    optimizer="optimizer = own_sgd(model, 1e-8)",
+    optimizer="optimizer = own_sgd(model, 2e-6)",
     top="clear(theirs)\n(loss_of(judge(y), real) + loss_of(judge(model(x).detach()), 1 - real)).backward()\ntheirs.step()",
     forward="loss = loss_of(judge(model(x)), real)",
 )  # fmt: skip
@@ -372,13 +372,13 @@ SCENARIOS = {
         [Found("learning/spike", "recovered within 1 update", "No cause was proved", severity="note", step=50)],
     ),
     "the loss stays flat, and no copy can be trained": Scenario(
-        curve(data="Y = 12 * Y - 3", optimizer="optimizer = own_sgd(model, 1e-8)"),
-        [Found("learning/flat", "hardly move", "rate of 1e-08", "No cause was proved", severity="note", at='"Own"')],
+        curve(data="Y = 12 * Y - 3", optimizer="optimizer = own_sgd(model, 2e-6)"),
+        [Found("learning/flat", "hardly move", "rate of 2e-06", "No cause was proved", severity="note", at='"Own"')],
         twins=(
             curve(data="Y = 12 * Y - 3", optimizer="optimizer = own_sgd(model, 0.1)"),
             curve(data="Y = fw.randn([1600, 1])", optimizer="optimizer = own_sgd(model, 0.03)"),  # A plateau.
-            curve(top="y = fw.randn([16, 1])\nx = x + 0.1 * y", optimizer="optimizer = own_sgd(model, 1e-8)"),  # Diffusion.
-            curve(model="model = nn.Linear(2, 2)", forward="loss = (F.cross_entropy(model(x), fw.arange(16) % 2, reduction='none').flatten() * (0.5 + x[:, 0])).mean()", optimizer="optimizer = own_sgd(model, 1e-8)"),  # A policy gradient.
+            curve(top="y = fw.randn([16, 1])\nx = x + 0.1 * y", optimizer="optimizer = own_sgd(model, 2e-6)"),  # Diffusion.
+            curve(model="model = nn.Linear(2, 2)", forward="loss = (F.cross_entropy(model(x), fw.arange(16) % 2, reduction='none').flatten() * (0.5 + x[:, 0])).mean()", optimizer="optimizer = own_sgd(model, 2e-6)"),  # A policy gradient.
             GAN,
         ),
     ),
