@@ -118,7 +118,8 @@ class Learning(Check):
         if is_early:
             course.keep_early(lesson, Fields(lesson, self.program.loaders))
             if course.early and course.pattern.goal:
-                course.history.has_targets = not course.pattern.is_drawn
+                is_weighted = any(s.weights is not None for s in scores)  # Perhaps by rewards.
+                course.history.has_targets = not (course.pattern.is_drawn or is_weighted)
                 self.audit.checked(*_OF_SPIKES)
                 trends.watch_for_spikes(course.history, is_resumed=course.is_resumed)
             self.audit.checked(_ZEROS)
