@@ -27,24 +27,33 @@ def test_sound_port_in_half_precision_is_silent():
 
 
 @pytest.mark.parametrize(
-    ("mistake", "operation", "module", "words"),
+    ("mistake", "operation", "module", "words", "advice"),
     [
-        ("eps", "layer_norm", "layers.0.before", "eps=0.1"),
-        ("order", "scaled_dot_product_attention", "layers.0", "`linear` in `layers.0.qkv`"),
-        ("bias", "linear", "layers.0.shrink", "layers.0.shrink.bias"),
-        ("base", "pow", "layers.0", "500000"),
-        ("heads", "reshape", "layers.0", "counterpart"),
-        ("no activation", "linear", "layers.0.shrink", "`gelu` in `1` (Block) is missing before"),
-        ("gelu", "gelu", "layers.0", "tanh"),
-        ("extra step", "mul", "layers.0", "times 2"),
+        ("eps", "layer_norm", "layers.0.before", "eps=0.1", "eps=1e-05)`, as the reference does"),
+        ("order", "scaled_dot_product_attention", "layers.0", "`linear` in `layers.0.qkv`", None),
+        ("bias", "linear", "layers.0.shrink", "layers.0.shrink.bias", "Convert again"),
+        ("base", "pow", "layers.0", "500000", "Use `pow(10000)`"),
+        ("heads", "reshape", "layers.0", "counterpart", None),
+        (
+            "no activation",
+            "linear",
+            "layers.0.shrink",
+            "`gelu` in `1` (Block) is missing before",
+            "Add",
+        ),
+        ("gelu", "gelu", "layers.0", "tanh", "Use `gelu`"),
+        ("extra step", "mul", "layers.0", "times 2", "Remove `mul(2)`"),
     ],
 )
-def test_mistake_is_found_in_the_first_layer_and_counted_in_all(mistake, operation, module, words):
+def test_mistake_is_found_in_the_first_layer_and_counted_in_all(
+    mistake, operation, module, words, advice
+):
     finding = the_fault(PORTS.original, PORTS.port(mistake))
 
     assert (finding.op, finding.module, finding.count) == (operation, module, PORTS.DEPTH)
     assert words in finding.title + finding.cause
-    assert finding.fix.verified
+    assert "Verified" in (finding.fix.text if finding.fix else finding.cause)
+    assert advice in finding.fix.text if advice else finding.fix is None
 
 
 def test_mistake_in_one_layer_is_blamed_on_that_layer_alone():
@@ -55,6 +64,7 @@ def test_mistake_in_one_layer_is_blamed_on_that_layer_alone():
         "layers.1",
         1,
     )
+    assert finding.title.endswith("lacks the reference's `masked_fill`")
 
 
 def test_square_weight_that_was_not_transposed_is_called_that():
@@ -125,6 +135,72 @@ def test_output_of_another_shape_is_a_fault():
     finding = the_fault((nn.Linear(4, 3), (torch.randn(2, 4),)), nn.Linear(4, 5))
 
     assert "has shape [2, 5], not [2, 3]" in finding.title
+
+
+def normal_equations(x):
+    """Two columns are nearly equal, so the matrix is nearly singular."""
+    x = x.reshape(-1, x.shape[-1])
+    near = torch.cat([x[:, :3], x[:, :1] + 1e-3 * x[:, 3:4]], 1)
+    return near.T @ near, near.T @ x
+
+
+class Solver(nn.Module):
+    def __init__(self, solve, before=torch.tanh):
+        super().__init__()
+        self.solve, self.before = solve, before
+
+    def forward(self, x):
+        return self.solve(*normal_equations(self.before(x * 2)))
+
+
+def by_inverse(matrix, targets):
+    return matrix.double().inverse().float() @ targets
+
+
+def in_other_order(matrix, targets):
+    return torch.linalg.solve(matrix.flip(0, 1), targets.flip(0)).flip(0)
+
+
+SAMPLES = (torch.randn(64, 8, generator=torch.Generator().manual_seed(0)),)
+
+
+def test_ill_conditioned_operation_is_a_note_and_hides_no_fault_before_it():
+    report = firstfault.compare_models((Solver(by_inverse), SAMPLES), Solver(in_other_order))
+
+    (note,) = report.findings
+    assert (report.outcome.status, note.rule) == (0, "divergence/ill-conditioned")
+    assert note.op == "inverse"
+    assert the_fault((Solver(by_inverse), SAMPLES), Solver(in_other_order, torch.erf)).op == "erf"
+
+
+def test_candidate_that_is_nearer_to_float64_is_not_blamed():
+    def by_squares(x):
+        return (x + 300).square().mean(-1) - (x + 300).mean(-1).square()
+
+    naive, sound = CASES.Formula(by_squares), CASES.Formula(lambda x: x.var(-1, correction=0))
+
+    (note,) = firstfault.compare_models((naive, SAMPLES), sound).findings
+
+    assert note.title.endswith("the candidate is the more exact side") and note.op == "sub"
+    assert "float64, the reference confirms" in the_fault((sound, SAMPLES), naive).cause
+
+
+def solves_in_another_order(graph, example_inputs):
+    for node in graph.graph.nodes:
+        node.target = in_other_order if node.target is torch.linalg.solve else node.target
+    graph.recompile()
+    return graph.forward
+
+
+def test_compiler_is_excused_by_float64_unless_it_also_miscompiles():
+    subject = Solver(torch.linalg.solve), SAMPLES
+
+    with torch.compiler.set_stance(force_backend=solves_in_another_order):
+        report = firstfault.compare_models(subject, "compile")
+    with torch.compiler.set_stance(force_backend=miscompiles_tanh_of_a_product):
+        assert the_fault(subject, "compile").op == "tanh"
+
+    assert [finding.rule for finding in report.findings] == ["divergence/ill-conditioned"]
 
 
 def miscompiles_tanh_of_a_product(graph, example_inputs):

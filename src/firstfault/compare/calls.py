@@ -8,6 +8,7 @@ from typing import Any, ClassVar, TypeVar
 
 import numpy as np
 
+from firstfault.compare.alignment.windows import frame_between
 from firstfault.compare.metrics import Array
 from firstfault.errors import UsageError
 from firstfault.watched.trees import DEEPEST, contents, mapped
@@ -52,7 +53,8 @@ class Call:
     ) -> Inputs:
         """The reference's inputs in the places, types and layouts that these, a port's, have."""
         own = self.tensors()
-        if len(own) != len(wanted):
+        is_slice = frame_between(wanted, {name: as_array(t) for name, t in own.items()})
+        if is_slice or len(own) != len(wanted):
             return self
         order = own if own.keys() == wanted.keys() else wanted
         given = {id(tensor): wanted[name] for name, tensor in zip(order, own.values(), strict=True)}

@@ -22,7 +22,7 @@ Outputs = Mapping[str, Array]
 
 _CHUNK = 2**14
 # Masks are "very negative" in each type's own way: -1e9, the type's lowest value, or -inf.
-_MASK, _WIDE_MASK = -6e4, -1e8
+MASK, _WIDE_MASK = -6e4, -1e8
 
 
 def is_float(array: Array) -> bool:
@@ -64,7 +64,7 @@ def error(reference: Array, candidate: Array) -> float:
         a, b = reference.astype(np.float64), candidate.astype(np.float64)
         with np.errstate(all="ignore"):
             energy, squared_error = float(a @ a), float((a - b) @ (a - b))
-        if 0 < energy < _MASK**2 and math.isfinite(squared_error):
+        if 0 < energy < MASK**2 and math.isfinite(squared_error):
             return math.sqrt(squared_error / energy)
     return difference(reference, candidate).error
 
@@ -77,8 +77,8 @@ def _of_floats(expected: Array, got: Array) -> tuple[float, float, int, int, int
         for start in range(0, expected.size, _CHUNK):  # In float64, without a whole copy of it.
             a, b = (side[start : start + _CHUNK].astype(np.float64) for side in (expected, got))
             gap = np.abs(a - b)
-            if not (math.isfinite(gap.max()) and a.min() > _MASK):
-                masked = (a <= _MASK) & (b <= _MASK) & ((a <= _WIDE_MASK) | np.isfinite(b))
+            if not (math.isfinite(gap.max()) and a.min() > MASK):
+                masked = (a <= MASK) & (b <= MASK) & ((a <= _WIDE_MASK) | np.isfinite(b))
                 nan = np.isnan(a) != np.isnan(b)
                 infinite = (np.isinf(a) | np.isinf(b)) & (a != b) & ~nan & ~masked
                 if first_stray is None and (nan | infinite).any():

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from firstfault.compare import metrics
 from firstfault.observations.divergence import (
     Comparison,
@@ -9,6 +11,7 @@ from firstfault.observations.divergence import (
     Kind,
     Operation,
     OutputChange,
+    Ruling,
     Variation,
 )
 
@@ -29,6 +32,20 @@ def variation_of(
 
 def above_noise(limit: float, variation: Variation | None) -> float:
     return max(limit, _NOISE_MARGIN * variation.difference.error) if variation else limit
+
+
+def ruled(comparison: Comparison, ruling: Ruling | None, tolerance: float | None) -> Comparison:
+    """Drop the faults that float64 excuses. One before the amplifier is still a fault."""
+    if ruling is None:
+        return comparison
+    checked, faults = comparison.checked | {"ill-conditioned"}, comparison.faults
+    if ruling.is_excused:
+        first, amplifier = faults[0] if faults else None, ruling.amplifier
+        is_earlier = first and first.reference_steps and amplifier
+        if first and is_earlier and amplifier and amplifier.operation not in first.reference_steps:
+            return replace(comparison, faults=(first,), checked=checked)
+        faults = () if tolerance is None else (Fault(kind=Kind.OUTPUT),)
+    return replace(comparison, faults=faults, ruling=ruling, checked=checked)
 
 
 def by_outputs(

@@ -29,6 +29,7 @@ class Form(Enum):
     COMMAND = auto()
     PRECISION = auto()
     COMPILE = auto()
+    VARIANT = auto()  # The same model, called in another way.
     ONNX_RUNTIME = auto()
     WHISPER_CPP = auto()
     DEVICE = auto()  # Perhaps a ggml backend; only ggml can tell.
@@ -39,6 +40,7 @@ _KEYWORDS = {
         ["float16", "bfloat16", "autocast-float16", "autocast-bfloat16", "cuda"], Form.PRECISION
     ),
     "compile": Form.COMPILE,
+    **dict.fromkeys(["batched", "left-padded", "right-padded", "kv-cache", "sdpa"], Form.VARIANT),
     "onnxruntime": Form.ONNX_RUNTIME,
     "whisper.cpp": Form.WHISPER_CPP,
     "whisper.cpp:flash-attn": Form.WHISPER_CPP,
@@ -89,6 +91,8 @@ def candidate(given: Any) -> Target:
         given = str(given).removeprefix("torch.")
     if isinstance(given, str) and given in _KEYWORDS:
         return Target(_KEYWORDS[given], given)
+    if isinstance(given, str) and re.fullmatch(r"attention:\w+", given):
+        return Target(Form.VARIANT, given)
     if isinstance(given, str) and re.fullmatch(r"[\w-]+", given) and not os.path.isdir(given):
         return Target(Form.DEVICE, given)
     found = subject(given)

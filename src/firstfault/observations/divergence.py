@@ -42,11 +42,17 @@ class Operation:
     module_type: str | None = None
     node: str | None = None  # Its name in a graph, or that of a stored tensor.
     location: Location | None = None
+    inner: Location | None = None  # The library's line, if `location` is the call that leads to it.
     dtype: str = ""
     shape: Shape = ()
     ran_on: str = ""
     is_stored: bool = False  # A weight, a buffer or an input.
     constants: str = ""  # Its scalar arguments and attributes.
+
+    @property
+    def expression(self) -> object:
+        """The same in two models that share their code."""
+        return self.name, self.inner or self.location, self.module_type, self.node
 
 
 @dataclass(frozen=True)
@@ -67,6 +73,16 @@ class OutputChange:
     transcripts: tuple[str, str] | None = None
 
 
+class Remedy(str, Enum):
+    """Those of `Proof.remedy` that a user can apply as they were tried."""
+
+    POSITION_IDS = "given position ids"
+    CAUSAL_FROM_THE_END = "masked from the last key back"
+    PER_CHANNEL = "given a scale per channel"
+    CALIBRATED = "calibrated on this input"
+    LEFT_OUT = "left in float"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Proof:
     """A rerun with only the suspects changed."""
@@ -78,6 +94,19 @@ class Proof:
     cured: bool
     code: tuple[str, ...] = ()  # Lines that cured it too.
     is_out_of_time: bool = False  # Fewer suspects might have done.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Slice:
+    """How a tensor was paired with one of another shape. A slice reads `[:, 3:10]`, or is empty."""
+
+    shape: Shape  # The reference's.
+    ours: str = ""
+    theirs: str = ""
+    found: tuple[str, str] | None = None  # The two slices that agree in place of those.
+    positions: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # Its own and the right.
+    leaks_from: str | None = None  # The result changes with what an operand has outside this.
+    is_batch: bool = False  # The values that it reads there are in other rows of the first axis.
 
 
 class Kind(str, Enum):
@@ -105,6 +134,9 @@ class Fault:
     candidate_steps: tuple[Operation, ...] = ()  # Since the last tensor that agreed.
     reference_steps: tuple[Operation, ...] = ()
     missing: tuple[Operation, ...] = ()  # Of the reference, that the candidate leaves out.
+    lacked: tuple[Operation, ...] = ()  # Without these, the reference gives the candidate's result.
+    extra: tuple[Operation, ...] = ()  # Without these, the candidate gives the reference's.
+    sliced: Slice | None = None
     share: float | None = None  # What it adds to the sum that overflows, as a part of that.
     scale: float | None = None  # The result is the reference's times this.
     tensor: str | None = None  # The weight at fault, or the tensor that was overwritten.
@@ -128,6 +160,26 @@ class Variation:
     is_program: bool = False  # A command, and no model.
 
 
+@dataclass(frozen=True)
+class Amplifier:
+    """An operation of the reference, in a run with every result moved by one rounding."""
+
+    operation: Operation
+    before: float  # The error of its operands.
+    after: float
+
+
+@dataclass(frozen=True, kw_only=True)
+class Ruling:
+    """How far each side's output is from that of the reference in float64."""
+
+    output: str
+    reference: Difference
+    candidate: Difference
+    is_excused: bool = False  # The reference's own rounding explains the difference.
+    amplifier: Amplifier | None = None
+
+
 @dataclass(frozen=True, kw_only=True)
 class Comparison:
     """Of one input."""
@@ -137,6 +189,7 @@ class Comparison:
     operations: tuple[Measured, ...] = ()
     faults: tuple[Fault, ...] = ()
     variation: Variation | None = None
+    ruling: Ruling | None = None
     strays: tuple[Operation, ...] = ()  # Of the reference, that ran where it should not have.
     versions: Mapping[str, str] = field(default_factory=dict)
     gaps: tuple[str, ...] = ()

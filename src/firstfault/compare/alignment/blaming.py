@@ -7,9 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from firstfault.compare import metrics
+from firstfault.compare.alignment.ablation import surplus
+from firstfault.compare.alignment.archive import Link
 from firstfault.compare.alignment.locating import Parting
 from firstfault.compare.alignment.passes import Pass, Runner
-from firstfault.compare.alignment.program import Node
+from firstfault.compare.alignment.program import Node, Program
+from firstfault.compare.alignment.slices import slice_at
 from firstfault.compare.metrics import Array
 from firstfault.compare.saving import save_capsule
 from firstfault.observations.divergence import Fault, Kind, Measured, Operation
@@ -22,11 +25,18 @@ def is_listed(node: Node) -> bool:
 
 
 def fault_at(
-    parting: Parting, runner: Runner, base: Pass, rows: Mapping[int, Measured], out: Path | None
+    parting: Parting,
+    runner: Runner,
+    base: Pass,
+    rows: Mapping[int, Measured],
+    out: Path | None,
+    reference: Program | None = None,
 ) -> Fault:
+    """With `reference`, both sides are run again to find a step that only one of them has."""
     nodes, archive = base.nodes, runner.archive
     source, source_link = parting.source or (parting.node, parting.counterpart)
-    stored = nodes[source].operation if nodes[source].operation.is_stored else None
+    is_weight = nodes[source].operation.is_stored and not nodes[source].is_input
+    stored = nodes[source].operation if is_weight and not source_link.window else None
     steps, their_steps = parting.steps, parting.reference_steps
     if parting.source and is_listed(nodes[source]):
         steps = astray(nodes, [source], base.links.__contains__)
@@ -57,8 +67,13 @@ def fault_at(
     )
     if link:
         fault = replace(fault, counterpart=archive.nodes[link.index].operation)
-        expected = archive.value(link, arrays[blamed].shape)
-        fault = _with_result(fault, expected, arrays[blamed], runner.limit)
+        fault = _with_result(fault, *archive.paired(link, arrays[blamed]), runner.limit)
+        if runner.by_slices:
+            fault = replace(fault, sliced=slice_at(blamed, link, arrays[blamed], runner, base))
+        is_open = fault.kind is Kind.OPERATION and not (stored or fault.missing or fault.sliced)
+        if reference and is_open and blamed in steps:
+            both = (reference, their_steps), (runner.program, steps)
+            fault = _with_surplus(fault, runner, nodes, link, arrays[blamed], *both)
     if stored and arrays[source].size > 1:  # A scalar reads better as the operation's constant.
         right, actual = archive.value(source_link, arrays[source].shape), arrays[source]
         fault = replace(
@@ -72,7 +87,7 @@ def fault_at(
         return fault
     # The capsule ends at a tensor that the reference has too.
     last, link = (blamed, link) if link else (parting.node, parting.counterpart)
-    results = archive.value(link, arrays[last].shape), arrays[last]
+    results = archive.put_in(replace(link, clears=False), arrays[last]), arrays[last]
     since = astray(nodes, [last], lambda n: n != last and n in base.links)
     try:
         excerpt = runner.program.excerpt(since)
@@ -80,6 +95,26 @@ def fault_at(
         excerpt = None
     operands = [arrays[p] for p in nodes[last].parents]
     return replace(fault, capsule=save_capsule(out, results, excerpt, operands))
+
+
+def _with_surplus(
+    fault: Fault,
+    runner: Runner,
+    nodes: Sequence[Node],
+    link: Link,
+    got: Array,
+    theirs: tuple[Program, Sequence[int]],
+    ours: tuple[Program, Sequence[int]],
+) -> Fault:
+    archive = runner.archive
+
+    def agrees(array: Array, whole: Array | None = None) -> bool:
+        runner.progress("leaving steps out")
+        return metrics.difference(*archive.paired(link, array, whole)).error <= runner.limit
+
+    if lacked := surplus(theirs[0], archive.nodes, theirs[1], lambda whole: agrees(got, whole)):
+        return replace(fault, lacked=_operations(archive.nodes, lacked))
+    return replace(fault, extra=_operations(nodes, surplus(ours[0], nodes, ours[1], agrees)))
 
 
 def _with_result(fault: Fault, expected: Array, got: Array, limit: float) -> Fault:

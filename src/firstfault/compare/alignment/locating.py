@@ -48,8 +48,8 @@ class Locator:
         missing = astray(theirs, self._reference.ends, base.matched.__contains__)
         if not lost and (last := self._ends_early(missing)):
             return last
-        nodes = _computed(base.nodes, lost)[:_MOST_NODES]
-        others = _computed(theirs, missing)[:_MOST_NODES]
+        nodes = computed(base.nodes, lost)[:_MOST_NODES]
+        others = computed(theirs, missing)[:_MOST_NODES]
         arrays, trials = self._arrays(nodes), 0
         for index in nodes:
             # The candidate may have a step too many, and then the counterpart is an operand's.
@@ -79,7 +79,7 @@ class Locator:
     ) -> list[int]:
         """The reference's steps whose result, put in for an operand that agrees, mends it."""
         base, theirs = self._base, self._archive.nodes
-        between = _computed(theirs, [n for n in their_steps if n != link.index])
+        between = computed(theirs, [n for n in their_steps if n != link.index])
         options = (
             (operand, other)
             for operand in _with_operands(base.nodes, steps)
@@ -92,7 +92,7 @@ class Locator:
                 left_out = astray(theirs, [other.index], base.matched.__contains__)
                 # A wrong norm leaves alone what is normalised already, and is not missing for that.
                 is_norm = any("norm" in base.nodes[n].operation.name.lower() for n in steps)
-                sizes = {math.prod(theirs[n].operation.shape) for n in _computed(theirs, left_out)}
+                sizes = {math.prod(theirs[n].operation.shape) for n in computed(theirs, left_out)}
                 return [] if is_norm and len(sizes) > 1 else left_out
         return []
 
@@ -173,7 +173,7 @@ class Locator:
     ) -> tuple[int, Link]:
         """Step back on both sides, for as long as one operand alone accounts for the difference."""
         nodes, theirs = self._base.nodes, self._archive.nodes
-        ours, others = set(_computed(nodes, lost)), set(_computed(theirs, missing))
+        ours, others = set(computed(nodes, lost)), set(computed(theirs, missing))
         for _ in range(_MOST_NODES):
             options = (
                 (operand, other)
@@ -241,7 +241,7 @@ class Locator:
         return (found.error if found else math.inf) <= self._runner.limit
 
 
-def _computed(nodes: Sequence[Node], indices: Sequence[int]) -> list[int]:
+def computed(nodes: Sequence[Node], indices: Sequence[int]) -> list[int]:
     """Those that hold activations."""
     fed = fed_by_input(nodes)
     return [n for n in indices if n in fed and not nodes[n].is_view and not nodes[n].is_input]

@@ -8,21 +8,29 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 
+from firstfault.compare.alignment import windows
 from firstfault.compare.alignment.archive import Archive, Link
 from firstfault.compare.alignment.program import Enough, Node, Program, Result
-from firstfault.compare.metrics import Array
+from firstfault.compare.alignment.windows import Window
+from firstfault.compare.metrics import Array, is_float
 from firstfault.observations.divergence import Difference
+
+_MOST_CHECKED = 4  # In full, of the slices whose sample agrees.
 
 
 @dataclass
 class Pass:
     nodes: list[Node] = field(default_factory=list)
     links: dict[int, Link] = field(default_factory=dict)  # Of the nodes that agree.
+    alike: dict[int, list[Link]] = field(default_factory=dict)  # With all that they agree with.
     differences: dict[int, Difference] = field(default_factory=dict)
     matched: set[int] = field(default_factory=set)  # Of the reference.
     replaced: list[int] = field(default_factory=list)
     arrays: dict[int, Array] = field(default_factory=dict)
     result: Result | None = None
+    fed: set[int] = field(default_factory=set)  # The nodes that depend on an input.
+    places: dict[int, list[Window]] = field(default_factory=dict)  # In which each one's data lies.
+    reached: dict[int, Window] = field(default_factory=dict)  # The last slice of each tensor.
 
 
 @dataclass(frozen=True)
@@ -31,6 +39,7 @@ class Runner:
     archive: Archive
     limit: float  # Two tensors agree if they differ by no more.
     progress: Callable[[str], None]
+    by_slices: bool = False  # Whether a tensor also agrees with one that it holds or lies in.
 
     def run(
         self,
@@ -48,6 +57,8 @@ class Runner:
 
         def observe(node: Node, array: Array) -> Array | None:
             done.nodes.append(node)
+            if node.is_input or not done.fed.isdisjoint(node.parents):
+                done.fed.add(node.index)
             self.progress(f"{purpose}, operation {node.index + 1:,}")
             if node.index in kept:
                 done.arrays[node.index] = array.copy()
@@ -73,25 +84,56 @@ class Runner:
     ) -> Array | None:
         index, archive = node.index, self.archive
         link = patches.get(index) or (known or {}).get(index)
-        if link and archive.array(link.index).size == array.size:
+        if link and archive.fits(link, array):
             done.differences[index] = archive.difference(link, array)
             if index not in patches:
                 return None
-            done.links[index] = link
-            done.matched.add(link.index)
-            if done.differences[index].error <= self.limit:
+            done.links[index], done.alike[index] = link, [link]
+            while earlier := done.alike[index][-1].earlier:
+                done.alike[index].append(earlier)
+            done.matched.update(other.index for other in done.alike[index])
+            if done.differences[index].error <= self.limit and not link.clears:
                 return None
             done.replaced.append(index)
-            return archive.value(link, array.shape)
+            return archive.put_in(link, array)
         if known is not None or (node.operation.is_stored and not node.is_input):
             return None
         links, found = archive.matches(array, self.limit)
+        # What no input feeds, such as a table of positions, agrees in some slice right or wrong.
+        if found is None and self.by_slices and index in done.fed:
+            links, found = self._slices(done, node, array)
         if found is None:
             return None
-        done.links[index], done.differences[index] = links[0], found
+        done.links[index], done.alike[index], done.differences[index] = links[0], links, found
         done.matched.update(link.index for link in links)
         is_followed = follow_reference and found.nmse and not node.is_view
-        return archive.value(links[0], array.shape) if is_followed else None
+        return archive.put_in(links[0], array) if is_followed else None
+
+    def _slices(self, done: Pass, node: Node, array: Array) -> tuple[list[Link], Difference | None]:
+        def is_next(link: Link) -> bool:
+            """A token that occurs twice lies in two slices, of which decoding has got to one."""
+            last = done.reached.get(link.index)
+            return last is not None and windows.following(last, array.shape) == link.window
+
+        # A result that equals another token's is wrong. Integers may name the next token.
+        places = [w for p in node.parents for w in done.places.get(p, ())]
+        done.places[node.index] = list(dict.fromkeys(places)) if is_float(array) else []
+        frame = windows.frame_of(done.places[node.index])
+        links = [k for k in self.archive.slices(array, self.limit) if windows.fits(k.window, frame)]
+        # So is one that equals its operand, as after a rotation by 0, if the reference's does not.
+        if not node.is_view and (expression := node.operation.expression) in self.archive.written:
+            links = [
+                k for k in links if self.archive.nodes[k.index].operation.expression == expression
+            ]
+        links.sort(key=lambda link: not is_next(link))
+        for n, link in enumerate(links[:_MOST_CHECKED]):
+            if (found := self.archive.difference(link, array)).error <= self.limit:
+                done.reached |= {k.index: k.window for k in reversed(links[n:]) if k.window}
+                done.places[node.index] = [
+                    k.window for k in links[n:] if k.window and is_float(array)
+                ]
+                return links[n:], found
+        return [], None
 
 
 def fed_by_input(nodes: Sequence[Node]) -> set[int]:

@@ -11,6 +11,7 @@ from firstfault.compare.alignment.blaming import fault_at, is_listed
 from firstfault.compare.alignment.locating import Locator, Parting
 from firstfault.compare.alignment.passes import Pass, Runner, siblings
 from firstfault.compare.alignment.program import Node, Program, Result
+from firstfault.compare.alignment.slices import SliceLocator, has_other_shapes, later_steps
 from firstfault.compare.job import Job, smallest
 from firstfault.observations.divergence import (
     Comparison,
@@ -35,8 +36,12 @@ def compare_programs(
     output: OutputChange,
     floor: float,
     limit: float,
+    is_slow: bool = False,
 ) -> Comparison:
-    """`output` is from runs that nobody watched, and `limit` the error that it may have."""
+    """`output` is from runs that nobody watched, and `limit` the error that it may have.
+
+    Programs that are slow are not run again only to explain a fault.
+    """
     archive = Archive(job.scratch / "reference")
 
     def record(node: Node, array: metrics.Array) -> None:
@@ -45,7 +50,8 @@ def compare_programs(
 
     expected = reference.run(record)
     runner = Runner(candidate, archive, max(limit / 2, 2 * floor), job.progress)
-    return _Study(runner, expected, job, floor, limit).comparison(output)
+    study = _Study(runner, expected, job, floor, limit)
+    return study.comparison(output, None if is_slow else reference)
 
 
 class _Study:
@@ -56,8 +62,13 @@ class _Study:
         self._archive, self._floor, self._limit = runner.archive, floor, limit
         self._reruns: dict[frozenset[tuple[int, Link]], Pass] = {}
 
-    def comparison(self, output: OutputChange) -> Comparison:
+    def comparison(self, output: OutputChange, reference: Program | None) -> Comparison:
         base = self._runner.run("running the candidate", {})
+        if reference and has_other_shapes(base, self._archive):
+            runner = replace(self._runner, by_slices=True)
+            sliced = runner.run("pairing slices", {})
+            if any(link.window for link in sliced.links.values()):
+                self._runner, base = runner, sliced
         is_apart = output.difference.error > self._limit
         partings, patches = self._partings(base) if is_apart else ([], {})
         # A wrong weight stays in, so that it shows as the own error of the operation that reads it.
@@ -83,9 +94,8 @@ class _Study:
         if partings and self._is_sudden(partings[0][0], base, rows):
             proof = self._proof(base, patches, output.difference)
             for parting, patched in partings:
-                fault = fault_at(
-                    parting, self._runner, base, rows, None if faults else self._job.out
-                )
+                out, again = (None, None) if faults else (self._job.out, reference)
+                fault = fault_at(parting, self._runner, base, rows, out, again)
                 faults.append(replace(fault, count=patched, proof=None if faults else proof))
         elif is_apart and self._is_beyond_rounding(output.difference):
             faults.append(Fault(kind=Kind.OUTPUT))
@@ -114,22 +124,28 @@ class _Study:
         """Each with the number of layers that have it, and all that was put in to get past them."""
         found: list[tuple[Parting, int]] = []
         patches: dict[int, Link] = {}
-        enough = self._enough(self._error(base))
+        enough, plain = self._enough(self._error(base)), base
+        kinds = [SliceLocator, Locator] if self._runner.by_slices else [Locator]
+        added: dict[int, Link] = {}
         for _ in range(_ROUNDS):
-            parting = Locator(self._runner, self._expected, patches, base).parting()
-            if parting is None:
+            tried = (kind(self._runner, self._expected, patches, base).parting() for kind in kinds)
+            if (parting := next(filter(None, tried), None)) is None:
                 break
             index, link = parting.source or (parting.node, parting.counterpart)
+            link = replace(link, earlier=patches.get(index)) if link.window else link
             repeated = self._in_every_layer(base, index, link)
             base = self._rerun({**patches, index: link})
             added = {index: link}
             if len(repeated) > 1 and self._error(base).error > enough:
                 wider = self._rerun({**patches, **repeated})
-                if len(wider.matched) > len(base.matched) + len(repeated) or (
-                    self._error(wider).error <= enough
-                ):
+                gain = len(wider.matched) - len(base.matched)
+                if link.window:  # Every step of decoding matches the same tensors.
+                    gain = len(wider.links) - len(base.links)
+                if gain > len(repeated) or self._error(wider).error <= enough:
                     base, added = wider, {n: k for n, k in repeated.items() if n in wider.replaced}
-            if found and _is_repeat(base, found[-1][0], parting) and index in base.replaced:
+            if link.earlier:
+                pass  # The same operation, in another sample of the batch.
+            elif found and _is_repeat(base, found[-1][0], parting) and index in base.replaced:
                 found[-1] = found[-1][0], found[-1][1] + len(added)
             elif found and not self._is_distinct(parting, base):
                 break
@@ -138,6 +154,16 @@ class _Study:
             patches |= added
             if self._error(base).error <= enough:
                 break
+        # Rotary positions may be shifted: they stop the pairing, and do no harm.
+        shifted = found[0][0].source if len(found) == 2 else None
+        if (
+            shifted
+            and shifted[1].window
+            and shifted[1].window.has_rest
+            and not plain.links.keys().isdisjoint(plain.nodes[found[1][0].node].parents)
+            and self._error(self._rerun(added)).error <= enough
+        ):
+            return found[1:], added
         return found, patches
 
     def _enough(self, before: Difference) -> float:
@@ -150,8 +176,14 @@ class _Study:
         return self._reruns[key]
 
     def _in_every_layer(self, base: Pass, index: int, link: Link) -> dict[int, Link]:
-        ours, theirs = siblings(base.nodes, index), siblings(self._archive.nodes, link.index)
-        return {n: replace(link, index=other) for n, other in zip(ours, theirs, strict=False)}
+        theirs = siblings(self._archive.nodes, link.index)
+        if link.earlier:
+            return {index: link}
+        return {
+            n: replace(step, index=other)
+            for first, step in later_steps(base.nodes, index, link).items()
+            for n, other in zip(siblings(base.nodes, first), theirs, strict=False)
+        }
 
     def _is_distinct(self, parting: Parting, done: Pass) -> bool:
         """A later parting may be no more than rounding that has grown past the limit."""

@@ -67,7 +67,9 @@ RULES = (
         details=(
             "The cause may be a kernel that accumulates in too narrow a type, a value that an "
             "export by tracing froze into a constant, or a port with another formula or a missing "
-            "step. Tensors that differ and later agree again are not reported."
+            "step. With padding, a batch or a cache, it may be an operation that counts positions "
+            "from the wrong token, or that reads the padding or the other samples. Tensors that "
+            "differ and later agree again are not reported."
         ),
         faulty="return x.sum(-1) / int(x.shape[-1])  # Exported by tracing.",
         fixed="return x.mean(-1)",
@@ -125,6 +127,23 @@ RULES = (
             "the difference to one operation."
         ),
         limits="It names no cause. `operations.csv` shows where the error grows.",
+    ),
+    Rule(
+        id="divergence/ill-conditioned",
+        needs=Needs.COMPARE,
+        summary="a difference that the reference's own rounding explains",
+        details=(
+            "This is a note. The outputs differ, but the reference is as far from its own result "
+            "in float64 as the candidate is, or farther. The note names the operation that "
+            "amplifies rounding, such as the inverse of a nearly singular matrix. It is found by "
+            "running the reference with every result moved by one rounding."
+        ),
+        faulty="weights = (x.T @ x).inverse() @ x.T @ y",
+        fixed="weights = torch.linalg.lstsq(x, y).solution",
+        limits=(
+            "It needs a PyTorch reference that runs in float64. A real fault after the "
+            "ill-conditioned operation is hidden if it is smaller than the noise."
+        ),
     ),
     Rule(
         id="divergence/placement",

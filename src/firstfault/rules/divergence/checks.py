@@ -29,7 +29,7 @@ def checks_of(comparison: Comparison, findings: Sequence[Finding]) -> tuple[Chec
 def verdict(results: Mapping[str, Comparison], worst: str, findings: Sequence[Finding]) -> str:
     comparison = results[worst]
     is_clean = all(finding.severity is Severity.NOTE for finding in findings)
-    has_grown = comparison.output.difference.error > comparison.limit
+    has_grown = comparison.output.difference.error > comparison.limit and not comparison.ruling
     return words.sentences(
         f"{words.tally(findings) or 'no fault found'}.",
         _coverage(comparison),

@@ -17,8 +17,16 @@ from firstfault.observations.divergence import (
     Variation,
 )
 from firstfault.rules import words
-from firstfault.rules.divergence.fixes import fix_of
-from firstfault.rules.divergence.phrases import amount, at_output, listed, named, worst_element
+from firstfault.rules.divergence import conditioning, slices
+from firstfault.rules.divergence.fixes import fix_of, outcome
+from firstfault.rules.divergence.phrases import (
+    amount,
+    at_output,
+    listed,
+    named,
+    sentences,
+    worst_element,
+)
 from firstfault.rules.words import percent
 
 _SAVED = "The capsule beside the report holds the tensors that show it."
@@ -33,6 +41,9 @@ def findings_of(results: Mapping[str, Comparison], worst: str) -> tuple[Finding,
         for finding in (_of_fault(f, results, name) for f in other.faults[:1] if name != worst):
             if all((finding.op, finding.location) != (f.op, f.location) for f in found):
                 found.append(replace(finding, capsule=None, saved=None))
+    excused = (r for r in (comparison, *results.values()) if r.ruling and r.ruling.is_excused)
+    if noisy := next(excused, None):
+        found.append(conditioning.finding_of(noisy))
     if comparison.strays:
         found.append(_of_strays(comparison.strays))
     if variation := next(filter(None, (r.variation for r in results.values())), None):
@@ -49,9 +60,19 @@ def _of_fault(fault: Fault, results: Mapping[str, Comparison], name: str) -> Fin
         location, label = fault.counterpart.location, "the reference's counterpart"
     title, cause = _explanation(fault, comparison)
     is_first = fault is comparison.faults[0]
+    fix = fix_of(fault, comparison.output.difference)
+    ruling = conditioning.against_the_candidate(comparison.ruling) if is_first else None
+    proved = outcome(fault.proof, comparison.output.difference) if fix is None else None
+    cause = sentences(cause, ruling, proved)
     others = [
+        (operation.inner if operation else None, "inside that call"),
         (fault.symptom.operation.location if fault.symptom else None, "the error shows here"),
-        *((step.location, "missing in the candidate") for step in fault.missing),
+        *((step.inner or step.location, "missing in the candidate") for step in fault.missing),
+        *(
+            (step.inner or step.location, "missing in the candidate")
+            for step in _telling(fault.lacked)
+        ),
+        *((step.location, "only in the candidate") for step in fault.extra),
         (fault.counterpart.location if fault.counterpart else None, "the reference's counterpart"),
         *((s.location, "part of the fix") for s in (fault.proof.suspects if fault.proof else ())),
     ]
@@ -78,7 +99,7 @@ def _of_fault(fault: Fault, results: Mapping[str, Comparison], name: str) -> Fin
         location=location,
         label=label,
         related=words.related(location, others),
-        fix=fix_of(fault, comparison.output.difference),
+        fix=fix,
         aftermath=at_output(comparison.output) if is_first else None,
         capsule=fault.capsule,
         saved=_SAVED if fault.capsule else None,
@@ -117,7 +138,7 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
         who = named(fault.blamed.operation) if fault.blamed else "the candidate"
         return (
             f"{who} changes {fault.tensor}, which the reference leaves alone",
-            _sentences(
+            sentences(
                 f"After the call, {fault.tensor} holds other values than before it. Whatever "
                 "reads that tensor later gets the changed values.",
                 _symptom(fault),
@@ -128,7 +149,8 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
         return (
             f"the candidate's `{comparison.output.name}` {amount(difference)}",
             f"Up to {percent(comparison.limit)} would have passed. No single operation could be "
-            f"shown to cause it. {worst_element(difference)}".strip(),
+            f"shown to cause it. {worst_element(difference)}".strip()
+            + " operations.csv shows where the error grows." * bool(comparison.operations),
         )
     blamed, operation = fault.blamed, fault.blamed.operation
     who, dtype, shown = named(operation), operation.dtype, blamed.own or blamed.inherited
@@ -138,6 +160,11 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
         return _of_gradient(fault, blamed)
     if fault.missing:
         return _of_missing(fault, blamed)
+    if fault.lacked:
+        return _of_lacked(fault, blamed)
+    if fault.sliced and fault.kind is Kind.OPERATION:
+        title, cause = slices.explanation(fault, blamed, fault.sliced)
+        return title, sentences(cause, _steps(fault) if slices.has_other_steps(fault) else None)
     if fault.share and fault.symptom:
         return _of_term(fault, blamed, fault.symptom)
     if fault.kind is Kind.OVERFLOW:
@@ -151,7 +178,7 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
         fed = (
             f"; the cure starts at {named(suspects[0])}" if is_fed and not fault.counterpart else ""
         )
-        return f"{who} overflows {dtype}{fed}", _sentences(
+        return f"{who} overflows {dtype}{fed}", sentences(
             (fault.peak and f"In the reference it reaches {words.number(fault.peak)};") or None,
             f"{dtype} ends at {words.number(words.LARGEST.get(dtype))}.",
             shown and f"The candidate's result {amount(shown)}. {worst_element(shown)}",
@@ -161,7 +188,7 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
         shown = blamed.inherited or shown
         assert shown
         is_own = blamed.own is not None and not blamed.own.is_finite
-        return f"{who} gives {'NaN' if shown.nans else 'infinity'} in {dtype}", _sentences(
+        return f"{who} gives {'NaN' if shown.nans else 'infinity'} in {dtype}", sentences(
             f"Its operands are finite wherever the reference's are. Its result {amount(shown)}.",
             "It does so on the reference's own operands too." if is_own else None,
             worst_element(shown),
@@ -169,7 +196,7 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
             _symptom(fault),
         )
     if fault.kind is Kind.UNDERFLOW:
-        return f"{who} underflows {dtype}", _sentences(
+        return f"{who} underflows {dtype}", sentences(
             f"In the reference it is {words.number(fault.peak)} at most, and {dtype} loses digits "
             f"below {words.number(_SMALLEST_NORMAL.get(dtype, 1.2e-38))}.",
             shown and f"Its result {amount(shown)}. {worst_element(shown)}",
@@ -177,13 +204,15 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
         )
     if fault.kind is Kind.LOST_PRECISION:
         return _of_lost_precision(fault, blamed)
-    return f"{who} computes another result than the reference", _sentences(
+    return f"{who} computes another result than the reference", sentences(
         shown
         and f"On the reference's inputs its result {amount(shown)}, where one rounding "
         f"makes up to {percent(blamed.floor)}. {worst_element(shown)}",
         f"It is the reference's times {fault.scale:.4g}." if fault.scale else None,
         f"It ran on {operation.ran_on}." if fault.counterpart is None else None,
         _steps(fault),
+        fault.extra
+        and f"Without {listed(fault.extra)}, the candidate gives the reference's result.",
     )
 
 
@@ -192,7 +221,7 @@ def _of_gradient(fault: Fault, blamed: Measured) -> tuple[str, str]:
     outcome, operation = outcomes.get(fault.kind, "loses its precision"), blamed.operation
     own, inherited, before = blamed.own, blamed.inherited, fault.error_before_symptom
     shown = inherited or own
-    return f"the gradient of {named(operation)} {outcome} in {operation.dtype}", _sentences(
+    return f"the gradient of {named(operation)} {outcome} in {operation.dtype}", sentences(
         inherited
         and f"The gradient that reaches it is off by {percent(before or 0)}; "
         f"the one that it passes back {amount(inherited)}.",
@@ -206,16 +235,30 @@ def _of_missing(fault: Fault, blamed: Measured) -> tuple[str, str]:
     side = "before" if fault.candidate_steps else "after"
     last, many = named(fault.missing[-1]), len(fault.missing) - 1
     more = f" and {words.count(many, 'step')} before it are" if many else " is"
-    return f"the reference's {last}{more} missing {side} {named(blamed.operation)}", _sentences(
+    return f"the reference's {last}{more} missing {side} {named(blamed.operation)}", sentences(
         f"The reference runs {listed(fault.missing)} here, and the candidate does not.",
         blamed.own and f"The candidate's result {amount(blamed.own)}.",
         "With the result of what is missing put in, the two agree again.",
     )
 
 
+def _telling(steps: Sequence[Operation]) -> Sequence[Operation]:
+    """Without the scaling around them."""
+    return [step for step in steps if step.name.lower() not in ("mul", "div")] or steps
+
+
+def _of_lacked(fault: Fault, blamed: Measured) -> tuple[str, str]:
+    names = words.listed(list(dict.fromkeys(step.name for step in _telling(fault.lacked))), 5)
+    return f"{named(blamed.operation)} lacks the reference's {names}", sentences(
+        blamed.own and f"On the reference's inputs its result {amount(blamed.own)}.",
+        f"Run without {listed(fault.lacked)}, the reference gives the candidate's result.",
+        _steps(fault),
+    )
+
+
 def _of_term(fault: Fault, blamed: Measured, total: Measured) -> tuple[str, str]:
     dtype, shown = total.operation.dtype, total.inherited
-    return f"{named(blamed.operation)} makes a sum overflow {dtype}", _sentences(
+    return f"{named(blamed.operation)} makes a sum overflow {dtype}", sentences(
         f"Its own result fits, and makes {percent(fault.share or 0)} of the largest value of",
         f"{named(total.operation)}. In the reference that reaches {words.number(fault.peak)};",
         f"{dtype} ends at {words.number(words.LARGEST.get(dtype))}.",
@@ -233,7 +276,7 @@ def _of_lost_precision(fault: Fault, blamed: Measured) -> tuple[str, str]:
     else:
         title = f"{who} loses precision in {dtype}"
     grown = blamed.inherited if not fault.symptom else None
-    return title, _sentences(
+    return title, sentences(
         own and f"By itself it {amount(own)}. {worst_element(own)}",
         grown and f"In the whole run it {amount(grown)}." if grown != own else None,
         _symptom(fault),
@@ -246,18 +289,13 @@ def _of_weight(fault: Fault) -> tuple[str, str]:
     state = "is transposed" if fault.is_transposed else "differs from the reference's"
     reader = f"{named(blamed.operation)} reads a wrong weight: " if blamed else ""
     own = blamed.own if blamed else None
-    return f"{reader}`{fault.tensor}` {state}", _sentences(
+    return f"{reader}`{fault.tensor}` {state}", sentences(
         "It holds the right values with its two axes swapped; being square, it fits either way."
         if fault.is_transposed
         else f"The tensor {amount(difference)}. {worst_element(difference)}",
         own and f"On the reference's inputs the operation's result {amount(own)}.",
         fault.counterpart and f"Its counterpart is {named(fault.counterpart)}.",
     )
-
-
-def _sentences(*parts: object) -> str:
-    """Takes the result of `measurement and text`, too."""
-    return words.sentences(*(part for part in parts if isinstance(part, str)))
 
 
 def _symptom(fault: Fault) -> str | None:
@@ -280,7 +318,7 @@ def _steps(fault: Fault) -> str | None:
     other, ours = fault.counterpart, listed(fault.candidate_steps)
     if other is None and not fault.reference_steps:
         return f"It is enough to compile {ours}."
-    return _sentences(
+    return sentences(
         other and f"Its counterpart is {f'`{other.node}`' if other.is_stored else named(other)}.",
         f"Since the last tensors that agree, the candidate runs {ours} "
         f"and the reference {listed(fault.reference_steps)}.",

@@ -6,8 +6,9 @@ import math
 from collections.abc import Sequence
 
 from firstfault.findings import Attempt, Fix
-from firstfault.observations.divergence import Difference, Fault, Kind, Operation, Proof
+from firstfault.observations.divergence import Difference, Fault, Kind, Operation, Proof, Remedy
 from firstfault.rules import words
+from firstfault.rules.divergence import slices
 from firstfault.rules.divergence.phrases import MOST_LISTED, amount, listed
 from firstfault.rules.words import percent
 
@@ -27,52 +28,102 @@ def _suspects(suspects: Sequence[Operation]) -> str:
     return "; ".join(parts)
 
 
-def fix_of(fault: Fault, before: Difference) -> Fix:
+def fix_of(fault: Fault, before: Difference) -> Fix | None:
+    """None where we know the place, and not what to change there."""
+    proof, advice = fault.proof, _advice(fault)
+    if advice is None:
+        return None
+    if proof is None or not proof.calls_changed:
+        return Fix(advice)
+    lines = [words.continued(advice, outcome(proof, before) or "")]
+    if proof.is_out_of_time:
+        lines[0] += " Fewer might do: the search for them ran out of time."
+    if proof.code:
+        lines += ["This cures it too:", *(f"    {c}" for c in proof.code)]
+    attempt = Attempt(_remedy(proof), proof.cured, _result(proof, before))
+    return Fix("\n".join(lines), proof.cured, tried=(attempt,))
+
+
+def outcome(proof: Proof | None, before: Difference) -> str | None:
+    if proof is None or not proof.calls_changed:
+        return None
+    return (
+        f"{'Verified' if proof.cured else 'Tried'}: with {_remedy(proof)}, "
+        f"{_result(proof, before)}. "
+        f"The change took effect in {words.count(proof.calls_changed, 'call')}."
+    )
+
+
+def _remedy(proof: Proof) -> str:
+    if proof.remedy == Remedy.POSITION_IDS:
+        return "these position ids"
+    return f"{words.count(len(proof.suspects), 'suspect')} {proof.remedy}"
+
+
+def _advice(fault: Fault) -> str | None:
     proof = fault.proof
-    if fault.kind is Kind.OVERWRITE and proof is None:
-        return Fix("Copy the tensor before changing it.")
-    if fault.kind is Kind.OUTPUT:
-        return Fix("Look in operations.csv for where the inherited error first grows.")
+    later = words.count(fault.count - 1, "later layer")
     if fault.kind is Kind.OVERWRITE:
-        advice = "Use the form that does not work in place, or copy the tensor first."
-    elif fault.missing:
-        many = f", and in {words.count(fault.count - 1, 'later layer')}" * (fault.count > 1)
-        advice = f"Add {listed(fault.missing)} here{many}."
-    elif fault.kind is Kind.WEIGHT:
+        if proof is None:
+            return "Copy the tensor before changing it."
+        return "Use the form that does not work in place, or copy the tensor first."
+    if fault.missing:
+        return f"Add {listed(fault.missing)} here{f', and in {later}' * (fault.count > 1)}."
+    if fault.kind is Kind.WEIGHT:
         verb = "Transpose" if fault.is_transposed else "Convert again"
-        many = f" and its like in {words.count(fault.count - 1, 'later layer')}" * (fault.count > 1)
+        many = f" and its like in {later}" * (fault.count > 1)
         many = f" and {words.listed(fault.other_tensors)}" if fault.other_tensors else many
-        advice = f"{verb} `{fault.tensor}`{many}."
-    elif proof is None or not proof.suspects or proof.remedy == "taken from the reference":
-        advice = "Make it compute what the reference does."
+        return f"{verb} `{fault.tensor}`{many}."
+    if fault.sliced and (advice := slices.advice(fault, fault.sliced)):
+        return advice
+    if proof is None or not proof.suspects or proof.remedy == "taken from the reference":
         if fault.kind is Kind.OVERFLOW:
-            advice = "Keep it, and what follows until the values fit again, in float32."
-    elif not proof.cured:
-        advice = "No change that was tried cures it."
-    elif proof.remedy == "summed in float32":
-        advice = (
+            return "Keep it, and what follows until the values fit again, in float32."
+        return _what_differs(fault)
+    if not proof.cured:
+        return None
+    if proof.remedy == "summed in float32":
+        return (
             f"Ask for `GGML_PREC_F32` on {_suspects(proof.suspects)}, with "
             "`ggml_mul_mat_set_prec` or `ggml_flash_attn_ext_set_prec`."
         ) + " All are under `evidence.suspects` in report.json." * (
             len(proof.suspects) > MOST_LISTED
         )
-    elif proof.remedy == "left uncompiled":
-        advice = f"Put `@torch.compiler.disable` on {_suspects(proof.suspects)}."
-    else:
-        advice = f"Keep {proof.remedy}: {_suspects(proof.suspects)}."
-    if proof is None or not proof.calls_changed:
-        return Fix(advice)
-    result = _result(proof, before)
-    remedy = f"{words.count(len(proof.suspects), 'suspect')} {proof.remedy}"
-    lines = [
-        f"{advice} {'Verified' if proof.cured else 'Tried'}: with {remedy}, {result}. "
-        f"The change took effect in {words.count(proof.calls_changed, 'call')}."
-    ]
-    if proof.is_out_of_time:
-        lines[0] += " Fewer might do: the search for them ran out of time."
-    if proof.code:
-        lines += ["This cures it too:", *(f"    {c}" for c in proof.code)]
-    return Fix("\n".join(lines), proof.cured, tried=(Attempt(remedy, proof.cured, result),))
+    if proof.remedy == "left uncompiled":
+        return f"Put `@torch.compiler.disable` on {_suspects(proof.suspects)}."
+    return f"Keep {proof.remedy}: {_suspects(proof.suspects)}."
+
+
+def _what_differs(fault: Fault) -> str | None:
+    ours, theirs = fault.candidate_steps, fault.reference_steps
+    if fault.lacked and fault.blamed:
+        is_fused = len(ours) < len(theirs) - len(fault.lacked)
+        return f"Add {listed(fault.lacked)}{_between(fault.lacked, theirs)}." + (
+            f" If `{fault.blamed.operation.name}` cannot do that, use the reference's unfused form."
+            * is_fused
+        )
+    if fault.extra:
+        return f"Remove {listed(fault.extra)}."
+    if len(ours) == len(theirs) and fault.counterpart:
+        pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if _call(a) != _call(b)]
+        # Two frameworks spell one call in two ways, and that is not the difference.
+        is_one_framework = all(a.ran_on == b.ran_on for a, b in pairs)
+        if len(pairs) == 1 and (is_one_framework or _call(pairs[0][0])[0] == _call(pairs[0][1])[0]):
+            wrong, right = pairs[0]
+            return f"Use {listed([right])}, as the reference does, in place of {listed([wrong])}."
+    if fault.scale:
+        return f"Multiply its result by {1 / fault.scale:.4g}."
+    return None
+
+
+def _call(operation: Operation) -> tuple[str, str]:
+    return operation.name.lower().rstrip("_"), operation.constants
+
+
+def _between(part: Sequence[Operation], steps: Sequence[Operation]) -> str:
+    after = steps[steps.index(part[-1]) + 1 :] if part[-1] in steps else ()
+    reader = next((step for step in after if step.shape == part[-1].shape), None)
+    return f" where the reference has it, before `{reader.name}`" if reader else ""
 
 
 def _result(proof: Proof, before: Difference) -> str:

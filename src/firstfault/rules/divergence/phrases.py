@@ -9,6 +9,7 @@ from firstfault.rules import words
 from firstfault.rules.words import percent
 
 MOST_LISTED = 6
+_MOST_STEPS = 12
 _LONGEST_TRANSCRIPT = 120
 
 
@@ -52,9 +53,16 @@ def listed(steps: Sequence[Operation]) -> str:
     calls = [f"`{s.name}({s.constants})`" if s.constants else f"`{s.name}`" for s in steps]
     if len({step.module for step in steps}) > 1:
         calls = [call + words.inside(s.module) for call, s in zip(calls, steps, strict=True)]
-    if len(calls) > MOST_LISTED + 1:  # The first may read a wrong weight.
-        calls[MOST_LISTED // 2 : -MOST_LISTED // 2] = ["..."]
+    if len(calls) > _MOST_STEPS:  # Each kind of step is still named. The first may read a weight.
+        ends = MOST_LISTED // 2
+        kinds = words.with_and(list(dict.fromkeys(f"`{s.name}`" for s in steps[ends:-ends])))
+        calls[ends:-ends] = [f"{len(steps) - 2 * ends} steps of {kinds}"]
     return ", ".join(calls) or "nothing"
+
+
+def sentences(*parts: object) -> str:
+    """Takes the result of `measurement and text`, too."""
+    return words.sentences(*(part for part in parts if isinstance(part, str)))
 
 
 def at_output(output: OutputChange) -> str:

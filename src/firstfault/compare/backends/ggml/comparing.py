@@ -77,7 +77,7 @@ def _of_two_graphs(reference: WhisperProgram, candidate: WhisperProgram, job: Jo
             output=output, limit=1.0, versions=versions, gaps=(gap,), checked=frozenset()
         )
     comparison = compare_programs(
-        reference, candidate, job, output=output, floor=floor, limit=limit
+        reference, candidate, job, output=output, floor=floor, limit=limit, is_slow=True
     )
     checked = comparison.checked - {"nondeterministic", "weight"}
     return replace(comparison, versions=versions, gaps=(LATER_TOKENS,), checked=checked)

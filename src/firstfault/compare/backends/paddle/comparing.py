@@ -92,6 +92,7 @@ class _Paddle:
             versions=running.VERSIONS,
             variation=variation_of(role, first, second, side.floor),
             noise=lambda: side.noise(first),
+            inputs={name: running.as_array(t) for name, t in call.tensors().items()},
         )
 
 

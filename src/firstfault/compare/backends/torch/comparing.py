@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from firstfault.compare.backends.torch import compiled, ports, precision
+from firstfault.compare.backends.torch import compiled, ports, precision, variants
 from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.backends.torch.subjects import Subject
 from firstfault.compare.job import Job, backend, require
@@ -25,6 +25,10 @@ def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
         return lambda given: precision.compare(model, loaded.call_for(given), candidate.name, job)
     if candidate.form is Form.COMPILE:
         return lambda given: compiled.compare(model, loaded.call_for(given), job)
+    if candidate.form is Form.VARIANT:
+        return lambda given: ports.compare_sides(
+            *variants.sides(model, loaded.call_for(given), candidate.name), job
+        )
     if candidate.form in (Form.ONNX, Form.ONNX_RUNTIME):
         exported = backend("onnx.exported")
         return lambda given: exported.compare(model, loaded.call_for(given), candidate.path, job)

@@ -16,11 +16,12 @@ from torch import nn
 
 from firstfault.compare import lines, metrics
 from firstfault.compare.backends.torch import ports, running, tracing
+from firstfault.compare.backends.torch.arbiter import Arbiter
 from firstfault.compare.backends.torch.compiled_graph import Miscompiled, narrowed
 from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.backends.torch.tracing import Side
 from firstfault.compare.job import Job, one_line, smallest
-from firstfault.compare.outputs_only import by_outputs
+from firstfault.compare.outputs_only import by_outputs, ruled
 from firstfault.errors import UsageError
 from firstfault.observations.divergence import (
     Comparison,
@@ -44,11 +45,15 @@ def compare(model: nn.Module, call: Call, job: Job) -> Comparison:
         raise UsageError(f"torch.compile fails on this model: {one_line(error)}") from error
     output, floor = metrics.output_change(expected, got), ports.floor_of(reference)
     limit = metrics.output_limit(floor) if job.tolerance is None else job.tolerance
+    arbiter = Arbiter(reference, expected, floor)
     if job.tolerance is None and output.difference.error > limit:
-        limit = metrics.output_limit(floor, ports.own_noise(reference, expected))
+        limit = metrics.output_limit(floor, arbiter.noise())
     comparison = replace(by_outputs(output, limit, variation), versions=running.VERSIONS)
     if variation or not comparison.faults:
         return comparison
+    job.progress("running the reference in float64")
+    ruling = arbiter.ruling(got, limit)
+    is_excused = bool(ruling and ruling.is_excused)
     search = _Search(reference, floor, limit, job)
     culprits = search.culprits("")
     # Fused half-precision kernels round less often than the reference does.
@@ -58,15 +63,19 @@ def compare(model: nn.Module, call: Call, job: Job) -> Comparison:
     proof = search.proof(culprits, expected) if culprits else None
     name = (proof.suspects[0].module or "") if proof else ""
     job.progress("compiling parts of the graph")
-    part = narrowed(search.wrong[name].side if name else reference, search.trial)
+    # Float64 excuses all that follows an ill-conditioned operation, but not a fault before it.
+    trial = search.differing if is_excused and not name else search.trial
+    part = narrowed(search.wrong[name].side if name else reference, trial)
+    part = part if part and search.is_wrong(part) else None
+    if not (part or name):
+        return ruled(comparison, ruling, job.tolerance)
+    comparison = ruled(comparison, None if is_excused else ruling, job.tolerance)
     rows = list(search.rows.values())
     if part:
         kind = type(model.get_submodule(name)).__name__
         steps = tuple(replace(s, module=name or None, module_type=kind) for s in part.steps)
         location = steps[-1].location or (search.rows[name].operation.location if name else None)
         rows.append(Measured(replace(steps[-1], location=location), part.difference, None, floor))
-    elif not name:
-        return comparison
     blamed = rows[-1] if part else search.rows[name]
     fault = Fault(
         kind=Kind.OPERATION,
@@ -139,9 +148,21 @@ class _Search:
             cured=after.error <= self._limit and all(eager),
         )
 
-    def trial(self, side: Side) -> Miscompiled | None:
+    def differing(self, side: Side) -> Miscompiled | None:
         found = _alone(side)
         return found if found and found.difference.error > self._limit else None
+
+    def trial(self, side: Side) -> Miscompiled | None:
+        found = self.differing(side)
+        return found if found and self.is_wrong(found) else None
+
+    def is_wrong(self, found: Miscompiled) -> bool:
+        """Float64 must side with the uncompiled result."""
+        if found.difference.error <= self._limit:
+            return False
+        expected, got = ({found.output: result} for result in found.results)
+        ruling = Arbiter(found.side, expected, self._floor).ruling(got, self._limit)
+        return not (ruling and ruling.is_excused)
 
     def _calls_under(self, path: str) -> dict[str, Call]:
         """The first call of each module that this one calls itself."""
@@ -175,7 +196,7 @@ class _Search:
         result = tracing.of_tensor("forward", torch.from_numpy(found.results[0]))
         operation = _described(name, module, result)
         self.rows[name] = Measured(operation, found.difference, None, self._floor)
-        if found.difference.error > self._limit:
+        if self.is_wrong(found):
             self.wrong[name] = found
         return name in self.wrong
 

@@ -9,9 +9,11 @@ import torch
 from torch import nn
 
 from firstfault.compare import metrics
-from firstfault.compare.alignment.contenders import Contender, compare_contenders
+from firstfault.compare.alignment.contenders import Contender, compare_contenders, cuts_of
 from firstfault.compare.backends.torch import in_place, running
+from firstfault.compare.backends.torch.arbiter import Arbiter
 from firstfault.compare.backends.torch.program import TorchProgram
+from firstfault.compare.backends.torch.repairs import with_repair
 from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.backends.torch.tracing import Function, Side, Tracer
 from firstfault.compare.job import Job, one_line
@@ -57,25 +59,19 @@ def floor_of(side: Side) -> float:
     return max(metrics.SINGLE, *map(metrics.roundoff, names), 0.0)
 
 
-def own_noise(side: Side, expected: metrics.Outputs) -> float:
-    """How far the reference's rounding takes it from the same model in float64."""
-    try:
-        exact = Side(*running.converted(side.model, side.call, torch.float64)).run()
-    except Exception:  # Not every model runs in float64.
-        return 0.0
-    return metrics.rounding_noise(exact, expected)
-
-
 def contender(side: Side, role: str, job: Job) -> Contender:
     job.progress(f"running the {role}")
     outputs, variation = checked_outputs(side, role)
+    arbiter = Arbiter(side, outputs, floor_of(side))
     return Contender(
         outputs=outputs,
         program=lambda _: TorchProgram(side),
         floor=floor_of(side),
         versions=running.VERSIONS,
         variation=variation,
-        noise=lambda: own_noise(side, outputs),
+        noise=arbiter.noise,
+        ruling=arbiter.ruling,
+        inputs={name: running.as_array(t) for name, t in side.call.tensors().items()},
     )
 
 
@@ -95,6 +91,10 @@ def compare_models(
 
 def compare_sides(reference: Side, candidate: Side, job: Job) -> Comparison:
     reference, candidate = (replace(side, backward=False) for side in (reference, candidate))
-    return compare_contenders(
-        contender(reference, "reference", job), contender(candidate, "candidate", job), job
+    both = contender(reference, "reference", job), contender(candidate, "candidate", job)
+    theirs, ours = cuts_of(*both)
+    return with_repair(
+        compare_contenders(*both, job),
+        candidate,
+        lambda got: metrics.output_change(theirs(both[0].outputs), ours(got)).difference,
     )

@@ -12,13 +12,14 @@ from torch import nn
 from firstfault.api import run_in_float32
 from firstfault.compare import metrics
 from firstfault.compare.backends.torch import ports, running
+from firstfault.compare.backends.torch.arbiter import Arbiter
 from firstfault.compare.backends.torch.forcing import Forcing
 from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.backends.torch.shadow import Shadowing, Step
 from firstfault.compare.backends.torch.suspects import Symptom, is_abnormal, largest_term, symptoms
 from firstfault.compare.backends.torch.tracing import Side, Site, Tracer
 from firstfault.compare.job import Job, one_line, smallest
-from firstfault.compare.outputs_only import above_noise
+from firstfault.compare.outputs_only import above_noise, ruled
 from firstfault.errors import UsageError
 from firstfault.frameworks.torch.base.values import dtype_name
 from firstfault.observations.divergence import (
@@ -47,7 +48,11 @@ def compare(model: nn.Module, call: Call, candidate: str, job: Job) -> Compariso
             raise UsageError("the candidate is cuda, and PyTorch finds no CUDA device here")
         reference = Side(*running.converted(model, call, "cpu"), backward=job.backward)
         other = Side(*running.converted(model, call, "cuda"), backward=job.backward)
-        return _Study(reference, other, None, job).comparison()
+        found = _Study(reference, other, None, job).comparison()
+        if found.variation or not found.faults or not found.output.difference.is_finite:
+            return found
+        arbiter = Arbiter(reference, reference.run(), ports.floor_of(reference))
+        return ruled(found, arbiter.ruling(other.run(), found.limit), job.tolerance)
     narrow = getattr(torch, candidate.removeprefix("autocast-"))
     given = [*running.stored_in(model).values(), *call.tensors().values()]
     if any(t.dtype in (*running.HALVES, torch.float64) for t in given):

@@ -93,6 +93,7 @@ class Tracer(TorchFunctionMode):
             module=module or None,
             module_type=kind,
             location=self._location(users or innermost),
+            inner=self._location(innermost) if users and users != innermost else None,
             constants=constants,
         )
 
@@ -131,6 +132,7 @@ class Side:
     call: Call
     autocast: torch.dtype | None = None
     backward: bool = False
+    drive: Callable[[nn.Module, Call], Any] | None = None  # In place of one plain call.
 
     def run(
         self,
@@ -152,7 +154,7 @@ class Side:
         with running.seeded(seed), torch.set_grad_enabled(self.backward):
             whole = _functions_seen_whole(model) if tracer and self.backward else nullcontext()
             with mixed, whole, tracer or nullcontext():
-                result = model(*call.args, **call.kwargs)
+                result = self.drive(model, call) if self.drive else model(*call.args, **call.kwargs)
             if tracer:
                 tracer.finish(result)
             return running.arrays_of(result, model, call, self.backward)
