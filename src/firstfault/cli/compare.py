@@ -24,7 +24,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
     add(
         "--candidate",
         required=True,
-        help="float16, bfloat16, autocast-float16, autocast-bfloat16, cuda, compile, onnxruntime, "
+        help="float16, bfloat16, autocast-float16, autocast-bfloat16, int8, cuda, compile, "
+        "onnxruntime, batched, left-padded, right-padded, kv-cache, sdpa, attention:NAME, "
         "whisper.cpp[:flash-attn], a ggml backend, or another SUBJECT",
     )
     add("--input", metavar="FILE", type=Path, action="append", default=[], help="may be repeated")

@@ -29,6 +29,7 @@ class Form(Enum):
     COMMAND = auto()
     PRECISION = auto()
     COMPILE = auto()
+    INT8 = auto()
     VARIANT = auto()  # The same model, called in another way.
     ONNX_RUNTIME = auto()
     WHISPER_CPP = auto()
@@ -40,6 +41,7 @@ _KEYWORDS = {
         ["float16", "bfloat16", "autocast-float16", "autocast-bfloat16", "cuda"], Form.PRECISION
     ),
     "compile": Form.COMPILE,
+    "int8": Form.INT8,
     **dict.fromkeys(["batched", "left-padded", "right-padded", "kv-cache", "sdpa"], Form.VARIANT),
     "onnxruntime": Form.ONNX_RUNTIME,
     "whisper.cpp": Form.WHISPER_CPP,

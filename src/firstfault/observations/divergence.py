@@ -9,6 +9,7 @@ from enum import Enum
 
 from firstfault.findings import Location
 from firstfault.observations.common import Shape
+from firstfault.observations.quantisation import Loss, Scheme
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -116,6 +117,7 @@ class Kind(str, Enum):
     LOST_PRECISION = "lost-precision"
     OPERATION = "operation"
     WEIGHT = "weight"
+    QUANTISATION = "quantisation"
     OVERWRITE = "overwrite"
     EXCEPTION = "exception"
     OUTPUT = "output"
@@ -137,6 +139,7 @@ class Fault:
     lacked: tuple[Operation, ...] = ()  # Without these, the reference gives the candidate's result.
     extra: tuple[Operation, ...] = ()  # Without these, the candidate gives the reference's.
     sliced: Slice | None = None
+    loss: Loss | None = None
     share: float | None = None  # What it adds to the sum that overflows, as a part of that.
     scale: float | None = None  # The result is the reference's times this.
     tensor: str | None = None  # The weight at fault, or the tensor that was overwritten.
@@ -190,6 +193,7 @@ class Comparison:
     faults: tuple[Fault, ...] = ()
     variation: Variation | None = None
     ruling: Ruling | None = None
+    scheme: Scheme | None = None  # The coarsest of a quantised candidate.
     strays: tuple[Operation, ...] = ()  # Of the reference, that ran where it should not have.
     versions: Mapping[str, str] = field(default_factory=dict)
     gaps: tuple[str, ...] = ()

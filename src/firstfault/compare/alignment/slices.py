@@ -13,10 +13,11 @@ from firstfault.compare import metrics
 from firstfault.compare.alignment import windows
 from firstfault.compare.alignment.archive import Archive, Link
 from firstfault.compare.alignment.locating import Locator, Parting, computed
-from firstfault.compare.alignment.passes import Pass, Runner, astray, fed_by_input
+from firstfault.compare.alignment.passes import Pass, Runner, fed_by_input
 from firstfault.compare.alignment.program import Enough, Node
 from firstfault.compare.metrics import Array
 from firstfault.observations.divergence import Slice
+from firstfault.rules.flow import astray
 
 _FIRST = 6  # The nodes after the last agreement by which the kind of comparison is told.
 _MOST_NODES = 24

@@ -94,6 +94,23 @@ RULES = (
         ),
     ),
     Rule(
+        id="divergence/quantisation",
+        needs=Needs.COMPARE,
+        summary="a layer that loses far more than its quantisation scheme should",
+        details=(
+            "Each quantised layer is run on the reference's input, and judged against the error "
+            "that its number of bits makes on a tensor without outliers. The finding names the "
+            "channel that stretches a scale, or the range that calibration got wrong. The model is "
+            "then run again with a scale per channel, with new ranges, or with the layer in float."
+        ),
+        faulty="quantize_dynamic(model, {nn.Linear: default_dynamic_qconfig})",
+        fixed="quantize_dynamic(model, {nn.Linear: per_channel_dynamic_qconfig})",
+        limits=(
+            "It is reported only if changing those layers removes half of the output's error. "
+            "Both sides must be PyTorch modules, or both ONNX files."
+        ),
+    ),
+    Rule(
         id="divergence/overwrite",
         needs=Needs.COMPARE,
         summary="a tensor that the candidate changes and the reference leaves alone",

@@ -11,6 +11,7 @@ from firstfault.findings.report import Check
 from firstfault.observations.divergence import Comparison
 from firstfault.rules import words
 from firstfault.rules.divergence.phrases import at_output
+from firstfault.rules.divergence.quantisation import scheme_of
 
 
 def checks_of(comparison: Comparison, findings: Sequence[Finding]) -> tuple[Check, ...]:
@@ -48,5 +49,9 @@ def _coverage(comparison: Comparison) -> str:
     places = Counter(row.operation.ran_on for row in rows)
     where = ", ".join(f"{n:,} on {place}" for place, n in places.most_common())
     where = f"all on {next(iter(places))}" if len(places) == 1 else where
+    if comparison.scheme:
+        floor = words.percent(max(row.floor for row in rows))
+        kind = f"{scheme_of(comparison.scheme)}: about {floor} of error each"
+        return f"Compared {words.count(len(rows), 'quantised layer')} ({kind})."
     share = f"{measured:,} of " if measured < len(rows) else ""
     return f"Compared {share}{words.count(len(rows), 'operation')} ({where})."

@@ -17,7 +17,7 @@ from firstfault.observations.divergence import (
     Variation,
 )
 from firstfault.rules import words
-from firstfault.rules.divergence import conditioning, slices
+from firstfault.rules.divergence import conditioning, quantisation, slices
 from firstfault.rules.divergence.fixes import fix_of, outcome
 from firstfault.rules.divergence.phrases import (
     amount,
@@ -121,6 +121,7 @@ def _evidence(fault: Fault, blamed: Measured) -> dict[str, Any]:
     return {
         **{name: found and asdict(found) for name, found in columns.items()},
         "floor": blamed.floor,
+        **({"quantisation": asdict(fault.loss)} if fault.loss else {}),
         "node": blamed.operation.node,
         "ran_on": blamed.operation.ran_on,
         "position": fault.position,
@@ -156,6 +157,8 @@ def _explanation(fault: Fault, comparison: Comparison) -> tuple[str, str]:
     who, dtype, shown = named(operation), operation.dtype, blamed.own or blamed.inherited
     if fault.kind is Kind.EXCEPTION:
         return f"{who} raises in the candidate only", f"It raises {fault.exception}"
+    if fault.loss:
+        return quantisation.explanation(blamed, fault.loss)
     if fault.backward:
         return _of_gradient(fault, blamed)
     if fault.missing:

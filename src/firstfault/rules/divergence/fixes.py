@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from firstfault.findings import Attempt, Fix
 from firstfault.observations.divergence import Difference, Fault, Kind, Operation, Proof, Remedy
 from firstfault.rules import words
-from firstfault.rules.divergence import slices
+from firstfault.rules.divergence import quantisation, slices
 from firstfault.rules.divergence.phrases import MOST_LISTED, amount, listed
 from firstfault.rules.words import percent
 
@@ -38,7 +38,7 @@ def fix_of(fault: Fault, before: Difference) -> Fix | None:
     lines = [words.continued(advice, outcome(proof, before) or "")]
     if proof.is_out_of_time:
         lines[0] += " Fewer might do: the search for them ran out of time."
-    if proof.code:
+    if proof.code and not fault.loss:
         lines += ["This cures it too:", *(f"    {c}" for c in proof.code)]
     attempt = Attempt(_remedy(proof), proof.cured, _result(proof, before))
     return Fix("\n".join(lines), proof.cured, tried=(attempt,))
@@ -57,6 +57,8 @@ def outcome(proof: Proof | None, before: Difference) -> str | None:
 def _remedy(proof: Proof) -> str:
     if proof.remedy == Remedy.POSITION_IDS:
         return "these position ids"
+    if proof.remedy == Remedy.CALIBRATED:
+        return "the ranges taken from this input"
     return f"{words.count(len(proof.suspects), 'suspect')} {proof.remedy}"
 
 
@@ -67,6 +69,8 @@ def _advice(fault: Fault) -> str | None:
         if proof is None:
             return "Copy the tensor before changing it."
         return "Use the form that does not work in place, or copy the tensor first."
+    if fault.loss and proof:
+        return quantisation.advice(fault, proof)
     if fault.missing:
         return f"Add {listed(fault.missing)} here{f', and in {later}' * (fault.count > 1)}."
     if fault.kind is Kind.WEIGHT:

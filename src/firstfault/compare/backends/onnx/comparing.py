@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import logging
 from dataclasses import replace
 from typing import Any
 
@@ -11,8 +12,10 @@ from firstfault.compare.alignment.contenders import Contender, Judge, compare_co
 from firstfault.compare.backends.onnx import model
 from firstfault.compare.backends.onnx.model import Feeds, Model
 from firstfault.compare.backends.onnx.program import OnnxProgram
+from firstfault.compare.backends.onnx.quantised import QuantisedGraph
 from firstfault.compare.job import Job, one_line
 from firstfault.compare.outputs_only import variation_of
+from firstfault.compare.quantisation.study import compare_quantised
 from firstfault.compare.targets import Comparer, Form, Target
 from firstfault.errors import UsageError
 from firstfault.observations.divergence import Comparison
@@ -29,9 +32,11 @@ def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
         other = Model(candidate.path)
     elif candidate.name == "float16":
         other = _in_float16(reference, job)
+    elif candidate.form is Form.INT8:
+        other = _in_int8(reference, job)
     else:
         raise UsageError(
-            f"an ONNX model is compared with onnxruntime, float16 or another .onnx file, not "
+            f"an ONNX model is compared with onnxruntime, float16, int8 or another .onnx file, not "
             f"{candidate.name}; a PyTorch model goes first, with the .onnx file as its candidate"
         )
 
@@ -43,6 +48,15 @@ def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
         if other is reference:
             path = job.scratch / _OPTIMISED
             fused = replace(fused, program=lambda _: OnnxProgram(other.optimised(path), feeds))
+        is_steady = not (plain.variation or fused.variation)
+        if other.is_quantised and not reference.is_quantised and is_steady:
+            job.progress("running each quantised layer alone")
+            if graph := _quantised(reference, other, feeds):
+                both = plain.outputs, fused.outputs
+                found = compare_quantised(
+                    graph, *both, job, lambda: compare_contenders(plain, fused, job)
+                )
+                return replace(found, versions=model.VERSIONS)
         return compare_contenders(plain, fused, job)
 
     return compare
@@ -65,6 +79,30 @@ def contender(subject: Model, feeds: Feeds, role: str, job: Job) -> Contender:
         versions=model.VERSIONS,
         variation=variation_of(role, outputs, again, subject.floor, subject.first_random),
     )
+
+
+def _quantised(reference: Model, other: Model, feeds: Feeds) -> QuantisedGraph | None:
+    try:
+        graph = QuantisedGraph(reference.path, other.path, feeds)
+    except Exception:  # The two share no names, or only by chance. Values can still pair them.
+        return None
+    return graph if graph.layers else None
+
+
+def _in_int8(reference: Model, job: Job) -> Model:
+    """By ONNX Runtime's own dynamic quantiser, with its defaults."""
+    from onnxruntime.quantization import quantize_dynamic
+
+    job.progress("quantising to int8")
+    path, level = job.scratch / "int8.onnx", logging.root.manager.disable
+    logging.disable(logging.WARNING)
+    try:  # Given a path, it writes a file beside that.
+        quantize_dynamic(model.load(reference.path), path, use_external_data_format=True)
+    except Exception as error:
+        raise UsageError(f"cannot quantise {reference.name}: {one_line(error)}") from None
+    finally:
+        logging.disable(level)
+    return Model(path, f"{reference.name} in int8")
 
 
 def _in_float16(reference: Model, job: Job) -> Model:

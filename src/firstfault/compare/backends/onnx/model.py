@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import gc
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -24,7 +24,7 @@ VERSIONS = {"onnxruntime": str(onnxruntime.__version__)}
 _FREE_SIZE = 16
 _RANDOM = ("Random", "Dropout", "Multinomial", "Bernoulli")
 _FLOAT16 = onnx.TensorProto.FLOAT16
-_BYTES = (onnx.TensorProto.INT8, onnx.TensorProto.UINT8)
+_BITS = {getattr(onnx.TensorProto, f"{u}INT{n}"): n for u in ("", "U") for n in (4, 8)}
 _QUANTISED_FLOOR = 2.0**-7  # One step of 256, of a range that outliers stretch.
 
 Feeds = Mapping[str, Array]
@@ -75,6 +75,7 @@ class Model:
         stored = {tensor.name for tensor in graph.initializer}
         self.inputs = [self._input(value) for value in graph.input if value.name not in stored]
         self.floor = _floor(graph)
+        self.is_quantised = weight_bits(graph.node, graph.initializer) is not None
         drawing = (node for node in graph.node if node.op_type.startswith(_RANDOM))
         self.first_random = next((Operation(name=n.op_type, node=n.name) for n in drawing), None)
 
@@ -162,12 +163,21 @@ def numbers(names: list[str], values: list[Any]) -> metrics.Outputs:
     return {name: value for name, value in zip(names, values, strict=True) if is_numbers(value)}
 
 
+def weight_bits(nodes: Iterable[onnx.NodeProto], stored: Iterable[onnx.TensorProto]) -> int | None:
+    """Of the narrowest quantised weight that these nodes read."""
+    nodes = list(nodes)
+    if not any("uantize" in node.op_type or node.op_type == "MatMulNBits" for node in nodes):
+        return None
+    read = {name for node in nodes for name in node.input}
+    widths = [_BITS.get(t.data_type) for t in stored if t.name in read and len(t.dims) > 1]
+    widths += [a.i for node in nodes for a in node.attribute if a.name == "bits"]
+    return min(filter(None, widths), default=None)
+
+
 def _floor(graph: onnx.GraphProto) -> float:
     """Of the coarsest type that the graph computes in."""
-    weights = [tensor for tensor in graph.initializer if len(tensor.dims) > 1]
-    is_quantised = any("Quantize" in n.op_type or n.op_type == "MatMulNBits" for n in graph.node)
-    if is_quantised and any(tensor.data_type in _BYTES for tensor in weights):
-        return _QUANTISED_FLOOR
+    if bits := weight_bits(graph.node, graph.initializer):
+        return _QUANTISED_FLOOR * 2.0 ** (8 - bits)
     types = itertools.chain(
         (tensor.data_type for tensor in graph.initializer),
         (value.type.tensor_type.elem_type for value in (*graph.input, *graph.output)),

@@ -45,11 +45,11 @@ class OnnxProgram:
         self._weights = {tensor.name: self._array(tensor) for tensor in loaded.graph.initializer}
         self._outputs = [output.name for output in loaded.graph.output]
         # Copies, so that the file's own bytes can go.
-        self._nodes = [_copied(node) for node in loaded.graph.node]
-        self._functions = [_copied(function) for function in loaded.functions]
-        self._opsets = [_copied(opset) for opset in loaded.opset_import]
+        self._nodes = [copied(node) for node in loaded.graph.node]
+        self._functions = [copied(function) for function in loaded.functions]
+        self._opsets = [copied(opset) for opset in loaded.opset_import]
         self._version = max(loaded.ir_version, 4)
-        self._reads = [list(dict.fromkeys(_read_by(node))) for node in self._nodes]
+        self._reads = [list(dict.fromkeys(read_by(node))) for node in self._nodes]
         self._last_use = {name: n for n, names in enumerate(self._reads) for name in names}
         self._sessions: dict[object, Any] = {}
 
@@ -109,7 +109,7 @@ class OnnxProgram:
             scalars = [values[name] for name in reads if name in constants]
             details = {
                 "node": node.name or None,
-                "module": _module(node),
+                "module": module_of(node),
                 "constants": _constants(node, scalars),
             }
             for name, value in self._computed(node, {name: values[name] for name in reads}).items():
@@ -125,7 +125,7 @@ class OnnxProgram:
 
     def _array(self, tensor: onnx.TensorProto) -> Any:
         try:
-            return numpy_helper.to_array(_copied(tensor), base_dir=str(self._folder))
+            return numpy_helper.to_array(copied(tensor), base_dir=str(self._folder))
         except Exception as error:
             raise UsageError(f"cannot read the weight `{tensor.name}`: {one_line(error)}") from None
 
@@ -144,7 +144,7 @@ class OnnxProgram:
         plain.attribute.extend(node.attribute)
         try:
             fed = {alias[name]: value for name, value in given.items()}
-            kinds = (_declared(name, value).SerializeToString() for name, value in fed.items())
+            kinds = (declared(name, value).SerializeToString() for name, value in fed.items())
             key = (plain.SerializeToString(), *kinds)
             if key not in self._sessions:
                 whole = self._model_of([plain], fed, [alias[name] for name in outputs])
@@ -159,21 +159,21 @@ class OnnxProgram:
     def _model_of(
         self, nodes: list[onnx.NodeProto], given: dict[str, Any], outputs: list[str]
     ) -> onnx.ModelProto:
-        declared = [_declared(name, value) for name, value in given.items()]
+        inputs = [declared(name, value) for name, value in given.items()]
         results = [onnx.ValueInfoProto(name=name) for name in outputs]
         return helper.make_model(
-            helper.make_graph(nodes, "nodes", declared, results),
+            helper.make_graph(nodes, "nodes", inputs, results),
             opset_imports=self._opsets,
             functions=self._functions,
             ir_version=self._version,
         )
 
 
-def _copied(message: Any) -> Any:
+def copied(message: Any) -> Any:
     return type(message).FromString(message.SerializeToString())
 
 
-def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
+def declared(name: str, value: Any) -> onnx.ValueInfoProto:
     if isinstance(value, list):
         kind = helper.np_dtype_to_tensor_dtype(value[0].dtype if value else np.dtype("float32"))
         return helper.make_tensor_sequence_value_info(name, kind, None)
@@ -182,14 +182,14 @@ def _declared(name: str, value: Any) -> onnx.ValueInfoProto:
     )
 
 
-def _read_by(node: onnx.NodeProto) -> Iterator[str]:
+def read_by(node: onnx.NodeProto) -> Iterator[str]:
     """Its inputs, and what the bodies of an `If` or a `Loop` take from the outer graph."""
     yield from filter(None, node.input)
     for graph in (attribute.g for attribute in node.attribute if attribute.HasField("g")):
         local = {value.name for value in (*graph.input, *graph.initializer)}
         local |= {name for inner in graph.node for name in inner.output}
         used = [
-            *(name for inner in graph.node for name in _read_by(inner)),
+            *(name for inner in graph.node for name in read_by(inner)),
             *(o.name for o in graph.output),
         ]
         yield from (name for name in used if name not in local)
@@ -200,7 +200,7 @@ def _of_value(name: str, value: Any, **details: Any) -> Operation:
     return Operation(name=name, dtype=dtype, shape=shape, ran_on=PROVIDER, **details)
 
 
-def _module(node: onnx.NodeProto) -> str | None:
+def module_of(node: onnx.NodeProto) -> str | None:
     """From the metadata of PyTorch's exporter, or from a name like `/stages/stages.0/conv/Conv`."""
     for entry in node.metadata_props:
         if entry.key == "pkg.torch.onnx.name_scopes":

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from firstfault.compare.backends.torch import compiled, ports, precision, variants
+from firstfault.compare.backends.torch import compiled, ports, precision, quantised, variants
 from firstfault.compare.backends.torch.running import Call
 from firstfault.compare.backends.torch.subjects import Subject
 from firstfault.compare.job import Job, backend, require
@@ -32,12 +32,14 @@ def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
     if candidate.form in (Form.ONNX, Form.ONNX_RUNTIME):
         exported = backend("onnx.exported")
         return lambda given: exported.compare(model, loaded.call_for(given), candidate.path, job)
-    port = load(candidate)
+    is_int8 = candidate.form is Form.INT8
+    port = Subject(quantised.in_int8(model), None) if is_int8 else load(candidate)
 
     def compare_port(given: Any) -> Any:
         # A Transformers model takes the reference's tokens; its own would be other ones.
         own = port.call if given is None and candidate.form is not Form.PRETRAINED else None
-        return ports.compare_models(model, loaded.call_for(given), port.model, own, job)
+        sides = ports.sides(model, loaded.call_for(given), port.model, own)
+        return quantised.compare(*sides, job) or ports.compare_ports(*sides, job)
 
     return compare_port
 

@@ -75,16 +75,19 @@ def contender(side: Side, role: str, job: Job) -> Contender:
     )
 
 
-def compare_models(
-    model: nn.Module, call: Call, port: nn.Module, own: Call | None, job: Job
-) -> Comparison:
+def sides(model: nn.Module, call: Call, port: nn.Module, own: Call | None) -> tuple[Side, Side]:
     if own is None:  # Floats take the type of its weights, if those are all of one.
-        types = list({parameter.dtype for parameter in port.parameters()})
+        types = list(
+            {p.dtype for p in port.parameters() if p.dtype.is_floating_point and p.itemsize > 1}
+        )
         own = call.map(lambda t: t.to(types[0]) if t.is_floating_point() and len(types) == 1 else t)
     else:
         given = {name: running.as_array(tensor) for name, tensor in call.tensors().items()}
         own = own.fed(given, running.as_array, running.like)
-    reference, candidate = Side(model, call), Side(port, own)
+    return Side(model, call), Side(port, own)
+
+
+def compare_ports(reference: Side, candidate: Side, job: Job) -> Comparison:
     comparison = compare_sides(reference, candidate, job)
     return in_place.with_overwrites(comparison, reference, candidate, job)
 

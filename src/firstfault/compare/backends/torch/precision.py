@@ -36,7 +36,10 @@ from firstfault.observations.divergence import (
 _ROUNDS = 4  # One fault can hide the next.
 _MOST_RERUNS = 80
 _CHECKED = frozenset(
-    {*(kind.value for kind in Kind if kind is not Kind.WEIGHT), "nondeterministic"}
+    {
+        *(kind.value for kind in Kind if kind not in (Kind.WEIGHT, Kind.QUANTISATION)),
+        "nondeterministic",
+    }
 )
 _LOCAL_CURE = 8
 _CURE = 3  # Forcing must divide the error by this. Error that merely accumulates has no such seat.
