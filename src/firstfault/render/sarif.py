@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import PurePosixPath
 from typing import Any
 from urllib.parse import quote
@@ -11,8 +11,11 @@ from urllib.parse import quote
 from firstfault.findings import Finding, Location
 from firstfault.findings.catalogue import RULES
 from firstfault.findings.report import Report
+from firstfault.observations.library import UNKNOWN_FILE
 from firstfault.render.finding import fix_text
 from firstfault.render.summary import exception_of, summary
+
+_FILE = re.compile(r"[^-].*\.(py(:\w+)?|sh|ipynb|onnx|gguf|bin|jar)")
 
 
 def sarif(reports: Sequence[Report]) -> dict[str, Any]:
@@ -29,7 +32,7 @@ def _run(report: Report) -> dict[str, Any]:
         "tool": {"driver": {"name": "firstfault", "version": report.version, "rules": rules}},
         "invocations": [_invocation(report)],
         "columnKind": "unicodeCodePoints",
-        "results": [_result(finding) for finding in report.findings],
+        "results": [_result(finding, report) for finding in report.findings],
     }
 
 
@@ -50,13 +53,13 @@ def _invocation(report: Report) -> dict[str, Any]:
     }
 
 
-def _result(finding: Finding) -> dict[str, Any]:
+def _result(finding: Finding, report: Report) -> dict[str, Any]:
     parts = [finding.title, finding.cause, *([fix_text(finding.fix)] if finding.fix else [])]
     return {
         "ruleId": finding.rule,
         "level": finding.severity.value,
         "message": _message("\n\n".join(parts)),
-        "locations": [_location(finding.location)] if finding.location else [],
+        "locations": [_location(finding.location or _stand_in(finding, report))],
         "relatedLocations": [
             {"id": number, "message": _message(item.role), **_location(item.location)}
             for number, item in enumerate(finding.related)
@@ -65,6 +68,29 @@ def _result(finding: Finding) -> dict[str, Any]:
         "occurrenceCount": max(1, finding.count),
         "properties": {"step": finding.step, "op": finding.op, "module": finding.module},
     }
+
+
+def _stand_in(finding: Finding, report: Report) -> Location:
+    """GitHub refuses a whole log if one result has no location. This is the nearest file."""
+    if finding.related:
+        return finding.related[0].location
+    facts = report.environment
+    given = [*_words(facts.get("comparison"), "candidate", "subject"), *_words(facts, "command")]
+    nearest = [
+        None if finding.evidence.get("file") == UNKNOWN_FILE else finding.evidence.get("file"),
+        *(word for word in given if isinstance(word, str) and _FILE.fullmatch(word)),
+        *_words(facts.get("examined"), "paths"),
+        facts.get("executable"),
+    ]
+    file = next((file for file in nearest if file and isinstance(file, str)), "report.json")
+    # Without the member of an archive, or the function of a script.
+    return Location(re.sub(r"!/.*|(?<=\.py):\w+$", "", file), 1)
+
+
+def _words(facts: Any, *keys: str) -> list[Any]:
+    values = [facts.get(key) for key in keys] if isinstance(facts, Mapping) else []
+    lists = [value.split() if isinstance(value, str) else value for value in values]
+    return [word for words in lists if isinstance(words, list | tuple) for word in words]
 
 
 def _message(text: str) -> dict[str, str]:

@@ -71,6 +71,27 @@ def test_sarif_has_the_rule_and_the_span(tmp_path):
     }
 
 
+@pytest.mark.parametrize(
+    ("evidence", "environment", "uri"),
+    [
+        ({"file": "lib/a.jar!/linux/liba.so"}, {"examined": {"paths": ["lib"]}}, "lib/a.jar"),
+        ({"file": "the program"}, {"examined": {"paths": ["my env"]}}, "my%20env"),
+        ({}, {"comparison": {"subject": "a.onnx", "candidate": "b.onnx"}}, "b.onnx"),
+        ({}, {"comparison": {"subject": "model.py:build", "candidate": "float16"}}, "model.py"),
+        ({}, {"command": ["torchrun", "--log=a.py", "train.py"]}, "train.py"),
+        ({}, {"command": None, "executable": "/env/bin/python"}, "file:///env/bin/python"),
+        ({"file": 3}, {"comparison": [], "command": 3}, "report.json"),
+    ],
+)
+def test_sarif_result_without_a_line_points_at_the_nearest_file(evidence, environment, uri):
+    finding = replace(REPORT.findings[0], location=None, related=(), evidence=evidence)
+
+    log = sarif([replace(REPORT, findings=(finding,), environment=environment)])
+
+    (place,) = log["runs"][0]["results"][0]["locations"]
+    assert place["physicalLocation"]["artifactLocation"]["uri"] == uri
+
+
 def test_sarif_makes_no_link_or_placeholder_of_users_text():
     result = sarif([with_text("/a b/f[0](1){0}#.py")])["runs"][0]["results"][0]
 
