@@ -1,6 +1,7 @@
 """Each kind of fault, built with gcc. The real loader says which twin is the faulty one."""
 
 import os
+import re
 import sys
 from pathlib import Path
 from typing import NamedTuple
@@ -443,3 +444,17 @@ def test_given_files_are_never_loaded_or_run(shop):
 
     assert alarm(run)["rule"] == "library/symbol"
     assert not (shop / "ran").exists()
+
+
+def test_tokens_and_subfolders_are_those_of_the_real_loader(shop):
+    app = shop.program("app", shop.library("libuser.so", ALONE), runpath="$ORIGIN/$LIB/$PLATFORM")
+    (shop / "libuser.so").rename(library := shop / "kept")
+    tried = re.findall(r"trying file=(.*libuser.so)", shop.run(app, LD_DEBUG="libs").stderr)
+    places = [Path(path) for path in tried if path.startswith(str(shop.folder))]
+
+    assert alarm(shop.doctor("app"))
+    for place in {places[0], places[len(places) // 2], places[-1]}:
+        shop.write(place, library.read_bytes())
+        assert shop.run(app).stdout == "42\n"
+        assert_clean(shop.doctor("app"))
+        place.unlink()

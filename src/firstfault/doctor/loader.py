@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import platform
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
@@ -109,7 +108,8 @@ class Searcher:
         ]
         no_defaults = bool(requester and requester.elf.skips_default_folders)
         steps += [(Route.CACHE, "")]
-        steps += [] if no_defaults else [(Route.DEFAULT, f) for f in self.host.default_folders]
+        defaults = () if no_defaults else self.host.layout.default_folders
+        steps += [(Route.DEFAULT, folder) for folder in defaults]
         return self._walk(name, tuple(steps), no_defaults)
 
     def own_copy(self, name: str, requester: Loaded) -> str | None:
@@ -134,8 +134,8 @@ class Searcher:
         if key not in self._expanded:
             values = {
                 "ORIGIN": os.path.dirname(owner) or ".",
-                "LIB": self.host.lib_token,
-                "PLATFORM": platform.machine(),
+                "LIB": self.host.layout.lib,
+                "PLATFORM": self.host.layout.platform,
             }
             self._expanded[key] = [
                 _TOKEN.sub(lambda token: values[token[1] or token[2]], entry) or "."
@@ -158,7 +158,7 @@ class Searcher:
     def _candidates(self, name: str, step: Step, no_defaults: bool) -> list[str]:
         route, folder = step
         if route is Route.CACHE:
-            barred = tuple(f"{f}/" for f in self.host.default_folders) if no_defaults else ()
+            barred = tuple(f"{f}/" for f in self.host.layout.default_folders) if no_defaults else ()
             usable = tuple(f"/{subfolder}/" for subfolder in self.host.subfolders if subfolder)
             return [
                 path
@@ -167,8 +167,13 @@ class Searcher:
                 and ("/glibc-hwcaps/" not in path or any(part in path for part in usable))
             ]
         if folder not in self._subfolders:
-            places = [os.path.join(folder, subfolder) for subfolder in self.host.subfolders]
-            self._subfolders[folder] = [place for place in places if os.path.isdir(place)]
+            tops = {subfolder.partition("/")[0] for subfolder in self.host.subfolders}
+            there = {top for top in tops if os.path.isdir(os.path.join(folder, top))}
+            self._subfolders[folder] = [
+                os.path.join(folder, subfolder)
+                for subfolder in self.host.subfolders
+                if subfolder.partition("/")[0] in there
+            ]
         return [os.path.join(place, name) for place in self._subfolders[folder]]
 
     def _try(

@@ -112,7 +112,7 @@ class Stock:
     @cached_property
     def _system_folders(self) -> set[str]:
         cached = {os.path.dirname(path) for paths in self._host.cache.values() for path in paths}
-        return {os.path.realpath(folder) for folder in {*cached, *self._host.default_folders}}
+        return set(map(os.path.realpath, {*cached, *self._host.layout.default_folders}))
 
     @cached_property
     def _nearby(self) -> dict[str, list[str]]:
