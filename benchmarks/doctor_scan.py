@@ -4,21 +4,27 @@ python benchmarks/doctor_scan.py .venv
 """
 
 import argparse
+import os
 import statistics
 import subprocess
 import sys
 import tempfile
-import time
 
+from firstfault.doctor.examination import of_paths
 from firstfault.doctor.scan import Scanner
 from firstfault.doctor.subjects import Gatherer
 from firstfault.launch.doctor import examiner_here
 
 
-def scan(path):
+def native_files(path):
     gatherer = Gatherer(tempfile.gettempdir())
     gatherer.add(path)
-    return Scanner(gatherer, examiner_here(1, may_run=False).searcher()).run()
+    return list(Scanner(gatherer, examiner_here(1, may_run=False).searcher()).run().files.values())
+
+
+def scan(path):
+    """The libraries and the packages' records."""
+    of_paths([path], examiner_here(1, may_run=False), tempfile.gettempdir())
 
 
 def whole_command(path):
@@ -28,9 +34,10 @@ def whole_command(path):
 
 
 def seconds(work):
-    start = time.perf_counter()
+    """Of CPU time, ours and our children's."""
+    start = sum(os.times()[:4])
     work()
-    return time.perf_counter() - start
+    return sum(os.times()[:4]) - start
 
 
 def main():
@@ -38,7 +45,7 @@ def main():
     parser.add_argument("path", help="a venv or a conda prefix that you trust: ldd runs its loader")
     parser.add_argument("--rounds", type=int, default=9)
     options = parser.parse_args()
-    files = list(scan(options.path).files.values())
+    files = native_files(options.path)
     contenders = {
         "ldd": lambda: subprocess.run(["ldd", *files], capture_output=True),
         "ldd -r (with symbols)": lambda: subprocess.run(["ldd", "-r", *files], capture_output=True),

@@ -4,7 +4,9 @@ import pytest
 from support.workshop import alarm, assert_clean
 
 from firstfault.observations.device import Build, Devices, Driver, Gpu
-from firstfault.rules.device import judge_devices, runs_on
+from firstfault.observations.package import Package
+from firstfault.rules.device import judge_devices
+from firstfault.rules.releases import runs_on
 
 DRIVER = r"""
     #include <stdlib.h>
@@ -92,7 +94,68 @@ def test_gpu_without_kernels():
         ("sm_90a", (9, 0), True),
         ("compute_90a", (10, 0), False),
         ("sm_100f", (10, 3), True),
+        ("sm_86", (8, 7), False),
+        ("compute_86", (8, 7), True),
+        ("sm_87", (8, 9), False),
+        ("sm_101", (11, 0), True),
     ],
 )
 def test_which_code_runs_on_which_gpu(built, capability, runs):
     assert runs_on([built], capability) == runs
+
+
+def test_machine_code_runs_where_pytorch_says_that_it_does():
+    from torch.cuda import DEVICE_REQUIREMENT
+
+    # PyTorch 2.13 has 11.0 and 10.1 apart in one direction; 2.14 does not.
+    pairs = [(code, gpu) for code in DEVICE_REQUIREMENT for gpu in DEVICE_REQUIREMENT]
+    differing = [
+        (code, gpu)
+        for code, gpu in pairs
+        if runs_on([f"sm_{code}"], divmod(gpu, 10), (13, 0)) != (gpu in DEVICE_REQUIREMENT[code])
+    ]
+
+    assert set(differing) <= {(110, 101)}
+    assert runs_on(["sm_80"], (8, 7), (13, 2))
+
+
+def test_paddle_has_no_ptx_to_fall_back_on(shop):
+    site = shop.venv()
+    shop.write(site / "paddle/__init__.py")
+    stated = "full_version = '3.2.0'\ncuda_version = '11.8'\ncompiled_cuda_archs = [61, 70, 75]\n"
+    shop.write(site / "paddle/version/__init__.py", stated)
+    shop.library("driver/libcuda.so.1", DRIVER)
+
+    finding = alarm(shop.doctor("env", LD_LIBRARY_PATH=str(shop / "driver")))
+
+    assert finding["title"] == "paddle has no kernels for the Test GPU (sm_86)"
+
+
+@pytest.mark.parametrize(
+    ("version", "cuda", "gpu", "served", "says"),
+    [
+        ("2.5.1", (12, 4), (12, 0), (12, 8), ["'torch==2.7.*' torchvision", "/cu128"]),
+        ("2.13.0", (13, 0), (6, 1), (13, 0), ["torch==2.13.0 torchvision", "/cu126"]),
+        ("2.13.0", (13, 0), (8, 6), (12, 4), ["/cu126", "driver to release 580"]),
+        ("2.13.0", None, (12, 0), (13, 0), ["torch==2.13.0", "/cu130"]),
+        ("2.6.0", (12, 4), (8, 7), (12, 6), ["JetPack"]),
+    ],
+)
+def test_fix_names_a_build_for_this_gpu_and_driver(version, cuda, gpu, served, says):
+    built = ("sm_75", "sm_80", "sm_90")
+    package = Package(name="torch", version=version)
+    facts = {"architectures": built, "package": package, "companions": ("torchvision",)}
+    build = Build(framework="torch", version=version, cuda=cuda, **facts)
+    driver = Driver(cuda=served, status=0, gpus=(Gpu("GPU", gpu),))
+
+    (finding,) = judge_devices(Devices(builds=(build,), driver=driver))
+
+    assert [words for words in says if words not in finding.fix.text] == []
+
+
+def test_nvml_of_another_release_than_the_kernel_module():
+    facts = {"device_files": 1, "management_library": ("libnvidia-ml.so.580.95", "580.95")}
+    driver = Driver(cuda=(13, 0), status=0, gpus=(Gpu("GPU", (8, 0)),))
+
+    assert rules(driver=driver, kernel_driver="580.65", **facts) == [("device/driver", "error")]
+    assert rules(driver=driver, kernel_driver="580.95", **facts) == []

@@ -1,13 +1,24 @@
 """`explain` on error text."""
 
+import re
 import subprocess
+from importlib.util import find_spec
+from pathlib import Path
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 from support.harness import FIRSTFAULT, firstfault
 from support.workshop import GIVES_42, USES_PART
 
 from firstfault.doctor import vendor_codes
-from firstfault.doctor.symptoms import recognise
+from firstfault.doctor.symptoms import last_words, recognise
+
+PIECES = [
+    *("Traceback (most recent call last):\n", '  File "/a/site-packages/{b}/c.py", line 1, in '),
+    *("<module>\n", "ImportError: ", "was the direct cause of", "NCCL WARN ", "{clue}", "\n"),
+    *("_ARRAY_API not found", "sm_", "120", " is not compatible", ": undefined symbol: "),
+]
 
 
 @pytest.mark.parametrize(
@@ -69,6 +80,64 @@ def test_error_is_recognised(text, title):
 )
 def test_ordinary_output_is_no_error(text):
     assert recognise(text) == []
+
+
+@pytest.mark.parametrize(
+    ("text", "says"),
+    [
+        ("DataLoader worker (pid 77) is killed by signal: Bus error.", "--shm-size"),
+        ("unable to write to file </torch_18692_1954506624>: No space left", "--shm-size"),
+        ("n:1:1 [0] NCCL WARN Error: failed to extend /dev/shm/nccl-x to 9 bytes", "--shm-size"),
+        ("NCCL WARN Duplicate GPU detected : rank 0 and rank 1 both on", "ranks 0 and 1 use"),
+        ("NCCL WARN Bootstrap : no socket interface found", "NCCL_SOCKET_IFNAME"),
+        ("NCCL WARN socketStartConnect: Connect to 172.17.0.1<5> failed : No", "to 172.17.0.1"),
+        ("NCCL WARN Cuda failure 'out of memory'", "An allocation failed"),
+        ("NCCL WARN Could not find real path of /sys/class", "NCCL warned: Could not find"),
+        (
+            "[Rank 1] Watchdog caught collective operation timeout: WorkNCCL(SeqNum=2, "
+            "OpType=ALLREDUCE, NumelIn=1, Timeout(ms)=600000) ran for 600027 milliseconds",
+            "timed out in ALLREDUCE The rank that printed this waited",
+        ),
+        ("RTX 5090 with CUDA capability sm_120 is not compatible with the current", "/cu130"),
+        ("Found GPU0 GTX 1080 which is of compute capability (CC) 6.1.", "/cu126"),
+        ("Mismatched GPU Architecture: compiled for 75 80 ,but your current GPU is 120", "cu129"),
+        ("Failed to initialize NVML: Driver/library version mismatch", "Reboot"),
+        ("RuntimeError: Cannot re-initialize CUDA in forked subprocess.", "spawn"),
+        (
+            'Traceback (most recent call last):\n  File "t.py", line 1, in <module>\n  File '
+            '"/x/site-packages/cv2/__init__.py", line 9, in <module>\n'
+            "AttributeError: _ARRAY_API not found\n"
+            "ImportError: numpy.core.multiarray failed to import",
+            "cv2 was built for NumPy 1",
+        ),
+        ("module compiled against API version 0x10 but this version of numpy is 0xe", "newer"),
+        ("MKL_THREADING_LAYER=INTEL is incompatible with libgomp.so.1", "LAYER=GNU"),
+        ("cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling", "cuSOLVER error 7"),
+        ("RuntimeError: cuFFT error: CUFFT_INTERNAL_ERROR", "CUDA 11.8"),
+        ("cuFFT error(2)", "CUFFT_ALLOC_FAILED"),
+        ("Library libcublas.so.12 is not found or cannot be loaded", "libcublas.so.12 was not"),
+    ],
+)
+def test_message_that_people_paste(text, says):
+    (symptom,) = recognise(text)
+
+    assert says in f"{symptom.title} {symptom.meaning} {symptom.advice}"
+
+
+@given(st.lists(st.sampled_from(PIECES) | st.text(max_size=3), max_size=12).map("".join))
+def test_any_log_is_read_without_an_error(text):
+    assert all(symptom.title for symptom in recognise(text))
+    assert last_words(text) in text or "\x1b" in text
+
+
+def test_onednn_codes_are_those_of_its_header():
+    header = Path(find_spec("torch").origin).with_name("include")
+    text = (header / "oneapi/dnnl/dnnl_common_types.h").read_text().partition("} dnnl_status_t")[0]
+    stated = {(int(n), name) for name, n in re.findall(r"(dnnl_\w+) = (\d+),", text)}
+
+    ours = {(n, name) for source, n, name in vendor_codes._table() if source == "oneDNN"}
+
+    assert ours == stated - {(0, "dnnl_success")}
 
 
 def test_every_code_is_found_by_its_name():

@@ -83,8 +83,8 @@ def test_failure_that_the_program_gets_over_is_no_alarm(shop, host):
 def test_library_missed_just_before_a_silent_failure_is_a_note(shop, status, tried, noted):
     run = shop.doctor("--", shop.program("tries", source=TRIES_QUIETLY), status, *tried)
 
-    assert_clean(run)
-    assert [finding["rule"] for finding in run.report["findings"]] == ["library/missing"] * noted
+    found = [(finding["rule"], finding["severity"]) for finding in run.report["findings"]]
+    assert found == [("crash/exit", "error")] * int(status) + [("library/missing", "note")] * noted
     said = " ".join(run.stderr.split())
     assert ("asks for libabsent.so.1" in said, "It may be optional" in said) == (noted, noted)
     assert "needs" not in said
@@ -93,7 +93,8 @@ def test_library_missed_just_before_a_silent_failure_is_a_note(shop, status, tri
 def test_failure_that_is_not_native_is_not_blamed_on_a_library(shop):
     run = shop.doctor("--", "sh", "-c", "cat; exit 3", input="passed on")
 
-    assert (run.status, run.stdout, run.report["findings"]) == (0, "passed on", [])
+    assert (run.status, run.stdout, alarm(run)["rule"]) == (1, "passed on", "crash/exit")
+    assert "It ended with: passed on" in alarm(run)["cause"]
     assert "The program ended with status 3." in run.stderr
 
 

@@ -91,6 +91,9 @@ class Workshop:
     def extension(self, name, source, *flags, runpath=None):
         """A Python module with the attribute `answer`."""
         text = source + "\n" + MODULE.replace("NAME", Path(name).name)
+        return self.module(name, text, *flags, runpath=runpath)
+
+    def module(self, name, text, *flags, runpath=None):
         flags = [*flags, "-shared", "-fPIC", f"-I{sysconfig.get_path('include')}"]
         return self.compile(f"{name}{EXTENSION}", text, *flags, *search(runpath, None))
 
@@ -107,7 +110,7 @@ class Workshop:
         """One with firstfault, and nothing else. Returns its site-packages."""
         venv.create(self / "env", symlinks=True)
         site = next(self.folder.glob("env/lib/python*/site-packages"))
-        for name in ("firstfault", "iced_x86", "tomli"):
+        for name in ("firstfault", "iced_x86", "packaging", "tomli"):
             if spec := find_spec(name):
                 (site / name).symlink_to(Path(spec.origin).parent)
         if with_mkl:

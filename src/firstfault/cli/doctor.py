@@ -1,4 +1,4 @@
-"""Find the native library, CPU feature or driver that breaks a stack."""
+"""Find the package, native library, CPU feature or driver that breaks a stack."""
 
 from __future__ import annotations
 

@@ -59,6 +59,7 @@ def _explain_error(text: str) -> bool:
     # Only now, so that a rule is explained without them.
     from firstfault.doctor import causes, symptoms
     from firstfault.launch import doctor, output_folder
+    from firstfault.observations.symptom import Topic
     from firstfault.render.doctor import meaning_of, meaning_of_message
     from firstfault.rules.messages import meanings
 
@@ -67,6 +68,7 @@ def _explain_error(text: str) -> bool:
     if any(found.rule == "crash/out-of-memory" for found in ordinary):  # That says more.
         known = [symptom for symptom in known if symptom.code != "cudaErrorMemoryAllocation"]
     if ordinary:
+        known = [symptom for symptom in known if symptom.topic is not Topic.IMPORT]
         terminal.write("\n\n".join(map(meaning_of_message, ordinary)))
     if not known:
         return bool(ordinary)
@@ -79,7 +81,9 @@ def _explain_error(text: str) -> bool:
             here = diagnosis.checked
             if diagnosis.findings:
                 here = f"This machine has a cause for it, shown {'below' if fresh else 'above'}."
-            terminal.write(("\n" if number or ordinary else "") + meaning_of(symptom, here))
+            terminal.write(
+                ("\n" if number or ordinary else "") + meaning_of(diagnosis.symptom, here)
+            )
             for finding in fresh:
                 shown.add(finding.id)
                 terminal.show_finding(finding)

@@ -3,20 +3,35 @@
 from __future__ import annotations
 
 import os
+import shlex
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
+from firstfault.doctor import tracebacks, trials
 from firstfault.doctor.elf import LIBRARY_NAME
 from firstfault.doctor.examiner import Examiner, clues_of, mkl_among
 from firstfault.doctor.loader import Search
 from firstfault.doctor.scan import RealProcess, Scan, Scanner
 from firstfault.doctor.subjects import Gatherer
 from firstfault.findings import Finding, Severity
+from firstfault.native.limits import these_limits
 from firstfault.observations.cpu import AES
-from firstfault.observations.library import UNKNOWN_FILE, Fault, OpenMpRuntimes, Sighting
-from firstfault.observations.symptom import Symptom, Topic
-from firstfault.rules.library import judge_libraries
+from firstfault.observations.library import (
+    UNKNOWN_FILE,
+    Fault,
+    OpenMpRuntimes,
+    Sighting,
+    Unresolved,
+)
+from firstfault.observations.limits import Limits
+from firstfault.observations.package import Failure
+from firstfault.observations.symptom import LIMITS, Symptom, Topic
+from firstfault.rules.limits import judge_limit
+from firstfault.rules.package import judge_packages
 from firstfault.rules.symptom import judge_symptom
+
+_OF_PACKAGES = (Topic.PACKAGE, Topic.IMPORT, Topic.NUMPY_1, Topic.NUMPY_NEWER)
+_STATIC_TLS = "static TLS block"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +43,8 @@ class FailureSnapshot:
     jars: Sequence[str] = ()
     variables: dict[str, str] | None = None
     observed: dict[str, Search] = field(default_factory=dict)
+    imports: Sequence[str] = ()  # All that it did, if it only imported modules.
+    limits: Limits | None = None
     may_probe: bool = True  # False where our CPU may not be that process's.
 
 
@@ -36,10 +53,13 @@ class Diagnosis:
     symptom: Symptom
     findings: list[Finding]  # Causes that were found here.
     checked: str | None = None  # Otherwise, what was examined in vain.
+    verified: bool | None = None  # Whether the symptom's own advice works here.
 
     @property
     def or_decoded(self) -> list[Finding]:
-        return self.findings or [judge_symptom(self.symptom, self.checked)]
+        if self.findings or self.symptom.topic is Topic.IMPORT:  # Of that, nothing was decoded.
+            return self.findings
+        return [judge_symptom(self.symptom, self.checked, self.verified)]
 
 
 def diagnose(
@@ -51,11 +71,104 @@ def diagnose(
         return _aes(symptom, snapshot, examiner, scratch)
     if symptom.topic is Topic.CPU:
         return _cpu(symptom, snapshot, examiner)
+    if symptom.topic in LIMITS:
+        finding, state = judge_limit(symptom, snapshot.limits or these_limits())
+        return Diagnosis(symptom, [finding] if finding else [], state)
+    if symptom.topic in _OF_PACKAGES:
+        return _package(symptom, snapshot, examiner, scratch)
     if examiner.unsupported:
         return Diagnosis(symptom, [], f"This machine was not checked: {examiner.unsupported}.")
     if symptom.topic is Topic.DEVICE:
         return _device(symptom, examiner)
+    if symptom.topic is Topic.STATIC_TLS:
+        return _static_tls(symptom, snapshot, examiner)
+    if symptom.topic is Topic.THREADING:
+        return _threading(symptom, examiner)
     return _library(symptom, snapshot, examiner, scratch)
+
+
+def _package(
+    symptom: Symptom, snapshot: FailureSnapshot, examiner: Examiner, scratch: str
+) -> Diagnosis:
+    if examiner.python is None:
+        return Diagnosis(symptom, [])
+    review, failure = examiner.review(examiner.python), symptom.failure or Failure(message="")
+    if symptom.topic in (Topic.NUMPY_1, Topic.NUMPY_NEWER):
+        case = review.blame_numpy(failure, needs_newer=symptom.topic is Topic.NUMPY_NEWER)
+    elif symptom.clue == "protobuf":
+        case = review.blame_protobuf(failure)
+    else:
+        case = review.blame(failure, symptom.clue)
+    if case is None and (findings := _swallowed(failure, snapshot, examiner, scratch)):
+        return Diagnosis(symptom, findings)
+    case = case or (review.failed_import(failure) if symptom.topic is Topic.IMPORT else None)
+    findings = judge_packages([case] if case else [])
+    return Diagnosis(symptom, findings, "The packages that are installed here show no cause.")
+
+
+def _swallowed(
+    failure: Failure, snapshot: FailureSnapshot, examiner: Examiner, scratch: str
+) -> list[Finding]:
+    """A package may catch the loader's error, and fail later with words of its own."""
+    site = tracebacks.site_of(failure.importing or "")
+    module = tracebacks.module_of(failure.importing or "")
+    if examiner.unsupported or not (examiner.python and module and site in examiner.python.sites):
+        return []
+    if "ModuleNotFoundError" in failure.message:
+        return []
+    gatherer, package = Gatherer(scratch), module.partition(".")[0]
+    gatherer.add_environment(examiner.python, focus=f"{site}/{package}")
+    hollow = Scanner(gatherer, examiner.searcher(snapshot.variables)).run().hollow
+    sightings = [Sighting(fault, failed_import=package) for fault in hollow.values()]
+    return examiner.judge(sightings, examiner.python)
+
+
+def _threading(symptom: Symptom, examiner: Examiner) -> Diagnosis:
+    verified = trials.try_variables(
+        examiner.prober,
+        ["libgomp.so.1", "mkl"],
+        {"MKL_THREADING_LAYER": "GNU"},
+        clue="is incompatible with libgomp",
+        before={"MKL_THREADING_LAYER": "INTEL"},
+    )
+    tried = "A test that loads libgomp and then mkl-service fails here too, and works with the fix."
+    return Diagnosis(symptom, [], tried if verified else None, verified)
+
+
+def _static_tls(symptom: Symptom, snapshot: FailureSnapshot, examiner: Examiner) -> Diagnosis:
+    """No file shows it, as it depends on all that was loaded before."""
+    library = symptom.file or symptom.clue or ""
+    loads = _loads(symptom, snapshot)
+    verified = trials.try_variables(examiner.prober, loads, {"LD_PRELOAD": library}, _STATIC_TLS)
+    advice = f"Have it loaded at the start:\n    export LD_PRELOAD={shlex.quote(library)}"
+    tried = f"With the fix, a test load of {', '.join(loads)} works." if verified else None
+    return Diagnosis(replace(symptom, advice=advice), [], tried, verified)
+
+
+def _loads(symptom: Symptom, snapshot: FailureSnapshot) -> list[str]:
+    """Imports that would fail again. The user's own modules are never run a second time."""
+    file = symptom.failure.importing if symptom.failure else None
+    module = tracebacks.module_of(file) if file and os.path.isfile(file) else None
+    return [*snapshot.imports] or ([module] if module else [])
+
+
+def _with_fix_tried(
+    sighting: Sighting, symptom: Symptom, snapshot: FailureSnapshot, examiner: Examiner
+) -> Sighting:
+    """On the import that failed; or else on the file, if it fails alone in the same way."""
+    fault, variables = sighting.fault, snapshot.variables or dict(examiner.variables)
+    if not (examiner.can_probe and trials.is_triable(fault)):
+        return sighting
+    root = examiner.files.get(path := os.path.abspath(fault.loaded_by or fault.file))
+    as_file = [path] if root and not root.is_program else []
+    by_name = [fault.name] if isinstance(fault, Unresolved) else []
+    search_path = {"LD_LIBRARY_PATH": variables.get("LD_LIBRARY_PATH", "")}
+    for loads in filter(None, [_loads(symptom, snapshot), as_file, by_name]):
+        if trials.fails(examiner.prober, loads, clues_of(fault), search_path):
+            tried = examiner.try_fix(sighting, loads, variables)
+            # A file alone may lack what its program had loaded, so its failure proves nothing.
+            return tried if tried.fix_verified else sighting
+    return sighting
 
 
 def _aes(
@@ -134,7 +247,13 @@ def _library(
         user = symptom.file if symptom.file and symptom.file != symptom.missing else UNKNOWN_FILE
         faults = list(filter(None, [scanner.look_for(symptom.missing, user)]))
     reproduced = True if snapshot.process else None
-    findings = judge_libraries(Sighting(fault, reproduced=reproduced) for fault in faults)
+    sightings = [Sighting(fault, reproduced=reproduced) for fault in faults]
+    sightings[:1] = [_with_fix_tried(s, symptom, snapshot, examiner) for s in sightings[:1]]
+    findings = examiner.judge(sightings, examiner.python)
+    if not findings and symptom.failure and examiner.python:
+        findings = judge_packages(
+            filter(None, [examiner.review(examiner.python).blame(symptom.failure)])
+        )
     if snapshot.process:  # It did fail, whatever might have been said of the order of loading.
         findings = [replace(finding, severity=Severity.ERROR) for finding in findings]
     found = searcher.search(symptom.missing, None).path if symptom.missing else None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import glob
+import os
 import re
 from collections.abc import Iterator, Mapping
 
@@ -11,7 +12,7 @@ from firstfault.doctor.probing import Prober
 from firstfault.doctor.vendor_codes import name_of
 from firstfault.observations.device import Build, Devices, Driver, Gpu, Version
 
-DRIVER = "libcuda.so.1"
+DRIVER, MANAGEMENT = "libcuda.so.1", "libnvidia-ml.so.1"
 _NVIDIA, _DISPLAY_CLASS = "0x10de", "0x03"
 # The file in each package that records its build, and the names of the values there.
 _RECORDS = {
@@ -31,7 +32,10 @@ _RECORDS = {
 }
 
 
-def observe(driver_path: str | None, prober: Prober, variables: Mapping[str, str]) -> Devices:
+def observe(
+    driver_path: str | None, management: str | None, prober: Prober, variables: Mapping[str, str]
+) -> Devices:
+    named = re.fullmatch(r".*\.so\.(\d+\.[\d.]+)", os.path.realpath(management or ""))
     visible = variables.get("CUDA_VISIBLE_DEVICES")
     driver = _ask(driver_path, prober, visible) if driver_path else None
     is_in_doubt = driver_path and driver and visible is not None and not driver.gpus
@@ -47,6 +51,7 @@ def observe(driver_path: str | None, prober: Prober, variables: Mapping[str, str
         ),
         device_files=len(glob.glob("/dev/nvidia[0-9]*")),
         kernel_driver=kernel[1] if kernel else None,
+        management_library=(named[0], named[1]) if named else None,
     )
 
 
@@ -56,11 +61,15 @@ def builds_in(python: PythonEnvironment, prober: Prober) -> Iterator[Build]:
         record = read_text(f"{folder}/{file}") if folder else ""
         if stated := _value(record, version):
             release = re.match(r"(\d+)\.(\d+)", _value(record, cuda) or "")
+            listed = re.search(r"^compiled_cuda_archs *= *\[(.*)\]", record, re.MULTILINE)
+            stated_for = [f"sm_{n}" for n in re.findall(r"\d+", listed[1] if listed else "")]
             yield Build(
                 framework=framework,
                 version=stated,
                 cuda=(int(release[1]), int(release[2])) if release else None,
-                architectures=tuple(prober.answers.get(framework, {}).get("architectures", ())),
+                architectures=tuple(
+                    prober.answers.get(framework, {}).get("architectures") or stated_for
+                ),
                 other_accelerator=_value(record, other) is not None,
             )
 

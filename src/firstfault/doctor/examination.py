@@ -8,20 +8,25 @@ from dataclasses import dataclass, field, replace
 
 from firstfault.doctor.elf import Elf
 from firstfault.doctor.examiner import Examiner, clues_of, mkl_among
-from firstfault.doctor.names import Labels
+from firstfault.doctor.names import Labels, is_under
 from firstfault.doctor.packages import PythonEnvironment
+from firstfault.doctor.probing import Ending
 from firstfault.doctor.scan import Scan, Scanner
 from firstfault.doctor.subjects import Gatherer, Kind
 from firstfault.findings import Finding, Severity
 from firstfault.observations.cpu import AES
 from firstfault.observations.library import Sighting
-from firstfault.rules.library import judge_libraries
+from firstfault.observations.package import Case, OtherNumpy
+from firstfault.rules.package import judge_packages
 from firstfault.rules.symptom import judge_exception
 
 MOST_NOTES = 3
+_MOST_IMPORTS = 8  # Each may take as long as PyTorch's.
 # A cause comes before what follows from it.
 _ORDER = (
     *("cpu/missing-feature", "library/corrupt", "library/architecture", "library/shadowed"),
+    *("package/collision", "package/incomplete", "package/variant", "package/abi"),
+    "package/requirement",
     *("library/soname", "library/unreachable", "library/missing", "library/symbol-version"),
 )
 
@@ -49,8 +54,11 @@ def of_environment(examiner: Examiner, scratch: str) -> Examination:
         examiner.probe_mkl(mkl)
     examiner.probe_frameworks()
     findings = [*filter(None, [examiner.ars5_failure()]), *examiner.probe_findings()]
+    findings += examiner.judge(sightings, examiner.python)
     findings += _unexplained_exceptions(examiner, sightings, scratch)
-    findings += [*judge_libraries(sightings), *examiner.device_findings(examiner.python)]
+    findings += _tried_packages(examiner, findings, scratch)
+    findings += examiner.device_findings(examiner.python)
+    findings += _lost_parts(scan, examiner, examiner.python)
     examination.findings = [*findings, *examiner.model_note(findings)]
     return examination
 
@@ -60,17 +68,20 @@ def of_paths(paths: Sequence[str], examiner: Examiner, scratch: str) -> Examinat
     for path in paths:
         gatherer.add(path)
     examination, scan = _scan(gatherer, examiner)
-    findings = judge_libraries(scan.sightings)
+    environments = [s.python for s in gatherer.subjects if s.python and s.focus is None]
+    findings = _by_environment(scan.sightings, gatherer, examiner)
+    for python in environments:
+        findings += judge_packages(Case(fault) for _, fault in examiner.review(python).suspects)
     if examiner.cpu and AES not in examiner.cpu.features:
         holders = (path for elf, path in scan.files.items() if elf.defines(b"vslNewStream"))
         holder = mkl_among(scan.files.values()) or next(holders, None)
         findings += filter(
             None, [examiner.ars5_failure(library=holder and gatherer.labels(holder))]
         )
-    environments = [s.python for s in gatherer.subjects if s.python and s.focus is None]
     examination.python = next(iter(environments), None)
     if examination.python:
         findings += examiner.device_findings(examination.python, not_to_load=scan.files)
+        findings += _lost_parts(scan, examiner, examination.python)
     examination.findings = [*findings, *examiner.model_note(findings)]
     return examination
 
@@ -111,25 +122,87 @@ def _scan(gatherer: Gatherer, examiner: Examiner) -> tuple[Examination, Scan]:
     return examination, scan
 
 
+def _by_environment(
+    sightings: Sequence[Sighting], gatherer: Gatherer, examiner: Examiner
+) -> list[Finding]:
+    def home(sighting: Sighting) -> PythonEnvironment | None:
+        file = os.path.abspath(sighting.fault.file)
+        for python in (subject.python for subject in gatherer.subjects if subject.python):
+            if any(is_under(file, top) for top in filter(None, [python.prefix, *python.sites])):
+                return python
+        return None
+
+    homes = list(map(home, sightings))
+    return [
+        finding
+        for python in dict.fromkeys(homes)
+        for finding in examiner.judge(
+            [s for s, other in zip(sightings, homes, strict=True) if other is python], python
+        )
+    ]
+
+
+def _lost_parts(scan: Scan, examiner: Examiner, python: PythonEnvironment) -> list[Finding]:
+    """Without a GPU they are never asked for, and may have been left out on purpose."""
+    sightings = [Sighting(fault) for fault in scan.lost_parts if fault.exact or examiner.has_gpu]
+    if python is examiner.python:
+        sightings = [
+            examiner.try_fix(sighting, [vars(sighting.fault)["name"]]) for sighting in sightings
+        ]
+    return [
+        replace(
+            finding,
+            severity=Severity.WARNING if examiner.has_gpu else Severity.NOTE,
+            cause=f"{finding.cause} cuDNN loads that part by name, at its first use of a GPU.",
+        )
+        for finding in examiner.judge(sightings, python)
+    ]
+
+
+def _tried_packages(examiner: Examiner, known: Sequence[Finding], scratch: str) -> list[Finding]:
+    """Import each package that its records speak against."""
+    assert examiner.python
+    review, findings = examiner.review(examiner.python), []
+    endings: dict[str, Ending] = {}
+    passed = {probe.name for probe in examiner.prober.results if probe.state == "passed"}
+    failed = {finding.module for finding in known if finding.severity is Severity.ERROR}
+    for suspect in review.suspects:
+        module, fault = review.module_to_try(suspect), suspect.fault
+        is_of_numpy = isinstance(fault, OtherNumpy)
+        if module in passed and not is_of_numpy:
+            findings += judge_packages([Case(fault, imports=True)])
+            continue
+        is_worth_it = examiner.can_probe and fault.package.name not in failed
+        if module and is_worth_it and module not in endings and len(endings) < _MOST_IMPORTS:
+            ending = endings[module] = examiner.prober.run("extension", module)
+            if ending.error or is_of_numpy:  # PyTorch only warns of NumPy.
+                findings += _diagnosed(ending.log, examiner, scratch, only_causes=True)
+        imports = module in endings and endings[module].answer is not None
+        findings += judge_packages([Case(fault, imports=imports)])
+    return findings
+
+
 def _unexplained_exceptions(
     examiner: Examiner, sightings: Sequence[Sighting], scratch: str
 ) -> list[Finding]:
     raised = [probe for probe in examiner.prober.results if probe.state == "raised"]
-    if not raised:
-        return []
-    from firstfault.doctor import causes, symptoms
-
     clues = {clue for s in sightings if s.is_loaded for clue in clues_of(s.fault)}
     findings = []
     for probe in raised:
-        known = symptoms.recognise(probe.detail)
-        if not known:
-            findings.append(judge_exception(probe))
-        elif not clues & {symptom.clue for symptom in known}:
-            diagnosis = causes.diagnose(known[0], causes.FailureSnapshot(), examiner, scratch)
+        log = examiner.prober.logs.get(probe.name, probe.detail)
+        if not any(clue in probe.detail for clue in clues):
             seen = f"A test of {probe.name} failed here."
-            findings += [
-                replace(f, cause=f"{seen} {f.cause}", severity=Severity.ERROR, reproduced=True)
-                for f in diagnosis.or_decoded
-            ]
+            found = _diagnosed(log, examiner, scratch, only_causes=False)
+            findings += [replace(f, cause=f"{seen} {f.cause}") for f in found]
+            findings += [] if found else [judge_exception(probe)]
     return findings
+
+
+def _diagnosed(log: str, examiner: Examiner, scratch: str, *, only_causes: bool) -> list[Finding]:
+    from firstfault.doctor import causes, symptoms  # Only now: most examinations meet no failure.
+
+    for symptom in symptoms.recognise(log)[:1]:
+        diagnosis = causes.diagnose(symptom, causes.FailureSnapshot(), examiner, scratch)
+        found = diagnosis.findings if only_causes else diagnosis.or_decoded
+        return [replace(finding, severity=Severity.ERROR, reproduced=True) for finding in found]
+    return []

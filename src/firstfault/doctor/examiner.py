@@ -1,32 +1,33 @@
-"""The three examinations: libraries, the CPU and devices."""
+"""The examinations: libraries, packages, the CPU and devices."""
 
 from __future__ import annotations
 
 import os
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from firstfault.doctor import devices, host
+from firstfault.doctor import devices, host, trials
 from firstfault.doctor.elf import Elf, ElfFiles
 from firstfault.doctor.loader import Searcher
 from firstfault.doctor.names import Labels, stem
 from firstfault.doctor.packages import PythonEnvironment
 from firstfault.doctor.probing import FRAMEWORKS, Ending, Prober
+from firstfault.doctor.review import Review
 from firstfault.doctor.scan import Scan
 from firstfault.findings import Finding
 from firstfault.observations.cpu import AES, Ars5Failure, Cpu, Probe
-from firstfault.observations.device import Devices
+from firstfault.observations.device import Build, Devices
 from firstfault.observations.library import (
     Displaced,
     ExecutableStack,
     Fault,
-    Route,
     Sighting,
-    Unresolved,
 )
 from firstfault.rules import cpu as cpu_rules
 from firstfault.rules.device import judge_devices
+from firstfault.rules.library import judge_libraries
+from firstfault.rules.releases import COMPANIONS
 
 _MOST_IMPORTS = 8
 _OTHER_GENERATORS = ("Philox", "MT19937")
@@ -48,7 +49,25 @@ class Examiner:
         self.devices: Devices | None = None
         self.unsupported = host.unsupported()
         self.can_probe = sys.platform == "linux"
+        self._reviews: dict[PythonEnvironment, Review] = {}
         self._host = None if self.unsupported else host.this_host(cpu, variables)
+
+    def adopt(self, python: PythonEnvironment) -> None:
+        """That of a command, in place of ours."""
+        self.python, self.prober = python, Prober(python.interpreter, self.prober.limit_s)
+
+    def review(self, python: PythonEnvironment) -> Review:
+        if python not in self._reviews:
+            self._reviews[python] = Review(python, self.files)
+        return self._reviews[python]
+
+    def judge(
+        self, sightings: Sequence[Sighting], python: PythonEnvironment | None
+    ) -> list[Finding]:
+        """In terms of that environment's packages, if there is one."""
+        if python and sightings:
+            return self.review(python).judge(sightings)
+        return judge_libraries(sightings)
 
     def searcher(self, variables: Mapping[str, str] | None = None) -> Searcher:
         assert self._host
@@ -68,8 +87,8 @@ class Examiner:
                 continue
             if ending.answer is None:
                 is_same = any(clue in f"{ending.error}{ending.output}" for clue in clues_of(fault))
-                verified = self._try_fix(fault, module) if is_same else None
-                kept.append(replace(sighting, reproduced=is_same or None, fix_verified=verified))
+                seen = replace(sighting, reproduced=is_same or None)
+                kept.append(self.try_fix(seen, [module]) if is_same else seen)
             elif (
                 isinstance(fault, Displaced)
                 and os.path.realpath(fault.used) in ending.answer["mapped"]
@@ -131,32 +150,48 @@ class Examiner:
         driver = self.searcher().search(devices.DRIVER, None).path
         if driver and self.files.get(driver) in (not_to_load or {}):
             return []
-        seen = devices.observe(driver, self.prober, self.variables)
-        builds = list(devices.builds_in(python, self.prober)) if python else []
+        management = self.searcher().search(devices.MANAGEMENT, None).path
+        seen = devices.observe(driver, management, self.prober, self.variables)
+        builds = list(self._builds(python)) if python else []
         if python and python is self.python and seen.driver and seen.driver.gpus:
             self.probe_frameworks([build.framework for build in builds if build.cuda])
-            builds = list(devices.builds_in(python, self.prober))
+            builds = list(self._builds(python))
         self.devices = replace(seen, builds=tuple(builds))
         return list(judge_devices(self.devices))
+
+    @property
+    def has_read_packages(self) -> bool:
+        return bool(self._reviews)
+
+    @property
+    def has_gpu(self) -> bool:
+        return bool(self.devices and self.devices.driver and self.devices.driver.gpus)
 
     @property
     def unfinished(self) -> list[Probe]:
         """Probes that tell nothing."""
         return [p for p in self.prober.results if p.state == "timed out" or p.signal == "SIGKILL"]
 
-    def _try_fix(self, fault: Fault, module: str) -> bool | None:
-        folders = self.searcher().host.library_path
-        if isinstance(fault, Unresolved) and fault.exact and fault.exact[0].folder:
-            folders = [fault.exact[0].folder, *folders]
-        elif isinstance(fault, Displaced) and fault.route is Route.LIBRARY_PATH:
-            culprit = os.path.realpath(os.path.dirname(fault.used))
-            folders = [folder for folder in folders if os.path.realpath(folder) != culprit]
-        else:
-            return None
-        ending = self.prober.run(
-            "extension", module, variables={"LD_LIBRARY_PATH": ":".join(folders)}
-        )
-        return None if ending.status is None else ending.answer is not None
+    def try_fix(
+        self, sighting: Sighting, loads: Sequence[str], variables: Mapping[str, str] | None = None
+    ) -> Sighting:
+        """Where it is a variable. `loads` are known to fail without it."""
+
+        def locate(name: str) -> str | None:
+            installed = self.review(self.python).records.listers if self.python else ()
+            return next((path for path in installed if os.path.basename(path) == name), None)
+
+        folders = self.searcher(variables).host.library_path
+        return trials.try_fix(sighting, loads, self.prober, folders, locate)
+
+    def _builds(self, python: PythonEnvironment) -> Iterator[Build]:
+        records = self.review(python).records
+        for build in devices.builds_in(python, self.prober):
+            owner = records.provider(build.framework) or records.by_name.get(build.framework)
+            names = COMPANIONS if build.framework == "torch" else ()
+            companions = tuple(name for name in names if name in records.by_name)
+            package = records.package(owner) if owner else None
+            yield replace(build, package=package, companions=companions)
 
 
 def mkl_among(paths: Iterable[str]) -> str | None:

@@ -3,25 +3,32 @@
 from __future__ import annotations
 
 import os
+import re
 import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from firstfault.doctor import causes, symptoms
+from firstfault.doctor import causes, symptoms, tracebacks
 from firstfault.doctor.causes import FailureSnapshot
 from firstfault.doctor.examination import Examination
 from firstfault.doctor.examiner import Examiner
 from firstfault.doctor.loader import Search
+from firstfault.doctor.packages import PythonEnvironment
+from firstfault.doctor.probing import environment_of
 from firstfault.doctor.scan import RealProcess, Scanner
 from firstfault.doctor.subjects import Gatherer
 from firstfault.doctor.trace import Image
 from firstfault.findings import Finding, Severity
 from firstfault.observations.library import Displaced, OpenMpRuntimes, Sighting
+from firstfault.observations.limits import Limits
+from firstfault.observations.package import Case, Failure
 from firstfault.observations.symptom import Symptom, Topic
-from firstfault.rules.library import judge_libraries
+from firstfault.rules.exit import judge_exit
+from firstfault.rules.package import judge_packages
 
 _MOST_REPLAYS = 24
 _MOST_SYMPTOMS = 4
+_INTERPRETER = re.compile(r"(^|/)python[\d.]*t?$")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -31,6 +38,9 @@ class Traced:
     images: Sequence[Image]
     symptoms: Sequence[Symptom]
     jars: Sequence[str]
+    limits: Limits | None = None
+    last_words: str = ""  # Its exception, or else its last line.
+    imports: Sequence[str] = ()  # All that it did, if it only imported modules.
     gaps: Sequence[str] = ()
 
 
@@ -45,9 +55,14 @@ def of_program(traced: Traced, examiner: Examiner, scratch: str) -> Examination:
             examiner.unsupported or "the program is static or setuid, so the loader kept no log"
         )
         examination.gaps.append(f"what was loaded: {reason}")
+    if python := _python_of(traced, examiner):
+        examiner.adopt(python)
+        examination.python = python
     findings = list(_failures(traced, examiner, scratch))
     if not examiner.unsupported:
-        findings += judge_libraries(_conflicts(traced, examiner, scratch))
+        findings += examiner.judge(list(_conflicts(traced, examiner, scratch)), python)
+    if traced.returncode and all(finding.severity is not Severity.ERROR for finding in findings):
+        findings += _unexplained(traced, examiner, python)
     examination.findings = [*findings, *examiner.model_note(findings)]
     return examination
 
@@ -81,6 +96,34 @@ def _failures(traced: Traced, examiner: Examiner, scratch: str) -> Iterator[Find
             yield from (_as_note(finding, remark) for finding in diagnosis.findings)
 
 
+def _python_of(traced: Traced, examiner: Examiner) -> PythonEnvironment | None:
+    """Of the interpreter that loaded most. A start script may have added to its path."""
+    images = [image for image in traced.images if _INTERPRETER.search(image.program)]
+    program = _program(max(images, key=lambda image: len(image.requests))) if images else None
+    python = environment_of(program, examiner.prober.limit_s) if program else None
+    if python is None:
+        return None
+    files = (file for s in traced.symptoms if s.failure for file in s.failure.files)
+    sites = (site for site in map(tracebacks.site_of, files) if site and os.path.isdir(site))
+    added = [site for site in dict.fromkeys(sites) if site not in python.sites]
+    return replace(python, sites=(*added, *python.sites))
+
+
+def _unexplained(
+    traced: Traced, examiner: Examiner, python: PythonEnvironment | None
+) -> Iterator[Finding]:
+    """A command that failed is never called clean."""
+    review = examiner.review(python) if python else None
+    if case := review and review.blame(Failure(message=traced.last_words)):
+        yield from judge_packages([case])
+        return
+    status = traced.returncode
+    yield judge_exit(status, traced.signal, traced.last_words, is_python=bool(python))
+    remark = "Nothing ties it to the failure."
+    for finding in judge_packages(Case(f) for _, f in (review.suspects if review else ())):
+        yield from [_as_note(finding, remark)] if finding.severity is Severity.WARNING else []
+
+
 def _as_note(finding: Finding, aftermath: str) -> Finding:
     return replace(finding, severity=Severity.NOTE, aftermath=aftermath)
 
@@ -104,6 +147,8 @@ def _snapshot(symptom: Symptom, traced: Traced, examiner: Examiner) -> FailureSn
         process=RealProcess(program=_program(image), loaded=loaded),
         suspects=failures(image),
         jars=traced.jars,
+        imports=traced.imports,
+        limits=traced.limits,
         variables=_variables(image, examiner),
         observed=_observed(image, examiner),
     )

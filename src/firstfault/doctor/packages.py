@@ -25,7 +25,7 @@ class PythonEnvironment:
 
     @property
     def packages(self) -> dict[str, str]:
-        found = {name: version for _, name, version in reversed(list(_installed(self.sites)))}
+        found = {name: version for _, name, version in reversed(list(installed_in(self.sites)))}
         return dict(sorted(found.items()))
 
     @property
@@ -34,7 +34,7 @@ class PythonEnvironment:
         from_conda = self.conda_owned
         return sorted(
             name
-            for folder, name, _ in _installed(self.sites)
+            for folder, name, _ in installed_in(self.sites)
             if os.path.exists(f"{folder}/direct_url.json") and name not in from_conda
         )
 
@@ -42,7 +42,7 @@ class PythonEnvironment:
     def conda_owned(self) -> list[str]:
         return sorted(
             name
-            for folder, name, _ in _installed(self.sites)
+            for folder, name, _ in installed_in(self.sites)
             if read_text(f"{folder}/INSTALLER").strip() == "conda"
         )
 
@@ -112,7 +112,7 @@ def environment_at(folder: str) -> PythonEnvironment | None:
 
 
 def unmet_requirements(sites: Sequence[str]) -> tuple[str, ...]:
-    installed = list(_installed(sites))
+    installed = list(installed_in(sites))
     texts = (read_text(f"{folder}/METADATA") for folder, _, _ in installed)
     required = {_canonical(name) for text in texts for name in _REQUIREMENT.findall(text)}
     return tuple(sorted(required - {name for _, name, _ in installed}))
@@ -138,7 +138,8 @@ def _real_below(prefix: str, path: str) -> str:
     return os.path.join(os.path.realpath(prefix), os.path.relpath(path, prefix))
 
 
-def _installed(sites: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+def installed_in(sites: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    """Each distribution's folder of metadata, its name and its version."""
     for site in sites:
         for entry in listing(site):
             if found := _METADATA_FOLDER.fullmatch(entry):

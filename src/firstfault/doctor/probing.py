@@ -14,6 +14,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NoReturn
 
+from firstfault.doctor.packages import PythonEnvironment, running_environment
 from firstfault.files import left_behind
 from firstfault.native import crash_files, probe_work
 from firstfault.native.signal_recorder import SignalRecorder
@@ -21,16 +22,21 @@ from firstfault.observations.cpu import Probe
 from firstfault.observations.crash import NativeFault
 
 FRAMEWORKS = ("numpy", "torch", "paddle", "onnxruntime")
-_OUTPUT_KEPT = 4000
+_OUTPUT_KEPT = 8000  # NumPy prints a traceback and a page of advice.
 
 
 @dataclass(frozen=True, kw_only=True)
 class Ending:
     answer: Any = None
     error: str | None = None
+    traceback: str = ""
     status: int | None = None  # Minus the signal; None if it ran out of time.
     output: str = ""
     native: NativeFault | None = None
+
+    @property
+    def log(self) -> str:
+        return f"{self.output}\n{self.traceback}"
 
 
 def in_child(work: Callable[[], Any], limit_s: float) -> Ending:
@@ -42,12 +48,13 @@ class Prober:
     def __init__(self, interpreter: str | None, limit_s: float) -> None:
         self.results: list[Probe] = []
         self.answers: dict[str, Mapping[str, Any]] = {}
+        self.logs: dict[str, str] = {}
         self.limit_s = limit_s
         self._interpreter = interpreter or sys.executable
 
     def probe(self, name: str, work: str, *arguments: Any, library: str | None = None) -> Probe:
         ending = self.run(work, *arguments)
-        self.answers[name] = ending.answer or {}
+        self.answers[name], self.logs[name] = ending.answer or {}, ending.log
         self.results.append(as_probe(name, library, ending))
         return self.results[-1]
 
@@ -61,6 +68,12 @@ class Prober:
             os.execve(self._interpreter, words, {**os.environ, **(variables or {})})
 
         return _supervise(start, self.limit_s)
+
+
+def environment_of(interpreter: str, limit_s: float) -> PythonEnvironment | None:
+    """As it sees it itself, with PYTHONPATH, the user's folder and `.pth` files."""
+    answer = Prober(interpreter, limit_s).run("environment", variables={}).answer
+    return running_environment(*answer["python"]) if answer else None
 
 
 def as_probe(name: str, library: str | None, ending: Ending) -> Probe:
@@ -104,6 +117,7 @@ def _supervise(start: Callable[[str], None], limit_s: float) -> Ending:
         return Ending(
             answer=outcome.get("answer"),
             error=outcome.get("error"),
+            traceback=outcome.get("traceback", ""),
             status=status,
             output=left_behind(folder / "output")[-_OUTPUT_KEPT:].decode(errors="replace"),
             native=crash_files.decode(left_behind(folder / "signal"), b""),

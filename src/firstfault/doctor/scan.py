@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 
-from firstfault.doctor import conflicts
+from firstfault.doctor import conflicts, parts
 from firstfault.doctor.conflicts import Trial
 from firstfault.doctor.elf import EXTENSION_NAME, BadElf, Elf, NotElf, Symbol
 from firstfault.doctor.entries import Claim, Entries, Entry, is_jni
@@ -44,6 +44,7 @@ class Scan:
     files: dict[Elf, str] = field(default_factory=dict)
     system: dict[str, Elf] = field(default_factory=dict)  # What the subjects take from outside.
     gaps: list[str] = field(default_factory=list)
+    lost_parts: list[Unresolved] = field(default_factory=list)  # Met only on a GPU.
     faults: list[Fault] = field(default_factory=list)  # All, those of idle plug-ins included.
 
 
@@ -80,6 +81,11 @@ class Scanner:
         for subject in self._gatherer.subjects:
             self._examine(subject)
         self._scan.sightings += map(Sighting, self._gatherer.corrupt)
+        for elf, path, part in parts.loaded_by_name(self._scan.files):
+            search = self._searcher.search(part, Loaded(path, elf, Route.PATH, self._base.program))
+            fault = None if search.path else self._inspector.miss(path, part, search)
+            self._scan.lost_parts += [fault] if isinstance(fault, Unresolved) else []
+        self._scan.faults += self._scan.lost_parts
         found = conflicts.between(self._trials, self._inspector, self._labels, self._searcher.host)
         self._scan.sightings += map(Sighting, found)
         return self._scan

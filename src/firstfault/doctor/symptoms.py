@@ -4,26 +4,30 @@ from __future__ import annotations
 
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from firstfault.doctor import vendor_codes
+from firstfault.doctor import known_messages, tracebacks, vendor_codes
+from firstfault.doctor.tracebacks import Raised
+from firstfault.observations.package import Failure
 from firstfault.observations.symptom import Symptom, Topic
+from firstfault.rules.device import advice_for
 
 MOST = 12
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
+_MOST_LINES = 1000  # A cap on time, for a log that repeats one error without end.
 _LOOK_BACK = 1500
 _NAME = r"[^\s:'\"`,()]{1,300}"
 
 
-def _of_loader(title: str, meaning: str, advice: str) -> Symptom:
+def _of_loader(title: str, meaning: str, advice: str, topic: Topic = Topic.LIBRARY) -> Symptom:
     return Symptom(
         source="the loader",
         title=title,
         meaning=meaning,
         advice=advice,
-        topic=Topic.LIBRARY,
-        is_of_loader=True,
+        topic=topic,
+        rule="library/load-failure",
     )
 
 
@@ -45,6 +49,9 @@ _NO_SYMBOL = _of_loader(
 # Where a pattern has no `clue`, the loader has put the file's name just before it.
 _PATTERNS = {
     r": cannot open shared object file": _NOT_FOUND,
+    r"Unable to load any of \{(?:[\w.]{1,80}, ){0,8}?"
+    r"(?P<clue>lib\w{1,60}\.so\.\d+)[,}]": _NOT_FOUND,
+    rf"Library (?P<clue>{_NAME}) is not found or cannot be loaded": _NOT_FOUND,
     rf": undefined symbol: (?P<clue>{_NAME})": _NO_SYMBOL,
     rf": symbol (?P<clue>{_NAME}),? version \S+ not defined in file": _NO_SYMBOL,
     r": version \W(?P<clue>[\w.]{1,80})\W not found(?: \(required by (?P<file>[^)\n]+)\))?": (
@@ -69,6 +76,7 @@ _PATTERNS = {
         "{clue} found no room for its thread-local storage",
         "It needs space that is set aside when a process starts, and earlier libraries took it.",
         "Import it before the others, or name it in LD_PRELOAD.",
+        Topic.STATIC_TLS,
     ),
     r": failed to map segment from shared object": _of_loader(
         "{clue} could not be mapped",
@@ -121,20 +129,77 @@ _PATTERNS = {
         meaning="Most often a library was built for CPU extensions that this machine lacks.",
         advice="For a Python program, `firstfault run` names the library and the instruction.",
         topic=Topic.CPU,
+        rule="crash/signal",
     ),
 }
 
 
-def recognise(text: str, *, mkl_is_loaded: bool = False) -> list[Symptom]:
-    """In the order of the text, each once."""
+_OF_OTHERS = {
+    **known_messages.OF_LIMITS,
+    **known_messages.OF_NCCL,
+    **known_messages.OF_DEVICES,
+    **known_messages.OF_PACKAGES,
+}
+
+
+def recognise(
+    text: str, *, mkl_is_loaded: bool = False, raised: Sequence[Raised] | None = None
+) -> list[Symptom]:
+    """In the order of the text, each once. `raised` stands in for tracebacks that it leaves out."""
     text = _COLOUR.sub("", text)
-    placed = [*_messages(text), *vendor_codes.find(text, mkl_is_loaded=mkl_is_loaded)]
+    raised = tracebacks.find(text) if raised is None else raised
+    placed = [
+        *_messages(text),
+        *_of_others(text, _OF_OTHERS, raised),
+        *vendor_codes.find(text, mkl_is_loaded=mkl_is_loaded),
+    ]
+    for source, vague in known_messages.VAGUE.items():
+        if all(symptom.source != source for _, symptom in placed):
+            lines = {text.rfind("\n", 0, place) for place, _ in placed[:_MOST_LINES]}
+            found = _of_others(text, vague, raised)
+            placed += [pair for pair in found if text.rfind("\n", 0, pair[0]) not in lines]
     first: dict[tuple[str, str], Symptom] = {}
-    for _, symptom in sorted(placed, key=lambda pair: pair[0]):
+    for place, symptom in sorted(placed, key=lambda pair: pair[0]):
         # CUDA's runtime and its driver have a name each for one error.
         what = str(symptom.number) if symptom.code else symptom.title
-        first.setdefault((symptom.source, what), symptom)
+        if (symptom.source, what) not in first:
+            failure = tracebacks.failure_at(place, raised)
+            first[symptom.source, what] = replace(symptom, failure=failure)
+    start, failure = tracebacks.root_failure(raised) or (0, None)
+    if failure and failure.importing and all(place < start for place, _ in placed):
+        unknown = _filled(known_messages.FAILED_IMPORT, {}, failure)
+        first["Python", ""] = replace(unknown, failure=failure)
     return list(first.values())[:MOST]
+
+
+def last_words(text: str) -> str:
+    """A log's last exception, or else its last line."""
+    text = _COLOUR.sub("", text)
+    messages = [one.message for one in tracebacks.find(text) if one.message]
+    return (messages or text.strip().splitlines() or [""])[-1].strip()
+
+
+def _of_others(
+    text: str, patterns: Mapping[str, Symptom], raised: Sequence[Raised]
+) -> Iterator[tuple[int, Symptom]]:
+    for pattern, template in patterns.items():
+        if found := re.search(pattern, text):
+            groups = {name: value for name, value in found.groupdict().items() if value}
+            failure = tracebacks.failure_at(found.start(), raised)
+            yield found.start(), _filled(template, groups, failure)
+
+
+def _filled(template: Symptom, groups: Mapping[str, str], failure: Failure | None) -> Symptom:
+    modules = map(tracebacks.module_of, reversed(failure.files if failure else ()))
+    tops = (module.partition(".")[0] for module in modules if module)
+    package = next((top for top in tops if top not in ("numpy", "google")), "a package")
+    clue = groups["clue"].lower() if "clue" in groups else template.clue
+    values = {**groups, "package": package, "clue": clue}
+    if "major" in groups:
+        framework = "paddle" if template.source == "Paddle" else "torch"
+        values["build"] = advice_for(framework, (int(groups["major"]), int(groups["minor"])))
+    advice = template.advice.format(**values).replace("a package", "that package")
+    return replace(template, title=template.title.format(**values), advice=advice, clue=clue)
 
 
 def _messages(text: str) -> Iterator[tuple[int, Symptom]]:
@@ -148,7 +213,7 @@ def _messages(text: str) -> Iterator[tuple[int, Symptom]]:
             file = groups.get("file") or next((name for name in files if "/" in name), None)
             if clue:
                 symptom = replace(template, title=template.title.format(clue=clue), clue=clue)
-                missing = subject if template is _NOT_FOUND else None
+                missing = groups.get("clue", subject) if template is _NOT_FOUND else None
                 yield found.start(), replace(symptom, file=file, missing=missing)
 
 

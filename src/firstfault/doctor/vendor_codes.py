@@ -1,7 +1,8 @@
 """Find vendors' error codes in text.
 
 vendor_codes.tsv has the numbers and names of mkl_vsl_defines.h (MKL 2022), dnnl_common_types.h,
-driver_types.h and cuda.h (CUDA 13.0), cublas_api.h, cuDNN 8's and 9's headers, and nccl.h.
+cuDNN 8's and 9's headers, nccl.h, and CUDA 13's driver_types.h, cuda.h, cublas_api.h,
+cusolver_common.h, cufft.h, cusparse.h, curand.h and nvml.h.
 """
 
 from __future__ import annotations
@@ -14,12 +15,15 @@ from pathlib import Path
 from firstfault.doctor.vendor_meanings import explanation
 from firstfault.observations.symptom import Symptom
 
-_NAME = re.compile(r"(?:VSL_|dnnl_|cudaError|CUDA_ERROR_|CUBLAS_STATUS_|CUDNN_STATUS_|nccl)\w+")
+_NAME = re.compile(
+    r"(?:VSL_|dnnl_|cudaError|CUDA_ERROR_|CU[A-Z]{3,6}_STATUS_|CUFFT_|NVML_|nccl)\w+"
+)
 _WORD = r"(?:error|failure|failed|status|code|returned|result)"
 _THEN_NUMBER = (
     rf"\W{{0,3}}{_WORD}(?:[^\w\n-]{{0,4}}(?:{_WORD}|with|is))*[^\w\n-]{{0,4}}(\d{{1,4}})(?![\w.]\w)"
 )
 _NEGATIVE = r"[^\n]{0,80}?(?<![\w.])"
+_PLAINLY_NUMBERED = ("NCCL", "cuSOLVER", "cuFFT", "cuSPARSE", "cuRAND", "NVML")
 # Matched against lower-case text. Each starts with a literal, which keeps a long log quick.
 _NUMBERED = (
     *(("MKL", rf"{word}{_NEGATIVE}(-\d{{4}})\b(?!\.\d)") for word in ("mkl", "v(?:sl|[sdi]rng)")),
@@ -32,7 +36,7 @@ _NUMBERED = (
     ("CUDA runtime", r"cudagetdevicecount[^\n]{0,160}?(?:error|returned) (\d{1,3})\b"),
     ("cuBLAS", rf"cublas(?:lt)?{_THEN_NUMBER}"),
     ("cuDNN", rf"cudnn{_THEN_NUMBER}"),
-    ("NCCL", rf"nccl{_THEN_NUMBER}"),
+    *((name, name.lower() + _THEN_NUMBER) for name in _PLAINLY_NUMBERED),
 )
 # What the libraries, and the frameworks around them, print in place of a name.
 _PHRASES = {
@@ -67,6 +71,12 @@ _PHRASES = {
     "forward compatibility was attempted": "cudaErrorCompatNotSupportedOnDevice",
     "CUDA unknown error": "cudaErrorUnknown",
     "CUDA error: unknown error": "cudaErrorUnknown",
+    "Driver/library version mismatch": "NVML_ERROR_LIB_RM_VERSION_MISMATCH",
+    "NVMLError_LibRmVersionMismatch": "NVML_ERROR_LIB_RM_VERSION_MISMATCH",
+    "Failed to initialize NVML: Unknown Error": "NVML_ERROR_UNKNOWN",
+    "NVML Shared Library Not Found": "NVML_ERROR_LIBRARY_NOT_FOUND",
+    "Cuda failure 'out of memory'": "cudaErrorMemoryAllocation",
+    "Cuda failure 'invalid argument'": "cudaErrorInvalidValue",
     "unhandled cuda error": "ncclUnhandledCudaError",
     "unhandled system error": "ncclSystemError",
     "could not create a primitive descriptor": "dnnl_unimplemented",

@@ -181,12 +181,62 @@ _BY_NAME: dict[str, Explanation] = {
         "Check the generator's constant, and that the stream is open and not yet deleted.",
         None,
     ),
+    "LIB_RM_VERSION_MISMATCH": (
+        "The driver's libraries and its loaded kernel module are of different releases. The driver "
+        "was upgraded, often by unattended upgrades, and the old module still runs.",
+        "Reboot. If it stays, two drivers are installed, or a container has brought its own.",
+        Topic.DEVICE,
+    ),
+    "NVML_ERROR_UNKNOWN": (
+        "NVML cannot reach the GPUs. A running container loses them when systemd is reloaded.",
+        "Restart the container. On a host, see the kernel's log for `NVRM` lines.",
+        Topic.DEVICE,
+    ),
+    "NVML_ERROR_(DRIVER_NOT_LOADED|LIBRARY_NOT_FOUND)": _OLD_DRIVER,
+    "GPU_IS_LOST|RESET_REQUIRED": (
+        "The GPU has stopped answering, as when it overheats or loses power.",
+        "See the kernel's log for `Xid` lines, and reboot.",
+        Topic.DEVICE,
+    ),
+    "CUSOLVER_STATUS_INTERNAL_ERROR": (
+        "cuSOLVER failed inside. From `cusolverDnCreate`, it means that the GPU had no memory left "
+        "for its handle, or that the build is too old for this GPU.",
+        "Free some memory, or make one small `linalg` call at the start, so that the handle "
+        "exists. From any other call, check the matrix for NaN.",
+        Topic.DEVICE,
+    ),
+    "CUSOLVER_STATUS_(EXECUTION_FAILED|INVALID_VALUE)": (
+        "A decomposition failed. Most often its matrix holds NaN or inf, or is too large.",
+        "`firstfault run` names the first NaN. For a large batch of matrices, split it.",
+        None,
+    ),
+    "ZERO_PIVOT|MATRIX_SINGULAR": (
+        "The matrix is singular.",
+        "Add a small multiple of the identity, or solve by least squares.",
+        None,
+    ),
+    "CUFFT_INTERNAL_ERROR": (
+        "cuFFT could not make its plan. The GPU's memory is full, or this cuFFT is too old for the "
+        "GPU, as that of CUDA 11.7 is for an RTX 40, L4 or H100.",
+        "Install a build for CUDA 11.8 or later; if it is one, free some memory.",
+        Topic.DEVICE,
+    ),
+    "CUFFT_INVALID_SIZE": (
+        "cuFFT takes no such size: an axis is empty or huge, or in float16 is no power of two.",
+        "Check the shape at the failing call, and transform in float32.",
+        None,
+    ),
+    "MISSING_DEPENDENCY|NVRTC_FAILURE|NVJITLINK_FAILURE|CURAND_STATUS_VERSION": (
+        "A CUDA library that it uses is absent, or is of another release.",
+        "Keep one CUDA within the loader's reach; LD_LIBRARY_PATH often brings in a second.",
+        None,
+    ),
     "SUBLIBRARY|STATUS_VERSION_MISMATCH|PREREQUISITE": _MIXED,
     "ARCH_MISMATCH": _NO_KERNEL,
     "INCOMPATIBLE_CUDA": _OLD_DRIVER,
-    "ALLOC|MEM_FAILURE|out_of_memory": _NO_MEMORY,
-    "NOT_INITIALIZED": _NOT_STARTED,
-    "EXECUTION_FAILED|MAPPING_ERROR": _KERNEL_FAILED,
+    "ALLOC|MEM_FAILURE|out_of_memory|NO_WORKSPACE|INSUFFICIENT_RESOURCES": _NO_MEMORY,
+    "NOT_INITIALIZED|SETUP_FAILED|INITIALIZATION_FAILED": _NOT_STARTED,
+    "EXEC(UTION)?_FAILED|MAPPING_ERROR|LAUNCH_FAILURE|PREEXISTING": _KERNEL_FAILED,
     "unimplemented|last_impl": (*_UNSUPPORTED[:2], Topic.CPU),
     "NOT_SUPPORTED|NOT_IMPLEMENTED": _UNSUPPORTED,
     "ncclUnhandledCudaError": (

@@ -12,6 +12,7 @@ from firstfault.launch.child import Ending
 from firstfault.launch.collector import Collector, ProcessRecord
 from firstfault.native import crash_files
 from firstfault.native.crash_files import signal_name
+from firstfault.native.limits import these_limits
 from firstfault.observations.crash import Death, FailedAllocation
 from firstfault.rules.memory.refusal import read_refusal
 from firstfault.watched import sites
@@ -123,6 +124,7 @@ def _death(record: ProcessRecord, name: str, parent: ProcessRecord | None, endin
         native=native,
         memory=tuple(memory),
         memory_limit=machine.memory_limit(),
+        limits=these_limits() if name == "SIGBUS" else None,
         kernel_killed=ending.kernel_killed,
         asked_to_end=next(iter(ending.signals_received), None),
         survived=ending.returncode == 0,

@@ -16,6 +16,7 @@ from firstfault.doctor import host, packages
 from firstfault.doctor.examination import Examination
 from firstfault.doctor.examiner import Examiner
 from firstfault.doctor.packages import PythonEnvironment
+from firstfault.doctor.probing import environment_of
 from firstfault.errors import UsageError
 from firstfault.findings import Finding, Severity
 from firstfault.findings.catalogue import RULES, Needs
@@ -40,7 +41,7 @@ class Checkup:
 
 
 def examiner_here(limit_s: float, *, may_run: bool = True) -> Examiner:
-    python = _active_environment() if may_run else None
+    python = _active_environment(limit_s) if may_run else None
     return Examiner(cpu=this_cpu(), variables=dict(os.environ), python=python, limit_s=limit_s)
 
 
@@ -112,12 +113,13 @@ def _of_command(
     return of_program(traced, examiner, scratch), program
 
 
-def _active_environment() -> PythonEnvironment:
+def _active_environment(limit_s: float) -> PythonEnvironment:
     interpreter = commands.interpreter(None)
     prefix = os.path.dirname(os.path.dirname(interpreter))
-    other = packages.environment_at(prefix) if interpreter != sys.executable else None
-    is_ours = other is None or os.path.realpath(prefix) == os.path.realpath(sys.prefix)
-    return other if other and not is_ours else packages.current_environment()
+    if interpreter == sys.executable or os.path.realpath(prefix) == os.path.realpath(sys.prefix):
+        return packages.current_environment()
+    other = environment_of(interpreter, limit_s) or packages.environment_at(prefix)
+    return other or packages.current_environment()
 
 
 def _checks(
@@ -128,17 +130,23 @@ def _checks(
     is_traced: bool,
 ) -> tuple[Check, ...]:
     devices, cpu = examiner.devices, examiner.cpu
-    has_gpu = bool(devices and devices.driver and devices.driver.gpus)
+    has_gpu = examiner.has_gpu
     no_gpu = None if has_gpu else "no GPU was found" if devices else "devices were not examined"
     builds = devices.builds if devices else ()
     probed = len(examiner.prober.results) > len(examiner.unfinished)
     no_probe = None if probed else "no library was run"
     no_files = examiner.unsupported or (None if examination.files else "no native file was found")
     no_cpu = None if cpu else "the CPU's features cannot be read here"
+    no_command = None if is_traced else "no command was run"
+    no_packages = None if examiner.has_read_packages else "no environment's packages were read"
     reasons = {
         "library": no_files,
         "library/load-failure": None if is_traced else no_probe,
         "library/vendor-error": None if is_traced else no_probe,
+        "package": no_packages,
+        "package/import": no_packages or (None if is_traced else no_probe),
+        "limit": no_command,
+        "crash": no_command,
         "cpu": no_cpu or (no_probe and no_files),
         "cpu/hidden-feature": no_cpu
         or (None if cpu and cpu_models.design(cpu)[0] else "this CPU model is not known"),

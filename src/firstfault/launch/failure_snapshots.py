@@ -10,13 +10,17 @@ from dataclasses import replace
 from typing import Any
 
 from firstfault.doctor import symptoms
+from firstfault.doctor.tracebacks import Raised
 from firstfault.findings import Finding, Location, Severity
 from firstfault.launch import output_folder
-from firstfault.observations.symptom import Symptom
+from firstfault.observations.limits import Limits
+from firstfault.observations.symptom import Symptom, Topic
 from firstfault.rules import words
 
 _MOST_SNAPSHOTS = 4
 _PROBE_LIMIT_S = 30
+_LONGEST_HEAD = 200
+_WEAK = (Topic.SHARED_MEMORY, Topic.IMPORT)
 
 
 def diagnose(files: Sequence[bytes], *, failed: bool, is_explained: bool) -> list[Finding]:
@@ -29,7 +33,9 @@ def diagnose(files: Sequence[bytes], *, failed: bool, is_explained: bool) -> lis
             text = (
                 "VSL_RNG_ERROR_ARS5_NOT_SUPPORTED" if snapshot["holds_status"] else snapshot["text"]
             )
-            known = symptoms.recognise(text or "", mkl_is_loaded=has_mkl)[:1]
+            known = symptoms.recognise(text or "", mkl_is_loaded=has_mkl, raised=_raised(snapshot))
+            # A death or an exception that has its own finding says more than these would.
+            known = [s for s in known if not (is_explained and s.topic in _WEAK)][:1]
             if known or snapshot["generators"]:
                 snapshots.setdefault(tuple(symptom.title for symptom in known), (snapshot, known))
     findings: dict[tuple[str, str | None], Finding] = {}
@@ -40,6 +46,15 @@ def diagnose(files: Sequence[bytes], *, failed: bool, is_explained: bool) -> lis
             shown = finding if failed else replace(finding, severity=Severity.NOTE)
             findings.setdefault((finding.rule, finding.op), shown)
     return list(findings.values())
+
+
+def _raised(snapshot: dict[str, Any]) -> list[Raised]:
+    """Each exception, with the place of its message in the snapshot's text."""
+    raised, start = [], 0
+    for frames, message, is_cause in snapshot["raised"]:
+        start = max(start, snapshot["text"].find(message[:_LONGEST_HEAD], start))
+        raised.append(Raised(start, frames, message.strip().partition("\n")[0], is_cause))
+    return raised
 
 
 def _look_into(
@@ -80,6 +95,7 @@ def _look_into(
     setting = causes.FailureSnapshot(
         process=RealProcess(program=interpreter, loaded=snapshot["loaded"]),
         suspects=[path for path in snapshot["files"] if os.path.isfile(path)],
+        limits=Limits(**snapshot["limits"]),
         may_probe=False,
     )
     with output_folder.scratch() as scratch:

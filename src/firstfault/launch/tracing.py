@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import glob
 import os
 import select
@@ -10,6 +11,7 @@ import threading
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from pathlib import Path
 
 from firstfault.doctor import symptoms, trace
@@ -17,6 +19,7 @@ from firstfault.doctor.hindsight import Traced
 from firstfault.doctor.packages import listing
 from firstfault.launch.child import Child
 from firstfault.native.crash_files import signal_name
+from firstfault.native.limits import shared_memory, these_limits
 
 MOST_LOGS = 2000
 _MOST_LOG_BYTES = 256 * 2**20
@@ -33,15 +36,19 @@ def run_traced(command: Sequence[str], scratch: str) -> Traced:
     copies = [_Copy(1), _Copy(2)]
     with copies[0].in_place(), copies[1].in_place():
         child = Child(command, variables)
-    finished = threading.Event()
+    finished, limits = threading.Event(), these_limits()
 
-    def watch_jars() -> None:
-        """A build tool passes its class path on in ways of its own, and Java keeps JARs open."""
+    def watch() -> None:
+        """Java keeps its JARs open, however it was told of them; /dev/shm empties at the end."""
+        nonlocal limits
         while not finished.wait(_POLL_S):
             jars.update(dict.fromkeys(_open_jars(logs)))
+            free = shared_memory()[1]
+            if free is not None and free < (limits.shared_free_bytes or 0):
+                limits = replace(limits, shared_free_bytes=free)
 
     threads = [threading.Thread(target=copy.follow, args=[finished]) for copy in copies]
-    threads.append(threading.Thread(target=watch_jars))
+    threads.append(threading.Thread(target=watch))
     for thread in threads:
         thread.start()
     returncode = child.wait().returncode
@@ -49,11 +56,15 @@ def run_traced(command: Sequence[str], scratch: str) -> Traced:
     for thread in threads:
         thread.join()
     images, gaps = _read(logs)
+    output = "\n".join(copy.text for copy in reversed(copies))
     return Traced(
         returncode=returncode,
         signal=signal_name(-returncode) if returncode < 0 else None,
         images=images,
-        symptoms=symptoms.recognise("\n".join(copy.text for copy in reversed(copies))),
+        symptoms=symptoms.recognise(output),
+        limits=limits,
+        last_words=symptoms.last_words(copies[1].text.strip() or output),
+        imports=_only_imports(command),
         jars=list(dict.fromkeys(map(os.path.realpath, jars))),
         gaps=[*gaps, *(["the middle of the output"] if any(c.is_cut for c in copies) else [])],
     )
@@ -116,6 +127,16 @@ class _Copy:
         (self._head if len(self._head) < _KEPT_BYTES else self._tail).extend(chunk)
         self.is_cut |= len(self._tail) > _KEPT_BYTES
         del self._tail[:-_KEPT_BYTES]
+
+
+def _only_imports(command: Sequence[str]) -> list[str]:
+    """The modules of `python -c "import a, b"`, which can be run again to try a fix."""
+    with suppress(SyntaxError, ValueError):
+        body = ast.parse(command[2]).body if len(command) == 3 and command[1] == "-c" else []
+        imports = [statement for statement in body if isinstance(statement, ast.Import)]
+        if imports == body:
+            return [alias.name for statement in imports for alias in statement.names]
+    return []
 
 
 def _named_jars(command: Sequence[str]) -> Iterator[str]:

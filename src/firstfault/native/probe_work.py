@@ -10,13 +10,14 @@ import json
 import math
 import os
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-Answer = dict[
-    str, Any
-]  # `wrong`: what was; `status`: a library's refusal; anything else is a fact.
+if TYPE_CHECKING:  # That interpreter may be as old as 3.7.
+    # `wrong`: what was; `status`: a library's refusal; anything else is a fact.
+    Answer = dict[str, Any]
 
 GENERATORS = {"ARS5": 15 << 20, "Philox": 16 << 20, "MT19937": 8 << 20}
 _SIDE = 48  # Large enough for a BLAS to use its vector kernels.
@@ -76,8 +77,7 @@ def paddle() -> Answer:
     left, right = (module.to_tensor(rows, dtype="float32") for rows in _operands())
     built_for = getattr(module.version, "compiled_cuda_archs", None)
     numbers = built_for if isinstance(built_for, list) else []
-    # Whether it also holds PTX is not recorded, so assume that it does.
-    flags = [f"{kind}_{number}" for number in numbers for kind in ("sm", "compute")]
+    flags = [f"sm_{number}" for number in numbers]  # Its wheels hold no PTX.
     return {**_judge_product(module.matmul(left, right).numpy().tolist()), "architectures": flags}
 
 
@@ -88,8 +88,14 @@ def onnxruntime() -> Answer:
     return _judge_product(session.run(None, {"a": left, "b": right})[0].tolist())
 
 
-def extension(module: str) -> Answer:
-    import_module(module)
+def environment() -> Answer:
+    return {"python": [sys.prefix, sys.executable, sys.version.split()[0], sys.path]}
+
+
+def extension(*loads: str) -> Answer:
+    """Import modules and open libraries, in this order."""
+    for name in loads:
+        ctypes.CDLL(name) if "/" in name or ".so." in f"{name}." else import_module(name)
     with open("/proc/self/maps", errors="surrogateescape") as maps:
         return {"mapped": sorted({"/" + line.partition(" /")[2].rstrip("\n") for line in maps})}
 
@@ -150,7 +156,7 @@ def answer_to(path: str, work: Callable[[], Any]) -> None:
         for _ in range(20):  # A package often wraps the loader's words in pages of advice.
             first = first.__cause__ or first.__context__ or first
         texts = dict.fromkeys(f"{type(each).__name__}: {each}" for each in (error, first))
-        outcome = {"error": "\n".join(texts)}
+        outcome = {"error": "\n".join(texts), "traceback": traceback.format_exc()}
     with open(path, "w") as file:
         json.dump(outcome, file)
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from firstfault.findings import Finding, Location
 from firstfault.findings.report import MemorySample
+from firstfault.observations.limits import Limits
 
 if TYPE_CHECKING:
     from firstfault.observations.cpu import Cpu, Instruction
@@ -55,6 +56,7 @@ class Death:
     native: NativeFault | None = None
     memory: tuple[MemorySample, ...] = ()
     memory_limit: int | None = None
+    limits: Limits | None = None
     kernel_killed: bool | None = None  # Whether the out-of-memory killer acted during the run.
     asked_to_end: str | None = None  # An earlier signal, such as a scheduler's SIGTERM.
     survived: bool = False  # The command as a whole still ended well.

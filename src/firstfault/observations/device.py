@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
+from firstfault.observations.package import Package
+
 Version = tuple[int, int]
 
 
@@ -31,6 +33,8 @@ class Build:
     cuda: Version | None  # None for a build without CUDA.
     architectures: tuple[str, ...] = ()  # Such as `sm_80` and `compute_90`; empty if unknown.
     other_accelerator: bool = False
+    package: Package | None = None
+    companions: tuple[str, ...] = ()  # Packages that must come from the same build.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,3 +46,4 @@ class Devices:
     on_bus: int = 0  # NVIDIA display and 3D controllers on the PCI bus.
     device_files: int = 0
     kernel_driver: str | None = None
+    management_library: tuple[str, str] | None = None  # NVML's file, and its release.

@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum
 
+from firstfault.observations.package import Installer, Package
+
 UNKNOWN_FILE = "the program"  # The loader's message does not say who asked.
 
 
@@ -141,4 +143,9 @@ class Sighting:
     is_loaded: bool = True  # False if nothing was seen to load the file.
     reproduced: bool | None = None  # Whether the real loader failed too.
     fix_verified: bool | None = None
+    tried_on: str | None = None  # The module or library that loads with the fix.
+    folders: tuple[str, ...] = ()  # All that the search path had to gain for that.
     failed_import: str | None = None  # The file's package, which failed with other words.
+    owners: tuple[tuple[str, Package], ...] = ()  # Of the files that the fault names.
+    installer: Installer | None = None  # For a package that is not there yet.
+    cuda: int | None = None  # The major release that the file is for.

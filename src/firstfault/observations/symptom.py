@@ -5,6 +5,8 @@ from __future__ import annotations
 from dataclasses import dataclass
 from enum import Enum, auto
 
+from firstfault.observations.package import Failure
+
 
 class Topic(Enum):
     """What on a machine could confirm the cause."""
@@ -13,6 +15,18 @@ class Topic(Enum):
     CPU = auto()
     DEVICE = auto()
     LIBRARY = auto()
+    STATIC_TLS = auto()
+    THREADING = auto()  # MKL's.
+    PACKAGE = auto()
+    IMPORT = auto()  # The message is not known; only that an import failed.
+    NUMPY_1 = auto()
+    NUMPY_NEWER = auto()
+    SHARED_MEMORY = auto()
+    OPEN_FILES = auto()
+    LOCKED_MEMORY = auto()
+
+
+LIMITS = (Topic.SHARED_MEMORY, Topic.OPEN_FILES, Topic.LOCKED_MEMORY)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,4 +41,5 @@ class Symptom:
     missing: str | None = None  # A library that the loader did not find.
     clue: str | None = None  # The library, symbol or version that a matching fault would name.
     file: str | None = None  # The file that was being loaded.
-    is_of_loader: bool = False
+    rule: str = "library/vendor-error"  # Of the finding that only decodes it.
+    failure: Failure | None = None  # The exception that it came with.

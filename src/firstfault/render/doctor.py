@@ -91,12 +91,13 @@ def comparison(differences: Sequence[Difference], first: str, second: str) -> st
 
 
 def _section(label: str, *paragraphs: str) -> str:
+    """Indented lines are commands, and are left as they are."""
     lines = [
         line
-        for paragraph in paragraphs
+        for paragraph in "\n".join(paragraphs).split("\n")
         for line in textwrap.wrap(
             printable(paragraph),
-            _WIDTH - _MARGIN,
+            len(printable(paragraph)) if paragraph.startswith(" ") else _WIDTH - _MARGIN,
             subsequent_indent="  " * (len(paragraphs) > 1),
             break_long_words=False,
             break_on_hyphens=False,

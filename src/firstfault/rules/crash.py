@@ -10,7 +10,7 @@ from typing import Any
 from firstfault.findings import Finding, Fix, Severity
 from firstfault.findings.report import MemorySample
 from firstfault.observations.crash import Death, FailedAllocation, NativeFault
-from firstfault.rules import words
+from firstfault.rules import limits, words
 from firstfault.rules.words import size
 
 _NAMES = {
@@ -244,6 +244,14 @@ def _signal(death: Death, native: NativeFault | None) -> tuple[str, str]:
             "Native code divided an integer by zero, or the most negative integer by -1.",
             "Check this call for an empty tensor, or a size, stride or divisor of 0.",
         )
+    path = native.region.path if native and native.region else ""
+    if signal == "SIGBUS" and path.startswith("/dev/shm"):
+        whole = death.limits and death.limits.shared_bytes
+        return (
+            "A page of shared memory in /dev/shm could not be backed."
+            + (f" /dev/shm holds {size(whole)}." if whole else ""),
+            limits.enlarge_shared_memory(whole or 0),
+        )
     return _bad_access(signal, native)
 
 
@@ -251,11 +259,6 @@ def _bad_access(signal: str, native: NativeFault | None) -> tuple[str, str]:
     region = native.region if native else None
     file = os.path.basename(region.path) if region and region.path.startswith("/") else None
     if signal == "SIGBUS":
-        if region and region.path.startswith("/dev/shm"):
-            return (
-                "A page of shared memory in /dev/shm could not be backed.",
-                "If /dev/shm is full, enlarge it (`--shm-size` in Docker), or use fewer workers.",
-            )
         mapped = f"the memory-mapped file {file}" if file else "memory"
         return (
             f"A page of {mapped} could not be read or written.",

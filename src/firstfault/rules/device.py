@@ -2,24 +2,27 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Iterator, Sequence
 
 from firstfault.findings import Finding, Fix, Severity
 from firstfault.observations.device import Build, Devices, Driver, Gpu, Version
-from firstfault.rules import words
+from firstfault.observations.package import Installer
+from firstfault.rules import installing, releases, words
+from firstfault.rules.installing import install
+from firstfault.rules.releases import runs_on
 
 _STUB, _NO_DEVICE, _INVALID_DEVICE = 34, 100, 101
 _MISMATCHED = (803, 804)
-_ARCHITECTURE = re.compile(r"(sm|compute)_(\d+)(\d)([af]?)")
+_FOR_JETSON = "Install NVIDIA's build for your JetPack release."
 
 
 def judge_devices(devices: Devices) -> Iterator[Finding]:
     driver = devices.driver
     with_cuda = [build for build in devices.builds if build.cuda]
+    yield from filter(None, [_half_upgraded(devices)])
     if driver and driver.gpus:
         for build in with_cuda:
-            yield from filter(None, [_too_old(build, driver) or _no_kernels(build, driver.gpus)])
+            yield from filter(None, [_too_old(build, driver) or _no_kernels(build, driver)])
         without = [b for b in devices.builds if not (b.cuda or b.other_accelerator)]
         if without and not with_cuda:
             yield _cpu_builds(without, driver)
@@ -29,16 +32,50 @@ def judge_devices(devices: Devices) -> Iterator[Finding]:
         yield _unreachable(devices, with_cuda[0])
 
 
-def runs_on(architectures: Sequence[str], capability: Version) -> bool:
-    """Machine code runs on later minor versions, and PTX on anything later."""
-    for found in filter(None, map(_ARCHITECTURE.fullmatch, architectures)):
-        built = (int(found[2]), int(found[3]))
-        is_portable = found[1] == "compute" and not found[4]
-        if built == capability or (
-            built < capability and found[4] != "a" and (is_portable or built[0] == capability[0])
-        ):
-            return True
-    return False
+def advice_for(framework: str, capability: Version) -> str:
+    """From a message alone, which does not say what is installed."""
+    if capability in releases.JETSONS:
+        return _FOR_JETSON
+    gpu = Gpu("", capability)
+    build = Build(framework=framework, version="", cuda=None)
+    return _other_build(build, gpu, None) or "Install a build that lists this compute capability."
+
+
+def _other_build(build: Build, gpu: Gpu, served: Version | None) -> str | None:
+    """The command for one that suits this GPU and this driver, if one is published."""
+    package, framework = build.package, build.framework
+    installer = package.installer if package else Installer()
+    choice = releases.build_for(framework, build.version, gpu.capability, served)
+    if choice is None:
+        return None
+    release, variant = choice
+    cuda = releases.cuda_of(variant) or (0, 0)
+    is_same = release == releases.release_of(build.version)
+    version = build.version.partition("+")[0] if is_same else f"{_dotted(release)}.*"
+    if installer.is_conda and package:
+        wanted = [f"{package.name}=*=cuda*", f"cuda-version>={_dotted(cuda)},<{cuda[0] + 1}"]
+        commands = [install(installer, *wanted)]
+    elif framework == "paddle":
+        index = releases.index_of(framework, variant)
+        commands = [installing.uninstall(package)] if package else []
+        commands.append(install(installer, f"paddlepaddle-gpu=={version}", index=index))
+    else:
+        wanted = [f"torch=={version}", *build.companions]
+        index = releases.index_of(framework, variant)
+        commands = [install(installer, *wanted, replace=True, index=index)]
+    needs = "" if served else f"It needs a driver of release {_least_driver(cuda)} or later."
+    return installing.fix(f"Install the build for CUDA {_dotted(cuda)}", commands, installer, needs)
+
+
+def _usable_build(build: Build, gpu: Gpu, served: Version | None) -> str | None:
+    """With the present driver if possible, and otherwise with a newer one."""
+    if gpu.capability in releases.JETSONS:
+        return _FOR_JETSON
+    return _other_build(build, gpu, served) or _other_build(build, gpu, None)
+
+
+def _least_driver(cuda: Version) -> str:
+    return str(releases.LEAST_DRIVER.get(cuda[0], f"that serves CUDA {cuda[0]}"))
 
 
 def _too_old(build: Build, driver: Driver) -> Finding | None:
@@ -46,6 +83,8 @@ def _too_old(build: Build, driver: Driver) -> Finding | None:
     if not (build.cuda and driver.cuda and build.cuda[0] > driver.cuda[0]):
         return None
     needed, served = _dotted(build.cuda), _dotted(driver.cuda)
+    other = _other_build(build, driver.gpus[0], driver.cuda)
+    driver_release = f"the NVIDIA driver to release {_least_driver(build.cuda)} or later"
     return Finding(
         rule="device/driver",
         severity=Severity.ERROR,
@@ -56,31 +95,54 @@ def _too_old(build: Build, driver: Driver) -> Finding | None:
         ),
         module=build.framework,
         fix=Fix(
-            f"Upgrade the NVIDIA driver, or install a build of {build.framework} for "
-            f"CUDA {driver.cuda[0]}."
+            f"{other}\nOr upgrade {driver_release}." if other else f"Upgrade {driver_release}."
         ),
         evidence={"runtime": needed, "driver": served},
     )
 
 
-def _no_kernels(build: Build, gpus: Sequence[Gpu]) -> Finding | None:
-    known = [name for name in build.architectures if _ARCHITECTURE.fullmatch(name)]
-    unserved = [gpu for gpu in gpus if known and not runs_on(known, gpu.capability)]
+def _no_kernels(build: Build, driver: Driver) -> Finding | None:
+    known, gpus = releases.known_architectures(build.architectures), driver.gpus
+    unserved = [gpu for gpu in gpus if known and not runs_on(known, gpu.capability, build.cuda)]
     if not unserved:
         return None
     gpu, target = unserved[0], "sm_{}{}".format(*unserved[0].capability)
+    fix = _usable_build(build, gpu, driver.cuda)
     return Finding(
         rule="device/architecture",
         severity=Severity.ERROR if len(unserved) == len(gpus) else Severity.NOTE,
         title=f"{build.framework} has no kernels for the {gpu.name} ({target})",
-        cause=(
+        cause=words.sentences(
             f"{build.framework} {build.version} was built for {', '.join(known)}. None of those "
             f"runs at compute capability {_dotted(gpu.capability)}, so a kernel launched there "
-            "fails with `no kernel image is available`."
+            "fails with `no kernel image is available`.",
+            "A Jetson runs only its own machine code." if fix == _FOR_JETSON else None,
+            "Paddle's wheels hold no PTX to fall back on." if build.framework == "paddle" else None,
         ),
         module=build.framework,
-        fix=Fix(f"Install a build of {build.framework} that lists {target}."),
+        fix=Fix(fix or f"Install a build of {build.framework} that lists {target}."),
         evidence={"built_for": known, "gpu": target},
+    )
+
+
+def _half_upgraded(devices: Devices) -> Finding | None:
+    if not (devices.management_library and devices.kernel_driver):
+        return None
+    file, release = devices.management_library
+    if release == devices.kernel_driver:
+        return None
+    return Finding(
+        rule="device/driver",
+        severity=Severity.ERROR if devices.device_files else Severity.NOTE,
+        title=f"the driver's NVML is {release}, and its kernel module {devices.kernel_driver}",
+        cause=(
+            f"{file} and the module that is loaded must be of one release. NVML, which NCCL and "
+            "`nvidia-smi` use, otherwise fails with `Driver/library version mismatch`."
+        ),
+        fix=Fix(
+            f"Reboot, to load the module of {release}. If the two still differ then, remove that "
+            "file, which is left from another installation."
+        ),
     )
 
 
@@ -88,6 +150,10 @@ def _cpu_builds(builds: Sequence[Build], driver: Driver) -> Finding:
     names = " and ".join(f"{build.framework} {build.version}" for build in builds)
     trains = any(build.framework != "onnxruntime" for build in builds)
     release = f" up to {_dotted(driver.cuda)}" if driver.cuda else ""
+    fix, package = _usable_build(builds[0], driver.gpus[0], driver.cuda), builds[0].package
+    if package and package.name == "onnxruntime" and not package.installer.is_conda:
+        commands = [installing.uninstall(package), install(package.installer, "onnxruntime-gpu")]
+        fix = installing.fix("To use the GPU, install its build", commands, package.installer)
     return Finding(
         rule="device/cpu-build",
         severity=Severity.WARNING if trains else Severity.NOTE,
@@ -97,7 +163,7 @@ def _cpu_builds(builds: Sequence[Build], driver: Driver) -> Finding:
             f"framework here was built with CUDA: {names}."
         ),
         module=builds[0].framework,
-        fix=Fix(f"To use the GPU, install a build for CUDA{release}."),
+        fix=Fix(fix or f"To use the GPU, install a build for CUDA{release}."),
     )
 
 

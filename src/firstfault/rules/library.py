@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from firstfault.findings import Finding, Fix, Severity
 from firstfault.observations import library as seen
 from firstfault.observations.library import Route, Sighting
-from firstfault.rules import words
+from firstfault.rules import providers, words
 
 _MOST_FOLDERS = 4
 _MOST_KEPT = 40  # Of each list in the evidence.
@@ -33,7 +33,7 @@ class _Verdict(NamedTuple):
 def judge_libraries(sightings: Iterable[Sighting]) -> list[Finding]:
     groups: dict[tuple[str, str], list[tuple[Sighting, _Verdict]]] = {}
     for sighting in sightings:
-        verdict = _verdict(sighting.fault)
+        verdict = _verdict(sighting)
         key = (verdict.rule, verdict.subject or sighting.fault.file)
         groups.setdefault(key, []).append((sighting, verdict))
     return [_finding(group) for group in groups.values()]
@@ -50,6 +50,7 @@ def _finding(group: list[tuple[Sighting, _Verdict]]) -> Finding:
     )
     fault = sighting.fault
     others = list(dict.fromkeys(s.fault.file for s, _ in group if s.fault.file != fault.file))
+    packages = {file: str(package) for file, package in sighting.owners}
     return Finding(
         rule=verdict.rule,
         severity=verdict.severity if sighting.is_loaded else Severity.NOTE,
@@ -57,8 +58,10 @@ def _finding(group: list[tuple[Sighting, _Verdict]]) -> Finding:
         cause=words.sentences(
             verdict.cause,
             fault.loaded_by and f"{_base(fault.file)} is loaded by {fault.loaded_by}.",
+            *_ownership(sighting),
             f"The same holds for {words.some([_base(o) for o in others])}." if others else None,
             "The real loader failed in this way." if sighting.reproduced else None,
+            sighting.tried_on and f"With the fix, a test load of {_base(sighting.tried_on)} works.",
             sighting.failed_import and f"A test of `import {sighting.failed_import}` failed.",
             None
             if sighting.is_loaded
@@ -66,10 +69,22 @@ def _finding(group: list[tuple[Sighting, _Verdict]]) -> Finding:
         ),
         op=verdict.subject,
         module=_base(fault.file),
-        fix=Fix(verdict.fix, sighting.fix_verified),
+        fix=_fix(sighting, verdict),
         reproduced=sighting.reproduced,
-        evidence=_plain({**asdict(fault), "also": others}),
+        evidence=_plain({**asdict(fault), "also": others, "packages": packages}),
     )
+
+
+def _ownership(sighting: Sighting) -> list[str]:
+    files: dict[str, list[str]] = {}
+    for file, package in sighting.owners:
+        files.setdefault(str(package), []).append(_base(file))
+    return [f"{name} installed {words.with_and(names)}." for name, names in files.items()]
+
+
+def _fix(sighting: Sighting, verdict: _Verdict) -> Fix:
+    command = None if sighting.fix_verified else providers.package_fix(sighting)
+    return Fix(command) if command else Fix(verdict.fix, sighting.fix_verified)
 
 
 def _plain(value: Any) -> Any:
@@ -80,10 +95,10 @@ def _plain(value: Any) -> Any:
     return value.value if isinstance(value, Enum) else value
 
 
-def _verdict(fault: seen.Fault) -> _Verdict:
-    match fault:
+def _verdict(sighting: Sighting) -> _Verdict:
+    match fault := sighting.fault:
         case seen.Unresolved():
-            return _unresolved(fault)
+            return _unresolved(fault, sighting.folders)
         case seen.Displaced():
             return _displaced(fault)
         case seen.Twins():
@@ -105,7 +120,7 @@ def _verdict(fault: seen.Fault) -> _Verdict:
     raise TypeError(f"no rule judges {type(fault).__name__}")
 
 
-def _unresolved(fault: seen.Unresolved) -> _Verdict:
+def _unresolved(fault: seen.Unresolved, folders: Sequence[str]) -> _Verdict:
     # Only a file that lists a library is known to need it.
     is_listed = fault.file != seen.UNKNOWN_FILE
     asker, verb = (fault.file, "needs") if is_listed else (fault.file.capitalize(), "asks for")
@@ -126,7 +141,9 @@ def _unresolved(fault: seen.Unresolved) -> _Verdict:
             )
         else:
             title = "is installed where the loader does not look"
-            fix = f"Put its folder on the search path before the start:\n{_export(copy.folder)}"
+            what = "its folder, and those of what it needs," if folders[1:] else "its folder"
+            path = ":".join(folders) or copy.folder
+            fix = f"Put {what} on the search path before the start:\n{_export(path)}"
         inherited = f"The RUNPATH of {fault.runpath_of} leads there, but RUNPATH is not inherited."
         cause = words.sentences(
             cause,
@@ -290,7 +307,8 @@ def _versions(fault: seen.MissingVersions) -> _Verdict:
     )
     if fault.defined_in:
         cause += f" {fault.defined_in} has it."
-        fix = f"Upgrade or remove {fault.provider}, so that {fault.defined_in} is found."
+        preload = shlex.quote(os.path.abspath(fault.defined_in))
+        fix = f"Have that one loaded first:\n    export LD_PRELOAD={preload}"
     elif version.startswith("GLIBC_"):
         fix = f"Install a build of {user} for an older Linux, or move to a newer system image."
     else:

@@ -10,18 +10,17 @@ from firstfault.rules import words
 _LONGEST_QUOTE = 300
 
 
-def judge_symptom(symptom: Symptom, checked: str | None) -> Finding:
+def judge_symptom(symptom: Symptom, checked: str | None, verified: bool | None = None) -> Finding:
     """`checked` says what was examined in vain."""
-    rule = "library/load-failure" if symptom.is_of_loader else "library/vendor-error"
     return Finding(
-        rule="crash/signal" if symptom.source == "the kernel" else rule,
+        rule=symptom.rule,
         severity=Severity.ERROR,
         title=symptom.title,
         cause=words.sentences(
             symptom.file and f"That was reported of {symptom.file}.", symptom.meaning, checked
         ),
         op=symptom.code or symptom.clue,
-        fix=Fix(symptom.advice),
+        fix=Fix(symptom.advice, verified),
         evidence={"source": symptom.source, "code": symptom.number, "name": symptom.code},
     )
 

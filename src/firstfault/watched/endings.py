@@ -186,6 +186,7 @@ class Endings:
             [cause.path for cause in chain if isinstance(cause, ImportError)],
             sites.user_locations(error.__traceback__)[:_MOST_PLACES],
             error.__traceback__,
+            chain,
         )
 
     def _describe(self, error: BaseException) -> None:

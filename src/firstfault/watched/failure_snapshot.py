@@ -24,6 +24,7 @@ _AT_START = {
 }
 _AT_FAILURE = ("CUDA_VISIBLE_DEVICES", "KMP_DUPLICATE_LIB_OK")
 _LONGEST_TEXT = 8000  # A cap on size. A loader's message, paths and all, has a few hundred.
+_MOST_FRAMES = 200  # A cap on size, for a recursion without end.
 _MOST_SNAPSHOTS = 8  # A cap on time, for a test suite in which every test fails alike.
 _PROBE_LIMIT_S = 20  # Against a hang. The probe draws a few numbers, perhaps under an emulator.
 
@@ -39,13 +40,22 @@ class FailureSnapshots:
         files: Sequence[object] = (),
         places: Sequence[Location] = (),
         trace: TracebackType | None = None,
+        chain: Sequence[BaseException] = (),
     ) -> None:
-        """`files` holds the path of each module whose import failed."""
+        """`files` holds the path of each module whose import failed. `texts` are `chain`'s."""
         if self._count < _MOST_SNAPSHOTS:
             self._write(
                 mapped_files(),
                 trace,
                 text="\n".join(text[-_LONGEST_TEXT:] for text in texts),
+                raised=[
+                    [
+                        _frames_of(error),
+                        text[:_LONGEST_TEXT],
+                        later is not None and later.__cause__ is error,
+                    ]
+                    for error, text, later in zip(chain, texts, [*chain[1:], None], strict=False)
+                ],
                 files=[file for file in files if isinstance(file, str)],
                 places=[vars(place) for place in places],
             )
@@ -53,10 +63,11 @@ class FailureSnapshots:
     def at_end(self) -> None:
         """A program may print MKL's status, or ignore it, and raise nothing."""
         if not self._count and _uses_mkl_statistics(loaded := mapped_files()):
-            self._write(loaded, None, text=None, files=[], places=[])
+            self._write(loaded, None, text=None, raised=[], files=[], places=[])
 
     def _write(self, loaded: list[str], trace: TracebackType | None, **failure: Any) -> None:
         from firstfault.native.cpuid import this_cpu
+        from firstfault.native.limits import these_limits
         from firstfault.observations.cpu import AES, ARS5_NOT_SUPPORTED
 
         self._count += 1
@@ -68,6 +79,7 @@ class FailureSnapshots:
         snapshot = {
             **failure,
             "cpu": cpu and asdict(cpu),
+            "limits": asdict(these_limits()),
             "loaded": loaded,
             "variables": {name: value for name, value in variables.items() if value is not None},
             "python": [sys.prefix, sys.executable, sys.version.split()[0]],
@@ -90,6 +102,12 @@ class FailureSnapshots:
                     work = partial(probe_work.mkl_generator, path, name)
                     answers[name] = [path, in_fork(self._process, work, _PROBE_LIMIT_S)]
         return answers
+
+
+def _frames_of(error: BaseException) -> list[tuple[str, str]]:
+    """Each one's file and function, outermost first."""
+    entries = sites.traceback_entries(error.__traceback__)[:_MOST_FRAMES][::-1]
+    return [(entry.tb_frame.f_code.co_filename, entry.tb_frame.f_code.co_name) for entry in entries]
 
 
 def _holds(trace: TracebackType | None, status: int) -> bool:

@@ -111,6 +111,8 @@ def _classify(file: str) -> int:
         return PLUMBING
     if any(part in file for part in _INSTALLED):
         return LIBRARY
+    if file.endswith((".pyx", ".pxd", ".pxi")) and not os.path.exists(file):
+        return LIBRARY  # Cython names its source as it was when the wheel was built.
     if file.startswith(_STANDARD_LIBRARY):
         return PLUMBING
     # A console script such as `pytest` only starts the real program.

@@ -19,6 +19,7 @@ from firstfault.findings.catalogue import (
     misuse,
     native,
     nonfinite,
+    package,
     tuning,
 )
 from firstfault.findings.catalogue.rule import Needs, Rule
@@ -39,6 +40,7 @@ _FAMILIES = (
     tuning,
     distributed,
     divergence,
+    package,
     native,
 )
 RULES: dict[str, Rule] = {rule.id: rule for family in _FAMILIES for rule in family.RULES}

@@ -37,6 +37,17 @@ RULES = (
         ),
     ),
     Rule(
+        id="crash/exit",
+        needs=Needs.DOCTOR,
+        summary="a command that failed under doctor, for a cause that no other rule found",
+        details=(
+            "`doctor -- COMMAND` found nothing in the libraries, packages or limits that accounts "
+            "for the failure. The finding quotes the last exception or line, and decodes it if "
+            "`explain` knows it."
+        ),
+        limits="Any status but 0 counts, even where the command means no failure by it.",
+    ),
+    Rule(
         id="crash/out-of-memory",
         needs=Needs.PROCESS,
         summary="an allocation that failed, or a kill for lack of memory",

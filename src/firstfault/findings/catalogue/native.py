@@ -1,4 +1,4 @@
-"""What `firstfault doctor` finds: libraries, the CPU and devices."""
+"""What `firstfault doctor` finds: libraries, the CPU, devices and limits."""
 
 from functools import partial
 
@@ -43,7 +43,8 @@ RULES = (
         details=(
             "The file exists, but no RPATH, RUNPATH or search path leads to it, and nothing loads "
             "it first. A RUNPATH applies only to the file that has it, not to that file's "
-            "dependencies."
+            "dependencies. A wheel that bundles cuDNN's front library and not its parts has this "
+            "fault too, on a GPU."
         ),
         faulty="gcc main.c -Llib -lmodel",
         fixed="gcc main.c -Llib -lmodel -Wl,-rpath,'$ORIGIN/lib'",
@@ -159,7 +160,7 @@ RULES = (
     ),
     _rule(
         id="library/vendor-error",
-        summary="an error code of MKL, oneDNN, CUDA, cuBLAS, cuDNN or NCCL",
+        summary="an error code or a message of MKL, oneDNN, CUDA, its libraries or NCCL",
         details=(
             "A program failed with the code, and its cause was not found on this machine. The "
             "finding says what the code means, and what was examined."
@@ -207,15 +208,20 @@ RULES = (
         details=(
             "The framework was built for a newer major CUDA release than the driver supports. Or "
             "`cuInit` fails, as it does with a stub library that is meant only for linking, or "
-            "after a driver upgrade without a reboot."
+            "after a driver upgrade without a reboot. Or NVML and the kernel module are of "
+            "different releases."
         ),
         limits=_NO_GPU,
     ),
     _rule(
         id="device/architecture",
         summary="a GPU that the framework has no kernels for",
-        details="The build holds neither machine code nor PTX for the GPU's compute capability.",
-        limits=f"For PyTorch and Paddle in the current environment. {_NO_GPU}",
+        details=(
+            "The build holds neither machine code nor PTX for the GPU's compute capability. A "
+            "Jetson runs only its own machine code, unless CUDA is 13.2 or later. Paddle's wheels "
+            "hold no PTX. The fix names a published build for this GPU and this driver."
+        ),
+        limits=f"For Paddle, and for PyTorch in the current environment. {_NO_GPU}",
     ),
     _rule(
         id="device/cpu-build",
@@ -233,5 +239,35 @@ RULES = (
         faulty="CUDA_VISIBLE_DEVICES=1 python train.py    # on a machine with one GPU",
         fixed="CUDA_VISIBLE_DEVICES=0 python train.py",
         limits=_NO_GPU,
+    ),
+    _rule(
+        id="limit/shared-memory",
+        summary="a loader's worker or NCCL that found no room in /dev/shm",
+        details=(
+            "Workers hand their batches over in /dev/shm, and NCCL's ranks talk through it. The "
+            "finding gives its size, and the least that was seen free."
+        ),
+        faulty="docker run image python train.py",
+        fixed="docker run --shm-size=8g image python train.py",
+        limits="Only after a failure. With over 1 GiB free, the message is only decoded.",
+    ),
+    _rule(
+        id="limit/open-files",
+        summary="a process that ran out of open files",
+        details=(
+            "Each tensor from a loader's worker holds a descriptor while it lives. The finding "
+            "gives the limit, and how far it can be raised."
+        ),
+        faulty="ulimit -n 256; python train.py",
+        fixed="ulimit -n 65536; python train.py",
+        limits="Only after a failure. It does not tell a leak from a limit that is too low.",
+    ),
+    _rule(
+        id="limit/locked-memory",
+        summary="InfiniBand or mlock, which could not lock memory",
+        details="NCCL pins the memory that a network adapter reads. The finding gives the limit.",
+        faulty="docker run image torchrun train.py",
+        fixed="docker run --ulimit memlock=-1 image torchrun train.py",
+        limits="Only after a failure. It has never been tried with InfiniBand.",
     ),
 )
