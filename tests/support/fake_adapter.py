@@ -83,7 +83,7 @@ class Training(Adapter):
             if kinds_in(self.weight) and not self.history.ruined:
                 self.core.judge_weights(update, [self.weight])
         self.core.look_for_recovery(update)
-        self.run.advance(self.history)
+        self.core.advance(update)
         self.run.count_update()
         self.core.end_step()
 

@@ -14,7 +14,7 @@ from firstfault._version import __version__
 from firstfault.errors import UsageError
 
 USAGE_STATUS, INTERRUPTED_STATUS = 2, 130
-_COMMANDS = ("run", "compare", "doctor", "report", "replay", "explain")
+_COMMANDS = ("run", "diff", "compare", "doctor", "report", "replay", "explain")
 
 
 class _Parser(argparse.ArgumentParser):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import shlex
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -105,7 +106,12 @@ def _singles(facts: Mapping[str, Any]) -> dict[str, tuple[int, str | None]]:
         return ", ".join(map(str, filter(None, chosen))) or None
 
     release = " ".join(str(system[key]) for key in ("id", "version") if system.get(key))
+    command, git = _texts(facts.get("command")), _table(facts, "git")
+    is_run = "libraries" in facts and "packages" not in facts
+    commit = f"{str(git.get('commit'))[:10]}{' with changes' * bool(git.get('dirty'))}"
     return {
+        "arguments": (_RUNTIME, (shlex.join(command[1:]) or "(none)") if is_run else None),
+        "commit": (_RUNTIME, commit if git else None),
         "architecture": (_MACHINE, _text(system.get("machine"))),
         "GPU": (_MACHINE, names(False)),
         "NVIDIA driver": (_LOADER, _text(runtime.get("nvidia_driver"))),

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import platform
+import re
+import subprocess
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +13,7 @@ from firstfault.launch import machine
 from firstfault.launch.collector import Collector
 from firstfault.launch.redaction import redact_command, redact_variables
 
+_GIT_S = 10  # Against a hang, on a network's file system.
 # Whole names only: a prefix such as HF_ or WANDB_ would let tokens in.
 ALLOWED_VARIABLES = (
     *("CUDA_VISIBLE_DEVICES", "CUDA_LAUNCH_BLOCKING", "CUBLAS_WORKSPACE_CONFIG"),
@@ -26,6 +29,25 @@ NATIVE_VARIABLES = (
     *("ONEDNN_MAX_CPU_ISA", "OPENBLAS_CORETYPE", "NPY_DISABLE_CPU_FEATURES"),
     *("NVIDIA_VISIBLE_DEVICES", "CUDA_MODULE_LOADING"),
 )
+
+
+def git_state(command: Sequence[str]) -> dict[str, Any] | None:
+    """Of the repository that holds the script, or else the working directory."""
+    script = next((word for word in command if word.endswith(".py") and os.path.isfile(word)), "")
+    # Without optional locks, git does not write to the index.
+    words = ["--no-optional-locks", "status", "--porcelain=v2", "--branch", "--untracked-files=no"]
+    try:
+        done = subprocess.run(
+            ["git", "-C", os.path.dirname(script) or ".", *words],
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            timeout=_GIT_S,
+        )
+    except (OSError, subprocess.SubprocessError):
+        return None
+    commit = re.search(rb"^# branch.oid ([0-9a-f]+)$", done.stdout, re.MULTILINE)
+    is_dirty = any(line[:1] != b"#" for line in done.stdout.splitlines())
+    return commit and {"commit": commit[1].decode(), "dirty": is_dirty}
 
 
 def describe(command: Sequence[str], collector: Collector) -> dict[str, Any]:

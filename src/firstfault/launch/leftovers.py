@@ -17,7 +17,7 @@ from firstfault.launch import locks
 from firstfault.launch.output_folder import DEFAULT_PARENT, OWNER, UNFINISHED, scratch_prefix
 from firstfault.launch.unfinished import is_running
 from firstfault.rules import words
-from firstfault.storage import validation
+from firstfault.storage import fingerprints, validation
 from firstfault.storage.capsule_folder import DRAFT_PREFIX
 from firstfault.storage.metrics import starts_with
 
@@ -28,6 +28,7 @@ _DRAFTS = (
 _STARTS = {  # By which a file is known to be ours.
     "metrics*.csv": "step,epoch,loss,running_average,",
     "validation*.csv": validation.HEADER,
+    fingerprints.PATTERN: fingerprints.START,
     "firstfault*.html": "<!doctype html>\n<!-- firstfault",
 }
 _MOST_MEASURED = 20_000  # Files. They take about 0.1 s on a local disk.

@@ -221,5 +221,5 @@ def _checks(collector: Collector, findings: Sequence[Finding], silencer: Silence
         return Check(rule.id, "skipped" if reason else "passed", reason)
 
     # Other commands' rules are not checked on a run; one is listed where it explained a failure.
-    others = (Needs.DOCTOR, Needs.COMPARE)
+    others = (Needs.DOCTOR, Needs.COMPARE, Needs.DIFF)
     return [check(r) for r in RULES.values() if r.needs not in others or r.id in failed]

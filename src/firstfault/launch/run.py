@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import signal
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -12,7 +13,7 @@ from pathlib import Path
 from firstfault.findings import Finding, Severity
 from firstfault.findings.finding import once_each
 from firstfault.findings.report import RUNNING, Outcome, Report
-from firstfault.launch import deaths, leftovers, reporting
+from firstfault.launch import deaths, environment, leftovers, reporting
 from firstfault.launch.capsules import Capsules
 from firstfault.launch.child import Child, Ending
 from firstfault.launch.collector import Collector
@@ -47,6 +48,7 @@ def follow(
     command, events, out = child.command, Path(settings.events), unfinished.folder
     capsules, unwatched = Capsules(out), Unwatched(child.pid, events)
     paged_stage = (0, 0)
+    git_state = functools.cache(functools.partial(environment.git_state, command))
     shown: dict[str, Finding] = {}
     unsaid: list[Finding | str] = []
 
@@ -61,7 +63,8 @@ def follow(
 
     def report_of(outcome: Outcome, findings: Sequence[Finding]) -> Report:
         report = reporting.assemble(command, collector, outcome, findings, silencer, out)
-        return replace(report, findings=tuple(map(capsules.kept, report.findings)))
+        findings, facts = tuple(map(capsules.kept, report.findings)), dict(report.environment)
+        return replace(report, findings=findings, environment={**facts, "git": git_state()})
 
     def report_so_far() -> Report:
         findings = {**shown, **{finding.id: finding for finding in collector.findings}}

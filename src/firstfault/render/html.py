@@ -19,6 +19,7 @@ from firstfault.findings import Finding, Location
 from firstfault.findings.ranks import named
 from firstfault.findings.report import RUNNING, ModuleFigures, Report
 from firstfault.render import chart as charts
+from firstfault.render import difference
 from firstfault.render.finding import (
     fix_text,
     replay_command,
@@ -30,6 +31,7 @@ from firstfault.render.markdown import flat
 from firstfault.render.summary import exception_of, summary
 from firstfault.render.terminal import printable
 from firstfault.rules.words import size, tally
+from firstfault.storage import loss_pairs
 from firstfault.storage.curves import Curve
 from firstfault.storage.metrics import BEFORE_CLIPPING
 
@@ -174,6 +176,9 @@ def _charts(run: Run) -> list[charts.Chart]:
         return all(bucket.bad_step is None for bucket in curve.buckets)
 
     found = [_error_chart(run)] if run.report.command == "compare" else []
+    if run.report.command == "diff":
+        losses = loss_pairs.read(run.folder)
+        found.append(charts.chart("Loss", "step", losses, difference.marks(run.report)))
     is_running = run.report.outcome.state == RUNNING  # Then a sweep's latest trials matter most.
     chosen = sorted(run.curves[:: -1 if is_running else 1], key=is_sound)[:_MOST_CURVES]
     for curve in (curve for curve in run.curves if any(curve is other for other in chosen)):

@@ -21,6 +21,10 @@ def summary(report: Report) -> str:
         from firstfault.render import divergence
 
         return divergence.summary(report)
+    if report.command == "diff":
+        from firstfault.render import difference
+
+        return difference.summary(report)
     if report.command == "doctor":
         from firstfault.render import doctor
 

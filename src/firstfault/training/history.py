@@ -44,6 +44,7 @@ class History:
     ceiling: float = math.inf  # A higher loss is a spike.
     resumed_ceiling: float = math.inf  # Of a training that began on trained weights.
     next_ceiling: float = math.inf  # The step at which to renew it.
+    next_fingerprint: float = 0  # The step that gets one.
     ruined: bool = False  # A bad update went ahead, and its weights have not been replaced since.
 
     def training(self, **present: Any) -> Training:
@@ -100,6 +101,7 @@ class Attempt:
     """One attempt at an update. Each adapter adds its tensors."""
 
     trusted = True  # It is known to write a bad gradient into the weights; another may clean it.
+    has_closure = False
     evaluation = 0  # Of the optimizer's closure, within this update.
     line_search: bool | None = None  # None where the optimizer has no such option.
     skipped = False  # By a loss scaler.

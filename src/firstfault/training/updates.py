@@ -8,6 +8,7 @@ from typing import Any, Generic
 
 from firstfault.training.adapter import Adapter, U, Weights
 from firstfault.training.fault_policy import FaultPolicy
+from firstfault.training.fingerprints import Fingerprinter, Source
 from firstfault.training.history import Reading
 from firstfault.training.ruins import Ruins
 from firstfault.training.run import Run
@@ -27,12 +28,14 @@ class Updates(Generic[U]):
         weights: Weights,
         ruins: Ruins,
         checkpoints: Checkpoints,
+        source: Source | None = None,
     ) -> None:
         self._run = run
         self._adapter = adapter
         self._weights = weights
         self._ruins, self._checkpoints = ruins, checkpoints
         self._trained_since: IdentityMap[int] = IdentityMap()
+        self._fingerprinter = source and Fingerprinter(run, source)
         self.policy = FaultPolicy(run, adapter, ruins, checkpoints)
         self.nans = UnconfirmedNans(run, adapter, weights, self.policy)
 
@@ -45,6 +48,14 @@ class Updates(Generic[U]):
             self._ruins.refresh(history.trial)
         if self._checkpoints.draft:
             self._checkpoints.before_update()
+        if self._fingerprinter:
+            self._fingerprinter.before_update(update)
+
+    def advance(self, update: U) -> None:
+        """The weights are as it leaves them."""
+        if self._fingerprinter:
+            self._fingerprinter.after_update(update)
+        self._run.advance(update.history)
 
     def judge_gradients(self, update: U, reading: Reading, *, is_last_chance: bool = False) -> None:
         """Returns with the update dropped, with its gradients repaired, or to let it go ahead.
@@ -103,6 +114,8 @@ class Updates(Generic[U]):
         self._trained_since.clear()
         self._ruins.forget_tensors()
         self.nans.forget_tensors()
+        if self._fingerprinter:
+            self._fingerprinter.forget_tensors()
 
     def finish(self) -> None:
         run = self._run
@@ -112,6 +125,8 @@ class Updates(Generic[U]):
         if not (run.reporter.stopped or run.process.failed):
             run.epochs.settle()
         run.metrics.flush(showing=True, is_last=True)
+        if self._fingerprinter:
+            self._fingerprinter.finish()
         self._checkpoints.finish()
 
     def _before_first(self, update: U) -> None:

@@ -21,8 +21,12 @@ current: Process | None = None
 
 def start() -> None:
     settings = Settings.decode(os.environ[VARIABLE])
-    if os.path.isdir(settings.events):  # Otherwise, started by a process that outlived the run.
+    if not os.path.isdir(settings.events):
+        return  # Started by a process that outlived the run.
+    if settings.plan is None:
         Endings(begin(settings, ExitStack())).install()
+    else:
+        importlib.import_module("firstfault.frameworks.torch.diffing").start(settings)
 
 
 def begin(settings: Settings, undo: ExitStack) -> Process:

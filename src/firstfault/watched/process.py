@@ -11,14 +11,14 @@ from types import FrameType, TracebackType
 from typing import Any
 
 from firstfault.errors import FaultError
-from firstfault.watched import channel, counters, events, imports, sites
+from firstfault.watched import channel, counters, events, imports, provenance, sites
 from firstfault.watched.crash_dump import CrashDump
 from firstfault.watched.settings import Settings
 
 LIBRARIES = (
     *("torch", "torchvision", "torchaudio", "triton", "numpy", "transformers", "tokenizers"),
     *("datasets", "accelerate", "peft", "deepspeed", "lightning", "pytorch_lightning", "timm"),
-    *("diffusers", "paddle", "tensorflow", "jax", "onnxruntime"),
+    *("trl", "diffusers", "paddle", "tensorflow", "jax", "onnxruntime"),
 )
 _MOST_ANNOUNCED_SITES = 20_000  # A cap on the event file, for programs that generate code.
 
@@ -106,9 +106,7 @@ class Process:
         self.report_libraries()
 
     def report_libraries(self) -> None:
-        modules = {name: sys.modules.get(name) for name in LIBRARIES}
-        versions = {n: getattr(m, "__dict__", {}).get("__version__") for n, m in modules.items()}
-        found = {name: str(version) for name, version in versions.items() if version}
+        found = {name: version for name in LIBRARIES if (version := provenance.version_of(name))}
         if found != self._libraries:
             self._libraries = found
             self.channel.send(events.Libraries(found))

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 VARIABLE = "FIRSTFAULT_RUN"
 STOPPED_STATUS = 86
@@ -28,6 +28,7 @@ class Settings(NamedTuple):
     in_process: bool = False  # `firstfault.watch()`: there is no launcher, and watching will end.
     launcher: int = 0  # Its pid.
     share_text: bool = False  # A decoded sample may go into the report.
+    plan: Mapping[str, Any] | None = None  # Of `firstfault diff`, which checks for no fault.
 
     def encode(self) -> str:
         return json.dumps(self._asdict())

@@ -29,10 +29,10 @@ def contents(value: Any, longest: int = sys.maxsize) -> Any:
         base: Any = tuple if issubclass(kind, tuple) else list
         return list(base.__iter__(value)) if base.__len__(value) <= longest else ()
     if issubclass(kind, Mapping):  # Its own methods might load data.
-        own = _attributes(value)
+        own = attributes(value)
         return contents(own.get(_name_of_dict(own)), longest)
     is_dataclass = any("__dataclass_fields__" in vars(base) for base in kind.__mro__)
-    return _attributes(value) if is_dataclass and not callable(value) else ()  # A model is no data.
+    return attributes(value) if is_dataclass and not callable(value) else ()  # A model is no data.
 
 
 def leaves(
@@ -70,7 +70,7 @@ def _copy_with(value: Any, old: Any, new: Any) -> Any:
     if issubclass(kind, tuple):  # One with `n_fields` is written in C, as what `topk` returns.
         return kind(new) if hasattr(kind, "n_fields") else tuple.__new__(kind, new)
     base: Any = next(base for base in (OrderedDict, dict, list, object) if issubclass(kind, base))
-    copy, own = base.__new__(kind), _attributes(value)
+    copy, own = base.__new__(kind), attributes(value)
     if base is list:
         list.extend(copy, new)
     elif base is object:
@@ -85,7 +85,7 @@ def _copy_with(value: Any, old: Any, new: Any) -> Any:
     return copy
 
 
-def _attributes(value: Any) -> dict[str, Any]:
+def attributes(value: Any) -> dict[str, Any]:
     slotted = [b for b in type(value).__mro__ if vars(b).get("__slots__") or b is defaultdict]
     members = (pair for base in slotted for pair in vars(base).items())
     found = {}
@@ -97,7 +97,7 @@ def _attributes(value: Any) -> dict[str, Any]:
     return found
 
 
-def _name_of_dict(attributes: dict[str, Any]) -> str:
+def _name_of_dict(own: dict[str, Any]) -> str:
     """Where a mapping keeps its items: as a `UserDict` does, or else in its first dict."""
-    names = (name for name in ("data", *attributes) if issubclass(type(attributes.get(name)), dict))
+    names = (name for name in ("data", *own) if issubclass(type(own.get(name)), dict))
     return next(names, "")

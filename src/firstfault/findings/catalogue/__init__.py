@@ -8,6 +8,7 @@ from firstfault.errors import UsageError
 from firstfault.findings.catalogue import (
     crash,
     data,
+    difference,
     distributed,
     divergence,
     exception,
@@ -39,6 +40,7 @@ _FAMILIES = (
     learning,
     tuning,
     distributed,
+    difference,
     divergence,
     package,
     native,

@@ -16,6 +16,7 @@ class Needs(Enum):
     AUDIT = auto()  # The rule's own check must have had something to look at.
     RANKS = auto()  # The launcher compares ranks.
     COMPARE = auto()  # `firstfault compare` checks it.
+    DIFF = auto()  # `firstfault diff` checks it.
     DOCTOR = auto()  # `firstfault doctor` checks it.
 
 

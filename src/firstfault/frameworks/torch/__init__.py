@@ -11,6 +11,10 @@ OLDEST = (2, 9)
 
 
 def prepare(process: Process, version: str) -> None:
+    check_version(version)
+
+
+def check_version(version: str) -> None:
     """Raises ImportError or AttributeError for a release that cannot be watched."""
     if tuple(map(int, re.findall(r"\d+", version)[:2])) < OLDEST:
         raise ImportError(f"{'.'.join(map(str, OLDEST))} or later is")

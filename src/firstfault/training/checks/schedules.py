@@ -119,6 +119,9 @@ class Schedules(Check[Any]):
                 self._probe(schedule, function)
             self._judge(schedule, finished=False)
 
+    def schedulers_of(self, history: History) -> list[Any]:
+        return [one for one, schedule in self._by_scheduler.items() if schedule.history is history]
+
     def of(self, history: History) -> ScheduleRun | None:
         """The latest schedule that drives this optimizer."""
         return next((s.run for s in reversed(self._schedules) if s.history is history), None)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import sys
 from contextlib import nullcontext
 from types import BuiltinFunctionType, FrameType, ModuleType
@@ -165,6 +166,14 @@ def decay(optimizer: Any) -> float:
         group.get("weight_decay", group.get("lamb_weight_decay")) for group in groups(optimizer)
     ]
     return max(coefficient(value) or 0.0 for value in given or map(state.get, names))
+
+
+def settings_of(optimizer: Any) -> dict[str, Any]:
+    """By the names of its constructor's arguments."""
+    arguments = inspect.signature(type(optimizer)).parameters
+    kept = {name.lstrip("_"): value for name, value in vars(optimizer).items()}
+    own = {name: value for name, value in kept.items() if name in arguments and name != "name"}
+    return {**own, "learning_rate": rate(optimizer), "weight_decay": decay(optimizer)}
 
 
 def epsilon(optimizer: Any) -> float | None:

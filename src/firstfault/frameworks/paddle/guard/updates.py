@@ -115,7 +115,7 @@ class UpdateGuard:
 
     def _checked(self, closure: Any, update: Update, listening: ExitStack) -> Callable[[], Any]:
         """The gradients that count are those which the closure computes."""
-        recorder, calls = self._recorder, 0
+        recorder, calls, update.has_closure = self._recorder, 0, True
 
         @functools.wraps(closure)
         def checked_closure() -> Any:
@@ -197,7 +197,7 @@ class UpdateGuard:
             self._check_weights(update)
         self._core.look_for_recovery(update)
         update.close(self._recorder)
-        self._run.advance(history)
+        self._core.advance(update)
         if history.step == 1:
             self._nans.remember_set_up()
         self._auditor.after_update(update)

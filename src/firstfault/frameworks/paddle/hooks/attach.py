@@ -17,6 +17,7 @@ from firstfault.frameworks.paddle.base.kernels import Kernel, Kind
 from firstfault.frameworks.paddle.checkpoint.writer import PaddleWriter
 from firstfault.frameworks.paddle.diagnose.lookups import SILENT, Lookups
 from firstfault.frameworks.paddle.guard.adapter import PaddleAdapter, weights_of
+from firstfault.frameworks.paddle.guard.fingerprints import PaddleSource
 from firstfault.frameworks.paddle.guard.nans import DECISIONS, TESTS, NanWatch
 from firstfault.frameworks.paddle.guard.updates import UpdateGuard
 from firstfault.frameworks.paddle.hooks import calls
@@ -60,7 +61,8 @@ def attach(process: Process) -> Callable[[], None]:
     auditor = Auditor(run, recorder, program)
     checkpoints = Checkpoints(run, ruins, PaddleWriter(run, recorder, program))
     adapter = PaddleAdapter(run, recorder, program, ruins, lookups)
-    core = Updates(run, adapter, weights, ruins, checkpoints)
+    source = PaddleSource(recorder, program)
+    core = Updates(run, adapter, weights, ruins, checkpoints, source)
     nans = NanWatch(run, recorder, program, adapter, core.nans)
     guard = UpdateGuard(run, recorder, program, clippings, nans, auditor, core)
 
@@ -76,6 +78,7 @@ def attach(process: Process) -> Callable[[], None]:
         if passes and recorder.last_write > passes[-1].serial:
             recorder.tape.turn()  # An update was written by hand.
         run.count_model_call(call.site)
+        source.on_model_call(call.layer, args)
         recorder.step.on_model_call(args)
         if run.model_calls == 1:
             auditor.checked(*_INDEX_RULES)

@@ -70,6 +70,12 @@ class Loaders:
             tensors = [*map(weakref.ref, values.leaves(batch))]
             self._batches.append(Batch(feed, feed.epoch.batches, tensors))
 
+    def latest(self) -> list[Tensor]:
+        """The last batch's tensors, if all are alive."""
+        refs = self._batches[-1].tensors if self._batches else []
+        alive = [tensor for ref in refs if (tensor := ref()) is not None]
+        return alive if len(alive) == len(refs) else []
+
     def batch_of(self, tensor: Tensor) -> Batch | None:
         return next((b for b in self._batches if b.field_of(tensor) is not None), None)
 

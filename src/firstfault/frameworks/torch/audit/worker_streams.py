@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from firstfault.frameworks.torch.base import private, randomness, values
+from firstfault.frameworks.torch.base import checksums, private, randomness, values
 from firstfault.watched import bytecode, sites
 from firstfault.watched.process import Process
 
@@ -36,7 +36,7 @@ def read(events: str) -> list[dict[str, Any]]:
 
 
 def fingerprints(generators: dict[str, Any]) -> dict[str, int]:
-    return {name: randomness.fingerprint(generator) for name, generator in generators.items()}
+    return {name: checksums.of_generator(generator) for name, generator in generators.items()}
 
 
 def install(process: Process) -> None:

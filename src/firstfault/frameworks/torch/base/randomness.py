@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import random
 import sys
-import zlib
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -41,13 +40,6 @@ def host_generators() -> list[Any]:
 def global_generators() -> dict[str, Any]:
     names = ("torch's global generator", "`random`", "`np.random`")
     return dict(zip(names, [torch.default_generator, *host_generators()], strict=False))
-
-
-def fingerprint(generator: Any) -> int:
-    """Equal, in any process, for equal states."""
-    state = state_of(generator)
-    numbers = state.tolist() if isinstance(state, torch.Tensor) else plain(state)
-    return zlib.crc32(repr(numbers).encode())
 
 
 def save_for(generator: torch.Generator | None) -> States:

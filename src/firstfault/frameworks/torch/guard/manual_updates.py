@@ -82,7 +82,7 @@ class ManualUpdates:
                 with recorder.unrecorded():
                     update.backup.restore()
             self._core.look_for_recovery(update)
-            self._run.advance(update.history)
+            self._core.advance(update)
             self._guard.end_step(recorder, update)
 
     def _is_update(self, step: RecordedStep, parameter: Tensor) -> bool:

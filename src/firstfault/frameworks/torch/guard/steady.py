@@ -35,6 +35,7 @@ class SteadyUpdates:
             or not history.bounded_until
             or history.step >= history.bounded_until + _FURTHER_UPDATES
             or history.step >= history.next_known_good
+            or history.step + 1 >= history.next_fingerprint
             or not history.on_host
             or step.trained
             or step.scaled

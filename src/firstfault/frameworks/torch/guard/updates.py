@@ -263,7 +263,7 @@ class UpdateGuard:
             self._close(recorder, update)
 
     def _close(self, recorder: Recorder, update: Update) -> None:
-        self._run.advance(update.history)
+        self._core.advance(update)
         self._run.count_update()
         if private.backward_task() >= 0:
             self._run.process.not_checked("silent faults in updates made inside backward")

@@ -10,6 +10,7 @@ from firstfault.frameworks.torch.base.patching import patches, undoing
 from firstfault.frameworks.torch.checkpoint.writer import TorchWriter
 from firstfault.frameworks.torch.guard.adapter import TorchAdapter, weights_of
 from firstfault.frameworks.torch.guard.deferred import DeferredUpdateCheck
+from firstfault.frameworks.torch.guard.fingerprints import TorchSource
 from firstfault.frameworks.torch.guard.index_guard import IndexGuard
 from firstfault.frameworks.torch.guard.manual_updates import ManualUpdates
 from firstfault.frameworks.torch.guard.measuring import Measurer
@@ -77,7 +78,8 @@ def attach(process: Process) -> None:
     checkpoints = Checkpoints(run, ruins, writer)
     pauses = Pauses(run)
     adapter = TorchAdapter(replayer, program, ranks, auditor, pauses)
-    core = Updates(run, adapter, weights, ruins, checkpoints)
+    source = TorchSource(recorders, program, auditor)
+    core = Updates(run, adapter, weights, ruins, checkpoints, source)
     measurer = Measurer(run, written, clippings, ranks)
     weight_checks = WeightChecks(recorders, reads, ranks, core)
     deferred = DeferredUpdateCheck(recorders, reads, measurer, checkpoints, core)
@@ -127,6 +129,7 @@ def attach(process: Process) -> None:
     def retire() -> None:
         """Do nothing more in this process."""
         run.retire()
+        source.listen(None)
         pauses.finish()
         ranks.leave()
         recorders.current.stop()

@@ -76,7 +76,6 @@ class OptimizerHistory(History):
 class Update(Attempt):
     history: OptimizerHistory
     backup: Backup | None = None
-    has_closure = False
     by_hand: Callable[[], list[Tensor]] = list  # What it updates, if it has no optimizer.
     # If we have set the optimizer's `found_inf`: the attributes to put back after its step.
     flagged: dict[str, Tensor] | None = None

@@ -5,17 +5,21 @@ They are made from norms that the update check reads anyway, so they add no wait
 
 from __future__ import annotations
 
-import struct
 import zlib
 from collections import deque
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import asdict, fields
 from typing import Any
 
 from torch import Tensor, nn
 from torch.utils.data import DistributedSampler
 
-from firstfault.frameworks.torch.base import device, private, randomness, structure, values
+from firstfault.frameworks.torch.base import (
+    checksums,
+    private,
+    structure,
+    values,
+)
 from firstfault.frameworks.torch.base.encoding import modules_in
 from firstfault.frameworks.torch.base.names import find_names, labels
 from firstfault.frameworks.torch.base.operations import Kind
@@ -37,6 +41,7 @@ from firstfault.observations.distributed import (
 from firstfault.training.audit_schedule import is_sampled
 from firstfault.training.run import Run
 from firstfault.watched import events, sites
+from firstfault.watched.checksums import of_numbers
 from firstfault.watched.identity import IdentityMap
 
 _FIRST_UPDATES = 8  # All are sent, as a fault of the set-up shows at once; later ever fewer.
@@ -47,7 +52,6 @@ _LONGEST_GAP = 4096  # Updates between two that are sent.
 _MOST_ROWS = 256
 _MOST_OPTIMIZERS = 8
 _MOST_CALLS = 8  # Of models, in one step.
-_HASHED_ELEMENTS = 1024  # Of each input.
 
 
 class _Part:
@@ -120,7 +124,7 @@ class Replicas:
             backward = recorded.last_backward
             part.sites |= {"update": update.site, "backward": backward.site if backward else None}
             pairs = zip(with_gradient, norms, strict=False)
-            gradients = _checksum([norm for p, norm in pairs if id(p) in part.places])
+            gradients = of_numbers([norm for p, norm in pairs if id(p) in part.places])
             passes, rate = self._run.backward_passes, min(update.summary.rate or 0.0, _LARGEST_RATE)
             part.pending = Row(update.step, 0, gradients, passes, rate, part.seen)
             part.seen, part.details = Seen(0), {**details, "loss": update.summary.loss}
@@ -130,7 +134,7 @@ class Replicas:
         for part in self._parts.get(update.history, ()):
             if part.pending and part.pending.step == update.step:
                 _overwrite(part, moved, norms)
-                part.rows.append(part.pending._replace(weights=_checksum(part.weights)))
+                part.rows.append(part.pending._replace(weights=of_numbers(part.weights)))
                 part.pending = None
                 if is_sampled(update.step, _FIRST_UPDATES) or update.step % _LONGEST_GAP == 0:
                     self._send(part, update.history)
@@ -275,11 +279,10 @@ class Replicas:
         refs = batches[-1].tensors if batches else []
         batch = _dense(pins[id(ref)].held if id(ref) in pins else ref() for ref in refs)
         is_whole = len(batch) == len(refs) and not self._extents.isdisjoint(map(_extent, batch))
-        generators = device.current_generators()
         return {
-            "inputs": _checksum(self._inputs) if self._inputs else None,
+            "inputs": of_numbers(self._inputs) if self._inputs else None,
             "batch": _digest(batch) if is_whole else None,
-            "random": _checksum([randomness.fingerprint(g) for g in generators]),
+            "random": of_numbers([*checksums.of_default_generators().values()]),
         }
 
 
@@ -293,20 +296,10 @@ def _dense(tensors: Iterable[Tensor | None]) -> list[Tensor]:
     return [tensor for tensor in tensors if tensor is not None and values.is_dense(tensor)]
 
 
-def _checksum(numbers: Sequence[float]) -> int:
-    return zlib.crc32(struct.pack(f"{len(numbers)}d", *numbers))
-
-
 def _extent(tensor: Tensor) -> tuple[object, int]:
     """A reshaped batch keeps it; one that each rank slices does not."""
     return tensor.shape[:1], tensor.numel()
 
 
 def _digest(tensors: list[Tensor]) -> int:
-    """Of evenly spaced elements and the sum, which sees what lies between them."""
-    parts = []
-    for tensor in (t.detach().flatten() for t in tensors if not t.is_quantized):
-        spaced = tensor[:: 1 + len(tensor) // _HASHED_ELEMENTS]
-        has_sum = tensor.element_size() > 1 or not tensor.is_floating_point()  # Not in float8.
-        parts.append((spaced.tolist(), has_sum and tensor.sum().item()))
-    return zlib.crc32(repr(parts).encode())
+    return of_numbers(checksums.Checksums(tensors).numbers())

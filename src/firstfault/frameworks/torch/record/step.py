@@ -5,8 +5,8 @@ from __future__ import annotations
 import copy
 import weakref
 from collections import deque
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
@@ -24,6 +24,7 @@ class RecordedStep:
     """All since the last update. Its tape holds the two steps before as well."""
 
     number: int | None = None  # Of a copy; the live one is at the run's step.
+    on_inputs: ClassVar[Callable[[Tensor], None] | None] = None  # While a fingerprint is due.
 
     def __init__(self) -> None:
         self.tape = Tape()
@@ -67,6 +68,8 @@ class RecordedStep:
     def _note_shape(self, first: Any) -> None:
         if type(first) is Tensor and not first.is_nested and not torch.jit.is_tracing():
             self.batch_shape = tuple(first.shape)
+            if RecordedStep.on_inputs:
+                RecordedStep.on_inputs(first)
 
     def note_untaped_batch(self, args: Any, kwargs: Any) -> None:
         first = args[1] if len(args) > 1 else None

@@ -1,0 +1,1 @@
+"""Find where two training runs part, and why."""

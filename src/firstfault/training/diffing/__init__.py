@@ -1,0 +1,1 @@
+"""Inside a program that `firstfault diff` runs: what needs no tensor."""
