@@ -117,8 +117,9 @@ def other_order(case: Case) -> Cause | None:
 
 
 def _batches_used(run: Run) -> list[dict[str, Any]]:
-    lost = set(run.lost())
-    return [batch for batch in run.trace.batches if not lost.isdisjoint(batch["fields"])]
+    """The latest first. Those of earlier updates may be the same tensors."""
+    used = [batch for batch in run.trace.batches if not run.used.isdisjoint(batch["fields"])]
+    return [batch for batch in reversed(used) if run.count - 1 <= batch["count"] <= run.count]
 
 
 def from_outside(case: Case, old: Value | None, new: Value) -> Cause:

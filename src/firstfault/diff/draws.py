@@ -88,7 +88,7 @@ def _first_unlike(
     rest = a[start : start + _MOST_ALIGNED], b[first : first + _MOST_ALIGNED]
     if is_cut:  # The earlier run goes on, and a later draw of its own could pass for the last here.
         rest = rest[0][: len(rest[1]) + _MOST_ALIGNED // 8], rest[1]
-    found = None
+    found: tuple[Draw | None, Draw | None] | None = None
     for tag, i, end, j, last in difflib.SequenceMatcher(None, *rest, autojunk=False).get_opcodes():
         old, new = theirs[start + i : start + end], ours[first + j : first + last]
         if is_cut and j == len(rest[1]):
@@ -154,8 +154,9 @@ def _worded(
         is_loader = bool(new.by and new.by.get("loader"))
         text += " A loader draws a seed even if it does not shuffle." * is_loader
         fix = f"{own}: `DataLoader(..., generator=torch.Generator())`." if is_loader else f"{own}."
-        lines = [line for origin in _origins(new) for line in after.trace.lines(origin)]
+        lines = after.trace.lines(next(iter(_origins(new)), None))
         places = [(line, "called from here" if n else "extra draw") for n, line in enumerate(lines)]
+        places += [(after.trace.line(made), "made here") for made in _origins(new)[1:]]
         title = f"an extra draw from {name}"
         return Cause("random", title, f"{text} {effect}", fix, [*places, *used], op=_op(new))
     assert old

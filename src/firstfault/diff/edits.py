@@ -154,8 +154,8 @@ class Program:
         if (statement.file, statement.line) not in keys or not ours:
             return None
         at = keys.index((statement.file, statement.line))
-        outlines = ([p._outline(n) for _, n in own] for p, own in ((other, theirs), (self, ours)))
-        for tag, start, end, first, last in difflib.SequenceMatcher(None, *outlines).get_opcodes():
+        old, new = [other._outline(n) for _, n in theirs], [self._outline(n) for _, n in ours]
+        for tag, start, end, first, last in difflib.SequenceMatcher(None, old, new).get_opcodes():
             if start <= at < end:
                 place = first if tag == "delete" else min(first + at - start, last - 1)
                 return self.side.locate(*ours[min(place, len(ours) - 1)][0], None, None)

@@ -68,6 +68,18 @@ class Run:
         values = self.trace.values
         return [values[n] for n in astray(values, ends, lambda n: self.agrees(values[n]))]
 
+    @cached_property
+    def used(self) -> set[Value]:
+        """All that goes into the update, back to what the earlier ones left."""
+        values = self.trace.values
+
+        def is_left(number: int) -> bool:
+            maker = values[number].maker
+            return bool(maker and maker.name == "step" and maker.count < self.count)
+
+        ends = (weight["after"] for weight in self.update["weights"] if weight["has_grad"])
+        return {values[number] for number in astray(values, ends, is_left)}
+
     def gradients(self) -> list[Value]:
         """Those that the update used."""
         makers = (self.value(weight["after"]).maker for weight in self.update["weights"])
@@ -107,6 +119,16 @@ class Run:
     def differs(self, read: Read) -> bool:
         """A small number may be anywhere in the other run, so its name counts where both use it."""
         anywhere, by_text = self.other._digests
+        ours = self.trace.digests.get((read.update, read.text), ())
+        theirs = self.other.trace.digests.get(
+            (read.update - self.count + self.other.count, read.text), ()
+        )
+        if (
+            read.kind == "number"
+            and len(ours) == len(theirs) > read.turn
+            and ours[read.turn] == read.digest
+        ):
+            return theirs[read.turn] != read.digest
         is_tensor = read.digest in self.other.trace.by_checksum
         return not is_tensor and read.digest not in by_text.get(read.text, anywhere)
 

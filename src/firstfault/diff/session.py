@@ -53,9 +53,8 @@ def diff(runner: Runner, most: int) -> Result:
 class _Session:
     def __init__(self, runner: Runner, first: Sequence[Outcome]) -> None:
         self._runner, self._first = runner, first
-        facts = [next(iter(outcome.ranks.values())).facts for outcome in first]
-        commands = [side.command for side in runner.sides]
-        self._around = surroundings.between(*facts, *commands)
+        theirs, ours = (next(iter(outcome.ranks.values())).facts for outcome in first)
+        self._around = surroundings.between(theirs, ours, *(side.command for side in runner.sides))
         self._is_one_program = not self._around.is_any
         self._repeats = (True, True)
 
@@ -224,14 +223,14 @@ def _check(runner: Runner, outcomes: Sequence[Outcome]) -> None:
         if not outcome.ranks:
             raise UsageError(
                 outcome.failure
-                or f"{side.name} made no update of PyTorch's that could be seen. For Paddle, or an "
-                "update in compiled code, store two runs with `firstfault run` and diff their folders"
+                or f"{side.name} made no update of PyTorch's that could be seen. For Paddle, or "
+                "updates in compiled code, diff the folders of two runs of `firstfault run`"
             )
         loaded = next(iter(outcome.ranks.values())).facts.get("sources", {})
         if side.checkout and (stray := _from_the_tree(side.tree, side.checkout, loaded)):
             raise UsageError(
-                f"--rev: the earlier program imported {stray} from the working tree, as an editable "
-                "install makes it; put its package on PYTHONPATH for this command"
+                f"--rev: the earlier program imported {stray} from the working tree, through an "
+                "editable install; put that package's parent folder on PYTHONPATH"
             )
 
 

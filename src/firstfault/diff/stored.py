@@ -13,7 +13,7 @@ from typing import Any
 
 from firstfault.diff import draws, parting, results, surroundings
 from firstfault.diff.causes import Cause, both
-from firstfault.diff.parting import Drift, Pair
+from firstfault.diff.parting import Change, Drift, Pair
 from firstfault.diff.results import Result
 from firstfault.errors import UsageError
 from firstfault.files import read_lines
@@ -57,7 +57,7 @@ def load(path: Path) -> Stored:
         raise UsageError(f"{path} holds a report of `{report.command}`, and not of `run`")
     ranks: dict[int, Fingerprints] = {}
     for one in map(fingerprints.read, fingerprints.files_in(folder)):
-        rank = one.facts.get("rank") if isinstance(one.facts.get("rank"), int) else 0
+        rank = number if isinstance(number := one.facts.get("rank"), int) else 0
         ranks[rank] = ranks[rank].followed_by(one) if rank in ranks else one
     names = {rank: f"metrics{f'-{rank + 1}' * bool(rank)}.csv" for rank in ranks or range(1)}
     metrics = {rank: _metrics(folder / name) for rank, name in names.items()}
@@ -177,7 +177,8 @@ def _same(trainings: Sequence[_Training]) -> str:
     figures = "the same loss, rate and gradient norm, as far as their stored digits go"
     text = f"the same bits for {words.count(proved, 'update')}"
     if not proved:
-        text = f"{figures}, for {words.count(length, 'update')}. No checksums of the weights can be compared"
+        text = f"{figures}, for {words.count(length, 'update')}. "
+        text += "There are no checksums of the weights to compare"
     elif length > proved:
         text += f", and for {length - proved:,} more {figures}"
     lengths = [
@@ -284,17 +285,14 @@ def _first_difference(
     )
     numeric = [change for change in changes if change.is_numeric]
     if numeric and not (is_exact and is_forward):
-        texts = (
-            f"`{c.name}` of {_owner(pair, c.owner)} is {both(c.before, c.after)[1]}; before it was {both(c.before, c.after)[0]}."
-            for c in numeric[:4]
-        )
+        texts = (_setting(pair, change) for change in numeric[:4])
         was, now = both(numeric[0].before, numeric[0].after)
         return _cause("setting", f"`{numeric[0].name}` is {now}, not {was}", " ".join(texts))
     flags = " ".join(f"`{c.name}` is {c.after}, and was {c.before}." for c in changes[:4])
     if found.figure and found.figure[1] == "learning_rate":
         return _cause("setting", "the learning rate differs", figures)
     if is_forward and generator and not structure:
-        text = f"The state of {draws.named(generator)} differs by update {pair.after.step if pair else 0}."
+        text = f"The state of {draws.named(generator)} differs."
         return _cause("random", "the random state differs", words.sentences(text, figures))
     if is_forward:
         same = (
@@ -317,9 +315,11 @@ def _cause(kind: str, title: str, text: str, may_be_rounding: bool = False) -> C
     return Cause(kind, title, text, _RUN_BOTH, may_be_rounding=may_be_rounding)
 
 
-def _owner(pair: Pair | None, owner: str) -> str:
-    kind = ((pair.after.settings or {}) if pair else {}).get(owner, {}).get("class")
-    return f"`{kind}`" if kind else f"the {owner.partition(' ')[0]}"
+def _setting(pair: Pair | None, change: Change) -> str:
+    kind = ((pair.after.settings or {}) if pair else {}).get(change.owner, {}).get("class")
+    owner = f"`{kind}`" if kind else f"the {change.owner.partition(' ')[0]}"
+    was, now = both(change.before, change.after)
+    return f"`{change.name}` of {owner} is {now}; before it was {was}."
 
 
 def _figures(found: _Parting) -> str:

@@ -67,6 +67,7 @@ class Operation:
     generator: int | None = None  # The state of one that it was given.
     autocast: str | None = None
     is_view: bool = False
+    has_data: bool = False  # It was given an array or a list.
     has_grad: bool = True
     weight: int | None = None  # Of "backward": the value of the parameter.
     subject: str | None = None  # Its name.
@@ -82,6 +83,8 @@ class Read(NamedTuple):
     digest: int
     kind: str | None
     writers: list[int]
+    update: int  # The one that it belongs to,
+    turn: int  # and how often that had read this expression before.
 
 
 @dataclass(eq=False)
@@ -143,6 +146,7 @@ class Trace:
         self.workers: list[Trace] = []
         self.returned: set[int | None] = set()
         self.results: list[tuple[int, int | None]] = []  # Handed to no statement: in a worker.
+        self.digests: dict[tuple[int, str], list[int]] = defaultdict(list)  # As they were read.
         self.by_checksum: dict[int, list[Value]] = defaultdict(list)
         self._count = 0
         for line in left_behind(file).split(b"\n")[:-1]:
@@ -161,7 +165,7 @@ class Trace:
 
     def _on_operation(self, operands: list[int], results: list[int], **fields: Any) -> None:
         given, made = ([self.values[number] for number in part] for part in (operands, results))
-        place = {"index": len(self.operations), "count": self._count}
+        place: dict[str, Any] = {"index": len(self.operations), "count": self._count}
         self.operations.append(one := Operation(operands=given, results=made, **place, **fields))
         for value in made:
             value.maker, value.parents = one, operands
@@ -183,7 +187,11 @@ class Trace:
         self.compiled = origin
 
     def _on_statement(self, file: str, line: int, reads: list[Any], **links: Any) -> None:
-        read = [Read(*each) for each in reads]
+        read = []
+        for text, digest, kind, writers in reads:
+            earlier = self.digests[self._count, text]
+            read.append(Read(text, digest, kind, writers, self._count, len(earlier)))
+            earlier.append(digest)
         self.statements.append(Statement(self, len(self.statements), file, line, read, **links))
 
     def _on_return(self, to: int | None, statement: int, digest: int | None) -> None:

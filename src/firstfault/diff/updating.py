@@ -194,8 +194,7 @@ def _is_call(run: Run, statement: Statement, name: str) -> bool:
 
 def _other_schedule(case: Case, rate: Change) -> Cause | None:
     before, after = case.before, case.after
-    theirs, ours = (next(iter(run.update["schedulers"]), {}) for run in (before, after))
-    if not (theirs or ours):
+    if not (before.update["schedulers"] or after.update["schedulers"]):
         return None
     was, now = both(rate.before, rate.after)
     text = f"The learning rate (`lr`) is {now} at this update; before it was {was}."
@@ -300,10 +299,8 @@ def _at_value(case: Case, run: Run, value: Value, lag: int) -> Cause | None:
         text += "gradient flows back through it. Before, one did."
         places = places_of(after, "no gradient flows back", new.origin, *origins(new))
         title, fix = f"`{name_of(new)}` stops the gradient", "Let the gradient flow as before."
-        twin = next((op for op in theirs), None)
-        return Cause(
-            "gradient", title, text, fix, places, earlier(before, twin and twin.origin), new
-        )
+        was = earlier(before, *(op.origin for op in theirs[:1]))
+        return Cause("gradient", title, text, fix, places, was, new)
     user = next((op for op in reversed(ours) if not set(same[after]).isdisjoint(op.operands)), None)
     if user is None:
         return None

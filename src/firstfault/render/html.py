@@ -177,8 +177,8 @@ def _charts(run: Run) -> list[charts.Chart]:
 
     found = [_error_chart(run)] if run.report.command == "compare" else []
     if run.report.command == "diff":
-        losses = loss_pairs.read(run.folder)
-        found.append(charts.chart("Loss", "step", losses, difference.marks(run.report)))
+        both = loss_pairs.read(run.folder)
+        found.append(charts.chart("Loss", "step", both, difference.marks(run.report)))
     is_running = run.report.outcome.state == RUNNING  # Then a sweep's latest trials matter most.
     chosen = sorted(run.curves[:: -1 if is_running else 1], key=is_sound)[:_MOST_CURVES]
     for curve in (curve for curve in run.curves if any(curve is other for other in chosen)):

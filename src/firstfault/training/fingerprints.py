@@ -28,7 +28,7 @@ def next_sampled(step: int) -> int:
     """The first after this one."""
     if step < _FIRST_UPDATES:
         return step + 1
-    gap = 2 ** (step.bit_length() - 1) // _PER_DOUBLING
+    gap = (1 << (step.bit_length() - 1)) // _PER_DOUBLING
     return (step // gap + 1) * gap
 
 

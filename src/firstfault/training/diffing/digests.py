@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import gc
+import numbers
 import zlib
 from collections.abc import Callable
 from types import BuiltinFunctionType, FrameType, FunctionType, GeneratorType, ModuleType
@@ -99,7 +100,9 @@ def _spaced(items: Any) -> Any:
 
 
 def kind_of(value: Any) -> str | None:
-    """The kinds that can explain why one program differs from itself."""
+    """Those that a diff treats apart."""
     if is_generator(value):
         return "generator"
+    if issubclass(type(value), numbers.Number | str):
+        return "number"
     return "set" if type(value) in (set, frozenset) else None

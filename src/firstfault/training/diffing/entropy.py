@@ -13,8 +13,6 @@ from firstfault.watched import sites
 
 
 def listen(on_entropy: Callable[[], None]) -> None:
-    """Before NumPy is imported: it keeps the function that it seeds from."""
-
     def hear(owner: Any, name: str, is_unseeded: Callable[..., bool]) -> None:
         original = getattr(owner, name)
 
@@ -26,7 +24,7 @@ def listen(on_entropy: Callable[[], None]) -> None:
 
         setattr(owner, name, heard)
 
-    hear(random.SystemRandom, "getrandbits", lambda *_: True)
+    hear(random, "_urandom", lambda *_: True)  # NumPy comes here through `secrets`.
     hear(random.Random, "seed", lambda _, a=None, version=2: a is None)
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import os
 import sys
-from types import FrameType
 
 from firstfault.frameworks import torch as adapter
 from firstfault.training.diffing import entropy

@@ -103,7 +103,11 @@ class Operations(TorchFunctionMode):
         with log.busy():
             outputs = values.tensors_in(result)
             if outputs or before is not None:
-                call = {"name": name, "constants": _constants(function, args, kwargs)}
+                call: dict[str, Any] = {
+                    "name": name,
+                    "constants": _constants(function, args, kwargs),
+                }
+                call["has_data"] = any(map(_is_data, [*args, *kwargs.values()]))
                 call |= {"generator": states[0]} if states else {}
                 self._write(call, given, before, outputs)
         return result
@@ -124,8 +128,7 @@ class Operations(TorchFunctionMode):
             return  # It has handed its operand back.
         self._left -= 1
         call |= self._modules.context(sys._getframe(2))
-        first = (changed or fresh or [None])[0]
-        shape = [] if first is None else describe(first)["shape"]
+        shape = next(([*t.shape] for t in (*changed, *fresh) if values.is_dense(t)), [])
         drew = self._statements.note_draws(by={**call, "shape": shape})
         if changed and (drew or "generator" in call or name in _OVERWRITES):
             operands = operands[1:]  # What it held makes no difference.
@@ -140,8 +143,9 @@ class Operations(TorchFunctionMode):
         results = [tensors.made(t, is_write=True) for t in changed]
         results += [tensors.made(t, checksum) for t in fresh]
         for number, tensor in zip(results, [*changed, *fresh], strict=True):
-            if tensor.grad_fn is not None:
-                tensor.register_hook(functools.partial(self._on_gradient, number))
+            with suppress(RuntimeError):  # A view that was made without gradients refuses to tell.
+                if torch.is_grad_enabled() and tensor.grad_fn is not None:
+                    tensor.register_hook(functools.partial(self._on_gradient, number))
         if "module" in call:
             self._keep_inputs(operands, given)
             self._inside.update(results)
@@ -219,6 +223,14 @@ def _constants(function: Any, args: Any, kwargs: Any) -> dict[str, Any]:
     shown = {name: _shown(value) for name, value in given.items() if name != "inplace"}
     found = describing.settings_in(shown, words=True)
     return {name: value for name, value in found.items() if value is not None}
+
+
+def _is_data(value: Any) -> bool:
+    """An array or a long list, which the constants leave out."""
+    if type(value) is tuple:
+        return any(map(_is_data, value))
+    is_list = type(value) is list and bool(value) and not isinstance(value[0], Tensor)
+    return is_list or type(value).__name__ == "ndarray"
 
 
 def _shown(value: Any) -> Any:
