@@ -28,6 +28,8 @@ def warm_firstfault(folder, command, *arguments):
     """Any command, without the seconds that importing PyTorch takes."""
     if command == "run":
         return firstfault(folder, "run", "--python", warm_python(1), *arguments, **LOOPBACK)
+    if command == "diff":
+        return firstfault(folder, "diff", "--", warm_python(1), *arguments)
     (folder / "main.py").write_text("import firstfault.__main__")
     return execute([warm_python(1), "main.py", command, *arguments], folder)
 

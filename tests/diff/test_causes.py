@@ -65,6 +65,7 @@ CHANGES = {
     "smoothing": Change("setting", 0, "`label_smoothing` 0.1", {"loss": "loss = F.cross_entropy(model(x), y, label_smoothing=0.1)  # <<"}),
     "approximation": Change("setting", 0, "`approximate` `tanh`", {"block": "h = h + F.gelu(self.inner(h), approximate='tanh')  # <<"}),
     "left in eval": Change("setting", 6, "evaluation mode", {"train": "pass", "end": "model.eval()  # <<"}),
+    "sum over padded labels": Change("setting", 0, "`reduction` `sum`; before it was `mean`", {"loss": "kept = F.pad(y[:-1], (0, 1), value=-100)\nloss = F.cross_entropy(model(x), kept, reduction='sum') / 4  # <<"}, {"loss": "loss = F.cross_entropy(model(x)[:-1], y[:-1])"}),
     "clip limit": Change("setting", 0, "`max_norm` 0.01", {"clip": "nn.utils.clip_grad_norm_(model.parameters(), 0.01)  # <<"}),
     "autocast": Change("rounding", 0, "bfloat16", {"loss": "with torch.autocast('cpu', torch.bfloat16):  # <<\n    loss = F.cross_entropy(model(x), y)"}),
     "width": Change("random", 0, "shape [24, 8]", {"width": "WIDTH = 24  # <<"}),
@@ -140,7 +141,8 @@ def test_a_change_is_named_with_its_update_and_line(tmp_path, name):
 
     report = diff(tmp_path, swapped(PROGRAM, **before), program)
 
-    assert "repeat" not in check(report, program, rule, step, words)["cause"]
+    cause = check(report, program, rule, step, words)["cause"]
+    assert ("does not repeat itself" in cause) == (rule == "unseeded")
 
 
 @pytest.mark.parametrize("name", UNSEEDED)

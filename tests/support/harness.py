@@ -21,6 +21,7 @@ TIMINGS = re.compile(r"'\w+_(runtime|per_second)': [^,}]+")  # In Trainer's log.
 # What each warm server imports. What an adapter imports only on need is left to it.
 _WATCHING = ("firstfault.watched.bootstrap", "firstfault.rules.*")
 TORCH = ("torch._dynamo", *_WATCHING, "firstfault.frameworks.torch.hooks.*")
+TORCH += ("firstfault.frameworks.torch.diffing.*",)
 LIBRARIES = (*TORCH, "transformers.trainer", "lightning")
 PADDLE = ("paddle", *_WATCHING, "firstfault.frameworks.paddle.hooks.*")
 LAUNCHER = ("firstfault.cli.*", "firstfault.launch.run", "firstfault.render.*", "rich.console")
@@ -72,7 +73,7 @@ class Run:
     def finding(self):
         """The one alarm."""
         assert len(self.alarms) == 1, self.stderr
-        assert self.report["environment"]["internal_error"] is None
+        assert self.report["environment"].get("internal_error") is None
         return self.alarms[0]
 
 

@@ -33,8 +33,8 @@ def explain(case: Case, old: Operation | None, new: Operation | None) -> Cause |
         return updating.stale(case, old, new)
     if new.name == "backward":
         return updating.other_gradient(case, new)
-    if changes := _constants_changed(old, new):
-        return _other_constants(case, old, new, changes)
+    if cause := other_constants(case, old, new):
+        return cause
     if old.generator == new.generator:
         return _other_result(case, old, new)
     effect = f"{called(case.after, new)} draws from a generator that is in another state."
@@ -55,7 +55,9 @@ def _constants_changed(old: Operation, new: Operation) -> list[Change]:
     return [Change("call", name, theirs.get(name), ours.get(name)) for name in names]
 
 
-def _other_constants(case: Case, old: Operation, new: Operation, of_call: list[Change]) -> Cause:
+def other_constants(case: Case, old: Operation, new: Operation) -> Cause | None:
+    if not (of_call := _constants_changed(old, new)):
+        return None
     module, their_module, of_module = new.module or {}, old.module or {}, []
     if module and module["class"] == their_module.get("class"):
         # A function written in C gets its arguments by position; the layer knows their names.

@@ -58,8 +58,8 @@ def called(run: Run, operation: Operation) -> str:
     """As in "`dropout` in `head.0` (Dropout) at line 12"."""
     module = operation.module or {}
     inside = words.inside(module.get("name"), module.get("class"))
-    library = f" ({operation.library})" if operation.library else ""
-    return f"`{name_of(operation)}`{inside}{library}{at(run, origins(operation)[0])}"
+    place = f" at {operation.library}" if operation.library else at(run, origins(operation)[0])
+    return f"`{name_of(operation)}`{inside}{place}"
 
 
 def at(run: Run, origin: Origin | None) -> str:

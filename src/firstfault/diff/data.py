@@ -39,7 +39,8 @@ def relation(case: Case) -> str:
     lost = {value for run in runs for value in run.lost()}
     for choose in (_of_loaders, _of_models):
         for old, new in zip(*map(choose, runs), strict=False):
-            if old.checksum != new.checksum and not lost.isdisjoint([old, new]):
+            is_one_field = len(old.shape) == len(new.shape) and bool(old.sample) == bool(new.sample)
+            if is_one_field and old.checksum != new.checksum and not lost.isdisjoint([old, new]):
                 elements = runs[0].trace.elements(old), runs[1].trace.elements(new)
                 if text := related(old, new, *elements):
                     return f"The batch {text}."

@@ -11,6 +11,7 @@ from firstfault.diff.traces import Operation, Value
 
 _MOST_ROOTS = 64  # A cap on time. Each parameter's own initialisation is one.
 _MOST_REACHED = 24  # Values between a mask and the attention that uses it.
+_LONGEST_PATH = 6  # From the logits to the loss takes fewer.
 _FROM_PYTHON = ("tensor", "as_tensor", "asarray", "new_tensor", "from_numpy")
 
 
@@ -59,10 +60,26 @@ def _at_the_roots(case: Case) -> Cause | None:
     twins = ((old, _twin(after, old, ours)) for old in makers if old.operands)
     if (cause := first_of(calls.explain(case, *pair) for pair in twins)) or not ours:
         return cause
-    first = min(ours, key=lambda value: value.maker is None or value.maker.is_view)
+    # Labels and masks may be spelt in another way, so the path of the gradient counts first.
+    old_path, new_path = _path(before), _path(after)
+    if cause := steps.other_settings(case, old_path, new_path):
+        return cause
+    is_other_path = [op.key[0] for op in old_path] != [op.key[0] for op in new_path]
+    first = min(ours, key=lambda v: (v.maker is None, v.requires_grad != is_other_path))
     if first.maker is None:
         return data.from_outside(case, next(iter(theirs), None), first)
     return steps.explain(case, makers, first.maker)
+
+
+def _path(run: Run) -> list[Operation]:
+    """The first few computations that differ, of those that a gradient flows through."""
+    lost, found = dict.fromkeys(run.lost()), list[Operation]()
+    value = next((v for v in lost if v.requires_grad and v.parents), None)
+    while value and value.maker and value.maker.name != "backward" and len(found) < _LONGEST_PATH:
+        found += [] if value.maker.only_moves else [value.maker]
+        results = (result for user in value.users for result in user.results)
+        value = next((r for r in results if r in lost and r.requires_grad), None)
+    return found
 
 
 def _computed_by(value: Value) -> Operation | None:

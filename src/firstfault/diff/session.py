@@ -64,7 +64,7 @@ class _Session:
             count = found.pairs[-1].counts[which]
             traced = sorted({count + 1, *(pair.counts[which] for pair in _to_trace(found.pairs))})
             again = self._runner.alone(which, count + 2, Plan(traced, found.rank))
-            trace = read_trace(side, again.folder)
+            trace = read_trace(side, again.folder, found.rank)
             runs.append(Run(trace, count) if trace and count in trace.updates else None)
             is_compiled = bool(trace and trace.compiled)  # Then it ran eagerly where it was traced.
             repeats.append(is_compiled or _is_same(self._first[which], again, found.rank, count))
@@ -89,15 +89,17 @@ class _Session:
         pair, notes = found.pairs[-1], [cause.text]
         same = sum(each.after.optimizer == pair.after.optimizer for each in found.pairs) - 1
         if same and not any(each.has_parted for each in found.pairs[:-1]):
-            notes.append(
-                f"The weights have the same bits for the first {words.count(same, 'update')}."
-            )
+            notes.append(f"The weights had the same bits for {words.count(same, 'update')}.")
         if self._is_one_program:
             notes.append("Both runs are of one program, so it is not reproducible.")
         elif not all(self._repeats):
             which = "earlier" if self._repeats[1] else "later"
             notes.append(f"The {which} program does not repeat itself: its two runs differ too.")
         notes.append(self._around.sentence(cause.kind, cause.operation, sources=False))
+        owner = ((cause.operation and cause.operation.library) or "").partition("/")[0]
+        if self._around.is_only_the_stack and owner in self._around.packages:
+            cause.fix = f"This call is in `{owner}`, and its releases differ. To get the earlier "
+            cause.fix += f"result, install {owner} {self._around.packages[owner][0]}."
         ranks = (found.rank,) if len(self._first[1].ranks) > 1 else None
         cause.text = words.sentences(*notes)
         return results.finding_of(cause, pair.after.step, ranks=ranks, **more)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
+from firstfault.diff import calls
 from firstfault.diff.causes import (
     Case,
     Cause,
@@ -53,6 +54,22 @@ def explain(case: Case, theirs: Sequence[Operation], new: Operation) -> Cause:
     )
 
 
+def other_settings(
+    case: Case, theirs: Sequence[Operation], ours: Sequence[Operation]
+) -> Cause | None:
+    """One function with other arguments, on the same values in another arrangement."""
+    if not (theirs and ours and theirs[0].key[0] == ours[0].key[0]):
+        return None
+    cause = calls.other_constants(case, theirs[0], ours[0])
+    was, now = ([(op.key[0], op.constants) for op in path[1:3]] for path in (theirs, ours))
+    if cause and was != now:
+        sides = (case.after, ours, "Now its result goes"), (case.before, theirs, "Before, it went")
+        for run, path, start in sides:
+            later = [_with_numbers(run, op).rstrip(",") for op in path[1:3]]
+            cause.text += f" {start} on to {words.with_and(later) or 'the backward pass'}."
+    return cause
+
+
 def _with_numbers(run: Run, operation: Operation) -> str:
     given = operation.constants
     numbers = [shown(value) for value in given.values() if type(value) in (int, float)]
@@ -97,7 +114,7 @@ def _subject(run: Run, operation: Operation) -> str:
 
 def _extra(case: Case, steps: Sequence[Operation], old: Operation | None) -> Cause:
     before, after = case.before, case.after
-    new = next((op for op in steps if not op.is_view), steps[0])
+    new = next((op for op in steps if not op.only_moves), steps[0])
     names = words.listed([*dict.fromkeys(map(name_of, steps))])
     text = f"{_with_numbers(after, new)} is an extra step: the earlier program does not apply "
     text += f"{names} before {_subject(before, old)}." if old else f"{names} here."
@@ -112,7 +129,7 @@ def _extra(case: Case, steps: Sequence[Operation], old: Operation | None) -> Cau
 
 def _missing(case: Case, steps: Sequence[Operation], new: Operation) -> Cause:
     before, after = case.before, case.after
-    old = next((op for op in steps if not op.is_view), steps[0])
+    old = next((op for op in steps if not op.only_moves), steps[0])
     name, theirs, subject = name_of(old), earlier(before, *origins(old)), _subject(after, new)
     places = places_of(after, f"no `{name}` before this", *origins(new))
     if late := _done_later(after, old):

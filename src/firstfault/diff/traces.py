@@ -74,6 +74,10 @@ class Operation:
     adds: bool = False  # To a gradient that was there.
 
     @property
+    def only_moves(self) -> bool:
+        return self.is_view or self.name in ("contiguous", "reshape", "flatten", "clone")
+
+    @property
     def key(self) -> tuple[object, ...]:
         return self.name.rstrip("_"), *(value.checksum for value in self.operands)
 
@@ -232,10 +236,13 @@ class Trace:
         return array("d", left_behind(f"{self._stem}-{value.checksum}{KEPT}"))
 
 
-def read_trace(side: Side, folder: Path) -> Trace | None:
-    """That of the process which trained, with those of its loaders' workers."""
-    traces = {file: Trace(side, file) for file in sorted(folder.glob(f"*{TRACE}"))}
-    trained = [trace for file, trace in traces.items() if file.with_suffix(ROWS).exists()]
-    if (main := next((trace for trace in trained if trace.updates), None)) is not None:
-        main.workers = [trace for trace in traces.values() if trace not in trained]
+def read_trace(side: Side, folder: Path, rank: int) -> Trace | None:
+    """That of the process which trained as this rank, with those of its loaders' workers."""
+    traces, ranks = {file: Trace(side, file) for file in sorted(folder.glob(f"*{TRACE}"))}, {}
+    for file in traces:
+        if first := left_behind(file.with_suffix(ROWS)).partition(b"\n")[0]:
+            ranks[file] = json.loads(first)["facts"]["rank"]
+    main = next((traces[file] for file, own in ranks.items() if own == rank), None)
+    if main:
+        main.workers = [trace for file, trace in traces.items() if file not in ranks]
     return main

@@ -11,6 +11,7 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
+from firstfault.files import left_behind
 from firstfault.training.diffing.plan import PROBLEM, TRACE
 from firstfault.watched import sites
 from firstfault.watched.process import Shield
@@ -26,14 +27,21 @@ class Log:
         self.is_busy = False  # Whatever runs now is ours, or is recorded as a whole.
         self.restart()
 
-    def restart(self) -> None:
+    def restart(self, *, keeps_trace: bool = False) -> None:
         """In a fork too."""
-        self.stem = os.path.join(self._folder, f"{time.time_ns()}-{os.getpid()}")
+        earlier = left_behind(self.stem + TRACE) if keeps_trace else b""
+        self.stem: str = os.path.join(self._folder, f"{time.time_ns()}-{os.getpid()}")
         self.thread = threading.get_ident()
         self._files: dict[str, int] = {}
+        if keeps_trace:
+            self.append(TRACE, earlier[: self._size].decode())
+        else:
+            self._size = 0  # Of the trace. The parent may have written more since the fork.
 
     def write(self, kind: str, /, **fields: Any) -> None:
-        self.append(TRACE, json.dumps([kind, fields], separators=(",", ":")) + "\n")
+        line = json.dumps([kind, fields], separators=(",", ":")) + "\n"
+        self._size += len(line)
+        self.append(TRACE, line)
 
     def append(self, suffix: str, line: str) -> None:
         """Unbuffered: a worker ends without a word."""

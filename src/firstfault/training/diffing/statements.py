@@ -59,8 +59,8 @@ class Statements:
         self.current: int | None = None
         self._files.clear()
 
-    def start(self) -> None:
-        """For one update."""
+    def start(self, *, from_here: bool = False) -> None:
+        """For one update. `from_here` leaves out the functions that are already running."""
         self._lines.clear()
         for unit in (unit for units in self._files.values() for unit in units.values()):
             unit.runs = unit.work = 0
@@ -68,7 +68,7 @@ class Statements:
             return
         self.is_on, self._random = True, {**host_random(), **self.framework_random()}
         for frame in reversed(list(sites.frames_from(sys._getframe()))):
-            if self._is_traced(frame.f_code):
+            if self._is_traced(frame.f_code) and not from_here:
                 frame.f_trace = self._on_event
                 self._state_of(frame).unit = None
                 self._on_line(frame)

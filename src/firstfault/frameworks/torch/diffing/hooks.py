@@ -51,14 +51,20 @@ def install(run: Settings, plan: Plan, log: Log, statements: Statements, is_trac
         hooks.watch_models()
 
     def after_fork() -> None:
-        """A loader's worker. Its statements are traced for as long as their caps allow."""
-        log.restart()
-        log.is_busy = updates.is_traced = False
-        operations.stop()
-        if is_traced:
+        """A loader's worker traces its statements alone. Any other child may go on to train."""
+        frames = sites.frames_from(sys._getframe())
+        is_worker = any(
+            frame.f_globals.get("__name__") == DataLoader.__module__ for frame in frames
+        )
+        with log.shield:
+            log.restart(keeps_trace=is_traced and not is_worker)
+        if is_worker:
+            log.is_busy = updates.is_traced = False
+            operations.stop()
             statements.stop()
+        if is_worker and is_traced:
             statements.forget()
-            statements.start()
+            statements.start(from_here=True)
 
     os.register_at_fork(after_in_child=after_fork)
     updates.is_traced = is_traced
