@@ -87,3 +87,25 @@ def test_skip_drops_the_update_of_a_bad_batch(tmp_path):
     assert "was dropped" in run.finding["aftermath"]
     alone = warm_plain(tmp_path, staged(tmp_path, sources, True))
     assert float(run.stdout.split()[0]) < float(alone.stdout.split()[0])
+
+
+COUNTS_FORWARD_PASSES = """
+from firstfault.frameworks.torch.audit.learning import copies, lesson
+copies.MOST_WORK = 1  # So that this small model is too dear to copy.
+passes, forward = [], lesson.Lesson._forward
+lesson.Lesson._forward = lambda *given: passes.append(1) or forward(*given)
+x, y = torch.randn(2560, 8), torch.randint(4, (2560,))
+{}
+model = mlp(8, 16, 4)
+fit(model, torch.optim.Adam(model.parameters(), 1e-3), DataLoader(TensorDataset(x, y), 32))
+print(len(passes))
+"""
+
+
+@pytest.mark.parametrize(("line", "passes"), [("", 0), ("x = x[torch.randperm(2560)]", 32)])
+def test_a_model_too_dear_to_copy_is_run_again_only_for_a_doubt_about_its_labels(
+    tmp_path, line, passes
+):
+    run = warm_watch(tmp_path, HEAD + COUNTS_FORWARD_PASSES.format(line))
+
+    assert passes <= int(run.stdout.split()[-1]) <= 1.25 * passes

@@ -231,6 +231,52 @@ STUCK = {
         fit(model, torch.optim.Adam(model.parameters(), 3e-3), zip(inputs, labels))
         """,
     ),
+    "names_sorted_as_text": Scene(
+        "learning/unrelated-labels",
+        ["A copy was trained", "`plot109` comes before `plot11`", "by the same name"],
+        """
+        class Plots(Dataset):
+            def __init__(self, scans, kinds):
+                self.scans, self.kinds = scans, kinds
+                self.names = sorted(scans) if BUG else list(scans)  # here
+            def __len__(self):
+                return len(self.names)
+            def __getitem__(self, index):
+                return self.scans[self.names[index]], self.kinds[index]
+        x, y = blobs(320, width=32)
+        loader = DataLoader(Plots({f"plot{n + 11}": row for n, row in enumerate(x)}, y), 32, True)
+        model = mlp(32, 64, 4)
+        fit(model, torch.optim.Adam(model.parameters(), 1e-2), loader, 7)
+        """,
+    ),
+    "few_updates_on_keys_that_are_sorted": Scene(
+        "learning/unrelated-labels",
+        ["The sort moves"],
+        """
+        rows = {"".join(random.choices("abcdefgh", k=9)): torch.randn(6) for _ in range(320)}
+        prices = torch.stack([row.sum(0, True) for row in rows.values()])
+        table = torch.stack([rows[key] for key in (sorted(rows) if BUG else rows)])  # here
+        model = mlp(6, 16, 1)
+        loader = DataLoader(TensorDataset(table, prices), 32, shuffle=True)
+        fit(model, torch.optim.Adam(model.parameters(), 3e-2), loader, 2, F.mse_loss)
+        """,
+    ),
+    "two_heads_at_a_tiny_rate": Scene(
+        "learning/rate",
+        ["too low"],
+        """
+        x, y = blobs(640)
+        sizes, model = x[:, :3].sum(1) / 4, mlp(12, 32, 5)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-6 if BUG else 1e-2)  # here
+        for rows in torch.randint(640, (70, 32)):
+            out = model(x[rows])
+            loss = F.cross_entropy(out[:, :4], y[rows]) + F.mse_loss(out[:, 4], sizes[rows])
+            optimizer.zero_grad()
+            loss.backward()
+            optimizer.step()
+        """,
+        True,
+    ),
     "sorted_by_class": Scene(
         "learning/batch-order",
         ["single class", "`shuffle=True`"],
@@ -395,6 +441,32 @@ LOOK_ALIKES = {
         random.shuffle(pairs)
         model = mlp(16, 32, 2)
         fit(model, torch.optim.Adam(model.parameters(), 1e-3), DataLoader(pairs, 32))
+        """,
+    "plateau_on_names_that_are_sorted_for_both": """
+        bits = {f"row{n}": torch.randint(2, (16,)) for n in range(2560)}
+        parity = {name: row[:6].sum() % 2 for name, row in bits.items()}
+        names = sorted(bits)
+        x = torch.stack([2.0 * bits[name] - 1 for name in names])
+        y = torch.stack([parity[name] for name in names])
+        model = mlp(16, 32, 2)
+        fit(model, torch.optim.Adam(model.parameters(), 1e-3), DataLoader(TensorDataset(x, y), 32))
+        """,
+    "labels_shuffled_to_be_learnt_by_heart": """
+        x, y = blobs(320, width=32)
+        labels = y[torch.randperm(320)]
+        model = mlp(32, 64, 4)
+        loader = DataLoader(TensorDataset(x, labels), 32, shuffle=True)
+        fit(model, torch.optim.Adam(model.parameters(), 1e-2), loader, 10)
+        """,
+    "actor_and_critic": """
+        model, states = mlp(4, 16, 3), torch.randn(80, 32, 4)
+        optimizer = torch.optim.Adam(model.parameters(), 1e-6)
+        for state, action in zip(states, (states[..., 0] > 0).long()):
+            out, returns = model(state), state[:, 1] + state[:, 2]
+            actor = F.cross_entropy(out[:, :2], action, reduction="none") * returns
+            optimizer.zero_grad()
+            (actor.mean() + F.mse_loss(out[:, 2], returns)).backward()
+            optimizer.step()
         """,
     "mostly_noisy_labels": """
         x, y = blobs(2560)

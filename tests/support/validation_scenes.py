@@ -5,6 +5,7 @@ from support.silent_scenes import Scene, healthy
 INPUTS, OVERLAP, RANDOM = (
     f"learning/{name}" for name in ("validation-inputs", "validation-overlap", "random-validation")
 )
+LABELS = "learning/validation-labels"
 
 HEAD = """\
 import numpy as np
@@ -83,6 +84,83 @@ SCENES = {
         val = DataLoader(TensorDataset(x_val, y[256:]), batch_size=64)
         fit(mlp(), train, train, val)
         """,
+    ),
+    "scored_in_numpy": Scene(
+        INPUTS,
+        ["not normalised"],
+        """
+        raw, y = table(384)
+        raw, wanted, model = 100 * raw + 300, y.numpy(), mlp()
+        fit(model, loader((raw[:256] - 300) / 100, y[:256]))
+        x_test = raw[256:] if BUG else (raw[256:] - 300) / 100  # here
+        with torch.no_grad():
+            answers = model(x_test).argmax(1).numpy()
+        print((answers == wanted[256:]).mean())
+        """,
+    ),
+    "dropout_scored_in_numpy": Scene(
+        RANDOM,
+        ["`training=self.training`"],
+        """
+        class Drop(nn.Module):
+            def forward(self, x):
+                return F.dropout(x, 0.5) if BUG else F.dropout(x, 0.5, self.training)  # here
+        model, (x_test, y_test) = mlp(8, Drop()), table(128)
+        fit(model, loader(*table(256)))
+        with torch.no_grad():
+            print(np.mean(model.eval()(x_test).numpy().argmax(1) == y_test.numpy()))
+        """,
+    ),
+    "columns_sorted_by_name": Scene(
+        INPUTS,
+        ["columns in another order", "column 0 is `ph` in training and `carbon`"],
+        """
+        NAMES = ["ph", "sand", "nitrogen", "depth", "clay", "water", "iron", "carbon"]
+        x, y = table(384)
+        survey = dict(zip(NAMES, x[256:].T))
+        x_val = torch.stack([survey[n] for n in (sorted(survey) if BUG else NAMES)], 1)  # here
+        fit(mlp(), loader(x[:256], y[:256]), DataLoader(TensorDataset(x_val, y[256:]), 64))
+        """,
+    ),
+    "classes_numbered_for_each_set": Scene(
+        LABELS,
+        ["fixed mapping", "one map from class name to index"],
+        """
+        SOILS = ["sand", "loam", "clay", "peat"]
+        def encoded(x, y):
+            names = [SOILS[kind] for kind in y]
+            index = {k: n for n, k in enumerate(dict.fromkeys(names) if BUG else SOILS)}  # here
+            return TensorDataset(x, torch.tensor([index[name] for name in names]))
+        train = DataLoader(encoded(*table(256)), 64, shuffle=True)
+        val = DataLoader(encoded(*table(128)), 64)
+        fit(mlp(), train, val)
+        """,
+    ),
+    "learnt_by_heart_on_sorted_names": Scene(
+        "learning/unrelated-labels",
+        ["of the evaluation the accuracy is", "comes before"],
+        """
+        y = torch.randint(4, (256,))
+        scans = {f"site{n}": torch.randn(256) + 9 * F.one_hot(k, 256) for n, k in enumerate(y)}
+        names = sorted(scans) if BUG else list(scans)  # here
+        parts = random_split(TensorDataset(torch.stack([scans[n] for n in names]), y), [128, 128])
+        train = DataLoader(parts[0], 64, shuffle=True)
+        fit(mlp(256), train, DataLoader(parts[1], 64), epochs=6)
+        """,
+    ),
+    "a_shortcut_that_is_turned_round": healthy(
+        """
+        def tinted(count, sign):
+            y = torch.randint(2, (count,))
+            return torch.randn(count, 8) + sign * (2 * y[:, None] - 1), y
+        fit(mlp(), loader(*tinted(256, 1)), loader(*tinted(128, -1)))
+        """
+    ),
+    "a_backdoor_beside_a_clean_set": healthy(
+        """
+        x, y = table(128)
+        fit(mlp(), loader(*table(256)), loader(*table(128)), loader(x, (y + 1) % 4))
+        """
     ),
     "scaled_in_the_training_loop": Scene(
         INPUTS,

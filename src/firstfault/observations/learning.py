@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -9,6 +10,8 @@ from firstfault.findings import Location
 from firstfault.observations.common import Maker, Sample
 from firstfault.observations.data import Link
 from firstfault.observations.dialect import Dialect
+
+LABELS = re.compile(r"(^|_)(ys?|labels?|targets?|class(es)?|masks?)(_|$)", re.IGNORECASE)
 
 
 class IdleLayer(NamedTuple):
@@ -117,6 +120,27 @@ class Reordering(NamedTuple):
     link: Link
     name: str
     partner: str
+    sign: str = ""  # What the names that were put in order show.
+    is_random: bool = True
+
+    @property
+    def shuffles_labels(self) -> bool:
+        return self.is_random and bool(LABELS.search(self.name.replace(" ", "_")))
+
+
+class Parting(NamedTuple):
+    """Two loaders, or lines that reorder one of the two."""
+
+    loaders: tuple[Location | None, ...] = ()
+    reorderings: tuple[Reordering, ...] = ()
+
+    def __bool__(self) -> bool:
+        return bool(self.loaders or self.reorderings)
+
+    @property
+    def may_be_meant(self) -> bool:
+        """Labels are shuffled on purpose, to see what a model can learn by heart."""
+        return len(self.reorderings) == 1 and self.reorderings[0].shuffles_labels
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -124,9 +148,9 @@ class UnrelatedLabels:
     stuck: Stuck
     figure: float  # This and the next are of the same predictions.
     crossed: float
+    is_of_a_copy: bool  # On samples that it had not seen.
     repeats: tuple[int, int]  # Inputs that came twice, and how many of them with another label.
-    reorderings: tuple[Reordering, ...]
-    loaders: tuple[Location | None, ...]  # Where inputs and labels each have their own.
+    parting: Parting
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from firstfault.findings import Location
+from firstfault.observations.learning import Reordering
 from firstfault.observations.tuning import Place
 
 
@@ -37,8 +40,40 @@ class OtherInputs:
     is_reversed: bool  # The channels are in the other order.
     scores: Comparison
     is_stored_alike: bool  # The two data sets hold like values, so their code makes the difference.
+    columns: tuple[Sequence[str], Sequence[str]] | None = None  # As trained, and as evaluated.
     has_other_evaluation: bool = False  # Of held-out inputs that are like the training's.
     places: tuple[Place, ...] = ()
+
+
+class Renaming(NamedTuple):
+    moves: tuple[tuple[int, int], ...]  # A label, and the class that its samples get.
+    before: float  # The accuracy.
+    after: float
+    samples: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class OtherClasses:
+    step: int
+    model: str
+    renaming: Renaming
+    numbered_at: tuple[Location, ...]  # Where the evaluation numbers its classes by itself.
+    places: tuple[Place, ...]
+    is_stored: bool  # Its inputs come from a loader, and not from an attack on the model.
+    has_other_evaluation: bool = False  # On which the model does well.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Unpaired:
+    """The model has learnt its training set, and nothing that holds for other samples."""
+
+    step: int
+    samples: int
+    accuracy: float
+    chance: float
+    loss: float  # Of training.
+    reorderings: tuple[Reordering, ...]
+    scored_at: Location | None
 
 
 class Overlap(NamedTuple):
@@ -80,6 +115,6 @@ class RandomEvaluation:
     model: str
     op: str
     module: str | None
-    kind: str  # "attention", "stray layer", "mask" or "noise"
+    kind: str  # "attention", "function", "stray layer", "mask" or "noise"
     scores: Comparison
     places: tuple[Place, ...] = ()

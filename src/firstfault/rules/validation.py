@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from firstfault.findings import Finding, Severity
 from firstfault.observations.validation import (
     Comparison,
+    OtherClasses,
     OtherInputs,
     Overlap,
     RandomEvaluation,
     SharedSamples,
     Spread,
+    Unpaired,
 )
 from firstfault.rules import words
+from firstfault.rules.learning.stuck import told_apart
 from firstfault.rules.words import count, number, percent
 
 _SHIFT, _RATIO = 0.5, 1.5  # In standard deviations, and of them. Two fair batches differ by less.
 _FAR, _OTHER_UNIT = 4, 8  # The same, for more than a change of domain gives.
 _LEAST_SHARE, _FEWEST_SHARED = 0.05, 8  # Public data sets have 1 to 3% of duplicates.
+_SHOWN_MOVES = 4
 _NEARLY_ALL = 0.98
 _FEW_KINDS = 0.15  # Of the samples. Fewer are drawn from a small stock, and not copied.
 _BEYOND_CHANCE = 3  # Times the share that the training set's own duplicates would give.
@@ -27,6 +32,11 @@ _RANDOM = {
         "attention dropout",
         "`{op}` is given its `dropout_p`, and never looks at the mode.",
         "Pass `dropout_p=p if self.training else 0.0`.",
+    ),
+    "function": (
+        "dropout",
+        "`{op}` is called with `training=True`, which is its default.",
+        "Pass `training=self.training`.",
     ),
     "stray layer": (
         "dropout",
@@ -53,6 +63,8 @@ def differ(training: Spread, evaluation: Spread) -> bool:
 
 
 def judge_inputs(seen: OtherInputs) -> Finding:
+    if seen.columns:
+        return _judge_columns(seen, *seen.columns)
     training, evaluation = seen.training, seen.evaluation
     shift, ratio = _distance(training, evaluation)
     is_raw = _is_unit(evaluation) and _is_centred(training)
@@ -89,6 +101,74 @@ def judge_inputs(seen: OtherInputs) -> Finding:
             "evaluation": evaluation._asdict(),
             **_evidence(seen.scores),
         },
+    )
+
+
+def _judge_columns(seen: OtherInputs, trained: Sequence[str], evaluated: Sequence[str]) -> Finding:
+    at = next(n for n, name in enumerate(trained) if name != evaluated[n])
+    return words.warning(
+        "learning/validation-inputs",
+        "the validation inputs have their feature columns in another order than in training",
+        f"With its {len(trained)} columns put back in the training's order, the same batch "
+        f"{_scores(seen.scores)}. Going by the program's list of names, column {at} is "
+        f"`{trained[at]}` in training and `{evaluated[at]}` in this evaluation.",
+        "Pick the columns of every set by one list of names, and do not sort it for only one.",
+        *seen.places,
+        module=seen.model,
+        step=seen.step,
+        reproduced=True,
+        evidence=_evidence(seen.scores),
+    )
+
+
+def judge_classes(seen: OtherClasses) -> Finding:
+    moves, before, after, samples = seen.renaming
+    # An attack or a shortcut that no longer holds also turns answers round, mostly of two classes.
+    is_sure = seen.is_stored and len(moves) > 2 and not seen.has_other_evaluation
+    is_sure |= bool(seen.numbered_at) and (seen.is_stored or not seen.has_other_evaluation)
+    shown = ", ".join(f"{label} as {answer}" for label, answer in moves[:_SHOWN_MOVES])
+    return words.warning(
+        "learning/validation-labels",
+        "the validation labels number the classes in another order than the training labels",
+        words.sentences(
+            f"On {count(samples, 'sample')} of the evaluation, `{seen.model}` has an accuracy of "
+            f"{percent(before)}. Its mistakes follow a fixed mapping: it predicts label {shown}"
+            f"{', and so on' * (len(moves) > _SHOWN_MOVES)}. With the labels swapped so, the "
+            f"accuracy is {percent(after)}.",
+            None if is_sure else "That may be meant, as in a test of robustness.",
+        ),
+        "Build one map from class name to index, on the training set, and use it for every set.",
+        *(
+            (location, "the evaluation's classes are numbered here")
+            for location in seen.numbered_at[:3]
+        ),
+        *seen.places,
+        severity=Severity.WARNING if is_sure else Severity.NOTE,
+        module=seen.model,
+        step=seen.step,
+        evidence={
+            "measure": "accuracy",
+            "as_run": before,
+            "changed": after,
+            "moves": [*map(list, moves)],
+        },
+    )
+
+
+def judge_unpaired(seen: Unpaired) -> Finding:
+    why, fix, places = told_apart(seen.reorderings)
+    return words.warning(
+        "learning/unrelated-labels",
+        "the labels do not belong to their inputs",
+        f"The training loss has fallen to {number(seen.loss)}. But on "
+        f"{count(seen.samples, 'sample')} of the evaluation the accuracy is "
+        f"{percent(seen.accuracy)}, and it would be {percent(seen.chance)} against the labels of "
+        f"other samples, so the model has found no relation that holds there. {why}",
+        fix,
+        *places,
+        (seen.scored_at, "scored here"),
+        step=seen.step,
+        evidence={"loss": seen.loss, "accuracy": seen.accuracy, "chance": seen.chance},
     )
 
 

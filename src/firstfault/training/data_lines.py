@@ -21,6 +21,7 @@ _REPLACING = ("replace", "replacement")
 _JOINS = re.compile(r"cat|concat\w*|[vh]stack|ConcatDataset|extend|choices?|multinomial")
 _ARITHMETIC = re.compile(r"rand\w*|normal|arange|linspace")
 _SCALES = re.compile(r"(?i).*(normal[iu]|standard|scale|transform|prep).*|flip|cvtColor")
+_SORTS = re.compile(r"sorted|sort\w*|set|difference")
 _HELD_OUT = re.compile(r"(?i)(^|_)(va|val|valid|validation|te|test|dev|held|holdout|heldout)(_|$)")
 
 
@@ -100,6 +101,10 @@ def scalings(spots: list[Spot], others: list[Spot]) -> list[Location]:
     """Where values are rescaled, on the way to one set and not to the other."""
     own = (spot for spot in spots if all(spot.node is not other.node for other in others))
     return [spot.location() for spot in own if _scales(spot.node)]
+
+
+def sortings(spots: list[Spot]) -> list[Location]:
+    return [spot.location() for spot in spots if _calls(spot.node, _SORTS)]
 
 
 def transforms(origins: Origins, dataset: Any, other: Any) -> list[Location]:

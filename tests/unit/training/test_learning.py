@@ -1,4 +1,6 @@
+import random
 import textwrap
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given
@@ -6,7 +8,8 @@ from hypothesis import strategies as st
 
 from firstfault.observations.summary import StepSummary
 from firstfault.training.history import History
-from firstfault.training.learning import trends
+from firstfault.training.learning import confusions, trends
+from firstfault.training.learning.orders import parted_orders
 from firstfault.training.learning.reorderings import lone_reorderings
 from firstfault.watched.origins import Origins
 
@@ -84,3 +87,78 @@ def test_arrays_that_are_reordered_alone(tmp_path, names, source):
     (file := tmp_path / "train.py").write_text(textwrap.dedent(source))
 
     assert [found.name for found in lone_reorderings(Origins((), [str(file)]))] == names
+
+
+@pytest.mark.parametrize(
+    ("calls", "source"),
+    [
+        (["sorted(files)"], "x = [read(f) for f in sorted(files)]\ny = read_all(table)"),
+        (["os.listdir(d)"], "x = []\nfor f in os.listdir(d):\n    x.append(read(f))\ny = table"),
+        (["masks.sort()"], "masks.sort()\nx, y = map(read, tiles), map(read, masks)"),
+        (
+            ["sorted(names)"],
+            """
+            def load(names, kinds):
+                return [read(name) for name in sorted(names)], kinds
+            x, y = load(listed, table)
+            """,
+        ),
+        ([], "names = sorted(files)\nx = map(read, names)\ny = [table[name] for name in names]"),
+        ([], "x, y = map(read, sorted(glob(a))), map(read, sorted(glob(b)))"),
+        ([], "x = map(read, sorted(listdir(d), key=number))\ny = table"),
+        ([], "ids = {k: n for n, k in enumerate(sorted(s))}\nx, y = r, [ids[k] for k in t]"),
+        ([], "kinds = sorted(folders)\nx = rows\ny = [kinds.index(k) for k in table]"),
+        (
+            [],
+            """
+            x, y = [], []
+            for kind, folder in enumerate(sorted(folders)):
+                for file in sorted(os.listdir(folder)):
+                    x.append(read(file))
+                    y.append(kind)
+            """,
+        ),
+    ],
+)  # fmt: skip
+def test_orders_that_only_inputs_or_only_labels_get(tmp_path, calls, source):
+    (file := tmp_path / "train.py").write_text(f"{textwrap.dedent(source)}\nTensorDataset(x, y)")
+    origins = Origins((), [str(file)])
+    (dataset,) = origins.calls("TensorDataset")
+
+    found = parted_orders(origins, (dataset, (0,)), (dataset, (1,)))
+
+    assert [order.link.text for order in found] == calls
+
+
+@pytest.mark.parametrize(("name", "signs"), [("{}.png", 1), ("{:03}.png", 0)])
+def test_numbers_of_equal_width_are_safe_to_sort(tmp_path, name, signs):
+    (file := tmp_path / "train.py").write_text(
+        "class Tiles:\n    def load(self):\n        self.files = sorted(listed)\n"
+        "        return TensorDataset(self.files, table)"
+    )
+    origins = Origins((), [str(file)])
+    (dataset,) = origins.calls("TensorDataset")
+    tiles = SimpleNamespace(files=sorted(map(name.format, range(40))))
+
+    found = parted_orders(origins, (dataset, (0,)), (dataset, (1,)), [tiles])
+
+    assert ["`19.png` comes before `2.png`" in order.sign for order in found] == [True] * signs
+
+
+@given(st.integers(2, 8).flatmap(lambda classes: st.permutations(range(classes))))
+def test_a_renaming_of_classes_is_recovered(order):
+    pairs = [(label, answer) for label, answer in enumerate(order) for _ in range(16)]
+    moves = tuple((label, answer) for label, answer in enumerate(order) if label != answer)
+
+    found = confusions.renaming(pairs)
+
+    assert (found.moves if found else ()) == moves
+
+
+@given(st.integers(0, 2**32), st.integers(2, 6), st.floats(0, 1))
+def test_mistakes_at_random_are_no_renaming(seed, classes, skill):
+    draw = random.Random(seed)
+    labels = [draw.randrange(classes) for _ in range(200)]
+    pairs = [(n, n if draw.random() < skill else draw.randrange(classes)) for n in labels]
+
+    assert confusions.renaming(pairs) is None

@@ -83,9 +83,9 @@ RULES = (
         needs=Needs.AUDIT,
         summary="labels that do not belong to their inputs",
         details=(
-            "The model scores no better than a constant would, and no better against its own "
-            "labels than against those of other samples. No copy learns at any rate. The inputs "
-            "and the labels were put in order by separate random draws, or only one of them was."
+            "On samples that it has not learnt by heart, the model scores no better against their "
+            "own labels than against those of other samples. The inputs and the labels were put "
+            "in order by separate random draws, or only one of them was shuffled or sorted."
         ),
         faulty="x, y = rng.permutation(x), rng.permutation(y)",
         fixed="order = rng.permutation(len(x))\nx, y = x[order], y[order]",

@@ -25,6 +25,23 @@ RULES = (
         unseen=_NO_EVALUATION,
     ),
     Rule(
+        id="learning/validation-labels",
+        needs=Needs.AUDIT,
+        summary="classes that have other numbers in validation than in training",
+        details=(
+            "The model has learnt its training set, and its mistakes in an evaluation follow a "
+            "fixed mapping from labels to other classes. The finding gives the accuracy with the "
+            "labels swapped back, and the line that numbers the evaluation's classes by itself."
+        ),
+        faulty="val_index = {name: n for n, name in enumerate(sorted(set(val_names)))}",
+        fixed="val_index = train_index",
+        limits=(
+            "An attack, or a shortcut that no longer holds, turns answers round too. Where no such "
+            "line is found, two swapped classes get only a note."
+        ),
+        unseen=f"{_NO_EVALUATION}, or too few of its samples had one class each",
+    ),
+    Rule(
         id="learning/validation-overlap",
         needs=Needs.AUDIT,
         summary="samples that are both trained on and validated",

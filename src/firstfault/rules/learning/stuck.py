@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Sequence
 from typing import Any
 
 from firstfault.findings import Finding, Location, Severity
@@ -12,6 +13,7 @@ from firstfault.observations.learning import (
     BadStart,
     Field,
     RawInputs,
+    Reordering,
     SortedBatches,
     Stuck,
     Trial,
@@ -175,40 +177,60 @@ def judge_range(seen: Unreachable) -> Finding:
 
 def judge_labels(seen: UnrelatedLabels) -> Finding:
     stuck, (repeats, changed) = seen.stuck, seen.repeats
+    symptom, whose = _symptom(stuck), "Its predictions"
+    if seen.is_of_a_copy:
+        symptom = (
+            f"After {count(stuck.step, 'update')} the loss is {number(stuck.figure)}, and a "
+            f"constant answer would score {number(stuck.chance)}."
+        )
+        whose = "A copy was trained on some of the samples. On the others, its predictions"
     measured = (
-        f"Its predictions score {number(seen.figure)} against their own labels and "
+        f"{whose} score {number(seen.figure)} against their own labels and "
         f"{number(seen.crossed)} against those of other samples, so it has found no relation."
     )
     again = f"Of {count(repeats, 'input')} that came twice, {changed} had another label."
     places: list[Place]
-    if seen.loaders:
+    if seen.parting.loaders:
         why = "Inputs and labels come from two loaders, which shuffle independently."
         fix = "Put inputs and labels in one data set, and shuffle that with one loader."
-        places = [(location, "this loader has an order of its own") for location in seen.loaders]
+        places = [
+            (location, "this loader has an order of its own") for location in seen.parting.loaders
+        ]
     else:
-        first, *others = seen.reorderings
-        how = (
-            f"`{others[0].link.text}` gives `{first.partner}` another"
-            if others
-            else (
-                f"`{first.partner}` is not reordered with it"
-                if first.partner.isidentifier()
-                else f"{first.partner} are not reordered with it"
-            )
-        )
-        why = f"In the source, `{first.link.text}` gives `{first.name}` one order, and {how}."
-        fix = "Shuffle or sort with one permutation, and index both inputs and labels with it."
-        places = [(r.link.location, f"reorders `{r.name}` alone") for r in seen.reorderings]
+        why, fix, places = told_apart(seen.parting.reorderings)
     return warning(
         "learning/unrelated-labels",
         "the labels do not belong to their inputs",
-        sentences(_symptom(stuck), measured, again if changed else None, why),
+        sentences(symptom, measured, again if changed else None, why),
         fix,
         *places,
         (stuck.loss_at, "the loss is taken here"),
         step=stuck.step,
         evidence={"loss": stuck.figure, "chance": stuck.chance, "crossed": seen.crossed},
     )
+
+
+def told_apart(reorderings: Sequence[Reordering]) -> tuple[str, str, list[Place]]:
+    """What parts the labels from the inputs, its fix, and its lines."""
+
+    def shown(name: str) -> str:
+        return f"`{name}`" if name.isidentifier() else name
+
+    first, *others = reorderings
+    how = f"{shown(first.partner)} {'is' if first.partner.isidentifier() else 'are'} not reordered"
+    how = (
+        f"`{others[0].link.text}` gives {shown(first.partner)} another"
+        if others
+        else f"{how} with it"
+    )
+    why = f"In the source, `{first.link.text}` gives {shown(first.name)} one order, and {how}."
+    fix = "Shuffle or sort with one permutation, and index both inputs and labels with it."
+    if not first.is_random:
+        fix = "Do not match them by position: look up each input and its label by the same name."
+    places: list[Place] = [
+        (r.link.location, f"reorders {shown(r.name)} alone") for r in reorderings
+    ]
+    return sentences(why, first.sign or None), fix, places
 
 
 def judge_order(seen: SortedBatches) -> Finding:

@@ -6,11 +6,10 @@ This only says where. That the labels do not belong to their inputs has been mea
 from __future__ import annotations
 
 import ast
-import re
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from firstfault.observations.learning import Reordering
+from firstfault.observations.learning import LABELS, Reordering
 from firstfault.watched.origins import Origins, Spot
 from firstfault.watched.source_file import name_of
 
@@ -18,7 +17,6 @@ _OF_DATA = ("shuffle", "permutation", "permuted", "sorted", "sort", "sort_values
 _OF_INDICES = ("randperm", "permutation", "argsort", "randint", "integers", "choice", "sample")
 _COUNTING = ("range", "arange")
 _KEEPING = ("tolist", "split", "chunk", "to", "long", "list", "tensor", "from_numpy", "enumerate")
-_LABELS = re.compile(r"(^|_)(ys?|labels?|targets?|class(es)?|masks?)(_|$)", re.IGNORECASE)
 
 
 class _Lone(NamedTuple):
@@ -47,7 +45,8 @@ def lone_reorderings(origins: Origins) -> list[Reordering]:
 
 
 def _told(one: _Lone, partner: str) -> Reordering:
-    return Reordering(one.spot.link(), one.name, partner)
+    is_sort = str(name_of(one.spot.node)).startswith("sort")
+    return Reordering(one.spot.link(), one.name, partner, is_random=not is_sort)
 
 
 def _is_pair(one: _Lone, other: _Lone) -> bool:
@@ -153,10 +152,10 @@ def _partners(source: Any, name: str) -> list[str]:
             is_indexed = all(any(isinstance(n, ast.Subscript) for n in ast.walk(p)) for p in parts)
             others = [other for other in names if other and other != name]
             if len(others) == 1 and (
-                is_zipped or is_indexed or any(map(_LABELS.search, [name, *others]))
+                is_zipped or is_indexed or any(map(LABELS.search, [name, *others]))
             ):
                 found += others
-    if not found and _LABELS.search(name):
+    if not found and LABELS.search(name):
         return ["the inputs"]
     return found
 

@@ -44,6 +44,7 @@ from firstfault.frameworks.torch.audit.tuning.adapters import FrozenWeights, Uns
 from firstfault.frameworks.torch.audit.tuning.targets import TokenTargets
 from firstfault.frameworks.torch.audit.validation.evaluations import Evaluations
 from firstfault.frameworks.torch.audit.validation.inputs import OtherPreparation
+from firstfault.frameworks.torch.audit.validation.labels import OtherLabels
 from firstfault.frameworks.torch.audit.validation.overlap import SharedSamplesCheck
 from firstfault.frameworks.torch.audit.validation.randomness import RandomValidation
 from firstfault.frameworks.torch.base import private, values
@@ -61,6 +62,7 @@ from firstfault.training.epochs import FIRST_BATCHES, Epoch
 
 _EVALUATION_CALLS = 8  # From one line; then a trace has seen enough of an evaluation.
 _FEWER_CALLS, _LARGE_INPUTS = 2, 2 * 2**20  # The same once it has copied so many bytes of them.
+_TO_NUMPY = ("numpy", "__array__", "tolist")
 _MOST_CONTEXTS = 256  # Of one module; a cap on memory, for generated code.
 # Elements that a taped call writes, or reads of weights. Above that, the tape costs under 2%.
 _CHEAP_CALL = 2**18
@@ -81,6 +83,7 @@ class Auditor(AuditContext):
         self.targets, self.frozen = TokenTargets(self), FrozenWeights(self)
         self.unsaved = UnsavedWeightsCheck(self)
         validation = [RandomValidation(self), OtherPreparation(self), SharedSamplesCheck(self)]
+        validation.append(OtherLabels(self))
         self._evaluations = Evaluations(self, validation)
         self._learning = Learning(self, self.schedules)
         self._curves = Curves(self, self.schedules, self._learning)
@@ -183,6 +186,8 @@ class Auditor(AuditContext):
             self._each(lambda check: check.on_model_result(trace, returned))
         for score in scores if scores and not self._shows_ruin(trace) else ():
             self._each(lambda check: check.on_score(trace, score))  # noqa: B023
+        if trace.nodes and (last := trace.nodes[-1]).name in _TO_NUMPY:
+            self._each(lambda _: self._evaluations.on_read(trace, last), [self._evaluations])
         call, is_long = trace.call, False
         if call and call.training is not None and not call.grad:
             trace.calls_at[call.site] += 1

@@ -15,6 +15,7 @@ from dataclasses import dataclass, field, replace
 from firstfault.findings import Finding, Severity
 from firstfault.frameworks.torch.audit.check import AuditContext, Check, Step
 from firstfault.frameworks.torch.audit.learning import measured
+from firstfault.frameworks.torch.audit.learning.copies import affordable_updates, marks_of
 from firstfault.frameworks.torch.audit.learning.course import (
     EARLY_LESSONS,
     MOST_LESSON_BYTES,
@@ -30,6 +31,7 @@ from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.replay.running import Unfit
 from firstfault.frameworks.torch.trace.graph import Trace
+from firstfault.observations.learning import Parting
 from firstfault.training.history import History
 from firstfault.training.learning import trends
 from firstfault.training.learning.spikes import Jump, Outlier
@@ -46,6 +48,7 @@ _SETTLING = 12  # Updates. A chain of layers that start at zero wakes one layer 
 _FIRST_LOOK = 24  # Most models have left chance by the audit after so many updates.
 _PATIENCE, _LONG_PATIENCE = 256, 1024  # Updates at chance before a cause is tried; a choice.
 _LESSONS, _FEWEST_LESSONS = 32, 8  # A quarter is held out, and gives a loss to a few percent.
+_SLOW = 0.3  # Of chance, at the first look. Learning by heart takes longer than a true relation.
 _FEWEST_ROWS = 128  # Of targets. With fewer, chance itself is not known.
 _MOST_COURSES = 4  # That are kept, and that gather lessons for one line; a cap for a sweep.
 
@@ -203,6 +206,7 @@ class Learning(Check):
             is_alarm = finding.severity is not Severity.NOTE and key not in course.known_findings
             if is_alarm and finding.rule.startswith(_EXPLAINING) and course.is_current(self.run):
                 course.is_explained = True
+        course.is_explained |= course.history.is_diagnosed
         if course.is_explained:
             case.lessons, case.marks, case.is_gathering = [], [], False
         return bool(course.early) and not course.is_explained
@@ -250,7 +254,8 @@ class Learning(Check):
         lessons, parts = [*case.lessons, lesson], [*case.marks, marks]
         pooled = Marks.joined(parts)
         figure, chance = pooled.figure, pooled.chance
-        if not (figure > 0 and figure >= trends.AT_CHANCE * chance):
+        is_stuck = figure >= trends.AT_CHANCE * chance
+        if not (figure > 0 and (is_stuck or self._may_learn_by_heart(case, figure, chance))):
             unit = sum(kept.loss or 0 for kept in lessons) / len(lessons) / (figure or math.inf)
             case.lessons, case.marks, case.bar = [], [], chance * unit
             return
@@ -262,6 +267,22 @@ class Learning(Check):
             case.course.take_weights(lesson)
             case.next_judgement = min(case.next_judgement, max(_PATIENCE, lesson.step))
 
+    def _may_learn_by_heart(self, case: _Case, figure: float, chance: float) -> bool:
+        """A loss that falls proves no relation, so a line that could have parted them is tried."""
+        if not (case.lessons or figure >= _SLOW * chance) or case.course.history.had_a_copy:
+            return False
+        return bool(affordable_updates(case.course.pattern) and _parting(case.course))
+
+    def _judge_short_run(self, case: _Case) -> None:
+        """It has only its first lessons. They are enough to doubt its labels."""
+        from firstfault.frameworks.torch.audit.learning.stuck import Inquiry
+
+        course = case.course
+        with self._trying(case):
+            course.take_weights(course.pattern)
+            marks = [marks_of([lesson], course.first) for lesson in course.early]
+            self._say(case, Inquiry(course, course.early, marks).labels())
+
     def _measure(self, case: _Case) -> None:
         """What needs the program's own weights."""
         course = case.course
@@ -270,6 +291,8 @@ class Learning(Check):
             stalled, case.stalled = case.stalled, set()
             with self._trying(case, rules=[_ZEROS]):
                 self._say(case, measured.zero_start(course, self.program.parameters, stalled))
+        if number >= trends.RECENT and case.course.parting is None and _is_flat(course):
+            _parting(course)  # While the program's variables are still there.
         if case.may_be_out_of_reach and course.early and number >= case.next_range_look:
             case.may_be_out_of_reach = measured.is_bounded(course.pattern)
             case.next_range_look = number + number // 2
@@ -287,7 +310,7 @@ class Learning(Check):
     def _judge(self, case: _Case, *, is_over: bool) -> None:
         course = case.course
         number = course.history.step
-        course.is_explained |= course.follow_outlier(is_over=is_over)
+        course.follow_outlier(is_over=is_over)
         if not self._is_open(case) or not (is_over or number >= case.next_judgement):
             return
         is_late = is_over or number >= _LONG_PATIENCE
@@ -306,6 +329,9 @@ class Learning(Check):
                 self._say(case, case.order.judge())
         rows = sum(len(marks.target) for marks in case.marks)
         has_lessons = len(case.lessons) >= _FEWEST_LESSONS and rows >= _FEWEST_ROWS
+        # Where the sum has fallen, one loss at chance may be a hard task beside an easy one.
+        if course.early and (goal := course.pattern.goal) and goal.is_one_of_several:
+            has_lessons &= not trends.has_fallen(course.history)
         if has_lessons and self._is_open(case) and not trends.is_range_test(course.history):
             from firstfault.frameworks.torch.audit.learning.stuck import Inquiry
 
@@ -321,6 +347,8 @@ class Learning(Check):
                     raise Unfit("a copy would be too dear to train")
             if is_late:
                 case.lessons, case.marks, case.is_gathering = [], [], False
+        elif is_over and is_first and self._is_open(case) and course.parting and _is_flat(course):
+            self._judge_short_run(case)
 
     def _is_swept(self, course: Course) -> bool:
         return len(self._rates.get(course.history.created_at, ())) > 1 or course.is_swept()
@@ -347,3 +375,14 @@ class Learning(Check):
             self.audit.say(finding := self._found.pop())
             if finding.severity is not Severity.NOTE:
                 case.course.history.is_diagnosed = True
+
+
+def _is_flat(course: Course) -> bool:
+    history = course.history
+    return course.is_small and history.has_targets and not trends.has_fallen(history)
+
+
+def _parting(course: Course) -> Parting:
+    from firstfault.frameworks.torch.audit.learning.pairing import parting_of
+
+    return parting_of(course)

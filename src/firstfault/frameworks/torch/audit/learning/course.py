@@ -17,7 +17,7 @@ from firstfault.frameworks.torch.base.operations import Ops
 from firstfault.frameworks.torch.program.optimizers import OptimizerHistory
 from firstfault.frameworks.torch.trace.script import Value
 from firstfault.observations.common import Maker
-from firstfault.observations.learning import Field
+from firstfault.observations.learning import Field, Parting
 from firstfault.training.learning import trends
 from firstfault.training.learning.spikes import Training
 from firstfault.training.run import Run
@@ -54,6 +54,7 @@ class Course(Training):
             self._first = dict(zip(map(id, self.refs), kept.weights, strict=False))
         self.weights: Tensors = {}  # As they were last seen, once there is a symptom.
         self.labels: dict[int, str] = {}  # Of weights and modules, by the ids of their references.
+        self.parting: Parting | None = None  # Of labels from inputs, once that is asked.
         self.recipe: Recipe | None = None
         if step.optimizer is not None:
             keys = dict(zip(map(id, step.parameters), map(id, self.refs), strict=True))

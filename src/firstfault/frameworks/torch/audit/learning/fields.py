@@ -6,7 +6,7 @@ So a later batch can be found again at its update, even while the tape is paused
 from __future__ import annotations
 
 import sys
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch import Tensor
 
@@ -92,6 +92,21 @@ class Fields:
             used_at=sites.location_of(used_at),
         )
 
+    def start(self, origins: Origins, value: Value) -> tuple[Spot, tuple[int, ...]] | None:
+        """The expression that it comes from, and its place in that one's tuples."""
+        from firstfault.training.learning import lines
+
+        if source := self.source(value):
+            call = source.created_at and origins.call_at(source.created_at, "DataLoader")
+            return (call, (source.field,)) if call else None
+        held = [*filter(None, (self._variables.get(id(v.ref)) for v in self._behind(value)))]
+        spot = lines.of_variable(origins, held[-1][0], self._lesson.site) if held else None
+        return spot and (spot, (held[-1][1],) if type(held[-1][1]) is int else ())
+
+    def datasets(self) -> list[Any]:
+        """Those that hold the latest batches' samples."""
+        return [_dataset_of(batch) for batch in list(self._loaders.batches)[-_RECENT_BATCHES:]]
+
     def loader_at(self, value: Value) -> Location | None:
         source = self.source(value)
         return sites.location_of(source.created_at) if source else None
@@ -116,10 +131,15 @@ def _makes(operation: Operation, value: Value) -> bool:
     )
 
 
-def _source(batch: Batch, back: int, field: int) -> Source:
-    feed, dataset = batch.feed, batch.feed.dataset()
+def _dataset_of(batch: Batch) -> Any:
+    dataset = batch.feed.dataset()
     if dataset is not None and batch.indices and type(batch.indices[0]) is int:
-        dataset = innermost(dataset, batch.indices[0])[0]
+        return innermost(dataset, batch.indices[0])[0]
+    return dataset
+
+
+def _source(batch: Batch, back: int, field: int) -> Source:
+    feed, dataset = batch.feed, _dataset_of(batch)
     name = feed.dataset_name if dataset is None else type(dataset).__name__
     return Source(back, field, id(feed), name, feed.shuffles, feed.created_at)
 

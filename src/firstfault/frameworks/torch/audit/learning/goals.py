@@ -19,6 +19,7 @@ from firstfault.watched.sites import Site
 
 _IGNORED = -100  # PyTorch's default.
 _UNLIKELY = 10.0  # Below the lowest score: a chance of under 1 in 20,000.
+_DEALS = 12  # Of the targets to other samples. They give the noise to a fifth.
 _BOUNDS = {
     "sigmoid": (0.0, 1.0),
     "hardsigmoid": (0.0, 1.0),
@@ -97,10 +98,13 @@ class Marks(NamedTuple):
         best = best.logit(1e-7) if kind is Kind.LOGITS else best
         return self._replace(predicted=best.expand_as(predicted)).figure
 
-    @property
-    def crossed(self) -> float:
-        """Against the targets of other samples."""
-        return self._replace(target=self.target.roll(1, 0)).figure
+    def crossed(self) -> tuple[float, float]:
+        """The figure against the targets of other samples, and how much chance moves that."""
+        generator, rows = torch.Generator().manual_seed(0), len(self.target)
+        orders = (torch.randperm(rows, generator=generator, device="cpu") for _ in range(_DEALS))
+        figures = [self._replace(target=self.target[order]).figure for order in orders]
+        mean = sum(figures) / _DEALS
+        return mean, math.sqrt(sum((figure - mean) ** 2 for figure in figures) / (_DEALS - 1))
 
     @property
     def labels(self) -> Tensor | None:
@@ -118,6 +122,7 @@ class Goal:
     pairs: tuple[tuple[Value, Value], ...]  # Prediction and target, of each backward pass.
     ignored: int
     bound: Bound | None
+    is_one_of_several: bool
 
     def marks(self, held: Mapping[int, Tensor]) -> Marks:
         parts = (self._rows(*(held[id(v.ref)].detach() for v in pair)) for pair in self.pairs)
@@ -136,7 +141,7 @@ class Goal:
 
 
 def goal_of(scores: list[Score], roots: list[Node]) -> Goal | None:
-    """None unless one loss with targets from the data is all that the model's results go into.
+    """The first loss. None unless all that the model's results go into has targets from the data.
 
     That leaves out adversarial training, policy gradients and targets that a model computes.
     """
@@ -148,7 +153,13 @@ def goal_of(scores: list[Score], roots: list[Node]) -> Goal | None:
     if first.node.function.is_loss:  # Of a long accumulation, only the first passes are scored.
         alike = (n for n in feeding if (n.site, n.name) == (first.node.site, first.node.name))
         losses |= {n: replace(first, node=n) for n in sorted(alike, key=lambda n: n.number)}
-    if len(losses) != len(roots):
+    others = {
+        node: s
+        for node, s in losses.items()
+        if node.site is not first.node.site or node.name != first.node.name
+    }
+    losses = {node: score for node, score in losses.items() if node not in others}
+    if len(losses) != len(roots) or (others and not all(map(_is_supervised, scores))):
         return None
     kind, pairs = _KINDS[first.node.name], []
     for node, score in losses.items():
@@ -159,13 +170,15 @@ def goal_of(scores: list[Score], roots: list[Node]) -> Goal | None:
         if _is_constant(target):
             return None
         pairs.append((predicted.value, target.value))
-    if _has_other_terms(roots, set(losses)):
+    if _has_other_terms(roots, {*losses, *others}):
         return None
     ignored = _IGNORED if first.ignore_index is None else first.ignore_index
     last = origin(first.predicted)
     if last and kind is Kind.CLASSES and last.name == "log_softmax":
         last = origin(last.inputs[0])
-    return Goal(kind, first.node.name, first.node.site, tuple(pairs), ignored, _bound(last))
+    return Goal(
+        kind, first.node.name, first.node.site, tuple(pairs), ignored, _bound(last), bool(others)
+    )
 
 
 def _bound(last: Node | None) -> Bound | None:
@@ -181,6 +194,12 @@ def _bound(last: Node | None) -> Bound | None:
         low, high = given.get("min", -math.inf), given.get("max", math.inf)
         return Bound(operation, low, high) if {type(low), type(high)} <= {int, float} else None
     return Bound(operation, *_BOUNDS[name]) if name in _BOUNDS else None
+
+
+def _is_supervised(score: Score) -> bool:
+    """A loss for each sample may be weighed by a reward."""
+    is_plain = score.reduced and score.weights is None and score.target is not None
+    return is_plain and not _is_constant(score.node.inputs[1 - score.side])
 
 
 def _is_constant(target: Edge) -> bool:

@@ -48,7 +48,9 @@ def cross(course: Course, loss: float, ceiling: float) -> Outlier | Jump | None:
     is_worse = on_others >= trends.JUMP * _loss(course.early, earlier)
     if not is_worse or (present and trends.JUMP * _loss([present], earlier) > loss):
         return None  # The data has changed, too.
-    return Jump(step, earlier, dict(course.weights))
+    before, after = (marks_of(course.early, own).figure for own in (earlier, weights))
+    # A slow rise may not show on all of them yet, and a later spike will.
+    return Jump(step, earlier, dict(course.weights)) if after >= trends.JUMP * before else None
 
 
 def _present(course: Course, weights: Tensors, loss: float) -> Lesson | None:

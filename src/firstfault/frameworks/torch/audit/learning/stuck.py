@@ -11,9 +11,9 @@ import torch
 from torch import Tensor
 
 from firstfault.findings import Finding
+from firstfault.frameworks.torch.audit.learning import pairing
 from firstfault.frameworks.torch.audit.learning.copies import affordable_updates, marks_of, split
-from firstfault.frameworks.torch.audit.learning.course import Course
-from firstfault.frameworks.torch.audit.learning.fields import Source
+from firstfault.frameworks.torch.audit.learning.course import EARLY_LESSONS, Course
 from firstfault.frameworks.torch.audit.learning.goals import Kind, Marks
 from firstfault.frameworks.torch.audit.learning.lesson import Layer, Lesson, Tensors
 from firstfault.frameworks.torch.base.operations import Ops
@@ -24,14 +24,12 @@ from firstfault.observations.learning import (
     BadStart,
     IdleLayer,
     RawInputs,
-    Reordering,
     Stuck,
     Trial,
     UnrelatedLabels,
 )
 from firstfault.rules.learning import stuck as judges
 from firstfault.training.learning import lines, trends
-from firstfault.training.learning.reorderings import lone_reorderings
 from firstfault.watched import sites
 
 _CURED = 0.8  # Of the best of chance, the program and the control. Noise is a few percent.
@@ -44,24 +42,12 @@ _LOWER = (0.1, 0.01, 0.001)  # Times the rate.
 _HIGHER = 100  # At least: a rate that is merely slow may be meant.
 _UNRELATED = 1.08  # Against other samples' labels, a model that has learnt anything does worse.
 _BY_HEART = 0.5  # Of chance. Even unrelated labels are slowly learnt by heart.
-_COMPARED_ROWS = 4096  # A cap on time.
+_SIGMAS, _NO_BETTER = 2.5, 0.95  # For a copy, which has few samples to be scored on.
 
 
 def has_a_question(course: Course) -> bool:
     """Lessons cost a forward pass each. They serve a copy, or a doubt about the labels."""
-    return bool(affordable_updates(course.pattern)) or any(_shuffles(course))
-
-
-def _shuffles(course: Course) -> tuple[list[Source], tuple[Reordering, ...]]:
-    """What could have parted inputs from labels: two loaders, or a line that reorders one."""
-    goal, inputs = course.pattern.goal, _varying(course.pattern)
-    if not (goal and course.fields):
-        return [], ()
-    target = course.fields.source(goal.pairs[0][1])
-    sources = filter(None, map(course.fields.source, inputs))
-    other = next((s for s in sources if target and s.feed != target.feed), None)
-    pair = [s for s in (other, target) if s and other and s.shuffles]
-    return pair, () if pair else tuple(lone_reorderings(course.origins()))
+    return bool(affordable_updates(course.pattern) or pairing.parting_of(course))
 
 
 class Inquiry:
@@ -90,7 +76,7 @@ class Inquiry:
         """Those that look like a long plateau."""
         is_stuck = self._figure >= trends.AT_CHANCE * self._chance > 0
         found = self._low_rate() if is_stuck and self._updates and not is_swept else None
-        return found or self._labels()
+        return found or self.labels()
 
     def _inputs(self) -> Finding | None:
         first = self._lessons[0]
@@ -196,37 +182,29 @@ class Inquiry:
         )
         return judges.judge_rate(seen)
 
-    def _labels(self) -> Finding | None:
+    def labels(self) -> Finding | None:
         course, marks = self._course, self._marks
-        is_unrelated = marks.crossed <= _UNRELATED * marks.figure
-        if not (is_unrelated and self._figure >= _BY_HEART * self._chance > 0):
+        if not (self._chance > 0 and (parting := pairing.parting_of(course))):
             return None
-        pair, found = _shuffles(course)
-        if not (pair or found):
-            return None
+        crossed, _ = marks.crossed()
+        is_plain = crossed <= _UNRELATED * marks.figure and self._figure >= _BY_HEART * self._chance
+        # Lessons of the first updates say nothing of what the model learnt later.
+        if is_of_a_copy := not is_plain or self._lessons[-1].step < EARLY_LESSONS:
+            if (held_out := pairing.held_out_marks(course, self._lessons)) is None:
+                return None
+            marks, (crossed, noise) = held_out, held_out.crossed()
+            is_near = crossed - marks.figure <= _SIGMAS * noise
+            if not (is_near and marks.figure >= _NO_BETTER * marks.chance):
+                return None
         seen = UnrelatedLabels(
             stuck=self._stuck,
             figure=marks.figure,
-            crossed=marks.crossed,
-            repeats=self._repeats(),
-            reorderings=found,
-            loaders=tuple(sites.location_of(source.created_at) for source in pair),
+            crossed=crossed,
+            is_of_a_copy=is_of_a_copy,
+            repeats=pairing.repeats_in(dict.fromkeys([*course.early, *self._lessons])),
+            parting=parting,
         )
         return judges.judge_labels(seen)
-
-    def _repeats(self) -> tuple[int, int]:
-        """How many inputs came twice, and how many of those with another target."""
-        known: dict[int, int] = {}
-        repeats = changed = 0
-        for lesson in [*self._course.early, *self._lessons]:
-            if lesson.goal and len(known) < _COMPARED_ROWS and (inputs := _varying(lesson)):
-                given = lesson.batch[id(inputs[0].ref)]
-                target = lesson.batch.get(id(lesson.goal.pairs[0][1].ref))
-                if target is not None and target.shape[:1] == given.shape[:1]:
-                    for row, label in zip(_hashes(given), _hashes(target), strict=True):
-                        repeats += row in known
-                        changed += known.setdefault(row, label) != label
-        return repeats, changed
 
     def _copy(
         self, lessons: list[Lesson] | None = None, start: Tensors | None = None, factor: float = 1
@@ -330,20 +308,6 @@ def _inputs_of(lesson: Lesson) -> Iterator[tuple[Value, Layer]]:
         layer = next((each for each in lesson.layers if value in each.operation.operands), None)
         if layer and value.dtype.is_floating_point and len(value.shape) > 1:
             yield value, layer
-
-
-def _varying(lesson: Lesson) -> list[Value]:
-    targets = [target for _, target in lesson.goal.pairs] if lesson.goal else []
-    return [
-        v
-        for v in lesson.given
-        if v not in targets and any(v in each.operation.operands for each in lesson.layers)
-    ]
-
-
-def _hashes(tensor: Tensor) -> list[int]:
-    rows = tensor.reshape(len(tensor), -1)
-    return [hash(tuple(row)) for row in rows[:, :: rows.shape[1] // 256 | 1].tolist()]
 
 
 def _is_odd(weight: Tensor, usual: float) -> bool:

@@ -17,11 +17,11 @@ from firstfault.frameworks.torch.audit.scores import Score
 from firstfault.frameworks.torch.base import private, structure, values
 from firstfault.frameworks.torch.base.encoding import Ref, modules_in
 from firstfault.frameworks.torch.base.operations import Ops
-from firstfault.frameworks.torch.program.loaders import Batch, Feed
+from firstfault.frameworks.torch.program.loaders import Batch, Feed, innermost
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.record.tape import Call
 from firstfault.frameworks.torch.replay.running import Unfit, is_close
-from firstfault.frameworks.torch.trace.graph import ModelInput, Trace, ancestors
+from firstfault.frameworks.torch.trace.graph import ModelInput, Node, Trace, ancestors
 from firstfault.frameworks.torch.trace.script import is_small
 from firstfault.observations.validation import Comparison
 from firstfault.training import data_lines
@@ -32,6 +32,7 @@ from firstfault.watched.origins import Origins, Spot
 _MOST_LINKS = 8  # Operations between a batch and the model: a move, a reshape, some arithmetic.
 _MOST_CALLS = 16  # Of one trace; a cap on time, for a model that is called in a loop.
 _MOST_LOADERS = 8  # A cap on traces; a program has a validation set, a test set and few more.
+_MOST_LABELS = 2**16  # In a NumPy array; a cap on time.
 _RETRY_RATIO = 1.5  # Once in each audit, as those begin at powers of 2.
 _SIGMAS = 3  # Chance gives such a difference once in 700 times.
 _LEAST_GAIN = 0.1  # Of accuracy; of a loss, three times that share.
@@ -61,6 +62,11 @@ class Source:
         found = [self.feed.dataset(), self.feed.loader()] if self.feed else []
         found += [self.tensor()] if self.tensor else []
         return [holder for holder in found if holder is not None]
+
+    def dataset(self) -> Any:
+        """The one that holds the batch's samples, under any subsets."""
+        dataset = self.feed.dataset() if self.feed else None
+        return innermost(dataset, self.indices[0])[0] if self.indices else dataset
 
     def history(self, origins: Origins) -> list[Spot]:
         site = self.feed.created_at if self.feed else None if self.holders() else self.site
@@ -127,6 +133,7 @@ class Evaluations(Check):
         self._scored: set[Call] = set()
         self._loaders: set[object] = set()
         self._asked_at = 0
+        self._unread: tuple[Call, Node, Tensor] | None = None  # With its last operation and result.
 
     def on_model_result(self, trace: Trace, call: Call) -> None:
         given, model = _input_of(trace, call), _model_of(call)
@@ -139,22 +146,37 @@ class Evaluations(Check):
             is_unscored &= not any(c.site is call.site for c in self._scored)
             source = self._calls[call] = self._source_of(call)
             # The last batch was not scored in PyTorch, so this one will not be.
-            if is_unscored and not call.grad and source.batch and self.run.updates:
-                self._score_by_batch(trace, call, model, given, source)
+            output = None if call.grad or not self.run.updates else _output_of(trace)
+            if output is not None and is_unscored and source.batch:
+                self._score_by(alive(source.batch), trace, call, trace.nodes[-1], output)
+            elif output is not None and not source.feed:
+                self._unread = call, trace.nodes[-1], output
 
-    def _score_by_batch(
-        self, trace: Trace, call: Call, model: nn.Module, given: Tensor, source: Source
-    ) -> None:
-        results = (value.ref for node in trace.nodes[-1:] for value in node.operation.results)
-        output = next(iter(alive(results)), None)
-        if output is None or not is_small(output) or output.dim() > 2:
+    def on_read(self, trace: Trace, node: Node) -> None:
+        """A result goes to NumPy. With no loader, its labels are in the program's next lines."""
+        if self._unread is None or self._unread[1] not in ancestors([node]):
             return
-        others = [t for t in alive(source.batch) if is_small(t) and t.shape[:1] == output.shape[:1]]
+        from firstfault.training.learning.nearby import arrays_nearby
+
+        (call, last, output), self._unread = self._unread, None
+        if call not in self._scored:
+            self._scored.add(call)
+            tensors = map(_as_tensor, arrays_nearby(len(output)))
+            self._score_by([t for t in tensors if t is not None], trace, call, last, output)
+
+    def _score_by(
+        self, tensors: list[Tensor], trace: Trace, call: Call, last: Node, output: Tensor
+    ) -> None:
+        """By the only one of these that could be its labels."""
+        given, model = _input_of(trace, call), _model_of(call)
+        if given is None or model is None or len(output) != len(given):
+            return
+        others = [t for t in tensors if is_small(t) and t.shape[:1] == output.shape[:1]]
         fitting = [t for t in others if t.shape != given.shape and _may_label(t, output)]
-        if len(fitting) == 1 and len(output) == len(given):
+        if len(fitting) == 1:
             labels = fitting[0].to(output.device)
-            score = Score(trace.nodes[-1], 0, output.detach(), labels)
-            scored = Scored(trace, score, call, model, given, source, labels)
+            score = Score(last, 0, output, labels)
+            scored = Scored(trace, score, call, model, given, self._calls[call], labels)
             key = structure.parameters_in(model)[0]
             self._tell(lambda check: check.on_evaluation(key, scored))
 
@@ -173,7 +195,8 @@ class Evaluations(Check):
                 self._tell(lambda check: check.on_evaluation(key, scored))  # noqa: B023
 
     def on_trace(self, trace: Trace, step: Step | None) -> None:
-        calls, self._calls, self._scored = self._calls, {}, set()
+        calls = self._calls
+        self.forget_tensors()
         trained = {n.call for n in ancestors(trace.backwards) if n.live} if calls else ()
         for call, source in calls.items():
             model, given = _model_of(call), _input_of(trace, call)
@@ -203,7 +226,7 @@ class Evaluations(Check):
         self._loaders.clear()
 
     def forget_tensors(self) -> None:
-        self._calls, self._scored = {}, set()
+        self._calls, self._scored, self._unread = {}, set(), None
 
     def _tell(self, event: Any) -> None:
         self.audit.pass_on(event, self._listeners)
@@ -247,6 +270,23 @@ def _input_of(trace: Trace, call: Call) -> Tensor | None:
     given = call.inputs[0]() if call.inputs else None
     copies = (g.copy for g in trace.model_inputs if g.call is call and not g.place)
     return next(copies, None) if given is None else given
+
+
+def _output_of(trace: Trace) -> Tensor | None:
+    """A copy of the last result, if it has a score or a number for each sample."""
+    results = (value.ref for node in trace.nodes[-1:] for value in node.operation.results)
+    output = next(iter(alive(results)), None)
+    fits = output is not None and is_small(output) and 0 < output.dim() <= 2
+    return output.detach().clone() if output is not None and fits else None
+
+
+def _as_tensor(array: Any) -> Tensor | None:
+    """None for what cannot be labels."""
+    if isinstance(array, Tensor):
+        return array if values.is_dense(array) and not array.requires_grad else None
+    if array.dtype.kind not in "if" or array.ndim > 2 or array.size > _MOST_LABELS:
+        return None
+    return torch.tensor(array.tolist(), device="cpu")
 
 
 def _model_of(call: Call) -> nn.Module | None:

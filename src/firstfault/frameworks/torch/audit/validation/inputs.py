@@ -19,12 +19,12 @@ from firstfault.frameworks.torch.audit.validation.evaluations import (
     Source,
     compared,
 )
-from firstfault.frameworks.torch.program.loaders import innermost
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.observations.tuning import Place
 from firstfault.observations.validation import Comparison, OtherInputs, Spread
 from firstfault.rules.validation import differ, judge_inputs
 from firstfault.training import data_lines
+from firstfault.training.learning.columns import ColumnOrder, column_orders
 from firstfault.watched import sites
 from firstfault.watched.identity import IdentityMap
 
@@ -57,6 +57,7 @@ class Change(NamedTuple):
     evaluation: Spread
     channel: int | None = None
     is_reversed: bool = False
+    columns: ColumnOrder | None = None
 
 
 @dataclass
@@ -105,14 +106,23 @@ class OtherPreparation(EvaluationCheck):
         if own is None or own.table.shape != tables.shape[1:] or samples < _FEWEST_SAMPLES:
             return
         self.audit.checked(*self.rules)
-        changes = _changes(scored.given, own._replace(table=_pooled(tables)), own)
+        training = own._replace(table=_pooled(tables))
+        changes = _changes(scored.given, training, own)
+        is_alike = not changes
+        if scored.given.dim() == 2 and which != known.source.key:
+            holders = (source.dataset() for source in (known.source, scored.source))
+            orders = column_orders(len(own.table), holders)
+            changes += [_reordered(scored.given, training, own, order) for order in orders]
         if not changes:
             known.alike.add(which)
             return
         bench = Bench(self.audit.replayer, scored.trace, scored.score)
         subject = "whether evaluation inputs are prepared as in training"
-        best = bench.conduct(subject, partial(_best, scored, changes), self.rules)
-        self.wants_another = best is None
+        found = bench.conduct(subject, partial(_best, scored, changes), self.rules)
+        best, harms = found or (None, True)
+        if is_alike and harms:
+            known.alike.add(which)
+        self.wants_another = not best and which not in known.alike
         if best:
             self._found.append((known, which, self._describe(known, scored, *best)))
 
@@ -133,7 +143,7 @@ class OtherPreparation(EvaluationCheck):
     ) -> OtherInputs:
         self.audit.look_again()  # So that the next update is heard of.
         trained, evaluated = known.source, scored.source
-        datasets = [_innermost(source) for source in (trained, evaluated)]
+        datasets = [source.dataset() for source in (trained, evaluated)]
         return OtherInputs(
             step=self.run.step,
             model=module_name(scored.model) or "the model",
@@ -141,9 +151,10 @@ class OtherPreparation(EvaluationCheck):
             evaluation=change.evaluation,
             channel=change.channel,
             is_reversed=change.is_reversed,
+            columns=change.columns,
             scores=scores,
             is_stored_alike=_are_stored_alike(*datasets),
-            places=_places(trained, evaluated, datasets),
+            places=_places(trained, scored, datasets, of_columns=bool(change.columns)),
         )
 
 
@@ -200,18 +211,30 @@ def _rescaled(given: Tensor, pairs: list[tuple[Spread, Spread]], axis: int) -> T
     return torch.addcmul(shift, given.detach(), factor)
 
 
-def _best(scored: Scored, changes: list[Change], bench: Bench) -> tuple[Change, Comparison] | None:
-    before = scored.scores(bench)
-    for change in changes if before else ():
-        after = scored.scores(bench, change.inputs)
-        if before and after and (comparison := compared(*before, after[1])).is_better:
-            return change, comparison
-    return None
+def _reordered(given: Tensor, training: Moments, own: Moments, order: ColumnOrder) -> Change:
+    """The program may have standardised each column with another's mean and spread."""
+    inputs, spreads = given.detach()[:, order.undoing], own.spreads()
+    pairs = list(zip(training.spreads(), (spreads[n] for n in order.undoing), strict=True))
+    if any(differ(*pair) for pair in pairs):
+        inputs = _rescaled(inputs, pairs, own.axis)
+    return Change(inputs, *pairs[0], columns=order)
 
 
-def _innermost(source: Source) -> Any:
-    dataset = source.feed.dataset() if source.feed else None
-    return innermost(dataset, source.indices[0])[0] if source.indices else dataset
+def _best(
+    scored: Scored, changes: list[Change], bench: Bench
+) -> tuple[tuple[Change, Comparison] | None, bool]:
+    """Another order of columns must beat all before it. And whether each change does harm."""
+    best, harms = None, True
+    if (before := scored.scores(bench)) is None:
+        return best, harms
+    measure, bar = before
+    for change in changes:
+        if (best and not change.columns) or not (after := scored.scores(bench, change.inputs)):
+            continue
+        harms &= compared(measure, after[1], before[1]).is_better
+        if compared(measure, bar, after[1]).is_better:
+            best, bar = (change, compared(*before, after[1])), after[1]
+    return best, harms
 
 
 def _are_stored_alike(one: Any, other: Any) -> bool:
@@ -234,11 +257,23 @@ def _are_stored_alike(one: Any, other: Any) -> bool:
     return len(spreads) == 2 and not differ(*spreads)
 
 
-def _places(trained: Source, evaluated: Source, datasets: list[Any]) -> tuple[Place, ...]:
+def _places(
+    trained: Source, scored: Scored, datasets: list[Any], *, of_columns: bool
+) -> tuple[Place, ...]:
+    evaluated = scored.source
     origins = data_lines.origins_in(evaluated.files() + trained.files())
     ours, theirs = (source.history(origins) for source in (evaluated, trained))
+    if not evaluated.feed and (slice_at := origins.holding(scored.given)) and slice_at not in ours:
+        ours.insert(0, slice_at)
     here, there = "the evaluation's inputs are prepared here", "the training's are prepared here"
     called: Place = (sites.location_of(evaluated.site), "they are evaluated here")
+    if of_columns:
+        apart = [*(s for s in ours if s not in theirs), *(s for s in theirs if s not in ours)]
+        picks = [*data_lines.sortings([*apart, *ours]), *(spot.location() for spot in apart)]
+        return (
+            *((at, "the columns are picked here") for at in [*dict.fromkeys(picks)][:3]),
+            called,
+        )
     if trained.scaled_at or evaluated.scaled_at:
         in_loop = (sites.location_of(evaluated.scaled_at), here)
         return (in_loop, called, (sites.location_of(trained.scaled_at), there))

@@ -1,4 +1,4 @@
-"""Randomness that `eval()` does not turn off. `F.dropout` is left to the check of modes."""
+"""Randomness that `eval()` does not turn off. The check of modes has a scored `F.dropout`."""
 
 from __future__ import annotations
 
@@ -102,6 +102,8 @@ def _culprit(scored: Scored) -> Culprit | None:
             return Culprit("attention", node, {})
         if node.training and (layer := node.module) is not None:
             is_stray = layer.training and id(layer) not in inside and "dropout" in node.name
+            if scored.labels is not None and not layer.training and "dropout" in node.name:
+                return Culprit("function", node, {})
             return Culprit("stray layer", node, {}) if is_stray else None
     return _drawn(scored, nodes)
 
