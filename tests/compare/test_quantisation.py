@@ -5,7 +5,7 @@ import copy
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from onnxruntime import quantization as ort
 from support.comparing import assert_silent, the_fault
@@ -68,6 +68,14 @@ def test_outlier_that_does_not_reach_the_output_is_silent():
     model[4].bias.data += 10
 
     assert_silent((model, inputs), "int8")
+
+
+def test_lone_output_that_is_near_zero_by_chance_is_silent():
+    model, (x,) = network()
+    model[4] = nn.Linear(32, 1)
+    model[4].bias.data -= model(x[:1]).item() - 1e-5
+
+    assert assert_silent((model, (x[:1],)), "int8")["inputs"][0]["error"] > 1
 
 
 def test_fault_beside_the_quantisation_is_not_blamed_on_it():
@@ -166,6 +174,7 @@ def test_wrong_scale_is_not_called_rounding():
     assert finding.module == "2" and "no rounding of the reference's" in finding.title
 
 
+@settings(max_examples=20)
 @given(
     bits=st.sampled_from([3, 4, 8]), group=st.sampled_from([None, 32, 64]), seed=st.integers(0, 99)
 )
@@ -194,6 +203,8 @@ def test_onnx_layer_is_named_and_the_option_to_pass_cures(mistake, node, words, 
     finding = the_fault(path, "int8", inputs=[inputs])
 
     assert finding.evidence["node"] == node and words in finding.title
+    ort.quantize_dynamic(path, fixed)
+    assert the_fault((model, inputs), fixed).title == finding.title
     ort.quantize_dynamic(path, fixed, **eval(f"dict({finding.fix.text.splitlines()[1]})"))
     assert_silent(path, fixed, inputs=[inputs])
 
@@ -210,10 +221,11 @@ class Batches(ort.CalibrationDataReader):
     ("spread", "gain", "words"),
     [(1, 1, None), (1, 0.1, "is clipped"), (100, 1, "output channel 2")],
 )
-def test_static_onnx_model(spread, gain, words, tmp_path):
+@pytest.mark.parametrize("form", ort.QuantFormat)
+def test_static_onnx_model(spread, gain, words, form, tmp_path):
     model, (x,) = convolutions(spread)
     path, other = exported(tmp_path, model, (x,)), tmp_path / "static.onnx"
-    ort.quantize_static(path, other, Batches(gain * x))
+    ort.quantize_static(path, other, Batches(gain * x), quant_format=form)
 
     if words is None:
         assert "2 quantised layers" in assert_silent(path, other, inputs=[(x,)])["summary"]

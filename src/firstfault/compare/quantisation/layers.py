@@ -16,7 +16,7 @@ from firstfault.observations.quantisation import Cause, Loss, Scheme
 _CREST = 4  # The peak of a tensor without outliers, in standard deviations.
 _ABNORMAL = 3  # Floors. Layers with normal weights and inputs stay under 2.
 _UNEXPLAINED = 6  # Floors, for a result that no outlier explains. Sums that cancel reach 4.
-_FEWEST_VALUES = 8
+FEWEST_VALUES = 8  # Fewer may all be near zero by chance, and so be far off.
 _OUTLIER = 4  # Times the usual channel's peak.
 _TOO_WIDE = 6  # Times the span of the values.
 
@@ -106,7 +106,7 @@ def _explained(trial: Trial, loss: Loss, floor: float) -> Loss:
             Channels(by_weight, expected.axis), trial.got
         )
         found = _of_weight(trial, loss) if is_weight else _of_activations(trial, loss, floor)
-    is_far = loss.error > min(0.7, _UNEXPLAINED * floor) and trial.got.size >= _FEWEST_VALUES
+    is_far = loss.error > min(0.7, _UNEXPLAINED * floor) and trial.got.size >= FEWEST_VALUES
     return found or (loss.because(Cause.UNEXPLAINED) if is_far else loss)
 
 

@@ -9,7 +9,7 @@ from typing import Protocol
 
 from firstfault.compare import metrics
 from firstfault.compare.job import Job, smallest
-from firstfault.compare.quantisation.layers import Layer
+from firstfault.compare.quantisation.layers import FEWEST_VALUES, Layer
 from firstfault.observations.divergence import Comparison, Difference, Fault, Kind, Proof, Remedy
 from firstfault.observations.quantisation import Cause
 
@@ -100,7 +100,9 @@ def compare_quantised(
             return _with_fault(comparison, model, remedy, chosen, after(remedy, chosen))
     if found := fewest(Remedy.LEFT_OUT):
         return _with_fault(comparison, model, Remedy.LEFT_OUT, found, after(Remedy.LEFT_OUT, found))
-    if job.tolerance is not None or before > max(_RUINED, _LIMIT * math.hypot(*floors)):
+    is_telling = output.difference.size >= FEWEST_VALUES or math.isinf(before)
+    is_ruined = is_telling and before > max(_RUINED, _LIMIT * math.hypot(*floors))
+    if job.tolerance is not None or is_ruined:
         return replace(comparison, faults=(Fault(kind=Kind.OUTPUT),))
     return comparison
 

@@ -107,7 +107,7 @@ RULES = (
         fixed="quantize_dynamic(model, {nn.Linear: per_channel_dynamic_qconfig})",
         limits=(
             "It is reported only if changing those layers removes half of the output's error. "
-            "Both sides must be PyTorch modules, or both ONNX files."
+            "The candidate must be a PyTorch module, or a file from ONNX Runtime's quantiser."
         ),
     ),
     Rule(

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import logging
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import onnx
@@ -21,6 +22,7 @@ from firstfault.errors import UsageError
 from firstfault.observations.divergence import Comparison
 
 _OPTIMISED = "optimised.onnx"
+_UNRELATED = 1.0  # The error of a result that has nothing to do with the right one.
 
 
 def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
@@ -48,15 +50,8 @@ def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
         if other is reference:
             path = job.scratch / _OPTIMISED
             fused = replace(fused, program=lambda _: OnnxProgram(other.optimised(path), feeds))
-        is_steady = not (plain.variation or fused.variation)
-        if other.is_quantised and not reference.is_quantised and is_steady:
-            job.progress("running each quantised layer alone")
-            if graph := _quantised(reference, other, feeds):
-                both = plain.outputs, fused.outputs
-                found = compare_quantised(
-                    graph, *both, job, lambda: compare_contenders(plain, fused, job)
-                )
-                return replace(found, versions=model.VERSIONS)
+        if other.is_quantised and not reference.is_quantised:
+            return compare_layers(plain, fused, (reference.path, other.path), feeds, job)
         return compare_contenders(plain, fused, job)
 
     return compare
@@ -81,12 +76,25 @@ def contender(subject: Model, feeds: Feeds, role: str, job: Job) -> Contender:
     )
 
 
-def _quantised(reference: Model, other: Model, feeds: Feeds) -> QuantisedGraph | None:
+def compare_layers(
+    reference: Contender, candidate: Contender, files: tuple[Path, Path], feeds: Feeds, job: Job
+) -> Comparison:
+    """For a quantised candidate. If the files share no names, values can still pair the two."""
+
+    def by_values() -> Comparison:
+        return compare_contenders(reference, candidate, job)
+
+    if reference.variation or candidate.variation:
+        return by_values()
+    job.progress("running each quantised layer alone")
     try:
-        graph = QuantisedGraph(reference.path, other.path, feeds)
-    except Exception:  # The two share no names, or only by chance. Values can still pair them.
-        return None
-    return graph if graph.layers else None
+        graph = QuantisedGraph(*files, feeds)
+    except Exception:  # They share some only by chance.
+        return by_values()
+    if not any(layer.error < _UNRELATED for layer in graph.layers):
+        return by_values()
+    found = compare_quantised(graph, reference.outputs, candidate.outputs, job, by_values)
+    return replace(found, versions={**reference.versions, **candidate.versions})
 
 
 def _in_int8(reference: Model, job: Job) -> Model:

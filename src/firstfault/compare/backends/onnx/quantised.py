@@ -5,7 +5,8 @@ The quantiser keeps the names of float tensors. A layer is what lies between nam
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping, Sequence
+import math
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,20 +27,43 @@ from firstfault.observations.quantisation import Scheme
 _WEIGHTED = ("MatMul", "Gemm", "Conv", "ConvTranspose", "Gather", "LSTM")
 _ROUNDING = ("QuantizeLinear", "DynamicQuantizeLinear", "DynamicQuantizeLSTM")
 _QUANTISED = (*_ROUNDING, "DequantizeLinear", "MatMulNBits", "MatMulInteger", "ConvInteger")
+_FOLDED = ("Relu", "Clip")  # The quantiser drops them, and leaves their work to the rounding.
+_BIASES = {"QGemm": 6, "QLinearConv": 8}  # The place among the inputs.
 
 Nodes = Sequence[onnx.NodeProto]
 
 
 class _Graph:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, original: Nodes = ()) -> None:
         self.proto = model.load(path)
-        self.nodes = list(self.proto.graph.node)
         self.weights = {tensor.name: tensor for tensor in self.proto.graph.initializer}
+        self.nodes = list(self._with_floats(self.proto.graph.node, original))
         self.makers = {name: n for n, node in enumerate(self.nodes) for name in node.output}
         self.fed = {value.name for value in self.proto.graph.input} - self.weights.keys()
         for node in self.nodes:
             if not self.fed.isdisjoint(program.read_by(node)):
                 self.fed.update(node.output)
+
+    def _with_floats(self, nodes: Nodes, original: Nodes) -> Iterator[onnx.NodeProto]:
+        """Where integers pass from layer to layer, they go through the float tensor once more."""
+        made = {name for node in nodes for name in node.output}
+        kept = {node.name for node in nodes}
+        after = {
+            n.input[0]: n.output[0] for n in original if n.op_type in _FOLDED and n.name not in kept
+        }
+        for node in nodes:
+            yield node
+            name = node.output[0].removesuffix("_quantized")
+            scales = [f"{name}_scale", f"{name}_zero_point"]
+            if (
+                name not in made
+                and self.weights.keys() >= set(scales)
+                and node.op_type not in _ROUNDING
+            ):
+                whole, node.output[0] = node.output[0], f"{name} as integers"
+                name = name if after.get(name) in made else after.get(name, name)
+                yield helper.make_node("DequantizeLinear", [node.output[0], *scales], [name])
+                yield helper.make_node("QuantizeLinear", [name, *scales], [whole])
 
     def region(self, end: str, starts: Collection[str]) -> list[onnx.NodeProto]:
         found, pending = set(), [end]
@@ -89,8 +113,9 @@ class _Part:
 
 class QuantisedGraph:
     def __init__(self, reference: Path, candidate: Path, feeds: Feeds) -> None:
-        self._theirs, self._ours, self._feeds = _Graph(reference), _Graph(candidate), feeds
-        theirs, ours = self._theirs, self._ours
+        theirs = _Graph(reference)
+        ours = _Graph(candidate, theirs.nodes)
+        self._theirs, self._ours, self._feeds = theirs, ours, feeds
         shared = theirs.fed & ours.fed
         self._quantisers = {n.input[0]: n for n in ours.nodes if n.op_type == "QuantizeLinear"}
         self._restored = {
@@ -115,7 +140,7 @@ class QuantisedGraph:
         theirs = self._theirs.region(end, shared)
         weighted = [node for node in theirs if node.op_type in _WEIGHTED and self._weight(node)]
         if len(weighted) > 1:
-            raise NotImplementedError("integers pass from layer to layer")
+            raise NotImplementedError("two layers have no name between them")
         if not any(node.op_type in _QUANTISED for node in ours):
             return None
         return _Part(end, (weighted or theirs)[-1], theirs, ours, rounded)
@@ -208,6 +233,7 @@ class QuantisedGraph:
             nodes = list(map(program.copied, nodes))
             for part in parts:
                 arrays |= self._per_channel(part, nodes)
+        arrays |= self._biases(arrays)
         weights = {f"float {name}": tensor for name, tensor in self._theirs.weights.items()}
         weights = {name: _renamed(weights[name], name) for name in _reads(nodes) & weights.keys()}
         weights |= {name: numpy_helper.from_array(a, name) for name, a in arrays.items()}
@@ -219,11 +245,10 @@ class QuantisedGraph:
     def _spliced(self, parts: Sequence[_Part]) -> list[onnx.NodeProto]:
         """The reference's nodes make the results of these parts."""
         nodes, ends = list(map(program.copied, self._ours.nodes)), {part.end for part in parts}
-        # The quantiser drops a `Relu`, and leaves its work to the rounding that follows.
         sources = {
             part.end: part.rounded
             for part in self._parts
-            if part.end not in ends and part.theirs[-1].op_type in ("Relu", "Clip")
+            if part.end not in ends and part.theirs[-1].op_type in _FOLDED
         }
         for node in nodes:
             node.output[:] = [f"unused {name}" if name in ends else name for name in node.output]
@@ -248,6 +273,16 @@ class QuantisedGraph:
                 arrays[node.input[1]] = np.array(scale, np.float32)
                 arrays[node.input[2]] = np.array(round(kind.min - lowest / scale), dtype)
         return arrays
+
+    def _biases(self, changed: Mapping[str, Array]) -> dict[str, Array]:
+        """These count in units of the input's scale times the weight's."""
+        found, array = {}, self._ours.array
+        for node in self._ours.nodes:
+            for bias in node.input[_BIASES.get(node.op_type, len(node.input)) :][:1]:
+                scales = node.input[1], node.input[4]
+                ratio = math.prod(array(name) / changed.get(name, array(name)) for name in scales)
+                found[bias] = np.round(array(bias) * ratio).astype(np.int32)
+        return found
 
     def _per_channel(self, part: _Part, nodes: Nodes) -> dict[str, Array]:
         stored, weight = self._stored(part), self._channels(part)
