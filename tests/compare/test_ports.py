@@ -67,6 +67,32 @@ def test_mistake_in_one_layer_is_blamed_on_that_layer_alone():
     assert finding.title.endswith("lacks the reference's `masked_fill`")
 
 
+class Sunk(nn.Module):
+    def __init__(self, is_fused):
+        super().__init__()
+        self.is_fused, self.sink = is_fused, nn.Parameter(torch.tensor([[2.0]]))
+
+    def forward(self, x):
+        if self.is_fused:
+            return nn.functional.scaled_dot_product_attention(x, x, x, scale=1.0)
+        return torch.cat([x @ x.T, self.sink.expand(len(x), 1)], -1).softmax(-1)[:, :-1] @ x
+
+
+def test_weight_that_a_fused_operation_does_without_is_named():
+    finding = the_fault((Sunk(False), (SAMPLES[0][:6] / 2,)), Sunk(True))
+
+    assert finding.title == "`scaled_dot_product_attention` lacks the reference's `sink`"
+
+
+def test_long_list_of_steps_still_names_each_kind():
+    def long_way(x):
+        for _ in range(4):
+            x = (x * 2).sin() + 1
+        return (x.erf() * 3).cos().cos().cos()
+
+    assert "`erf`" in the_fault(CASES.around(long_way), CASES.around(torch.sigmoid)).cause
+
+
 def test_square_weight_that_was_not_transposed_is_called_that():
     scene = subjects("language_model")
     model, inputs = scene.port()

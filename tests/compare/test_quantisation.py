@@ -98,8 +98,12 @@ def convolutions(spread=1.0):
     return model, (torch.randn(4, 3, 10, 10),)
 
 
-def statically(model, data, config=ao.default_qconfig):
-    wrapped = ao.QuantWrapper(ao.fuse_modules(model, ["0", "1", "2"])).eval()
+def statically(model, *arguments):
+    return calibrated(ao.fuse_modules(model, ["0", "1", "2"]), *arguments)
+
+
+def calibrated(model, data, config=ao.default_qconfig):
+    wrapped = ao.QuantWrapper(model).eval()
     wrapped.qconfig = config
     ao.prepare(wrapped, inplace=True)(data)
     return ao.convert(wrapped)
@@ -123,6 +127,26 @@ def test_channel_that_a_folded_batch_norm_stretches_is_named():
 
     assert "output channel 2 of its weight" in finding.title and finding.fix.verified
     assert_silent((model, (x,)), statically(model, x, ao.default_per_channel_qconfig))
+
+
+class Residual(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.layer = nn.LayerNorm(32), nn.Linear(32, 32)
+        self.sum = torch.ao.nn.quantized.FloatFunctional()
+
+    def forward(self, x):
+        return self.sum.add(x, self.layer(self.norm(x)))
+
+
+def test_outlier_in_a_residual_stream_is_blamed_on_the_layer_that_makes_it():
+    model, (x,) = network()
+    model = nn.Sequential(model[0], Residual(), Residual(), model[4]).eval()
+    model[1].layer.bias.data[9], model[3].weight.data[:, 9] = 120, 0
+
+    finding = the_fault((model, (x,)), calibrated(copy.deepcopy(model), x))
+
+    assert finding.module == "module.1.layer" and "channel 9 of its output" in finding.title
 
 
 def rounded(weight, bits, group):
@@ -207,6 +231,14 @@ def test_onnx_layer_is_named_and_the_option_to_pass_cures(mistake, node, words, 
     assert the_fault((model, inputs), fixed).title == finding.title
     ort.quantize_dynamic(path, fixed, **eval(f"dict({finding.fix.text.splitlines()[1]})"))
     assert_silent(path, fixed, inputs=[inputs])
+
+
+def test_onnx_convolution_that_is_quantised_dynamically_is_cured_per_channel(tmp_path):
+    model, inputs = convolutions(spread=100)
+
+    finding = the_fault(exported(tmp_path, model, inputs), "int8", inputs=[inputs])
+
+    assert "output channel 2" in finding.title and "per_channel=True" in finding.fix.text
 
 
 class Batches(ort.CalibrationDataReader):

@@ -1,16 +1,20 @@
 """Other shapes with the same meaning: padding, a batch, a cache."""
 
+import numpy as np
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from support.comparing import assert_silent, subjects, the_fault
 from torch import nn
 from torch.nn import functional as F
 
 import firstfault
+from firstfault.compare.alignment import windows
 from firstfault.errors import UsageError
 
-SHAPES, CASES = subjects("shapes"), subjects("precisions")
+SHAPES = subjects("shapes")
 TOKENS, Driven, tiny = SHAPES.TOKENS, SHAPES.Driven, SHAPES.tiny
 
 
@@ -41,14 +45,76 @@ def test_sound_way_to_call_a_model_is_silent_and_most_operations_are_paired(kind
     assert paired_share(assert_silent(tiny(kind), candidate)) > 0.6
 
 
-def test_shifted_rotary_positions_are_not_blamed_beside_a_missing_mask():
+def never_masked(lm, ids):
+    return lm(F.pad(ids, (3, 0), value=2)).logits[:, -1]
+
+
+def masked_in_the_prompt_only(lm, ids):
+    ids, cache = F.pad(ids, (3, 0), value=2), transformers.DynamicCache()
+    lm(ids[:, :-1], (ids != 2)[:, :-1], None, cache)
+    return lm(ids[:, -1:], None, None, cache).logits[:, -1]
+
+
+@pytest.mark.parametrize("drive", [never_masked, masked_in_the_prompt_only])
+def test_shifted_rotary_positions_are_not_blamed_beside_a_missing_mask(drive):
     model, _ = tiny("llama")
     alone = Driven(model, lambda lm, ids: lm(ids).logits[:, -1])
-    padded = Driven(model, lambda lm, ids: lm(F.pad(ids, (3, 0), value=2)).logits[:, -1])
 
-    finding = the_fault((alone, (TOKENS,)), padded)
+    finding = the_fault((alone, (TOKENS,)), Driven(model, drive))
 
     assert finding.op == "scaled_dot_product_attention" and "reads the padding" in finding.title
+    assert finding.fix.verified
+
+
+def test_second_fault_behind_the_positions_is_found_too():
+    report = firstfault.compare_models(tiny("bert", "AutoModel"), "left-padded")
+
+    positions, pooling = report.findings
+    assert positions.title.endswith("gives the wrong positions") and positions.fix.verified
+    assert pooling.title == "`getitem` in `pooler` (BertPooler) picks the wrong position"
+
+
+def test_pooling_that_counts_on_right_padding_is_named():
+    def last(model, ids):
+        return model.head(model.words(ids).tanh()[[0], (ids != 0).sum(1) - 1])
+
+    model = Driven(SHAPES.Encoder(), last)
+
+    finding = the_fault((model, (TOKENS,)), (model, (F.pad(TOKENS, (2, 0)),)))
+
+    assert "takes [:, 6:7] of its operand" in finding.cause and "at [:, 8:9]" in finding.cause
+    assert_silent((model, (TOKENS,)), (model, (F.pad(TOKENS, (0, 2)),)))
+
+
+@pytest.mark.parametrize("norm", [nn.GroupNorm(4, 4), nn.BatchNorm1d(4)])
+def test_padded_sound_is_paired_at_the_rate_of_its_frames(norm):
+    torch.manual_seed(0)
+    model, sound = nn.Sequential(nn.Conv1d(1, 4, 10, 5), norm).eval(), torch.randn(1, 1, 100)
+    batch = torch.cat([torch.randn(1, 1, 160), F.pad(sound, (0, 60))])
+
+    report = firstfault.compare_models((model, (sound,)), (model, (batch,)))
+
+    expected = ["`group_norm` in `1` (GroupNorm) reads the padding"] * (type(norm) is nn.GroupNorm)
+    assert [finding.title for finding in report.findings] == expected
+
+
+def test_window_that_a_step_of_decoding_forgets_is_named():
+    finding = the_fault((SHAPES.Decoder(window=4), (TOKENS,)), SHAPES.Decoder(3, window=4))
+
+    assert finding.title.endswith("lacks a part of the reference's mask") and finding.fix.verified
+    assert_silent((SHAPES.Decoder(window=7), (TOKENS,)), SHAPES.Decoder(3, window=7))
+
+
+@given(st.data())
+def test_every_window_cuts_equal_slices_from_two_tensors_that_are_shifted_so(data):
+    sizes = st.lists(st.integers(1, 5), min_size=2, max_size=2).map(tuple)
+    theirs, ours = data.draw(sizes), data.draw(sizes)
+
+    for window in windows.every(theirs, ours):
+        expected = np.indices(theirs) + np.reshape(window.shifts, (2, 1, 1))
+        for a, b in zip(expected, np.indices(ours), strict=True):
+            assert window.of_reference(a).size == np.minimum(theirs, ours).prod()
+            assert np.array_equal(window.of_reference(a), window.of_candidate(b))
 
 
 def test_cap_that_a_registered_attention_leaves_out_is_named():

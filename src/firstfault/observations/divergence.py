@@ -108,6 +108,11 @@ class Slice:
     positions: tuple[tuple[float, ...], tuple[float, ...]] | None = None  # Its own and the right.
     leaks_from: str | None = None  # The result changes with what an operand has outside this.
     is_batch: bool = False  # The values that it reads there are in other rows of the first axis.
+    picked: tuple[str, str] | None = None  # The slice of an operand that it is, and the right one.
+
+    @property
+    def is_explained(self) -> bool:
+        return bool(self.found or self.positions or self.leaks_from or self.picked)
 
 
 class Kind(str, Enum):
@@ -142,7 +147,7 @@ class Fault:
     loss: Loss | None = None
     share: float | None = None  # What it adds to the sum that overflows, as a part of that.
     scale: float | None = None  # The result is the reference's times this.
-    tensor: str | None = None  # The weight at fault, or the tensor that was overwritten.
+    tensor: str | None = None  # The weight that is wrong or unused, or what was overwritten.
     tensor_difference: Difference | None = None
     other_tensors: tuple[str, ...] = ()  # Weights that are wrong too.
     is_transposed: bool = False

@@ -40,7 +40,7 @@ class Block(nn.Module):
         self.norm = nn.LayerNorm(WIDTH)
         self.qkv, self.out = nn.Linear(WIDTH, 3 * WIDTH), nn.Linear(WIDTH, WIDTH)
 
-    def forward(self, x, cache, mistake):
+    def forward(self, x, cache, mistake, window):
         q, k, v = self.qkv(self.norm(x)).unflatten(-1, (3, HEADS, SIZE)).permute(2, 0, 3, 1, 4)
         start = cache[self][0].shape[2] if self in cache and mistake != "offset" else 0
         positions = torch.arange(start, start + x.shape[1])
@@ -49,13 +49,20 @@ class Block(nn.Module):
             turned, v = torch.cat([cache[self][0], turned], 2), torch.cat([cache[self][1], v], 2)
         cache[self] = turned, v
         is_causal = x.shape[1] > 1 or mistake == "causal"
-        mixed = F.scaled_dot_product_attention(rotate(q, positions), turned, v, is_causal=is_causal)
+        mask = None
+        if window and is_causal:
+            back = positions[:, None] - positions
+            mask, is_causal = (back >= 0) & (back < window), False
+        mixed = F.scaled_dot_product_attention(
+            rotate(q, positions), turned, v, mask, is_causal=is_causal
+        )
         return x + self.out(mixed.transpose(1, 2).flatten(2))
 
 
 class Decoder(nn.Module):
-    def __init__(self, steps=0, mistake=None):
+    def __init__(self, steps=0, mistake=None, window=None):
         super().__init__()
+        self.window = window
         torch.manual_seed(0)
         self.steps, self.mistake, self.words = steps, mistake, nn.Embedding(WORDS, WIDTH)
         self.blocks, self.head = nn.ModuleList([Block(), Block()]), nn.Linear(WIDTH, WORDS)
@@ -65,7 +72,7 @@ class Decoder(nn.Module):
         for part in ids.split([ids.shape[1] - self.steps, *[1] * self.steps], 1):
             x = self.words(part)
             for block in self.blocks:
-                x = block(x, cache, self.mistake)
+                x = block(x, cache, self.mistake, self.window)
             logits.append(self.head(x))
         return torch.cat(logits, 1)
 

@@ -4,12 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
+from functools import partial
+
+import numpy as np
 
 from firstfault.compare.alignment.program import Enough, Node, Program
 from firstfault.compare.metrics import Array
 
 _MOST_TRIALS = 32  # Each is a run up to the blamed operation.
 _LONGEST = 5
+_MOST_WEIGHTS = 4
+_NEUTRAL = (0.0, 1.0, -np.inf)  # In a sum, in a product, and among the scores of a softmax.
 
 
 def surplus(
@@ -22,9 +27,23 @@ def surplus(
     found: list[int] = []
     for start, chain in _chains(nodes, steps)[:_MOST_TRIALS]:
         # Without its `tanh`, `50 * tanh(x / 50)` does nothing, and yet all three are to be added.
-        if set(chain) > set(found) and _agrees_without(program, start, chain, steps[-1], agrees):
+        is_wider = set(chain) > set(found)
+        if is_wider and _agrees_with(program, start, chain[-1], np.copy, steps[-1], agrees):
             found = chain
     return found
+
+
+def ignored(
+    program: Program, nodes: Sequence[Node], steps: Sequence[int], agrees: Callable[[Array], bool]
+) -> int | None:
+    """A weight, such as a bias or an attention sink, that the other side does without."""
+    stored = (n for n in steps if nodes[n].operation.is_stored and not nodes[n].is_input)
+    for weight in [n for n in stored if "float" in nodes[n].operation.dtype][-_MOST_WEIGHTS:]:
+        for value in _NEUTRAL:
+            filled = partial(np.full_like, fill_value=value)
+            if _agrees_with(program, weight, weight, filled, steps[-1], agrees):
+                return weight
+    return None
 
 
 def _chains(nodes: Sequence[Node], steps: Sequence[int]) -> list[tuple[int, list[int]]]:
@@ -50,22 +69,28 @@ def _can_stand_for(operand: Node, result: Node) -> bool:
     return (one.shape, one.dtype) == (other.shape, other.dtype) and not is_weight
 
 
-def _agrees_without(
-    program: Program, start: int, chain: Sequence[int], end: int, agrees: Callable[[Array], bool]
+def _agrees_with(
+    program: Program,
+    source: int,
+    target: int,
+    change: Callable[[Array], Array],
+    end: int,
+    agrees: Callable[[Array], bool],
 ) -> bool:
+    """In a run in which `target` is what `change` makes of `source`."""
     kept: Array | None = None
     verdict = False
 
     def observe(node: Node, array: Array) -> Array | None:
         nonlocal kept, verdict
-        if node.index == start:
-            kept = array.copy()
-        replacement = kept if node.index == chain[-1] else None
+        if node.index == source:
+            kept = change(array)
+        replacement = kept if node.index == target else None
         if node.index == end:
             verdict = agrees(array if replacement is None else replacement)
             raise Enough
         return replacement
 
-    with suppress(Enough, Exception):  # What follows may not take the unchanged operand.
+    with suppress(Enough, Exception):  # What follows may not take the changed tensor.
         program.run(observe)
     return verdict

@@ -6,7 +6,7 @@ import functools
 import itertools
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 
@@ -147,7 +147,7 @@ class Archive:
     def difference(self, link: Link, array: Array) -> Difference:
         found = metrics.difference(*self.paired(link, array))
         if (window := link.window) and len(found.where) == len(window.ours) == array.ndim:
-            starts = (part.start or 0 for part in window.index(window.ours))
+            starts = (part.start or 0 for part in window.in_candidate)
             return replace(found, where=tuple(map(sum, zip(starts, found.where, strict=True))))
         return found
 
@@ -174,16 +174,37 @@ class Archive:
                 if not (is_telling and self._may_cut(layout)):
                     continue
                 if (key := (shape, kind, layout)) not in self._slices:
-                    made = [windows.sampled(self.array(n), layout, layout.theirs) for n in indices]
+                    made = [
+                        windows.sampled(self.array(n), layout, is_reference=True) for n in indices
+                    ]
                     stack = np.stack(made)
                     # All ones or all zeros would be found anywhere.
                     self._slices[key] = stack, np.square(stack).sum(-1) * (np.ptp(stack, -1) > 0)
                 theirs, energy = self._slices[key]
-                gaps = np.square(theirs - windows.sampled(array, layout, layout.ours)).sum(-1)
+                gaps = np.square(theirs - windows.sampled(array, layout, is_reference=False)).sum(
+                    -1
+                )
                 for n, at in np.argwhere(gaps < (3 * limit) ** 2 * energy)[:_MOST_SLICES]:
-                    window = layout.at(windows.all_offsets(layout)[at].tolist())
+                    window = layout.at(windows.all_shifts(layout)[at].tolist())
                     found.append(Link(indices[n], window=window))
         return found
+
+    def overlaps(self, array: Array, limit: float, paddings: Iterable[int]) -> list[Link]:
+        """A padded prompt has padding that the full pass lacks, and lacks the later tokens."""
+        for part, starts in windows.without_padding(array, paddings):
+            whole = Window(part.shape, part.shape, (0,) * part.ndim)
+            found = []
+            for link in (*self.slices(part, limit), *self.matches(part, limit)[0]):
+                window, shape = link.window or whole, self.nodes[link.index].operation.shape
+                if (window.theirs, window.ours, link.axes) == (shape, part.shape, None):
+                    shifts = tuple(map(sum, zip(window.shifts, starts, strict=True)))
+                    is_start = all(shifts[axis] == n for axis, n in enumerate(starts) if n)
+                    found += [
+                        Link(link.index, window=Window(shape, array.shape, shifts))
+                    ] * is_start
+            if found and part.size >= _SMALLEST_SLICE:
+                return found
+        return []
 
     def _may_cut(self, window: Window) -> bool:
         """One layer's features are no slice of a wider layer's."""

@@ -7,12 +7,12 @@ from dataclasses import replace
 from pathlib import Path
 
 from firstfault.compare import metrics
-from firstfault.compare.alignment.ablation import surplus
+from firstfault.compare.alignment.ablation import ignored, surplus
 from firstfault.compare.alignment.archive import Link
 from firstfault.compare.alignment.locating import Parting
 from firstfault.compare.alignment.passes import Pass, Runner
 from firstfault.compare.alignment.program import Node, Program
-from firstfault.compare.alignment.slices import slice_at
+from firstfault.compare.alignment.slice_evidence import slice_at
 from firstfault.compare.metrics import Array
 from firstfault.compare.saving import save_capsule
 from firstfault.observations.divergence import Fault, Kind, Measured, Operation
@@ -69,8 +69,10 @@ def fault_at(
         fault = replace(fault, counterpart=archive.nodes[link.index].operation)
         fault = _with_result(fault, *archive.paired(link, arrays[blamed]), runner.limit)
         if runner.by_slices:
-            fault = replace(fault, sliced=slice_at(blamed, link, arrays[blamed], runner, base))
-        is_open = fault.kind is Kind.OPERATION and not (stored or fault.missing or fault.sliced)
+            fault = replace(fault, sliced=slice_at(blamed, link, arrays, runner, base))
+        is_open = fault.kind is Kind.OPERATION and not (
+            stored or fault.missing or (fault.sliced and fault.sliced.is_explained)
+        )
         if reference and is_open and blamed in steps:
             both = (reference, their_steps), (runner.program, steps)
             fault = _with_surplus(fault, runner, nodes, link, arrays[blamed], *both)
@@ -114,6 +116,11 @@ def _with_surplus(
 
     if lacked := surplus(theirs[0], archive.nodes, theirs[1], lambda whole: agrees(got, whole)):
         return replace(fault, lacked=_operations(archive.nodes, lacked))
+    unused = ignored(theirs[0], archive.nodes, theirs[1], lambda whole: agrees(got, whole))
+    if unused is not None:
+        readers = [n for n in theirs[1] if _reads(archive.nodes, n, unused)]
+        name = archive.nodes[unused].operation.node
+        return replace(fault, lacked=_operations(archive.nodes, readers), tensor=name)
     return replace(fault, extra=_operations(nodes, surplus(ours[0], nodes, ours[1], agrees)))
 
 

@@ -6,15 +6,16 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from firstfault.compare.alignment import windows
 from firstfault.compare.alignment.archive import Archive, Link
-from firstfault.compare.alignment.program import Enough, Node, Program, Result
+from firstfault.compare.alignment.program import Enough, Node, Observer, Program, Result
 from firstfault.compare.alignment.windows import Window
 from firstfault.compare.metrics import Array, is_float
 from firstfault.observations.divergence import Difference
 
+_MOST_PADDING = 64
 _MOST_CHECKED = 4  # In full, of the slices whose sample agrees.
 
 
@@ -30,6 +31,7 @@ class Pass:
     result: Result | None = None
     fed: set[int] = field(default_factory=set)  # The nodes that depend on an input.
     places: dict[int, list[Window]] = field(default_factory=dict)  # In which each one's data lies.
+    paddings: list[int] = field(default_factory=list)  # Before the tokens of a prompt.
     reached: dict[int, Window] = field(default_factory=dict)  # The last slice of each tensor.
 
 
@@ -119,7 +121,13 @@ class Runner:
         places = [w for p in node.parents for w in done.places.get(p, ())]
         done.places[node.index] = list(dict.fromkeys(places)) if is_float(array) else []
         frame = windows.frame_of(done.places[node.index])
-        links = [k for k in self.archive.slices(array, self.limit) if windows.fits(k.window, frame)]
+        links = self.archive.slices(array, self.limit)
+        if not links and is_float(array):
+            links = self.archive.overlaps(array, self.limit, done.paddings)
+        elif not links and array.ndim == 2 and array.dtype.kind == "i" and not done.paddings:
+            links = self.archive.overlaps(array, self.limit, range(1, _MOST_PADDING))
+            done.paddings = [link.window.shifts[1] for link in links[:1] if link.window]
+        links = [link for link in links if windows.fits(link.window, frame)]
         # So is one that equals its operand, as after a rotation by 0, if the reference's does not.
         if not node.is_view and (expression := node.operation.expression) in self.archive.written:
             links = [
@@ -134,6 +142,29 @@ class Runner:
                 ]
                 return links[n:], found
         return [], None
+
+
+@dataclass(frozen=True)
+class _Mended:
+    runner: Runner
+    patches: Mapping[int, Link]
+
+    def run(self, observer: Observer) -> Result:
+        def observe(node: Node, array: Array) -> Array | None:
+            link = self.patches.get(node.index)
+            mended = self.runner.archive.put_in(link, array) if link else None
+            replacement = observer(node, array if mended is None else mended)
+            return mended if replacement is None else replacement
+
+        return self.runner.program.run(observe)
+
+    def excerpt(self, indices: Sequence[int]) -> None:
+        """It would hold the reference's tensors."""
+
+
+def with_patches(runner: Runner, patches: Mapping[int, Link]) -> Runner:
+    """For the candidate as it would be without the faults that were found so far."""
+    return replace(runner, program=_Mended(runner, dict(patches)))
 
 
 def fed_by_input(nodes: Sequence[Node]) -> set[int]:

@@ -3,30 +3,25 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from itertools import islice
-
-import numpy as np
 
 from firstfault.compare import metrics
 from firstfault.compare.alignment import windows
 from firstfault.compare.alignment.archive import Archive, Link
 from firstfault.compare.alignment.locating import Locator, Parting, computed
-from firstfault.compare.alignment.passes import Pass, Runner, fed_by_input
-from firstfault.compare.alignment.program import Enough, Node
-from firstfault.compare.metrics import Array
-from firstfault.observations.divergence import Slice
+from firstfault.compare.alignment.passes import Pass, fed_by_input
+from firstfault.compare.alignment.program import Node
+from firstfault.compare.alignment.slice_evidence import leak
 from firstfault.rules.flow import astray
 
 _FIRST = 6  # The nodes after the last agreement by which the kind of comparison is told.
-_MOST_NODES = 24
+_MOST_NODES = 32
 _MOST_RELATIVES = 64  # To search among, before or after a node.
 _MOST_TRIALS = 120
 _TRIALS_PER_NODE = 4
 _MOST_SOURCES = 10  # To try, at each step back.
 _LOOK_AHEAD = 120
-_MOST_SHOWN = 4
 
 
 def has_other_shapes(base: Pass, archive: Archive) -> bool:
@@ -79,7 +74,10 @@ class SliceLocator(Locator):
         return None
 
     def _parting_at(self, index: int, link: Link) -> Parting | None:
-        base, source = self._base, self._source(index, link)
+        return self._mended(index, link, self._source(index, link))
+
+    def _mended(self, index: int, link: Link, source: tuple[int, Link] | None) -> Parting | None:
+        base = self._base
         patches = [source or (index, link)]
         if source is None and link.window and link.window.has_rest:
             patches.append((index, replace(link, clears=True)))  # As a mask leaves it.
@@ -148,7 +146,8 @@ class SliceLocator(Locator):
 
     def _earlier(self, index: int, link: Link, goal: Link) -> Iterator[tuple[int, Link]]:
         base, archive, theirs = self._base, self._archive, self._archive.nodes
-        frame = windows.frame_of(filter(None, [link.window, goal.window]))
+        around = windows.frame_of(k.window for k in self._frontier(index) if k.window)
+        frame = {**around, **windows.frame_of(filter(None, [link.window, goal.window]))}
         fed = fed_by_input(base.nodes)
 
         def is_in_place(n: int) -> bool:
@@ -169,6 +168,8 @@ class SliceLocator(Locator):
                 return 3 if one.is_input and not _is_float(two) else None
             if one.operation.expression == two.operation.expression:
                 return 0
+            if one.operation.expression in archive.written:
+                return None
             if n in operands[0] and other in operands[1]:
                 return 1
             return 2 if "int" in one.operation.dtype and "int" in two.operation.dtype else None
@@ -207,6 +208,17 @@ class SliceLocator(Locator):
         return change.difference.error <= self._runner.limit
 
 
+class LeakLocator(SliceLocator):
+    """Rotary positions that count the padding stop the pairing, and do no harm. This looks past
+    them, for an operation that is seen to read the padding.
+    """
+
+    def _parting_at(self, index: int, link: Link) -> Parting | None:
+        array = self._arrays([index])[index]
+        is_leak = leak(index, link, array, self._runner, self._base)[0]
+        return self._mended(index, link, None) if is_leak else None
+
+
 def later_steps(nodes: Sequence[Node], index: int, link: Link) -> dict[int, Link]:
     """This node, and the calls that do its job in the later steps of decoding."""
     found, window, first = {index: link}, link.window, nodes[index]
@@ -216,87 +228,6 @@ def later_steps(nodes: Sequence[Node], index: int, link: Link) -> dict[int, Link
             window = windows.following(window, node.operation.shape)
             found |= {node.index: replace(link, window=window)} if window else {}
     return found
-
-
-def slice_at(index: int, link: Link, array: Array, runner: Runner, base: Pass) -> Slice | None:
-    """How the blamed tensor was paired, and in which way it is wrong."""
-    archive, window = runner.archive, link.window
-    whole = archive.array(link.index)
-    leaks_from, is_batch = _leak(index, link, array, runner, base)
-    if window is None:
-        return (
-            Slice(shape=whole.shape, leaks_from=leaks_from, is_batch=is_batch)
-            if leaks_from
-            else None
-        )
-    expected, got = (part.reshape(-1) for part in archive.paired(link, array))
-    shifted = (
-        other
-        for other in windows.every(whole.shape, array.shape)
-        if other.cuts == window.cuts
-        and archive.difference(Link(link.index, window=other), array).error <= runner.limit
-    )
-    other = next(shifted, None) if leaks_from is None else None
-    counts = whole.ndim > 0 and whole.shape[-1] > 1 and whole.dtype.kind in "iuf"
-    counts = counts and bool((np.diff(whole) == 1).all())
-    return Slice(
-        shape=whole.shape,
-        ours=window.shown(window.ours, array.ndim),
-        theirs=window.shown(window.theirs, whole.ndim),
-        found=(other.shown(other.ours, array.ndim), other.shown(other.theirs, whole.ndim))
-        if other
-        else None,
-        positions=(_first(got), _first(expected)) if counts else None,
-        leaks_from=leaks_from,
-        is_batch=is_batch,
-    )
-
-
-def _leak(
-    index: int, link: Link, array: Array, runner: Runner, base: Pass
-) -> tuple[str | None, bool]:
-    """The slice of an operand, if the result changes with what lies outside that; and whether
-    the other rows of the first axis are enough for that.
-    """
-    held = {
-        parent: found.window
-        for parent in base.nodes[index].parents
-        if (found := base.links.get(parent)) and found.window and found.window.has_rest
-    }
-    operands = {p: window for p, window in held.items() if _is_float(base.nodes[p])}
-
-    def changes(first_axis: bool) -> bool:
-        moved = array
-
-        def observe(node: Node, values: Array) -> Array | None:
-            nonlocal moved
-            if node.index == index:
-                moved = values.copy()
-                raise Enough
-            if (window := operands.get(node.index)) is None:
-                return None
-            inside = window.index(window.ours)[: 1 if first_axis else None]
-            other = np.random.default_rng(0).normal(1, 1, window.ours) * metrics.peak(values)
-            other[inside] = values.reshape(window.ours)[inside]
-            return other.reshape(values.shape)
-
-        with suppress(Enough, Exception):  # Odd values may be no valid operand.
-            runner.program.run(observe)
-        before, after = (runner.archive.paired(link, a)[1] for a in (array, moved))
-        return metrics.difference(before, after).error > runner.limit
-
-    if not operands or not changes(first_axis=False):
-        return None, False
-    parent, window = next(iter(operands.items()))
-    shown = window.shown(window.ours, len(base.nodes[parent].operation.shape))
-    # Rows of the first axis may also be tokens, but then the input has no batch around them.
-    first = next(node for node in base.nodes if node.is_input)
-    has_batch = len(first.operation.shape) > 1 and 0 in window.cuts
-    return shown, has_batch and changes(first_axis=True)
-
-
-def _first(values: Array) -> tuple[float, ...]:
-    return tuple(map(float, values[:_MOST_SHOWN]))
 
 
 def _is_float(node: Node) -> bool:

@@ -9,9 +9,14 @@ from firstfault.compare import metrics
 from firstfault.compare.alignment.archive import Archive, Link
 from firstfault.compare.alignment.blaming import fault_at, is_listed
 from firstfault.compare.alignment.locating import Locator, Parting
-from firstfault.compare.alignment.passes import Pass, Runner, siblings
+from firstfault.compare.alignment.passes import Pass, Runner, siblings, with_patches
 from firstfault.compare.alignment.program import Node, Program, Result
-from firstfault.compare.alignment.slices import SliceLocator, has_other_shapes, later_steps
+from firstfault.compare.alignment.slices import (
+    LeakLocator,
+    SliceLocator,
+    has_other_shapes,
+    later_steps,
+)
 from firstfault.compare.job import Job, smallest
 from firstfault.observations.divergence import (
     Comparison,
@@ -60,6 +65,7 @@ class _Study:
     ) -> None:
         self._runner, self._expected, self._job = runner, expected, job
         self._archive, self._floor, self._limit = runner.archive, floor, limit
+        self._behind: dict[int, Fault] = {}  # By node, the faults that an earlier one hides.
         self._reruns: dict[frozenset[tuple[int, Link]], Pass] = {}
 
     def comparison(self, output: OutputChange, reference: Program | None) -> Comparison:
@@ -95,7 +101,9 @@ class _Study:
             proof = self._proof(base, patches, output.difference)
             for parting, patched in partings:
                 out, again = (None, None) if faults else (self._job.out, reference)
-                fault = fault_at(parting, self._runner, base, rows, out, again)
+                fault = self._behind.get(parting.node) or fault_at(
+                    parting, self._runner, base, rows, out, again
+                )
                 faults.append(replace(fault, count=patched, proof=None if faults else proof))
         elif is_apart and self._is_beyond_rounding(output.difference):
             faults.append(Fault(kind=Kind.OUTPUT))
@@ -124,16 +132,13 @@ class _Study:
         """Each with the number of layers that have it, and all that was put in to get past them."""
         found: list[tuple[Parting, int]] = []
         patches: dict[int, Link] = {}
-        enough, plain = self._enough(self._error(base)), base
-        kinds = [SliceLocator, Locator] if self._runner.by_slices else [Locator]
-        added: dict[int, Link] = {}
+        enough = self._enough(self._error(base))
         for _ in range(_ROUNDS):
-            tried = (kind(self._runner, self._expected, patches, base).parting() for kind in kinds)
-            if (parting := next(filter(None, tried), None)) is None:
+            if (parting := self._next_parting(patches, base, enough)) is None:
                 break
             index, link = parting.source or (parting.node, parting.counterpart)
             link = replace(link, earlier=patches.get(index)) if link.window else link
-            repeated = self._in_every_layer(base, index, link)
+            before, repeated = base, self._in_every_layer(base, index, link)
             base = self._rerun({**patches, index: link})
             added = {index: link}
             if len(repeated) > 1 and self._error(base).error > enough:
@@ -147,24 +152,35 @@ class _Study:
                 pass  # The same operation, in another sample of the batch.
             elif found and _is_repeat(base, found[-1][0], parting) and index in base.replaced:
                 found[-1] = found[-1][0], found[-1][1] + len(added)
-            elif found and not self._is_distinct(parting, base):
+            elif (found and not self._is_distinct(parting, base)) or (
+                found
+                and self._runner.by_slices
+                and not self._is_explained(parting, before, patches)
+            ):
                 break
             else:
                 found.append((parting, len(added)))
             patches |= added
             if self._error(base).error <= enough:
                 break
-        # Rotary positions may be shifted: they stop the pairing, and do no harm.
-        shifted = found[0][0].source if len(found) == 2 else None
-        if (
-            shifted
-            and shifted[1].window
-            and shifted[1].window.has_rest
-            and not plain.links.keys().isdisjoint(plain.nodes[found[1][0].node].parents)
-            and self._error(self._rerun(added)).error <= enough
-        ):
-            return found[1:], added
         return found, patches
+
+    def _next_parting(
+        self, patches: Mapping[int, Link], base: Pass, enough: float
+    ) -> Parting | None:
+        def by(kind: type[Locator]) -> Parting | None:
+            return kind(self._runner, self._expected, patches, base).parting()
+
+        if not self._runner.by_slices or (parting := by(SliceLocator)) is None:
+            return by(Locator)
+        if parting.source and not patches:
+            cure = self._in_every_layer(base, *parting.source)
+            return (
+                parting
+                if self._error(self._rerun(cure)).error <= enough
+                else by(LeakLocator) or parting
+            )
+        return parting
 
     def _enough(self, before: Difference) -> float:
         """An error that only slips under the limit has not been cured."""
@@ -189,6 +205,13 @@ class _Study:
         """A later parting may be no more than rounding that has grown past the limit."""
         index = parting.source[0] if parting.source else parting.node
         return index in done.replaced and done.differences[index].error > _JUMP * self._limit
+
+    def _is_explained(self, parting: Parting, before: Pass, patches: Mapping[int, Link]) -> bool:
+        """Between slices, a later parting may be no more than a pairing that was not found."""
+        rows = {n.index: Measured(n.operation, None, None, self._floor) for n in before.nodes}
+        fault = fault_at(parting, with_patches(self._runner, patches), before, rows, None)
+        self._behind[parting.node] = fault
+        return bool(fault.sliced and fault.sliced.is_explained)
 
     def _is_sudden(self, parting: Parting, base: Pass, rows: Mapping[int, Measured]) -> bool:
         operands = (p for n in parting.steps for p in base.nodes[n].parents if p in base.links)

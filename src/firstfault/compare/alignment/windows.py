@@ -18,28 +18,30 @@ from firstfault.compare.metrics import Array
 from firstfault.observations.common import Shape
 
 _MOST_CUTS = 3  # The batch, and both axes of a matrix of attention scores.
-_MOST_OFFSETS = {0: 1, 1: 512, 2: 24, 3: 8}  # On each axis, by the number of axes that are cut.
-SAMPLE = 32
+_MOST_SHIFTS = {0: 1, 1: 512, 2: 24, 3: 8}  # On each axis, by the number of axes that are cut.
+_SAMPLE = 32
 
-Frame = Mapping[tuple[int, int], Sequence[int]]  # The offsets seen for two sizes of an axis.
+Frame = Mapping[tuple[int, int], Sequence[int]]  # The shifts seen for two sizes of an axis.
 
 
 @dataclass(frozen=True)
 class Window:
-    """On each axis the shorter tensor lies in the longer one, from an offset on."""
+    """On each axis, the reference's element `i` is to equal the candidate's `i + shift`."""
 
     theirs: Shape  # The reference's shape. Both have one rank.
     ours: Shape
-    offsets: Shape
+    shifts: Shape
     added: int | None = None  # The axis of size 1 that the tensor of lower rank was given.
 
     @property
     def overlap(self) -> Shape:
-        return tuple(map(min, self.theirs, self.ours))
+        axes = zip(self.theirs, self.ours, self.shifts, strict=True)
+        return tuple(min(a + min(shift, 0), b - max(shift, 0)) for a, b, shift in axes)
 
     @property
     def cuts(self) -> list[int]:
-        return [axis for axis, size in enumerate(self.ours) if size != self.theirs[axis]]
+        axes = enumerate(zip(self.theirs, self.ours, self.shifts, strict=True))
+        return [axis for axis, (a, b, shift) in axes if a != b or shift]
 
     @property
     def has_rest(self) -> bool:
@@ -52,37 +54,45 @@ class Window:
         start = int(self.added is None)
         return self.overlap[start:] in (self.theirs[start:], self.ours[start:])
 
-    def at(self, offsets: Iterable[int]) -> Window:
-        return Window(self.theirs, self.ours, tuple(offsets), self.added)
+    @property
+    def in_reference(self) -> tuple[slice, ...]:
+        return self._index(self.theirs, -1)
 
-    def index(self, shape: Shape) -> tuple[slice, ...]:
-        """Into the tensor of this shape, which is `theirs` or `ours`."""
-        return tuple(
-            slice(offset, offset + size) if size < whole else slice(None)
-            for offset, size, whole in zip(self.offsets, self.overlap, shape, strict=True)
-        )
+    @property
+    def in_candidate(self) -> tuple[slice, ...]:
+        return self._index(self.ours, 1)
+
+    def at(self, shifts: Iterable[int]) -> Window:
+        return Window(self.theirs, self.ours, tuple(shifts), self.added)
 
     def of_reference(self, array: Array) -> Array:
-        return array.reshape(self.theirs)[self.index(self.theirs)]
+        return array.reshape(self.theirs)[self.in_reference]
 
     def of_candidate(self, array: Array) -> Array:
-        return array.reshape(self.ours)[self.index(self.ours)]
+        return array.reshape(self.ours)[self.in_candidate]
 
-    def shown(self, shape: Shape, rank: int) -> str:
+    def shown(self, index: Sequence[slice], rank: int) -> str:
         """As Python writes it, for a tensor of that rank. Empty for the whole tensor."""
         parts = [
             ":" if part.stop is None else f"{part.start}:{part.stop}"
-            for axis, part in enumerate(self.index(shape))
-            if rank == len(shape) or axis != self.added
+            for axis, part in enumerate(index)
+            if rank == len(index) or axis != self.added
         ]
         while parts[-1:] == [":"]:
             parts.pop()
         return f"[{', '.join(parts)}]" if parts else ""
 
+    def _index(self, shape: Shape, sign: int) -> tuple[slice, ...]:
+        starts = (max(sign * shift, 0) for shift in self.shifts)
+        return tuple(
+            slice(start, start + size) if size < whole else slice(None)
+            for start, size, whole in zip(starts, self.overlap, shape, strict=True)
+        )
+
 
 @functools.lru_cache(maxsize=4096)
 def layouts(theirs: Shape, ours: Shape) -> tuple[Window, ...]:
-    """The ways to lay the axes side by side with the fewest cut. All offsets are 0."""
+    """The ways to lay the axes side by side with the fewest cut. All shifts are 0."""
     extra = len(theirs) - len(ours)
     if abs(extra) > 1 or not math.prod(theirs) * math.prod(ours):
         return ()
@@ -98,38 +108,38 @@ def layouts(theirs: Shape, ours: Shape) -> tuple[Window, ...]:
 
 
 @functools.lru_cache(maxsize=4096)
-def all_offsets(layout: Window) -> Array:
-    """One row for each. On a long axis, only those near its ends and at whole blocks."""
-    most, axes = _MOST_OFFSETS[len(layout.cuts)], []
-    for size, whole in zip(layout.overlap, map(max, layout.theirs, layout.ours), strict=True):
-        offsets: Sequence[int] = range(whole - size + 1)
-        if len(offsets) > most:
+def all_shifts(layout: Window) -> Array:
+    """Those that keep the shorter side in the longer. On a long axis, the ends and whole blocks."""
+    most, axes = _MOST_SHIFTS[len(layout.cuts)], []
+    for a, b in zip(layout.theirs, layout.ours, strict=True):
+        starts: Sequence[int] = range(abs(a - b) + 1)
+        if len(starts) > most:
             part = most // 3
-            offsets = sorted({*offsets[:part], *offsets[-part:], *offsets[::size][:part]})
-        axes.append(offsets)
+            starts = sorted({*starts[:part], *starts[-part:], *starts[:: min(a, b)][:part]})
+        axes.append([start if a < b else -start for start in starts])
     return np.array(list(itertools.product(*axes)))
 
 
-def sampled(array: Array, layout: Window, shape: Shape) -> Array:
-    """The same few elements of the slice at each offset. Masks count as 0."""
-    values = array.reshape(-1)[_places(layout, shape)].real.astype(np.float64)
+def sampled(array: Array, layout: Window, *, is_reference: bool) -> Array:
+    """The same few elements of the slice at each shift. Masks count as 0."""
+    values = array.reshape(-1)[_places(layout, is_reference)].real.astype(np.float64)
     return np.where(np.isfinite(values) & (values > metrics.MASK), values, 0.0)
 
 
 @functools.lru_cache(maxsize=1024)
-def _places(layout: Window, shape: Shape) -> Array:
-    size = math.prod(layout.overlap)
-    picks = np.random.default_rng(0).integers(size, size=SAMPLE) if size > SAMPLE else range(size)
+def _places(layout: Window, is_reference: bool) -> Array:
+    shape, size = layout.theirs if is_reference else layout.ours, math.prod(layout.overlap)
+    picks = np.random.default_rng(0).integers(size, size=_SAMPLE) if size > _SAMPLE else range(size)
     inner = np.ravel_multi_index(np.unravel_index(picks, layout.overlap), shape)
     if shape == layout.overlap:
         return np.asarray(inner[None])
-    starts = all_offsets(layout) * np.greater(shape, layout.overlap)
+    starts = np.maximum(-all_shifts(layout) if is_reference else all_shifts(layout), 0)
     return np.asarray(np.ravel_multi_index(tuple(starts.T), shape)[:, None] + inner)
 
 
 def every(theirs: Shape, ours: Shape) -> Iterator[Window]:
     for layout in layouts(theirs, ours):
-        yield from map(layout.at, all_offsets(layout).tolist())
+        yield from map(layout.at, all_shifts(layout).tolist())
 
 
 def frame_of(windows: Iterable[Window]) -> Frame:
@@ -137,24 +147,25 @@ def frame_of(windows: Iterable[Window]) -> Frame:
     for window in windows:
         for axis in window.cuts:
             sizes = window.theirs[axis], window.ours[axis]
-            frame.setdefault(sizes, {})[window.offsets[axis]] = None
-    return {sizes: list(offsets) for sizes, offsets in frame.items()}
+            frame.setdefault(sizes, {})[window.shifts[axis]] = None
+    return {sizes: list(shifts) for sizes, shifts in frame.items()}
 
 
 def fits(window: Window | None, frame: Frame) -> bool:
     """Whether it lies where the frame has the data, on the axes that the frame knows."""
     own = frame_of(filter(None, [window]))
-    return all(set(offsets) <= set(frame.get(sizes, offsets)) for sizes, offsets in own.items())
+    return all(set(shifts) <= set(frame.get(sizes, shifts)) for sizes, shifts in own.items())
 
 
 def within(frame: Frame, theirs: Shape, ours: Shape) -> Iterator[Window]:
     """The windows that lie where the frame's do. An axis that it does not know goes to an end."""
-    for layout in layouts(theirs, ours):
+    same = [Window(theirs, ours, (0,) * len(ours))] if theirs == ours else []
+    for layout in same or layouts(theirs, ours):
         axes = [
-            frame.get((a, b)) or dict.fromkeys([0, abs(a - b)])
+            frame.get((a, b)) or dict.fromkeys([0, b - a])
             for a, b in zip(layout.theirs, layout.ours, strict=True)
         ]
-        yield from map(layout.at, itertools.product(*axes))
+        yield from (w for w in map(layout.at, itertools.product(*axes)) if w.cuts)
 
 
 def following(window: Window, ours: Shape) -> Window | None:
@@ -162,13 +173,22 @@ def following(window: Window, ours: Shape) -> Window | None:
     layout = next((w for w in layouts(window.theirs, ours) if w.theirs == window.theirs), None)
     if layout is None:
         return None
-    offsets = []
-    for whole, before, size, offset in zip(
-        window.theirs, window.ours, layout.ours, window.offsets, strict=True
-    ):
-        moves = size <= before and offset + before + size <= whole
-        offsets.append(offset + before if moves else min(offset, abs(whole - size)))
-    return layout.at(offsets)
+    axes = zip(window.theirs, window.ours, layout.ours, window.shifts, strict=True)
+    found = layout.at(
+        shift - before if size <= before and before - shift + size <= whole else shift
+        for whole, before, size, shift in axes
+    )
+    return found if min(found.overlap) > 0 else None
+
+
+def without_padding(array: Array, amounts: Iterable[int]) -> Iterator[tuple[Array, Shape]]:
+    """The tensor less so many positions at the start of an axis, or of both of the last two."""
+    rank = array.ndim
+    choices = [*({axis} for axis in range(rank)), *([{rank - 2, rank - 1}] if rank > 2 else [])]
+    for amount, axes in itertools.product(amounts, choices):
+        if all(array.shape[axis] > amount for axis in axes):
+            starts = tuple(amount * (axis in axes) for axis in range(rank))
+            yield array[tuple(slice(start, None) for start in starts)], starts
 
 
 def frame_between(reference: Mapping[str, Array], candidate: Mapping[str, Array]) -> Frame:
@@ -195,11 +215,7 @@ def cropped(
     for name, other in zip(reference, candidate, strict=False):
         other = name if name in candidate else other
         theirs, ours = reference[name], candidate[other]
-        fitting = [
-            window
-            for window in within(frame, theirs.shape, ours.shape)
-            if frame_of([window]).keys() <= frame.keys() or len(window.cuts) == 1
-        ]
+        fitting = [window for window in within(frame, theirs.shape, ours.shape) if window.is_nested]
         if fitting and theirs.squeeze().shape != ours.squeeze().shape:
             errors = [
                 metrics.difference(w.of_reference(theirs), w.of_candidate(ours)).error

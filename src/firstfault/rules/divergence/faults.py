@@ -252,9 +252,15 @@ def _telling(steps: Sequence[Operation]) -> Sequence[Operation]:
 
 def _of_lacked(fault: Fault, blamed: Measured) -> tuple[str, str]:
     names = words.listed(list(dict.fromkeys(step.name for step in _telling(fault.lacked))), 5)
-    return f"{named(blamed.operation)} lacks the reference's {names}", sentences(
+    what, left_out = f"the reference's {names}", listed(fault.lacked)
+    if fault.tensor:
+        what = f"the reference's `{fault.tensor}`"
+        left_out = f"`{fault.tensor}`, which {left_out} reads"
+    elif fault.lacked[-1].dtype == "bool":
+        what = "a part of the reference's mask"
+    return f"{named(blamed.operation)} lacks {what}", sentences(
         blamed.own and f"On the reference's inputs its result {amount(blamed.own)}.",
-        f"Run without {listed(fault.lacked)}, the reference gives the candidate's result.",
+        f"Run without {left_out}, the reference gives the candidate's result.",
         _steps(fault),
     )
 

@@ -101,8 +101,16 @@ def _advice(fault: Fault) -> str | None:
 def _what_differs(fault: Fault) -> str | None:
     ours, theirs = fault.candidate_steps, fault.reference_steps
     if fault.lacked and fault.blamed:
-        is_fused = len(ours) < len(theirs) - len(fault.lacked)
-        return f"Add {listed(fault.lacked)}{_between(fault.lacked, theirs)}." + (
+        is_fused = fault.blamed.operation.name not in [step.name for step in theirs]
+        is_fused = is_fused and len(ours) < len(theirs) - len(fault.lacked)
+        advice = f"Add {listed(fault.lacked)}{_between(fault.lacked, theirs)}."
+        if fault.tensor:
+            advice = f"Apply `{fault.tensor}`, as the reference does with {listed(fault.lacked)}."
+        elif fault.lacked[-1].dtype == "bool":
+            advice = (
+                f"Mask here too what the reference does{words.line(fault.lacked[-1].location)}."
+            )
+        return advice + (
             f" If `{fault.blamed.operation.name}` cannot do that, use the reference's unfused form."
             * is_fused
         )

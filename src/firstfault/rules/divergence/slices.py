@@ -13,6 +13,7 @@ from firstfault.rules.divergence.phrases import amount, named, sentences, worst_
 _AGAINST_LEAKS = {
     "attention|softmax": "Mask the padding here: no token may attend to it.",
     "lstm|gru|rnn": "Pack the sequences with `pack_padded_sequence`, so that it skips the padding.",
+    "getitem|index|gather|select": "Take the index from where the mask has the real tokens.",
     "conv": "Set the padded positions to zero before it.",
     "norm": "Take its statistics over the real positions only, or run each sample alone.",
     "mean|sum|max|min|pool|std|var": "Reduce over the real positions only, with the mask.",
@@ -20,10 +21,10 @@ _AGAINST_LEAKS = {
 
 
 def has_other_steps(fault: Fault) -> bool:
-    ours, theirs = (
-        [s.name for s in steps[-1:]] for steps in (fault.candidate_steps, fault.reference_steps)
-    )
-    return ours != theirs
+    """Whether they tell more than the slices do."""
+    ours, theirs = fault.candidate_steps, fault.reference_steps
+    is_explained = fault.sliced and fault.sliced.is_explained
+    return not is_explained and [s.name for s in ours] != [s.name for s in theirs]
 
 
 def explanation(fault: Fault, blamed: Measured, sliced: Slice) -> tuple[str, str]:
@@ -32,6 +33,11 @@ def explanation(fault: Fault, blamed: Measured, sliced: Slice) -> tuple[str, str
     ours, theirs = _parts(sliced.ours, sliced.theirs)
     pairing = f"{ours[0].upper()}{ours[1:]} should equal {theirs}, of shape {list(sliced.shape)}"
     symptom = fault.symptom and f"The data first differs at {named(fault.symptom.operation)}."
+    if sliced.picked:
+        return f"{who} picks the wrong position", (
+            f"It takes {sliced.picked[0]} of its operand. The values that the reference takes are "
+            f"at {sliced.picked[1]} there."
+        )
     if sliced.positions:
         got, expected = map(_counted, sliced.positions)
         return f"{who} gives the wrong positions", sentences(
@@ -78,6 +84,8 @@ def advice(fault: Fault, sliced: Slice) -> str | None:
             "`is_causal=True` counts from the first key, and so hides the cache. Instead, pass:\n"
             "    attn_mask=torch.ones(queries, keys, dtype=torch.bool).tril(keys - queries)"
         )
+    if sliced.picked:
+        return "Take the index from where the mask has the real tokens, on whichever side it pads."
     if sliced.positions or sliced.found:
         if sliced.theirs and not sliced.ours:
             return "Count the positions on from the number of tokens that came before."

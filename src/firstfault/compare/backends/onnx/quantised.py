@@ -208,8 +208,11 @@ class QuantisedGraph:
         )
 
     def _quantiser(self, name: str) -> onnx.NodeProto | None:
-        """That of an output of the graph comes before its name."""
-        node = self._quantisers.get(name) or self._quantisers.get(f"{name}_QuantizeLinear_Input")
+        """The node with this tensor's scale. An output of the graph is only made from integers."""
+        makers = (
+            n for n in self._ours.nodes if n.op_type == "DequantizeLinear" and name in n.output
+        )
+        node = self._quantisers.get(name) or next(makers, None)
         is_fixed = (
             node and len(node.input) == 3 and self._ours.weights.keys() >= set(node.input[1:])
         )
@@ -295,16 +298,22 @@ class QuantisedGraph:
             if node.op_type == "DequantizeLinear" and node.input[0] == f"{name}_quantized":
                 del node.attribute[:]
                 node.attribute.append(helper.make_attribute("axis", weight.axis))
+        zeros = np.full(len(scales), zero, dtype)
+        if _is_dynamic_convolution(part):  # Its scales are applied to the result.
+            scales, zeros = layers.along(scales, weight)[..., 0], zeros[0]
         return {
             f"{name}_quantized": ((whole.T if is_turned else whole) + zero).astype(dtype),
             f"{name}_scale": scales,
-            f"{name}_zero_point": np.full(len(scales), zero, dtype),
+            f"{name}_zero_point": np.asarray(zeros),
         }
 
     def code(self, remedy: Remedy, chosen: Sequence[int]) -> tuple[str, ...]:
         parts = [self._parts[n] for n in chosen]
         if remedy is Remedy.PER_CHANNEL:
-            return ("per_channel=True",)
+            is_static = any(
+                map(_is_dynamic_convolution, parts)
+            )  # The dynamic one ignores it there.
+            return ("quantize_static(..., per_channel=True)" if is_static else "per_channel=True",)
         if remedy is Remedy.CALIBRATED or not all(part.main.name for part in parts):
             return ()
         # The dynamic quantiser renames a `Gemm` before it looks at this list.
@@ -314,6 +323,10 @@ class QuantisedGraph:
             for part in parts
         ]
         return (f"nodes_to_exclude={names!r}",)
+
+
+def _is_dynamic_convolution(part: _Part) -> bool:
+    return any(node.op_type == "ConvInteger" for node in part.ours)
 
 
 def _reads(nodes: Iterable[onnx.NodeProto]) -> Any:

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from firstfault.compare import metrics
 from firstfault.compare.backends.torch import ports, running, tracing
@@ -28,10 +29,21 @@ from firstfault.compare.quantisation import layers
 from firstfault.compare.quantisation.layers import Channels, Layer, Trial
 from firstfault.compare.quantisation.study import compare_quantised
 from firstfault.errors import UsageError
+from firstfault.frameworks.torch.base.values import tensors_in
 from firstfault.observations.divergence import Comparison, Operation, Remedy
+from firstfault.watched.trees import mapped
 
 _NORMS = (nn.BatchNorm1d, nn.BatchNorm2d, nn.BatchNorm3d)
 _EXACT = 1e-3  # A layer that is this near its twin with the same weight rounds no activation.
+_IN_FLOAT: dict[str, Function] = {
+    "add": lambda a, b, *_, **__: a + b,
+    "add_relu": lambda a, b, *_, **__: (a + b).relu(),
+    "mul": lambda a, b, *_, **__: a * b,
+    "cat": lambda tensors, dim=0, *_, **__: torch.cat(tensors, dim),
+    "layer_norm": lambda x, shape, weight, bias, eps, *_, **__: F.layer_norm(
+        x, shape, weight, bias, eps
+    ),
+}
 _ao: Any = torch.ao.quantization
 
 
@@ -151,7 +163,9 @@ class _Model:
             self._pairs.append(_Pair(layer, twin, (float(result.min()), float(result.max()))))
 
     def outputs(self, remedy: Remedy, chosen: Sequence[int]) -> metrics.Outputs:
-        tracer = _Calibrating() if remedy is Remedy.CALIBRATED else None
+        is_static = any(pair.stored.scheme.is_static for pair in self._pairs)
+        kind = _Calibrating if remedy is Remedy.CALIBRATED else _Mixing
+        tracer = kind() if is_static else None
         return self._candidate.run(tracer, prepare=lambda m: self.change(m, remedy, chosen))
 
     def change(self, model: nn.Module, remedy: Remedy, chosen: Sequence[int]) -> None:
@@ -184,7 +198,8 @@ class _Model:
             return ()
         if any(layer.scheme.is_static for layer in stored):
             line = "model.qconfig = torch.ao.quantization.default_per_channel_qconfig"
-            return (line,) if remedy is Remedy.PER_CHANNEL else ()
+            more = "# With it, the sums and norms that its result reaches before the next layer."
+            return (line if remedy is Remedy.PER_CHANNEL else more,)
         config = "None" if remedy is Remedy.LEFT_OUT else "per_channel_dynamic_qconfig"
         kinds = sorted({f"nn.{type(pair.twin).__name__}" for pair in self._pairs})
         entries = [
@@ -238,7 +253,7 @@ def _trial(
 
 @dataclass(frozen=True)
 class _InFloat:
-    """A layer that was left out. Among static layers, its result gets a scale that fits it."""
+    """A layer that was left out."""
 
     twin: nn.Module
     relu: bool
@@ -247,16 +262,32 @@ class _InFloat:
         first, dtype = args[0] if args else None, next(self.twin.parameters()).dtype
         if not isinstance(first, Tensor) or not (first.is_quantized or first.is_floating_point()):
             return self.twin(*args, **kwargs)
-        # Two neighbours that are both left out have no rounding between them.
         result = self.twin(
             getattr(first, "unrounded", _floats(first)).to(dtype), *args[1:], **kwargs
         )
         result = result.relu() if self.relu else result
-        if not first.is_quantized:
-            return result.to(first.dtype) if isinstance(result, Tensor) else result
-        rounded: Any = torch.quantize_per_tensor(result, *_fitting(result), first.dtype)
-        rounded.unrounded = result
-        return rounded
+        return result.to(_floats(first).dtype) if isinstance(result, Tensor) else result
+
+
+class _Mixing(Tracer):
+    """Among static layers, a float result stays so through sums and norms, up to the next layer."""
+
+    def call(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
+        if function is torch.quantize_per_tensor:
+            result = function(*args, **kwargs)
+            result.unrounded = args[0]  # The stub before a layer that is left out goes with it.
+            return result
+        name, home = tracing.name_of(function), str(function)
+        is_static = (
+            home.startswith("quantized.") and "dynamic" not in name and "embedding" not in name
+        )
+        operands = tensors_in(args[: 2 if name in _IN_FLOAT and name != "layer_norm" else 1])
+        if not is_static or not any(tensor.is_floating_point() for tensor in operands):
+            return function(*args, **kwargs)
+        if name in _IN_FLOAT:
+            return _IN_FLOAT[name](*mapped(list(args), _floats, Tensor), **kwargs)
+        rounded = torch.quantize_per_tensor(args[0], *_fitting(args[0]), torch.quint8)
+        return function(rounded, *args[1:], **kwargs)
 
 
 class _Calibrating(Tracer):

@@ -53,10 +53,11 @@ class _CausalFromTheEnd(_Repair):
 
     def call(self, function: Function, args: Any, kwargs: dict[str, Any]) -> Any:
         is_causal = function is F.scaled_dot_product_attention and kwargs.get("is_causal")
-        if is_causal and len(args) == 3 and (cached := args[1].shape[-2] - args[0].shape[-2]):
+        if is_causal and args[2:] and (cached := args[1].shape[-2] - args[0].shape[-2]):
             self.calls += 1
             mask = args[0].new_ones(args[0].shape[-2], args[1].shape[-2], dtype=torch.bool)
-            kwargs = {**kwargs, "is_causal": False, "attn_mask": mask.tril(cached)}
+            args, kwargs = (*args[:3], mask.tril(cached), *args[4:]), {**kwargs, "is_causal": False}
+            kwargs.pop("attn_mask", None)
         return function(*args, **kwargs)
 
 
