@@ -44,6 +44,7 @@ def test_size_that_tracing_froze_is_found(tmp_path):
 
     assert (finding.op, finding.module, finding.fix.verified) == ("Div", "clip_summary", True)
     assert "`Div(40)` and the reference `div(52)`" in finding.cause
+    assert "holds 40 where the reference has 52" in finding.fix.text
     assert "x.sum(-1) / frames" in finding.location.source
 
 

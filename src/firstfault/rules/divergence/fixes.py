@@ -122,6 +122,12 @@ def _what_differs(fault: Fault) -> str | None:
         is_one_framework = all(a.ran_on == b.ran_on for a, b in pairs)
         if len(pairs) == 1 and (is_one_framework or _call(pairs[0][0])[0] == _call(pairs[0][1])[0]):
             wrong, right = pairs[0]
+            if wrong.node and not right.node and right.constants.isdigit():
+                return (
+                    f"The graph holds {wrong.constants} where the reference has {right.constants} "
+                    "for this input. If that comes from a shape, the export froze it: keep it a "
+                    "tensor's size, with no `int()` or `len()` around it, and export again."
+                )
             return f"Use {listed([right])}, as the reference does, in place of {listed([wrong])}."
     if fault.scale:
         return f"Multiply its result by {1 / fault.scale:.4g}."
