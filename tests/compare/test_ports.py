@@ -222,7 +222,7 @@ def test_compiler_is_excused_by_float64_unless_it_also_miscompiles():
     subject = Solver(torch.linalg.solve), SAMPLES
 
     with torch.compiler.set_stance(force_backend=solves_in_another_order):
-        report = firstfault.compare_models(subject, "compile")
+        report = firstfault.compare_models(subject, "compile", backward=True)
     with torch.compiler.set_stance(force_backend=miscompiles_tanh_of_a_product):
         assert the_fault(subject, "compile").op == "tanh"
 

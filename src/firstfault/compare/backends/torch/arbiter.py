@@ -75,13 +75,16 @@ class Arbiter:
                 metrics.difference(exact[name], a) for a in (expected[name], got[other])
             )
             ruling = Ruling(output=name, reference=theirs, candidate=ours)
-            if ours.error < theirs.error / _NEARER:
+            if ours.error < min(theirs.error, 1.0) / _NEARER:
                 ruling = replace(ruling, is_excused=True, amplifier=self._shaken[1])
             elif (
                 ours.is_finite and min(gap.error, ours.error) <= _MARGIN * _AGREEMENT * theirs.error
             ):
                 shaken, amplifier = self._shaken
-                moved = metrics.difference(expected[name], cut(shaken)[name]).error
+                if name in shaken:
+                    moved = metrics.difference(expected[name], cut(shaken)[name]).error
+                else:  # The gradients, which pass through the same operation.
+                    moved = theirs.error if amplifier else 0.0
                 low, high = sorted([moved, theirs.error])
                 is_noise = min(gap.error, ours.error) <= _MARGIN * min(high, _AGREEMENT * low)
                 ruling = replace(ruling, is_excused=is_noise, amplifier=amplifier)
@@ -91,7 +94,8 @@ class Arbiter:
     @cached_property
     def _shaken(self) -> tuple[Outputs, Amplifier | None]:
         """A run with each result moved by one rounding, and the operation that makes most of it."""
-        random, program = np.random.default_rng(0), TorchProgram(self._reference)
+        random = np.random.default_rng(0)
+        program = TorchProgram(replace(self._reference, backward=False))
         samples: list[Array] = []
         errors: list[float] = []
         found: list[Amplifier] = []
