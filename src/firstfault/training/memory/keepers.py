@@ -6,7 +6,6 @@ import ast
 import linecache
 import os
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import suppress
 from types import FrameType, FunctionType
 from typing import Any, NamedTuple
 
@@ -21,8 +20,8 @@ from firstfault.training.memory.census import (
     Held,
     users_modules,
 )
-from firstfault.watched import sites
-from firstfault.watched.source_file import SourceFile, Unpastable, name_of
+from firstfault.watched import origins, sites
+from firstfault.watched.source_file import SourceFile, name_of
 
 _MOST_FILES = 200  # A cap on time; those that are running come first.
 _ADDING = frozenset(
@@ -36,17 +35,18 @@ _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda)
 
 
 class Spot(NamedTuple):
-    """An expression or a statement."""
+    """An expression or a statement, with the parsed file that holds it."""
 
     path: str
     file: SourceFile
     node: Any
 
+    @property
+    def origin(self) -> origins.Spot:
+        return origins.Spot(self.path, self.node)
+
     def location(self) -> Location:
-        node = self.node
-        is_one_line = node.lineno == node.end_lineno
-        columns = (node.col_offset, node.end_col_offset) if is_one_line else (None, None)
-        return sites.locate(self.path, node.lineno, *columns)
+        return self.origin.location()
 
     def at(self, node: Any) -> Spot:
         return self._replace(node=node)
@@ -84,11 +84,12 @@ class Sources:
         self.running = [(frame.f_code.co_filename, frame.f_lineno) for frame in frames]
         paths = [frame.f_code.co_filename for frame in frames if sites.is_users(frame)]
         paths += [*codes, *(vars(module).get("__file__") or "" for module in users_modules())]
-        self._files: dict[str, SourceFile] = {}
-        for path in list(dict.fromkeys(filter(None, paths)))[:_MOST_FILES]:
-            with suppress(Unpastable):
-                if linecache.getlines(path):
-                    self._files[path] = SourceFile(path)
+        self.origins = origins.Origins(frames)
+        readable = filter(
+            linecache.getlines, list(dict.fromkeys(filter(None, paths)))[:_MOST_FILES]
+        )
+        parsed = ((path, self.origins.sources.file(path)) for path in readable)
+        self._files = {path: file for path, file in parsed if file}
 
     @property
     def is_whole(self) -> bool:
@@ -101,11 +102,8 @@ class Sources:
                 yield from (Spot(own, file, n) for n in file.nodes() if isinstance(n, kinds))
 
     def statement_at(self, path: str, line: int) -> Spot | None:
-        """The innermost."""
-        holding = (
-            s for s in self.spots(ast.stmt, path) if s.node.lineno <= line <= s.node.end_lineno
-        )
-        return max(holding, key=lambda spot: spot.node.lineno, default=None)
+        node = self.origins.sources.statement(path, line) if path in self._files else None
+        return Spot(path, self._files[path], node) if node else None
 
     def mentions(self, held: Held) -> list[Spot]:
         """The expressions for this object, as far as names tell."""

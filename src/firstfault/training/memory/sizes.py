@@ -19,8 +19,6 @@ from firstfault.training.memory.scene import Scene
 from firstfault.training.memory.shapes import broadcast, is_elementwise, operands_of
 from firstfault.training.size_trails import trail_of
 from firstfault.watched import expressions, sites, trees
-from firstfault.watched.origins import Origins
-from firstfault.watched.origins import Spot as Origin
 from firstfault.watched.source_file import Unpastable, binds, name_of
 
 _ROUNDING = 0.01  # A device's allocator gives sizes to three digits.
@@ -178,7 +176,7 @@ def find_sized(scene: Scene) -> Sized | None:
     for chosen in (*choices, *((one, one) for one in given)):  # As for `eye`.
         if fills(shape := tuple(size for _, size in chosen), scene.refusal.requested):
             node, largest = max(chosen, key=lambda pair: pair[1])
-            origins = Origins(scene.frames)
+            origins = scene.sources.origins
             spots = origins.sources.nodes(statement.path, type(node))
             start = next(
                 n for n in spots if (n.lineno, n.col_offset) == (node.lineno, node.col_offset)
@@ -186,7 +184,7 @@ def find_sized(scene: Scene) -> Sized | None:
             users = (e for e in scene.entries if sites.is_users(e.tb_frame))
             lines = (sites.site_at(e.tb_frame.f_code, e.tb_lasti, e.tb_lineno) for e in users)
             callers = [*filter(None, map(origins.call_at, lines))]
-            trail = trail_of(origins, Origin(statement.path, start), largest, callers, None)
+            trail = trail_of(origins, statement.at(start).origin, largest, callers, None)
             links = tuple(
                 spot.link()
                 for spot in trail
