@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from firstfault.frameworks.torch.diagnose import state_keys
+from firstfault.frameworks.torch.diagnose.loading import state_keys
 
 PATHS = st.lists(st.sampled_from(["body", "head", "0", "1", "model"]), min_size=1, max_size=3)
 KEYS = st.tuples(PATHS, st.sampled_from(["weight", "bias"])).map(lambda k: ".".join([*k[0], k[1]]))

@@ -19,11 +19,11 @@ from firstfault.frameworks.torch.diagnose import (
     custom_gradients,
     index,
     inference,
-    loading,
     misfits,
     optimizer_state,
 )
 from firstfault.frameworks.torch.diagnose.failure import Failure
+from firstfault.frameworks.torch.diagnose.loading import inquiry as loading
 from firstfault.frameworks.torch.diagnose.nonfinite import Investigation, bad_locals, investigate
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.program.records import Program
