@@ -211,6 +211,16 @@ def test_candidate_that_is_nearer_to_float64_is_not_blamed():
     assert "float64, the reference confirms" in the_fault((sound, SAMPLES), naive).cause
 
 
+def test_long_sum_that_cancels_is_excused_though_its_total_is_a_whole_number():
+    values = (torch.randn(100_000, generator=torch.Generator().manual_seed(0)),)
+    pairwise = CASES.Formula(lambda x: (x + 1000).sum() - 1e8)
+    by_blocks = CASES.Formula(lambda x: sum((x + 1000).view(20, -1).sum(1)) - 1e8)
+
+    (note,) = firstfault.compare_models((pairwise, values), by_blocks).findings
+
+    assert (note.rule, note.op) == ("divergence/ill-conditioned", "sub")
+
+
 def solves_in_another_order(graph, example_inputs):
     for node in graph.graph.nodes:
         node.target = in_other_order if node.target is torch.linalg.solve else node.target

@@ -24,6 +24,7 @@ _MARGIN = 5  # Two draws of the same rounding noise are seldom further apart in 
 _AGREEMENT = 30  # Between the two measures of that noise. Beyond it, one took another path.
 _NEARER = 3
 _AMPLIFIES = 100  # Times the error of its operands. Sound layers stay under 10.
+_WHOLE = 1 / 16  # Where a rounding is smaller than this, whole numbers are exact counts or masks.
 _SAMPLE = 4096
 _NARROW = (torch.float32, *running.HALVES)
 
@@ -108,10 +109,11 @@ class Arbiter:
             before = max([self._floor, *(errors[parent] for parent in node.parents)])
             if errors[-1] > _AMPLIFIES * before:
                 found.append(Amplifier(node.operation, before, errors[-1]))
-            # Whole numbers are exact, and may be counts or masks.
-            if (node.operation.is_stored and not node.is_input) or (array == array.round()).all():
+            is_count = (array == array.round()).all() and metrics.peak(array) * self._floor < _WHOLE
+            if is_count or (node.operation.is_stored and not node.is_input):
                 return None
-            return np.asarray(array * (1 + self._floor * random.standard_normal(array.shape)))
+            # To the next value up or down: less would be rounded away again.
+            return np.asarray(array * (1 + self._floor * random.choice([-1.5, 1.5], array.shape)))
 
         try:
             program.run(lambda node, array: samples.append(_sample(array)))

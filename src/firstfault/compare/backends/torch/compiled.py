@@ -59,7 +59,7 @@ def compare(model: nn.Module, call: Call, job: Job) -> Comparison:
     # Fused half-precision kernels round less often than the reference does.
     is_rounding = floor > metrics.SINGLE and output.difference.is_finite
     if not culprits and is_rounding and job.tolerance is None:
-        return replace(comparison, faults=())
+        return ruled(replace(comparison, faults=()), ruling if is_excused else None, None)
     proof = search.proof(culprits, expected) if culprits else None
     name = (proof.suspects[0].module or "") if proof else ""
     job.progress("compiling parts of the graph")
