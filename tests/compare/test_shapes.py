@@ -99,10 +99,10 @@ def test_padded_sound_is_paired_at_the_rate_of_its_frames(norm):
 
 
 def test_window_that_a_step_of_decoding_forgets_is_named():
-    finding = the_fault((SHAPES.Decoder(window=4), (TOKENS,)), SHAPES.Decoder(3, window=4))
+    finding = the_fault((SHAPES.Decoder(window=4), (TOKENS,)), SHAPES.Decoder(2, window=4))
 
     assert finding.title.endswith("lacks a part of the reference's mask") and finding.fix.verified
-    assert_silent((SHAPES.Decoder(window=7), (TOKENS,)), SHAPES.Decoder(3, window=7))
+    assert_silent((SHAPES.Decoder(window=7), (TOKENS,)), SHAPES.Decoder(2, window=7))
 
 
 @given(st.data())
@@ -141,14 +141,14 @@ def test_cap_that_a_registered_attention_leaves_out_is_named():
     ],
 )
 def test_mistake_in_a_cache_is_found_at_its_first_step_and_cured_in_all(mistake, operation, words):
-    finding = the_fault((SHAPES.Decoder(), (TOKENS,)), SHAPES.Decoder(3, mistake))
+    finding = the_fault((SHAPES.Decoder(), (TOKENS,)), SHAPES.Decoder(2, mistake))
 
     assert (finding.op, finding.module, finding.fix.verified) == (operation, "blocks.0", True)
     assert words in finding.fix.text
 
 
 def test_sound_cache_is_silent():
-    assert paired_share(assert_silent((SHAPES.Decoder(), (TOKENS,)), SHAPES.Decoder(3))) > 0.6
+    assert paired_share(assert_silent((SHAPES.Decoder(), (TOKENS,)), SHAPES.Decoder(2))) > 0.6
 
 
 @pytest.mark.parametrize(
