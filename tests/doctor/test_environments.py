@@ -98,6 +98,15 @@ def test_handled_failure_is_a_fault_if_the_import_fails_after_all(shop, later):
     assert bool(rules) == ("_core" in later)
 
 
+def test_modules_of_which_a_package_tries_one_for_each_release_may_be_unloadable(shop):
+    site = shop.venv()
+    shop.extension(site / "model/_codec6", USES_PART, shop.library("libvendor.so.6", GIVES_42))
+    shop.write(site / "model/__init__.py", "answer = 42\ndef load(n): __import__(f'model._codec{n}')")
+
+    assert imports(shop)
+    assert_clean(shop.doctor("env"))
+
+
 def test_modules_for_a_gpu_or_of_the_standard_library_may_be_unloadable(shop):
     site = shop.venv()
     shop.extension(site / "model/_core", USES_PART, shop.library("libnvidia-none.so.1", GIVES_42))

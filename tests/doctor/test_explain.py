@@ -110,6 +110,16 @@ def test_ordinary_output_is_no_error(text):
             "ImportError: numpy.core.multiarray failed to import",
             "cv2 was built for NumPy 1",
         ),
+        (
+            "ImportError      Traceback (most recent call last)\nCell In[1], line 1\n"
+            "File ~/env/site-packages/paint/io.py:6\n----> 6 from hub import fetch\n\n"
+            "ImportError: cannot import name 'fetch' from 'hub'",
+            "paint failed as it was imported",
+        ),
+        (
+            "../site-packages/paint/io.py:6: in <module>\n    hub.fetch\nE   AttributeError: no",
+            "paint failed as it was imported",
+        ),
         ("module compiled against API version 0x10 but this version of numpy is 0xe", "newer"),
         ("MKL_THREADING_LAYER=INTEL is incompatible with libgomp.so.1", "LAYER=GNU"),
         ("cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling", "cuSOLVER error 7"),

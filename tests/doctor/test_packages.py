@@ -14,6 +14,7 @@ from support.workshop import ALONE, GIVES_7, GIVES_42, USES_PART, alarm, assert_
 
 from firstfault.doctor.requirements import is_possible
 from firstfault.launch.doctor import check
+from firstfault.launch.redaction import redact
 from firstfault.launch.silencing import Silencer
 from firstfault.observations.package import Installer, Package
 from firstfault.rules import installing, releases
@@ -314,6 +315,7 @@ def test_conda_package_whose_requirement_pip_has_replaced(shop, site):
     [
         ("from hub import fetch", "needs `hub.fetch`, which hub 2.0 does not", "upgrade paint hub"),
         ("import hub.old", "needs `hub.old`, which hub 2.0 does not", "upgrade paint hub"),
+        ("raise OSError('hub version 2.0 is too new')", "beside hub 2.0", "upgrade paint hub"),
         ("import cv2", "imports `cv2`, which is not installed", "opencv-python-headless"),
         ("from collections import Mapping", "which Python 3.", "install --upgrade paint"),
     ],
@@ -328,6 +330,43 @@ def test_import_that_fails_though_the_records_agree(shop, site, source, title, f
 
     assert finding["rule"] == "package/import" and title in finding["title"]
     assert command_of(finding["fix"]["text"]).endswith(fix)
+
+
+def test_well_known_package_is_imported_though_nothing_speaks_against_it(shop, site):
+    package(shop, site, "scipy", "1.13")
+    package(shop, site, "jax", "0.4", "import scipy; scipy.tril")
+
+    assert "jax 0.4 needs `scipy.tril`" in alarm(shop.inside("doctor"))["title"]
+
+
+def test_two_releases_of_a_package_whose_modules_are_named_apart(shop, site):
+    for name, module in [("vision-contrib", "old.so"), ("vision", "new.so")]:
+        start = shop.write(site / "cv/__init__.py", f"# Of {name}.")
+        record(site, name, "4.5", start, shop.library(site / "cv" / module, ALONE))
+
+    (finding,) = on_paper(shop)
+
+    assert finding.title == "vision 4.5 has overwritten the package `cv` of vision-contrib 4.5"
+
+
+def test_every_folder_that_a_plug_in_needs_is_in_the_fix(shop, site):
+    needed = [shop.library(site / f"nvidia/{n}/lib/lib{n}.so.1", GIVES_42) for n in ("blas", "fft")]
+    record(site, "nvidia-all", "1", *needed)
+    uses_host = "int of_host(void); int answer(void) { return of_host(); }"
+    plug_in = shop.library(site / "runtime/libcuda_provider.so", uses_host, *needed)
+    opens = f"import ctypes, os; ctypes.CDLL({str(plug_in)!r}, os.RTLD_LAZY)"
+
+    finding = alarm(shop.doctor("--", shop.python, "-c", opens))
+
+    assert finding["fix"]["verified"]
+    assert all(str(library.parent) in finding["fix"]["text"] for library in needed)
+
+
+def test_requirement_in_a_fix_is_not_taken_for_a_secret():
+    command = "conda install 'libstdcxx-ng>=12' 'nvidia-nvjitlink-cu12==12.*'"
+
+    assert redact(command, []) == command
+    assert "q9Zx" not in redact("conda install 'q9Zx7Lw2Pk4Rt8Vb==1'", [])
 
 
 def test_error_in_a_call_or_a_main_module_is_no_failed_import(shop, site):
@@ -349,7 +388,10 @@ def test_missing_library_is_mended_by_its_packages_name(shop, site):
     (finding,) = on_paper(shop)
 
     assert finding.rule == "library/missing" and "model 1.0 installed _core" in finding.cause
-    assert command_of(finding.fix.text).endswith("pip install nvidia-cublas-cu11")
+    wheel, path = command_of(finding.fix.text).split(" && ")
+    assert wheel.endswith("pip install nvidia-cublas-cu11")
+    shop.library(site / "nvidia/cublas/lib/libcublas.so.11", GIVES_42)
+    assert shop.run("sh", "-c", f"{path}; {shop.python} -c 'import model'").status == 0
 
 
 def test_parts_of_cudnn_that_its_bundled_front_cannot_find(shop, site):

@@ -161,13 +161,16 @@ def _with_fix_tried(
         return sighting
     root = examiner.files.get(path := os.path.abspath(fault.loaded_by or fault.file))
     as_file = [path] if root and not root.is_program else []
-    by_name = [fault.name] if isinstance(fault, Unresolved) else []
+    by_name = []
+    if isinstance(fault, Unresolved):  # The loader stops at the first of those that it lacks.
+        asker = examiner.files.get(fault.file)
+        by_name = [fault.name, *filter(examiner.locate, asker.needed if asker else ())]
     search_path = {"LD_LIBRARY_PATH": variables.get("LD_LIBRARY_PATH", "")}
     for loads in filter(None, [_loads(symptom, snapshot), as_file, by_name]):
         if trials.fails(examiner.prober, loads, clues_of(fault), search_path):
             tried = examiner.try_fix(sighting, loads, variables)
-            # A file alone may lack what its program had loaded, so its failure proves nothing.
-            return tried if tried.fix_verified else sighting
+            if tried.fix_verified:  # Otherwise it may only lack what its program had loaded.
+                return tried
     return sighting
 
 

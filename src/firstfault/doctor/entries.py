@@ -135,6 +135,8 @@ class Entries:
             peers = [e for e in self.starts if e.package is package and e.is_extension]
             if package.mentions(_module(entry.path)):
                 return Claim.POSSIBLE
+            if package.numbers(_module(entry.path)):
+                return Claim.OPTIONAL
             is_unused = any(package.mentions(_module(peer.path)) for peer in peers)
             return Claim.OPTIONAL if is_unused else Claim.OFFERED
         reaches = [package.reach_of_load(file) for file in package.loaders_of(entry.path)]

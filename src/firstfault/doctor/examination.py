@@ -22,6 +22,10 @@ from firstfault.rules.symptom import judge_exception
 
 MOST_NOTES = 3
 _MOST_IMPORTS = 8  # Each may take as long as PyTorch's.
+_BESIDE_FRAMEWORKS = (
+    *("torchvision", "torchaudio", "jax", "tensorflow", "transformers", "datasets"),
+    *("cv2", "scipy", "pandas", "sklearn"),
+)
 # A cause comes before what follows from it.
 _ORDER = (
     *("cpu/missing-feature", "library/corrupt", "library/architecture", "library/shadowed"),
@@ -57,6 +61,7 @@ def of_environment(examiner: Examiner, scratch: str) -> Examination:
     findings += examiner.judge(sightings, examiner.python)
     findings += _unexplained_exceptions(examiner, sightings, scratch)
     findings += _tried_packages(examiner, findings, scratch)
+    findings += _failed_imports(examiner, findings, scratch, examination.gaps)
     findings += examiner.device_findings(examiner.python)
     findings += _lost_parts(scan, examiner, examiner.python)
     examination.findings = [*findings, *examiner.model_note(findings)]
@@ -179,6 +184,29 @@ def _tried_packages(examiner: Examiner, known: Sequence[Finding], scratch: str) 
                 findings += _diagnosed(ending.log, examiner, scratch, only_causes=True)
         imports = module in endings and endings[module].answer is not None
         findings += judge_packages([Case(fault, imports=imports)])
+    return findings
+
+
+def _failed_imports(
+    examiner: Examiner, known: Sequence[Finding], scratch: str, gaps: list[str]
+) -> list[Finding]:
+    """Two releases may not go together though no record says so. Only an import shows that."""
+    assert examiner.python
+    records, prober = examiner.review(examiner.python).records, examiner.prober
+    failed = {finding.module for finding in known if finding.severity is Severity.ERROR}
+    owners = {name: records.provider(name) for name in _BESIDE_FRAMEWORKS}
+    modules = [n for n, one in owners.items() if one and records.package(one).name not in failed]
+    if not (modules and examiner.can_probe):
+        return []
+    # All in one process, as they share most of their time. Only what fails alone too counts.
+    together = prober.run("failing_imports", *modules)
+    if together.status is None:
+        gaps.append(f"importing {', '.join(modules)}, which took over {prober.limit_s:g} s")
+        return []
+    findings = []
+    for module in (together.answer or {"failed": modules})["failed"]:
+        if (ending := prober.run("extension", module)).error:
+            findings += _diagnosed(ending.log, examiner, scratch, only_causes=True)
     return findings
 
 

@@ -176,13 +176,13 @@ class Examiner:
         self, sighting: Sighting, loads: Sequence[str], variables: Mapping[str, str] | None = None
     ) -> Sighting:
         """Where it is a variable. `loads` are known to fail without it."""
-
-        def locate(name: str) -> str | None:
-            installed = self.review(self.python).records.listers if self.python else ()
-            return next((path for path in installed if os.path.basename(path) == name), None)
-
         folders = self.searcher(variables).host.library_path
-        return trials.try_fix(sighting, loads, self.prober, folders, locate)
+        return trials.try_fix(sighting, loads, self.prober, folders, self.locate)
+
+    def locate(self, library: str) -> str | None:
+        """Among the packages' files."""
+        installed = self.review(self.python).records.listers if self.python else ()
+        return next((path for path in installed if os.path.basename(path) == library), None)
 
     def _builds(self, python: PythonEnvironment) -> Iterator[Build]:
         records = self.review(python).records

@@ -19,10 +19,18 @@ _CHUNK_BYTES = 2**20
 
 def shared_files(records: Records) -> dict[tuple[Distribution, ...], list[str]]:
     """By the distributions that list them, with contents that differ."""
-    shared = defaultdict(list)
+    claims = {path: listers for path, listers in records.listers.items() if len(listers) > 1}
+    # Two releases of one compiled package may name their modules apart, and still share the rest.
+    neighbours: dict[str, dict[Distribution, None]] = defaultdict(dict)
     for path, listers in records.listers.items():
-        if len(listers) > 1 and not all(one.conda for one in listers):  # conda warns of its own.
-            listed = [one.native_files[path] for one in listers]
+        neighbours[f"{os.path.dirname(path)}/__init__.py"] |= dict.fromkeys(listers)
+    for path, near in neighbours.items():
+        if len(near) > 1 and os.path.exists(path) and "/nvidia/" not in path:
+            claims[path] = [one for one in near if one.listed(path)]
+    shared = defaultdict(list)
+    for path, listers in claims.items():
+        if not all(one.conda for one in listers):  # conda warns of its own.
+            listed = filter(None, (one.listed(path) for one in listers))
             if any(len({*values} - {None}) > 1 for values in zip(*listed, strict=True)):
                 shared[tuple(listers)].append(path)
     return shared
@@ -74,14 +82,13 @@ def incomplete(records: Records) -> Iterator[tuple[Distribution, Incomplete]]:
 def _holder(listers: Sequence[Distribution], path: str) -> Distribution | None:
     with suppress(OSError):
         size = os.path.getsize(path)
-        fitting = [one for one in listers if one.native_files[path].size in (size, None)]
+        listed = {one: entry for one in listers if (entry := one.listed(path))}
+        fitting = [one for one in listed if listed[one].size in (size, None)]
         if len(fitting) > 1:  # Only then: such a file can have hundreds of megabytes.
             digest = hashlib.sha256()
             with open(path, "rb") as file:
                 while chunk := file.read(_CHUNK_BYTES):
                     digest.update(chunk)
-            fitting = [
-                one for one in fitting if one.native_files[path].sha256 == digest.hexdigest()
-            ]
+            fitting = [one for one in fitting if listed[one].sha256 == digest.hexdigest()]
         return next(iter(fitting), None)
     return None

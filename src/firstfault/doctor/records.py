@@ -84,9 +84,11 @@ class Distribution:
                 if with_extras or "extra" not in text.partition(";")[2]:
                     yield Requirement(text)
 
-    def lists(self, path: str) -> bool:
+    def listed(self, path: str) -> Listed | None:
+        if path in self.native_files:
+            return self.native_files[path]
         relative = os.path.relpath(path, self.root)
-        return any(listed == relative for listed, _ in self._rows(relative))
+        return next((entry for name, entry in self._rows(relative) if name == relative), None)
 
     def _rows(self, part: str) -> Iterator[tuple[str, Listed]]:
         """Only those that hold `part`: PyTorch has 12,000, and parsing them all is slow."""
@@ -127,7 +129,7 @@ class Records:
             if LIBRARY_NAME.search(name):
                 found = self.listers.get(name, [])
             else:
-                found = [one for one in self.all if is_under(name, one.root) and one.lists(name)]
+                found = [one for one in self.all if is_under(name, one.root) and one.listed(name)]
             if found:
                 return found
         return []

@@ -34,6 +34,7 @@ _ASKED_FOR = (
     r"`(?P<module>np)\.(?P<name>\w+)` was removed",
     r"No module named '(?P<module>[\w.]+)'(?P<name>)",
 )
+_NAMED = re.compile(r"([A-Za-z][\w-]*)[`'\"]?(?=[ (]{0,2}(?:[Vv]ersion|[<>=~]=? ?\d|v?\d+\.\d))")
 _PROTOBUF_3 = SpecifierSet("<3.21")
 # Modules that are not named as the distributions that have them.
 _DISTRIBUTIONS = {
@@ -104,6 +105,7 @@ class Review:
             sighting,
             owners=tuple((file, records.package(one)) for file, one in owners.items() if one),
             installer=records.installer(),
+            site=next((s for s in records.python.sites if s.endswith("-packages")), None),
             cuda=int(linked[1]) if linked else of_torch[0] if of_torch else None,
         )
 
@@ -120,7 +122,8 @@ class Review:
             culprit = next((one for one in stale if one in (*involved, *required)), culprit)
         if culprit is None:
             return None
-        fault = self._extensions.other_numpy(culprit, needs_newer=needs_newer)
+        stated = (u for u in self._requirements.unmet(culprit) if needs_newer and u.name == "numpy")
+        fault = next(stated, None) or self._extensions.other_numpy(culprit, needs_newer=needs_newer)
         return Case(fault, error=failure.message or None, has_failed=True)
 
     def blame_protobuf(self, failure: Failure) -> Case | None:
@@ -176,11 +179,11 @@ class Review:
         )
         module, name = _asked_for(failure.message)
         asked, top = ".".join(filter(None, [module, name])), (module or "").partition(".")[0]
-        provider = records.provider(module) if module else None
+        provider = records.provider(module) if module else self._pointed_to(failure, culprit)
         if provider and provider is not culprit:
             companions = releases.COMPANIONS if provider.name == "torch" else ()
             installed = filter(None, map(records.by_name.get, companions))
-            fault = replace(fault, name=asked, provider=records.package(provider))
+            fault = replace(fault, name=asked or None, provider=records.package(provider))
             fault = replace(fault, companions=tuple(map(records.package, installed)))
         elif top in sys.stdlib_module_names and top not in _DISTRIBUTIONS:
             python = Package(name="Python", version=records.python.version or "here")
@@ -202,6 +205,14 @@ class Review:
     @cached_property
     def _shared(self) -> dict[tuple[Distribution, ...], list[str]]:
         return ownership.shared_files(self.records)
+
+    def _pointed_to(self, failure: Failure, culprit: Distribution) -> Distribution | None:
+        """Another package: one that the message names with a version, or that raised."""
+        named = (
+            self.records.by_name.get(canonicalize_name(n)) for n in _NAMED.findall(failure.message)
+        )
+        others = [*named, *self._involved(failure)[:1]]
+        return next((one for one in others if one and one is not culprit), None)
 
     def _involved(self, failure: Failure) -> list[Distribution]:
         """Innermost first."""

@@ -46,6 +46,11 @@ class Package:
         texts = map(self._text, itertools.chain(self._above(near) if near else (), self._files))
         return any(word in text and pattern.search(text) for text in texts)
 
+    def numbers(self, module: str) -> bool:
+        """Whether it fills in the number of this name, to try one build for each release."""
+        base = module.rstrip("0123456789")
+        return base != module and any(f"{base}{{" in self._text(file) for file in self._files)
+
     def loaders_of(self, library: str) -> list[str]:
         """Modules on the way down to a library that name it, and load libraries."""
         name = os.path.basename(library).partition(".so")[0] + ".so"

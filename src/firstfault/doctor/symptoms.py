@@ -16,6 +16,7 @@ from firstfault.rules.device import advice_for
 MOST = 12
 _COLOUR = re.compile(r"\x1b\[[\d;]*[A-Za-z]")
 _MOST_LINES = 1000  # A cap on time, for a log that repeats one error without end.
+_LONGEST_LAST = 2000
 _LOOK_BACK = 1500
 _NAME = r"[^\s:'\"`,()]{1,300}"
 
@@ -166,7 +167,11 @@ def recognise(
             failure = tracebacks.failure_at(place, raised)
             first[symptom.source, what] = replace(symptom, failure=failure)
     start, failure = tracebacks.root_failure(raised) or (0, None)
-    if failure and failure.importing and all(place < start for place, _ in placed):
+    is_known = any(place >= start for place, _ in placed) or any(
+        re.search(pattern, failure.message if failure else "")
+        for pattern in known_messages.VAGUE["NumPy"]  # Its reason comes before the traceback.
+    )
+    if failure and failure.importing and not is_known:
         unknown = _filled(known_messages.FAILED_IMPORT, {}, failure)
         first["Python", ""] = replace(unknown, failure=failure)
     return list(first.values())[:MOST]
@@ -176,7 +181,7 @@ def last_words(text: str) -> str:
     """A log's last exception, or else its last line."""
     text = _COLOUR.sub("", text)
     messages = [one.message for one in tracebacks.find(text) if one.message]
-    return (messages or text.strip().splitlines() or [""])[-1].strip()
+    return (messages or text.strip().splitlines() or [""])[-1].strip()[:_LONGEST_LAST]
 
 
 def _of_others(

@@ -10,10 +10,16 @@ from typing import NamedTuple
 from firstfault.doctor.packages import listing
 from firstfault.observations.package import Failure
 
-_HEAD = "Traceback (most recent call last):"
+_HEAD = "Traceback (most recent call last)"
 _FRAME = re.compile(r'File "([^"\n]{1,1000})", line \d+, in ([^\n]{1,200})')
+# As IPython and pytest print one. IPython 8 names no function for a module's top level.
+_OTHER_FRAME = re.compile(
+    r"^(?:File )?([~/.]\S{0,1000}\.py)(?::\d+(?:[,:] in |$)| in )([\w.<>]*)", re.MULTILINE
+)
 # Not indented, but for what torchrun and loggers put before each line.
-_MESSAGE = re.compile(r"^(?:\[[^\]\n]*\]:? ?)*((?:\w+\.)*\w*(?:Error|Exception)\b.*)", re.MULTILINE)
+_MESSAGE = re.compile(
+    r"^(?:\[[^\]\n]*\]:? ?|E +)*((?:\w+\.)*\w*(?:Error|Exception)\b.*)", re.MULTILINE
+)
 _CAUSED = "was the direct cause of"
 _MOST_TRACEBACKS = 64
 _LONGEST = 100_000  # Of one, in characters.
@@ -31,13 +37,15 @@ class Raised(NamedTuple):
 
 def find(text: str) -> list[Raised]:
     starts = [found.start() for found in re.finditer(re.escape(_HEAD), text)][-_MOST_TRACEBACKS:]
-    starts = starts or ([0] if _FRAME.search(text, 0, _LONGEST) else [])  # Pasted without its head.
+    if not starts and any(form.search(text, 0, _LONGEST) for form in (_FRAME, _OTHER_FRAME)):
+        starts = [0]  # Pasted without its head.
     found = []
     for start, end in zip(starts, [*starts[1:], len(text)], strict=False):
         part = text[start : min(end, start + _LONGEST)]
         message = _MESSAGE.search(part)
-        frames = _FRAME.findall(part, 0, message.start() if message else len(part))
-        frames = [(file, function.strip()) for file, function in frames]
+        above = part[: message.start()] if message else part
+        frames = _FRAME.findall(above) or [("", ""), *_OTHER_FRAME.findall(above)]
+        frames = [(file, function.strip() or "<module>") for file, function in frames]
         found.append(Raised(start, frames, message[1].strip() if message else "", _CAUSED in part))
     return found
 

@@ -82,7 +82,10 @@ def try_fix(
         added.append(os.path.dirname(further))
     verified = _works(ending)
     return replace(
-        sighting, fix_verified=verified, tried_on=loads[-1] if verified else None, folders=(*added,)
+        sighting,
+        fix_verified=verified,
+        tried_on=(*dict.fromkeys(loads),) if verified else (),
+        folders=(*added,),
     )
 
 

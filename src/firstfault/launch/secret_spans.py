@@ -73,6 +73,7 @@ _LOGIN = re.compile(
 )
 _SHORT_OPTION = re.compile(r"(?<![\w-])-p +(?![\d:.-]+(?:\s|$))([^\s/]+)(?!\S)")
 _TOKEN = re.compile(r"""[^\s"'`{}\[\](),;=:|<>\\]+""")
+_REQUIREMENT = re.compile(r"[a-z][a-z-]{1,40}\d{0,2}(?:[<>]=?|==)\d+(?:[.,'\s]|$)")
 _RUN = re.compile(r"[\w+/.~-]+", re.ASCII)
 _NO_WORD = re.compile(r"\w[!#^&?$]+\w")
 _MIXED = re.compile(r"(?=.*[a-z])(?=.*[A-Z])(?=.*\d)")
@@ -213,6 +214,8 @@ def _odd(token: re.Match[str], shortest: int) -> Iterator[Span]:
     if len(text) < shortest or is_plain(text) or os.path.lexists(text.rstrip(".")):
         return
     if shortest and (text.startswith("_Z") or _is_alphabet(text)):  # "_Z" starts a C++ symbol.
+        return
+    if shortest and _REQUIREMENT.match(token.string, token.start()):
         return
     parts = list(re.finditer(r"[^/]+", text))
     odd = [part for part in parts if not (_FOLDER.fullmatch(part[0]) and is_plain(part[0]))]

@@ -18,6 +18,7 @@ from firstfault.doctor import symptoms, trace
 from firstfault.doctor.hindsight import Traced
 from firstfault.doctor.packages import listing
 from firstfault.launch.child import Child
+from firstfault.launch.redaction import redact
 from firstfault.native.crash_files import signal_name
 from firstfault.native.limits import shared_memory, these_limits
 
@@ -57,13 +58,14 @@ def run_traced(command: Sequence[str], scratch: str) -> Traced:
         thread.join()
     images, gaps = _read(logs)
     output = "\n".join(copy.text for copy in reversed(copies))
+    last_words = symptoms.last_words(copies[1].text.strip() or output)
     return Traced(
         returncode=returncode,
         signal=signal_name(-returncode) if returncode < 0 else None,
         images=images,
         symptoms=symptoms.recognise(output),
         limits=limits,
-        last_words=symptoms.last_words(copies[1].text.strip() or output),
+        last_words=redact({"message": last_words}, command)["message"],
         imports=_only_imports(command),
         jars=list(dict.fromkeys(map(os.path.realpath, jars))),
         gaps=[*gaps, *(["the middle of the output"] if any(c.is_cut for c in copies) else [])],

@@ -100,6 +100,16 @@ def extension(*loads: str) -> Answer:
         return {"mapped": sorted({"/" + line.partition(" /")[2].rstrip("\n") for line in maps})}
 
 
+def failing_imports(*modules: str) -> Answer:
+    failed = []
+    for name in modules:
+        try:
+            import_module(name)
+        except (Exception, SystemExit):
+            failed.append(name)
+    return {"failed": failed}
+
+
 def cuda_driver(path: str, visible: str | None) -> Answer:
     os.environ.pop("CUDA_VISIBLE_DEVICES", None)
     os.environ.update({} if visible is None else {"CUDA_VISIBLE_DEVICES": visible})

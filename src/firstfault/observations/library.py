@@ -143,9 +143,10 @@ class Sighting:
     is_loaded: bool = True  # False if nothing was seen to load the file.
     reproduced: bool | None = None  # Whether the real loader failed too.
     fix_verified: bool | None = None
-    tried_on: str | None = None  # The module or library that loads with the fix.
+    tried_on: tuple[str, ...] = ()  # The modules or libraries that load with the fix.
     folders: tuple[str, ...] = ()  # All that the search path had to gain for that.
     failed_import: str | None = None  # The file's package, which failed with other words.
     owners: tuple[tuple[str, Package], ...] = ()  # Of the files that the fault names.
     installer: Installer | None = None  # For a package that is not there yet.
+    site: str | None = None  # Where a wheel would go.
     cuda: int | None = None  # The major release that the file is for.

@@ -54,6 +54,10 @@ def uninstall(*packages: Package) -> str:
     return _command(installer, "uninstall", *["-y"] * (installer.tool == "pip"), *names)
 
 
+def search_first(folders: str) -> str:
+    return f'export LD_LIBRARY_PATH={shlex.quote(folders)}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
+
+
 def pinned(package: Package, *, public: bool = False) -> str:
     """`public`: without a local part, such as `+cu121`."""
     return f"{package.name}=={package.version.partition('+')[0] if public else package.version}"
@@ -67,7 +71,11 @@ def fix(sentence: str, commands: Sequence[str], installer: Installer, after: str
 
 def _command(installer: Installer, verb: str, *words: str) -> str:
     if installer.is_conda:
-        start = [installer.tool, verb, *(["-p", installer.prefix] if installer.prefix else [])]
+        start = [
+            installer.tool,
+            verb,
+            *(["--prefix", installer.prefix] if installer.prefix else []),
+        ]
     elif installer.tool == "uv":
         start = ["uv", "pip", verb, *(["--python", installer.python] if installer.python else [])]
     else:

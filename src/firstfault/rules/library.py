@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from firstfault.findings import Finding, Fix, Severity
 from firstfault.observations import library as seen
 from firstfault.observations.library import Route, Sighting
-from firstfault.rules import providers, words
+from firstfault.rules import installing, providers, words
 
 _MOST_FOLDERS = 4
 _MOST_KEPT = 40  # Of each list in the evidence.
@@ -50,6 +50,7 @@ def _finding(group: list[tuple[Sighting, _Verdict]]) -> Finding:
     )
     fault = sighting.fault
     others = list(dict.fromkeys(s.fault.file for s, _ in group if s.fault.file != fault.file))
+    tried = words.with_and([_base(name) for name in sighting.tried_on])
     packages = {file: str(package) for file, package in sighting.owners}
     return Finding(
         rule=verdict.rule,
@@ -61,7 +62,7 @@ def _finding(group: list[tuple[Sighting, _Verdict]]) -> Finding:
             *_ownership(sighting),
             f"The same holds for {words.some([_base(o) for o in others])}." if others else None,
             "The real loader failed in this way." if sighting.reproduced else None,
-            sighting.tried_on and f"With the fix, a test load of {_base(sighting.tried_on)} works.",
+            f"With the fix, a test load of {tried} works." if tried else None,
             sighting.failed_import and f"A test of `import {sighting.failed_import}` failed.",
             None
             if sighting.is_loaded
@@ -141,7 +142,11 @@ def _unresolved(fault: seen.Unresolved, folders: Sequence[str]) -> _Verdict:
             )
         else:
             title = "is installed where the loader does not look"
-            what = "its folder, and those of what it needs," if folders[1:] else "its folder"
+            what = (
+                "its folder, and those of the others that are needed,"
+                if folders[1:]
+                else "its folder"
+            )
             path = ":".join(folders) or copy.folder
             fix = f"Put {what} on the search path before the start:\n{_export(path)}"
         inherited = f"The RUNPATH of {fault.runpath_of} leads there, but RUNPATH is not inherited."
@@ -385,9 +390,7 @@ def _through(route: Route | None) -> str:
 
 
 def _export(folder: str) -> str:
-    return (
-        f'    export LD_LIBRARY_PATH={shlex.quote(folder)}"${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"'
-    )
+    return f"    {installing.search_first(folder)}"
 
 
 def _base(file: str) -> str:

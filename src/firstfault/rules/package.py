@@ -75,7 +75,7 @@ def _verdict(fault: seen.PackageFault) -> _Verdict:
             return _incomplete(fault)
         case seen.OtherNumpy():
             return _numpy(fault)
-        case seen.OtherVariant():
+        case seen.OtherVariant() if not fault.requires:
             return _variant(fault)
         case seen.OtherTorch():
             return _torch(fault)
@@ -118,8 +118,10 @@ def _unmet(fault: seen.Unmet) -> _Verdict:
 
 def _collision(fault: seen.Collision) -> _Verdict:
     kept, others, name = fault.package, fault.others, os.path.basename(fault.file or "")
+    if name == "__init__.py":
+        name = f"package `{os.path.basename(os.path.dirname(fault.file or name))}`"
     everyone = words.with_and([str(package) for package in (kept, *others)])
-    title = f"{everyone} have installed the same file, {name}"
+    title = f"{everyone} have each installed {name}"
     if fault.holder and fault.holder != kept:
         title = f"{fault.holder} has overwritten the {name} of {kept}"
     more = f" and {words.count(len(fault.files) - 1, 'more file')}" if fault.files[1:] else ""
@@ -210,7 +212,7 @@ def _variant(fault: seen.OtherVariant) -> _Verdict:
     return _Verdict(
         "package/variant",
         f"{package} is built for {ours}, and {torch} for {theirs}",
-        words.sentences(cause, _requires(fault)),
+        cause,
         fix,
         Severity.NOTE if fault.is_optional else Severity.WARNING,
         Severity.NOTE if fault.is_optional else Severity.WARNING,
@@ -219,14 +221,17 @@ def _variant(fault: seen.OtherVariant) -> _Verdict:
 
 def _torch(fault: seen.OtherTorch) -> _Verdict:
     package, torch = fault.package, fault.torch
-    lacks = fault.library or f"`{fault.symbol}`"
-    cause = f"{fault.file} needs {lacks}, which {torch} does not have."
+    lacks = fault.library or (fault.symbol and f"`{fault.symbol}`")
+    cause = f"{fault.file} needs {lacks}, which {torch} does not have." if lacks else ""
+    if isinstance(fault, seen.OtherVariant):
+        devices = _built_for(package.variant), _built_for(torch.variant)
+        cause = words.sentences(cause, "It is for {}, and PyTorch for {}.".format(*devices))
     if fault.cxx11_abi is not None:
         cause += f" Unlike it, PyTorch was built with _GLIBCXX_USE_CXX11_ABI={fault.cxx11_abi:d}."
     return _Verdict(
         "package/abi",
         f"{package} was built for another PyTorch than {torch.version}",
-        words.sentences(cause, _requires(fault)),
+        words.sentences(fault.requires and f"It requires torch{fault.requires}.", cause),
         _fit_to_torch(fault),
         Severity.NOTE if fault.is_optional else Severity.WARNING,
         Severity.NOTE if fault.is_optional else Severity.WARNING,
@@ -258,11 +263,18 @@ def _import(fault: seen.FailedImport) -> _Verdict:
         )
     names = dict.fromkeys(other.name for other in (package, provider, *fault.companions))
     names.pop("Python", None)
+    title = f"{package} needs `{fault.name}`, which {provider} does not have"
+    cause = (
+        f"{fault.file} asks for it as it starts. So it was written for another release of "
+        f"{provider.name}, though its metadata allows this one."
+    )
+    if fault.name is None:
+        title = f"{package} cannot be imported beside {provider}"
+        cause = f"It fails in {fault.file}, and the failure points to {provider.name}."
     return _Verdict(
         "package/import",
-        f"{package} needs `{fault.name}`, which {provider} does not have",
-        f"{fault.file} asks for it as it starts. So it was written for another release of "
-        f"{provider.name}, though its metadata allows this one.",
+        title,
+        cause,
         installing.fix(
             f"Upgrade {words.with_and([*names])}",
             [install(installer, *names, upgrade=True)],
@@ -297,10 +309,6 @@ def _release_that_fits(package: Package, kept: Package) -> str:
         is_upgrade = not installer.is_conda
         commands.append(install(installer, package.name, pinned(kept), upgrade=is_upgrade))
     return installing.fix(sentence, commands, installer)
-
-
-def _requires(fault: seen.OtherTorch) -> str | None:
-    return fault.requires and f"{fault.package.name} requires torch{fault.requires}."
 
 
 def _below_next_major(numpy: Package) -> str:

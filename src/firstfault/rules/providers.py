@@ -81,7 +81,7 @@ def _for_absent(fault: seen.Unresolved, owner: Package | None, sighting: Sightin
         is_outdated = any(_number(copy.name) > _number(fault.name) > 0 for copy in fault.near)
         if owner and is_outdated and fault.name.startswith("libcudnn"):  # One wheel has either.
             return _upgrade(f"Install a release of {owner.name} for the newer cuDNN", owner)
-        return _from_nvidia(fault, installer, sighting.cuda)
+        return _from_nvidia(fault, installer, sighting.cuda, sighting.site)
     if fault.near or fault.name not in _OF_DEBIAN:
         return None
     system = f"apt-get install {_OF_DEBIAN[fault.name]}"
@@ -96,7 +96,9 @@ def _for_absent(fault: seen.Unresolved, owner: Package | None, sighting: Sightin
     return f"Install it. On Debian and Ubuntu:\n    {system}"
 
 
-def _from_nvidia(fault: seen.Unresolved, installer: Installer, cuda: int | None) -> str:
+def _from_nvidia(
+    fault: seen.Unresolved, installer: Installer, cuda: int | None, site: str | None
+) -> str:
     wheel, of_conda = _OF_NVIDIA[re.split(r"[._]", os.path.basename(fault.name))[0]]
     number = _number(fault.name)
     if number and (wheel in _NUMBERED_AS_CUDA or (wheel, number) == ("cusparse", 11)):
@@ -110,10 +112,12 @@ def _from_nvidia(fault: seen.Unresolved, installer: Installer, cuda: int | None)
         return installing.fix("Install it", [command], installer)
     suffix = f"-cu{cuda}" if cuda < 13 or wheel in _ALWAYS_SUFFIXED else ""
     name = f"nvidia-{wheel}{suffix}{release if suffix else f'=={number}.*' if number else ''}"
-    after = (
-        "If it is still not found then, `firstfault doctor` gives the folder for the search path."
-    )
-    return installing.fix("Install NVIDIA's wheel", [install(installer, name)], installer, after)
+    commands = [install(installer, name)]
+    folder = f"nvidia/{wheel.replace('-', '_') if suffix else f'cu{cuda}'}/lib"
+    is_searched = any(os.path.normpath(place).endswith(folder) for _, place in fault.searched)
+    if site and not is_searched:
+        commands.append(installing.search_first(f"{site}/{folder}"))
+    return installing.fix("Install NVIDIA's wheel", commands, installer)
 
 
 def _for_symbols(

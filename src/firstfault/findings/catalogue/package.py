@@ -56,7 +56,7 @@ RULES = (
         ),
         faulty="pip install onnxruntime-gpu && pip install onnxruntime",
         fixed="pip install onnxruntime-gpu",
-        limits="Python files are not compared, nor are two of conda's packages.",
+        limits="Packages of pure Python are not compared, nor are two of conda's.",
     ),
     _rule(
         id="package/incomplete",
