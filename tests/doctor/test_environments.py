@@ -101,7 +101,9 @@ def test_handled_failure_is_a_fault_if_the_import_fails_after_all(shop, later):
 def test_modules_of_which_a_package_tries_one_for_each_release_may_be_unloadable(shop):
     site = shop.venv()
     shop.extension(site / "model/_codec6", USES_PART, shop.library("libvendor.so.6", GIVES_42))
-    shop.write(site / "model/__init__.py", "answer = 42\ndef load(n): __import__(f'model._codec{n}')")
+    shop.write(
+        site / "model/__init__.py", "answer = 42\ndef load(n): __import__(f'model._codec{n}')"
+    )
 
     assert imports(shop)
     assert_clean(shop.doctor("env"))
@@ -120,7 +122,7 @@ def test_modules_for_a_gpu_or_of_the_standard_library_may_be_unloadable(shop):
     assert len(run.report["environment"]["examined"]["idle_plug_ins"]) >= 2
 
 
-@pytest.mark.parametrize(("keeper", "alarms"), [("model", 1), ("other", 0)])
+@pytest.mark.parametrize(("keeper", "alarms"), [("model", 1), ("other", 0), ("others.libs", 0)])
 def test_only_its_own_package_contradicts_a_module_that_may_be_unused(shop, keeper, alarms):
     site = shop.venv()
     shop.extension(site / "model/_gpu", USES_PART, shop.library("libvendor.so.9", GIVES_42))

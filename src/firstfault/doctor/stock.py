@@ -11,7 +11,7 @@ from functools import cached_property
 
 from firstfault.doctor.elf import EXTENSION_NAME, LIBRARY_NAME, Elf
 from firstfault.doctor.loader import Searcher, Step
-from firstfault.doctor.names import Labels, is_content_hashed, stem
+from firstfault.doctor.names import Labels, is_content_hashed, is_under, stem
 from firstfault.doctor.packages import listing
 from firstfault.doctor.subjects import Kind, Subject, neighbours
 from firstfault.observations.library import Copy
@@ -82,6 +82,9 @@ class Stock:
         package = owner.package_of(path) if owner else None
         if owner is None or package is None or package == owner.package_of(requester):
             return False
+        folder, asker = "{}/{}.libs".format(*package), self._files.get(requester)
+        if asker and is_under(path, folder):  # `pillow.libs` is PIL's, by PIL's run path alone.
+            return os.path.basename(folder) not in f"{asker.rpath}{asker.runpath}"
         modules = filter(EXTENSION_NAME.search, owner.files)
         return any(owner.package_of(module) == package for module in modules)
 

@@ -17,8 +17,7 @@ from torch import nn, ones
 from torch.utils.data import DataLoader, default_collate
 
 from firstfault.findings.catalogue import RULES
-from firstfault.rules import messages
-from firstfault.rules.messages import meanings
+from firstfault.rules.messages import meanings, tensors, training
 
 
 def leaf():
@@ -200,7 +199,7 @@ def test_paddles_messages_are_read(tmp_path):
 
 
 def test_each_message_names_a_rule_and_each_rule_of_exceptions_has_one():
-    named = {entry.rule for entry in (*messages._ENTRIES, messages._IN_WORKER)}
+    named = {entry.rule for entry in (*tensors.ENTRIES, *training.ENTRIES, *training.IN_WORKER)}
 
     assert {rule for rule in RULES if rule.startswith("exception/")} <= named <= set(RULES)
 
@@ -212,6 +211,14 @@ def test_any_sizes_are_read_back_from_any_log(sizes, before, after):
     titles = [found.title for found in meanings(f"{before} {message}{after}")]
 
     assert f"a layer built for {sizes[2]} features got {sizes[1]}" in titles
+
+
+def test_death_of_a_worker_is_explained_only_where_nothing_says_why():
+    death = "RuntimeError: DataLoader worker (pid(s) 7, 8) exited unexpectedly"
+    reason = "DataLoader worker (pid 7) is killed by signal: Killed."
+
+    assert [found.rule for found in meanings(death)] == ["crash/signal"]
+    assert [found.rule for found in meanings(f"{reason} {death}")] == ["crash/out-of-memory"]
 
 
 def test_an_ordinary_log_means_nothing():
