@@ -129,11 +129,14 @@ class Runner:
             done.paddings = [link.window.shifts[1] for link in links[:1] if link.window]
         links = [link for link in links if windows.fits(link.window, frame)]
         # So is one that equals its operand, as after a rotation by 0, if the reference's does not.
-        if not node.is_view and (expression := node.operation.expression) in self.archive.written:
+        is_new = not node.is_view or done.links.keys().isdisjoint(node.parents)
+        if is_new and (expression := node.operation.expression) in self.archive.written:
             links = [
                 k for k in links if self.archive.nodes[k.index].operation.expression == expression
             ]
-        links.sort(key=lambda link: not is_next(link))
+        following = [link for link in links if is_next(link)]
+        settled = {link.index for link in following}
+        links = [*following, *(link for link in links if link.index not in settled)]
         for n, link in enumerate(links[:_MOST_CHECKED]):
             if (found := self.archive.difference(link, array)).error <= self.limit:
                 done.reached |= {k.index: k.window for k in reversed(links[n:]) if k.window}
