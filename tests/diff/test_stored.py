@@ -193,7 +193,7 @@ def test_a_million_updates_leave_few_lines():
     while steps[-1] < 1_000_000:
         steps.append(next_sampled(steps[-1]))
 
-    assert steps[:17] == list(range(17)) and len(steps) < 90
+    assert steps[:9] == list(range(9)) and len(steps) < 90
 
 
 def test_the_file_holds_none_of_the_users_data(tmp_path):

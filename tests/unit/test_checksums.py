@@ -14,7 +14,7 @@ def both_kinds(tensor):
     return checksums.Checksums([tensor]).numbers(), on_device
 
 
-@given(size=st.integers(2, 3000), dtype=st.sampled_from(TYPES), data=st.data())
+@given(size=st.integers(2, 3000) | st.just(70_001), dtype=st.sampled_from(TYPES), data=st.data())
 def test_one_bit_two_signs_and_the_order_are_seen(size, dtype, data):
     tensor = (1 + torch.arange(size) % 127).to(dtype)
     place = data.draw(st.integers(0, size - 2))

@@ -18,7 +18,7 @@ from firstfault.training.run import Run
 from firstfault.watched import checksums, provenance
 from firstfault.watched.file_events import Ours
 
-_FIRST_UPDATES = 16
+_FIRST_UPDATES = 8
 _PER_DOUBLING = 4  # Then a million updates leave 80 lines, and a span is a fifth of its end.
 _MOST_OPTIMIZERS = 32  # A cap on the file, for a sweep.
 _LONGEST_WAIT = 16  # Batches of other optimizers, or updates whose loss is still on a device.

@@ -17,6 +17,7 @@ from firstfault.watched import checksums
 GLOBAL = "torch"
 _COLUMNS = 257  # A prime, so that samples which change places land in other columns.
 _WORDS = ((8, torch.int64), (4, torch.int32), (2, torch.int16), (1, torch.uint8))
+_MOST_BY_CRC = 2**16  # Elements. For more, the sums take a third of the time.
 _READ_ONLY = 0x100
 _view_of = ctypes.PYFUNCTYPE(ctypes.py_object, ctypes.c_void_p, ctypes.c_ssize_t, ctypes.c_int)(
     ("PyMemoryView_FromMemory", ctypes.pythonapi)
@@ -47,9 +48,10 @@ class Checksums:
 
     def __init__(self, tensors: Sequence[Tensor]) -> None:
         self._numbers = [0] * len(tensors)
+        tensors = [t if (own := values.dense(t)) is None else own for t in tensors]
         away: dict[torch.device, dict[int, Tensor]] = defaultdict(dict)
         for place, tensor in enumerate(tensors):
-            if device.is_at_hand(tensor):
+            if device.is_at_hand(tensor) and tensor.numel() <= _MOST_BY_CRC:
                 self._numbers[place] = of_tensor(tensor)
             elif (own := _in_order(tensor)) is not None:
                 away[own.device][place] = _column_sums(own)
