@@ -50,6 +50,21 @@ class Halve(torch.autograd.Function):
         return grad * {}  # <<
 WIDTH = 16
 """
+ENCODE = """
+WIDTH = 16
+def encode(number):
+    capped = min(number, 100 + {})  # <<
+    return capped / 100
+"""
+ENCODED = {
+    "batch": "x = x * torch.tensor(scales[-8:])",
+    "prepare": "scales = [encode(n) for n in range(110)]",
+}
+TEACHER = {
+    "prepare": "teacher = Net().eval().requires_grad_(False)",
+    "loss": "loss = F.cross_entropy(model(x) + teacher(x), y)",
+    "after": "if step % EVERY == 0:\n    teacher.load_state_dict(model.state_dict())",
+}
 
 CHANGES = {
     "default decay": Change("setting", 0, "`weight_decay` 0.01, its default; before it was 0", {"optimizer": ADAM.format("AdamW", "lr=1e-2")}),
@@ -99,6 +114,8 @@ CHANGES = {
     "factor": Change("data", 0, "constant factor of 0.9961", {"scale": "self.rows = (raw / 256.0).astype(np.float32)  # <<"}),
     "factor in workers": Change("data", 0, "constant factor of 2", {"augment": "row = row * 2  # <<", "loader": "loader = DataLoader(data, 8, True, num_workers=1)"}, {"loader": "loader = DataLoader(data, 8, True, num_workers=1)"}),
     "late augmentation": Change("data", 6, "another order within", {"augment": "if self.noisy:\n    row = row[::-1].copy()  # <<", "end": "data.noisy = True"}),
+    "a late sample": Change("data", 0, "other values", {"width": ENCODE.format("4"), **ENCODED}, {"width": ENCODE.format("5"), **ENCODED}),
+    "a rarer copy": Change("operation", 4, "other operands", {"width": "WIDTH = 16\nEVERY = 6  # <<", **TEACHER}, {"width": "WIDTH = 16\nEVERY = 4", **TEACHER}),
     "labels": Change("data", 0, "factor of -1 and shifted by 2", {"sample": "return torch.from_numpy(row), 2 - self.labels[index]  # <<"}),
     "tensor factor": Change("operation", 9, "constant factor of 1.5", {"batch": "if step >= 9:\n    x = x * 1.5  # <<"}),
     "by hand": Change("setting", 0, "0.2; before it was 0.1", {**BY_HAND, "update": HAND_UPDATE.format(0.2)}, {**BY_HAND, "update": HAND_UPDATE.format(0.1)}),
@@ -111,6 +128,7 @@ UNSEEDED = {
     "python": ("unseeded", 0, "Python's `random`", {"python_seed": "pass", "augment": "row = row * np.float32(random.random())  # <<"}),
     "generator": ("unseeded", 6, "`np.random.default_rng`", {"width": "WIDTH = 16\nrng = np.random.default_rng()  # <<", "augment": "if self.noisy:\n    row = np.roll(row, rng.integers(4))", "end": "data.noisy = True"}),
     "in a worker": ("unseeded", 0, "`random.Random`", {"augment": "row = row * np.float32(random.Random().random())  # <<", "loader": "loader = DataLoader(data, 8, True, num_workers=1)"}),
+    "an argument": ("unseeded", 9, "Python's `random`", {"python_seed": "pass", "batch": "if step >= 9:\n    share = random.random()  # <<\n    x = x * share"}),
     "clock": ("seed", 0, "another seed", {"seed": "import time\ntorch.manual_seed(time.time_ns())  # <<"}),
 }  # fmt: skip
 

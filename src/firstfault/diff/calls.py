@@ -22,6 +22,7 @@ from firstfault.diff.causes import (
 from firstfault.diff.parting import Change
 from firstfault.diff.runs import Run
 from firstfault.diff.traces import Operation
+from firstfault.rules import words
 
 
 def explain(case: Case, old: Operation | None, new: Operation | None) -> Cause | None:
@@ -52,7 +53,9 @@ def _constants_changed(old: Operation, new: Operation) -> list[Change]:
     ):
         return []  # By keyword in one program, and by position in the other.
     names = (name for name in {**ours, **theirs} if theirs.get(name) != ours.get(name))
-    return [Change("call", name, theirs.get(name), ours.get(name)) for name in names]
+    found = [Change("call", name, theirs.get(name), ours.get(name)) for name in names]
+    # A 0 or False that one of them leaves out is likely the default.
+    return [c for c in found if c.before or c.after] or found
 
 
 def other_constants(case: Case, old: Operation, new: Operation) -> Cause | None:
@@ -69,10 +72,12 @@ def other_constants(case: Case, old: Operation, new: Operation) -> Cause | None:
     name = "the argument" if change.name.isdecimal() else f"`{change.name}`"
     is_default = bool(of_module) and module["defaults"].get(change.name, ...) == change.after
     text = f"{called(case.after, new)} has {name} {now}{', its default' * is_default}; "
+    others = (c for c in (of_module or of_call)[1:3] if not c.name.isdecimal())
+    more = [f"`{c.name}` is {shown(c.after)}, and was {shown(c.before)}." for c in others]
     cause = Cause(
         "setting",
         f"`{module['class'] if of_module else name_of(new)}` has {name} {now}, not {was}",
-        f"{text}before it was {was}.",
+        words.sentences(f"{text}before it was {was}.", *more),
         f"Set {name} as it was: {was}.",
         places_of(case.after, f"{name} is {now}", *origins(new)),
         earlier(case.before, *origins(old)),

@@ -13,7 +13,6 @@ from firstfault.findings import Location
 from firstfault.rules import words
 
 Place = tuple[Location | None, str]
-_SPELT_OUT = ("__", "<", "_")  # Functions of PyTorch's that no user has written.
 EDITED, BEFORE = "edited", "in the earlier program"
 
 
@@ -49,15 +48,15 @@ class Case:
 
 def name_of(operation: Operation) -> str:
     """As the user wrote it."""
-    via = operation.via
-    is_plain = via and not via.startswith(_SPELT_OUT) and via != "handle_torch_function"
-    return via if via and is_plain and via.endswith("_") else operation.name
+    return operation.via or operation.name
 
 
 def called(run: Run, operation: Operation) -> str:
     """As in "`dropout` in `head.0` (Dropout) at line 12"."""
     module = operation.module or {}
     inside = words.inside(module.get("name"), module.get("class"))
+    if operation.function not in (None, "forward", "__call__"):
+        inside += f" in `{operation.function}`"
     place = f" at {operation.library}" if operation.library else at(run, origins(operation)[0])
     return f"`{name_of(operation)}`{inside}{place}"
 
@@ -88,11 +87,17 @@ def earlier(run: Run, *given: Origin | None) -> list[Place]:
 
 
 def gone(case: Case, *given: Origin | None) -> list[Place]:
-    """Where the later program would have these statements of the earlier one."""
-    before, after = case.before, case.after
-    statements = filter(None, map(before.trace.statement_of, given))
-    found = (after.program.place_of(statement, before.program) for statement in statements)
-    return [(place, "the earlier program differs here") for place in found]
+    """Where the later program would run these statements of the earlier one, or decides not to."""
+    before, after, found = case.before, case.after, list[Place]()
+    for statement in filter(None, map(before.trace.statement_of, given)):
+        guards = [before.trace.statements[number] for number in statement.guards()][:1]
+        own, *around = (after.program.place_of(one, before.program) for one in (statement, *guards))
+        is_kept = own and after.program.is_like(own, statement, before.program)
+        deciding = [one for place in around if is_kept for one in after.statements_at(place)]
+        found += [(edit, EDITED) for _, edit in after.edits(after.upstream(deciding))]
+        role = "as in the earlier program" if is_kept else "the earlier program differs here"
+        found.append((own and after.trace.side.locate(*own, None, None), role))
+    return found
 
 
 def shown(value: Any) -> str:

@@ -25,6 +25,7 @@ from firstfault.diff.causes import (
 )
 from firstfault.diff.runs import Run
 from firstfault.diff.traces import Origin, Statement, Value
+from firstfault.findings import Location
 from firstfault.rules import words
 from firstfault.training.diffing.units import head_of
 from firstfault.watched.source_file import name_of
@@ -142,24 +143,32 @@ def _entries(run: Run, value: Value) -> list[Origin]:
     return [*(op.origin for op in operations), *(batch["origin"] for batch in batches)]
 
 
+def by_chance(case: Case, origins: Sequence[Origin | None], effect: str) -> Cause | None:
+    """A generator or a set behind these statements, before any edit."""
+    reached = _behind(case.after, origins)
+    edited = {(one.file, one.line) for one, _ in case.after.edits(reached)}
+    for statement in reached:
+        if cause := _at_statement(case, statement, reached, effect):
+            cause.places += [(case.after.trace.line(origin), "used here") for origin in origins]
+            return cause
+        if (statement.file, statement.line) in edited:
+            break
+    return None
+
+
 def in_statements(
     case: Case, ours: Sequence[Origin | None], theirs: Sequence[Origin | None], effect: str
 ) -> Cause:
     before, after = case.before, case.after
-    reached, their_reached = _behind(after, ours), _behind(before, theirs)
-    edits, removed = after.edits(reached), before.edits(their_reached)
+    if cause := by_chance(case, ours, effect):
+        return cause
     entry: list[Place] = [(after.trace.line(origin), "used here") for origin in ours]
-    others: list[Place] = [(edit, EDITED) for _, edit in edits]
-    was: list[Place] = [(edit, BEFORE) for _, edit in removed]
-    edited = {(one.file, one.line) for one, _ in edits}
-    for statement in reached:
-        if cause := _by_chance(case, statement, reached, effect):
-            cause.places += others + entry
-            return cause
-        if (statement.file, statement.line) in edited:
-            break
-    if edits or removed:
-        return _by_edit(case, others, [one for one, _ in removed], was, entry, effect)
+    for widely in (False, True):
+        edits = after.edits(_behind(after, ours, widely))
+        removed = before.edits(_behind(before, theirs, widely))
+        if edits or removed:
+            return _by_edit(case, [edit for _, edit in edits], removed, entry, effect)
+    reached = _behind(after, ours)
     roots = [s for s in reached if not any(map(after.differs, s.reads)) and not _guards(s, reached)]
     place = next((one.location for one in (*roots, *reached)), None)
     text = f"The first value that differs comes from the statement{words.line(place)}, which is "
@@ -173,36 +182,36 @@ def _guards(statement: Statement, reached: Sequence[Statement]) -> bool:
     return any(one.trace is statement.trace and statement.index in one.guards() for one in reached)
 
 
-def _behind(run: Run, origins: Sequence[Origin | None]) -> list[Statement]:
+def _behind(run: Run, origins: Sequence[Origin | None], widely: bool = False) -> list[Statement]:
     """In the order in which they ran."""
     starts = [*map(run.trace.statement_of, origins), *run.from_workers()]
-    return sorted(run.upstream(starts), key=lambda one: (one.trace is not run.trace, one.index))
+    return sorted(
+        run.upstream(starts, widely=widely), key=lambda one: (one.trace is not run.trace, one.index)
+    )
 
 
 def _by_edit(
     case: Case,
-    edits: list[Place],
-    removed: Sequence[Statement],
-    was: list[Place],
+    edits: list[Location],
+    removed: Sequence[tuple[Statement, Location]],
     entry: list[Place],
     effect: str,
 ) -> Cause:
-    now, then = (next((line for line, _ in own), None) for own in (edits, was))
-    parts = [f"It comes through {_quoted(now)}{words.line(now)}, which is new." if now else None]
+    now, then = next(iter(edits), None), next((line for _, line in removed), None)
+    parts = [f"It comes through {_quoted(now)}{words.line(now)}, which is edited." if now else None]
     parts += [f"Before, it came through {_quoted(then)}{words.line(then)}." if then else None]
-    gaps = gone(
-        case, *({"statement": one.index} for one in removed if one.trace is case.before.trace)
-    )
+    own = (one.origin for one, _ in removed if one.trace is case.before.trace)
+    places = [*((edit, EDITED) for edit in edits), *gone(case, *own), *entry]
     fix = f"Prepare the data as the earlier program does{words.line(then)}."
-    title = "the data is prepared differently"
-    return Cause("data", title, words.sentences(effect, *parts), fix, edits + gaps + entry, was)
+    title, text = "the data is prepared differently", words.sentences(effect, *parts)
+    return Cause("data", title, text, fix, places, [(line, BEFORE) for _, line in removed])
 
 
-def _quoted(place: Any) -> str:
+def _quoted(place: Location) -> str:
     return f"`{(place.source or '').strip()[:120]}`"
 
 
-def _by_chance(
+def _at_statement(
     case: Case, statement: Statement, reached: Sequence[Statement], effect: str
 ) -> Cause | None:
     """A cause that needs no edit at this statement."""

@@ -22,10 +22,13 @@ def named(generator: str) -> str:
 
 def explain(case: Case, generator: str, use: Draw | None, effect: str) -> Cause | None:
     """None if both runs reach `use`, or the end of the update, in the same state."""
-    first = next(iter(_draws(case.after, generator, 0)), None)
+    first = next(iter(_draws(case.after, generator, None)), None)
     if first and not case.repeats and not _seeds(case.after, first):
-        theirs = _draws(case.before, generator, 0)
-        if all(draw.before != first.before or first.before < 0 for draw in theirs):
+        theirs = _draws(case.before, generator, None)
+        is_from_the_start = not first.count or generator in case.pairs[0].generators()
+        if is_from_the_start and all(
+            draw.before != first.before or first.before < 0 for draw in theirs
+        ):
             seeding = next((draw for draw in theirs if _seeds(case.before, draw)), None)
             return _without_seed(case, generator, seeding, first, effect)
     lag = case.after.count - use.count if use else 0
@@ -42,12 +45,14 @@ def explain(case: Case, generator: str, use: Draw | None, effect: str) -> Cause 
     return found and _worded(case, generator, *found, use, effect)
 
 
-def _draws(run: Run, generator: str, count: int) -> list[Draw]:
+def _draws(run: Run, generator: str, count: int | None) -> list[Draw]:
+    """Of one update, or of all that were traced."""
+
     def is_real(draw: Draw) -> bool:
         calls = " ".join(run.program.calls_in(draw.statement))
         return draw.before >= 0 or bool(draw.by) or "seed" in calls or "random" in calls
 
-    own = (draw for draw in run.trace.draws if (draw.generator, draw.count) == (generator, count))
+    own = (d for d in run.trace.draws if d.generator == generator and count in (None, d.count))
     return list(filter(is_real, own))
 
 
@@ -110,8 +115,7 @@ def _origins(draw: Draw | None) -> list[Origin]:
     if draw.by:
         made = (draw.by.get("module") or draw.by.get("loader") or {}).get("made")
         return [draw.by["origin"], *([made] if made else [])]
-    own = draw.statement
-    return [{"at": [(own.file, own.line, 0, 0, 0)], "statement": own.index}] if own else []
+    return [draw.statement.origin] if draw.statement else []
 
 
 def _what(run: Run, draw: Draw) -> str:

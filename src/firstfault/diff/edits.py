@@ -147,7 +147,7 @@ class Program:
     def _literals(self) -> set[str | None]:
         return {_literal(part) for node in self.statements.values() for part in head_of(node)}
 
-    def place_of(self, statement: Statement, other: Program) -> Location | None:
+    def place_of(self, statement: Statement, other: Program) -> tuple[str, int] | None:
         """Here, the statement that follows where the other program's would be."""
         theirs, ours = ([*program.statements.items()] for program in (other, self))
         keys = [key for key, _ in theirs]
@@ -158,8 +158,11 @@ class Program:
         for tag, start, end, first, last in difflib.SequenceMatcher(None, old, new).get_opcodes():
             if start <= at < end:
                 place = first if tag == "delete" else min(first + at - start, last - 1)
-                return self.side.locate(*ours[min(place, len(ours) - 1)][0], None, None)
+                return ours[min(place, len(ours) - 1)][0]
         return None
+
+    def is_like(self, place: tuple[str, int], statement: Statement, other: Program) -> bool:
+        return self._outline(self.statements[place]) == other._outline(other.node_of(statement))
 
     def _outline(self, node: Any) -> tuple[object, ...]:
         calls = (name_of(part) for part in head_of(node) if isinstance(part, ast.Call))

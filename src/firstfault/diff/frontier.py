@@ -8,6 +8,7 @@ from firstfault.diff import calls, data, draws, steps, updating
 from firstfault.diff.causes import Case, Cause, called, first_of
 from firstfault.diff.runs import Run
 from firstfault.diff.traces import Operation, Value
+from firstfault.rules import words
 
 _MOST_ROOTS = 64  # A cap on time. Each parameter's own initialisation is one.
 _MOST_REACHED = 24  # Values between a mask and the attention that uses it.
@@ -18,9 +19,12 @@ _FROM_PYTHON = ("tensor", "as_tensor", "asarray", "new_tensor", "from_numpy")
 def explain(case: Case) -> Cause | None:
     ways = (updating.other_passes, data.other_order, updating.other_weights_trained, _at_the_roots)
     cause = first_of(way(case) for way in ways)
-    if cause and cause.kind in ("operation", "setting") and (relation := data.relation(case)):
-        cause.text += f" {relation}"
-    return cause
+    if cause is None or cause.kind not in ("operation", "setting"):
+        return cause
+    cause.text = words.sentences(cause.text, data.relation(case))
+    # An argument or a branch may itself come from a draw.
+    origins = [cause.operation.origin] if cause.operation else []
+    return (origins and data.by_chance(case, origins, f"So {cause.text}")) or cause
 
 
 def _roots(run: Run) -> list[Value]:

@@ -129,23 +129,31 @@ class Run:
             and ours[read.turn] == read.digest
         ):
             return theirs[read.turn] != read.digest
+        if read.kind == "number" and read.text not in by_text:
+            return True
         is_tensor = read.digest in self.other.trace.by_checksum
         return not is_tensor and read.digest not in by_text.get(read.text, anywhere)
 
-    def upstream(self, starts: Iterable[Statement | None]) -> list[Statement]:
-        """These, and the statements that made what differs in what they read. Nearest first."""
-        found = list(dict.fromkeys(filter(None, starts)))
+    def upstream(
+        self, starts: Iterable[Statement | None], *, widely: bool = False
+    ) -> list[Statement]:
+        """These, and the statements that made what differs in what they read. Nearest first.
+
+        `widely` goes on through what was not recorded: the difference may be in a late sample.
+        """
+        found, known = list(dict.fromkeys(filter(None, starts))), self.other._digests[0]
         seen = set(found)
         for statement in found:
-            numbers = [n for read in statement.reads if self.differs(read) for n in read.writers]
-            numbers += [
-                n for n, digest in statement.returns if digest not in self.other._digests[0]
-            ]
-            numbers += statement.guards()
+            own, is_open = statement.trace.statements, widely and statement.is_cut_short
+            reads = (read for read in statement.reads if is_open or self.differs(read))
+            linked = [own[number] for read in reads for number in read.writers]
+            for number, digest in statement.returns:
+                if digest not in known or (widely and (is_open or own[number].is_cut_short)):
+                    linked.append(own[number])
             new = [
                 s
-                for n in dict.fromkeys(numbers)
-                if (s := statement.trace.statements[n]) not in seen
+                for s in dict.fromkeys([*linked, *(own[n] for n in statement.guards())])
+                if s not in seen
             ]
             found += new
             seen.update(new)
@@ -167,6 +175,9 @@ class Run:
     def edits_behind(self, *origins: Origin | None) -> list[Location]:
         behind = self.upstream(map(self.trace.statement_of, origins))
         return [edit for _, edit in self.edits(behind)]
+
+    def statements_at(self, place: tuple[str, int] | None) -> list[Statement]:
+        return [one for one in self.trace.statements if (one.file, one.line) == place][-1:]
 
 
 def facing(before: Run, after: Run) -> tuple[Run, Run]:

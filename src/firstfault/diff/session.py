@@ -46,7 +46,9 @@ def diff(runner: Runner, most: int) -> Result:
     error = _gradient_error(case)
     if error > limit:
         real = _within(case, limit)
-        return Result([session.finding(real if real and _asks(real) else cause, found)], curves)
+        is_other = real and (real.kind, real.places[:1]) != (cause.kind, cause.places[:1])
+        chosen = real if real and is_other and _asks(real) else cause
+        return Result([session.finding(chosen, found)], curves)
     return session.after_rounding(cause, found, error, floor, most)
 
 

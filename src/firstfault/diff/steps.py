@@ -123,6 +123,9 @@ def _extra(case: Case, steps: Sequence[Operation], old: Operation | None) -> Cau
     places = places_of(after, "extra", *origins(new))
     places[1:1] = [(after.trace.line(origins(op)[0]), "extra too") for op in steps]
     title, fix = f"`{name_of(new)}` is an extra step", "Take it out, unless it is meant."
+    if new.function not in (None, "forward"):
+        title = f"`{new.function}` takes an extra step"
+        fix = "This call is a library's: look for the setting or the release that turns it on."
     theirs = earlier(before, *(origins(old) if old else ()))
     return Cause("operation", title, text, fix, places, theirs, new, may_be_rounding=True)
 
@@ -158,6 +161,7 @@ def _other_operands(case: Case, old: Operation, new: Operation) -> Cause:
     elif was and now:
         text = f"{subject} gets {_source(after, now)}; before, it got {_source(before, was)}."
         places[1:1] = [(after.trace.line(now.maker.origin), "made here")] if now.maker else []
+        places[1:1] = gone(case, was.maker.origin) if was.maker else []
     else:
         text = f"{subject} gets {words.count(len(new.operands), 'tensor')}; "
         text += f"before, it got {len(old.operands)}."

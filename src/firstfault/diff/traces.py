@@ -61,7 +61,8 @@ class Operation:
     constants: Settings = field(default_factory=dict)
     module: dict[str, Any] | None = None
     loader: dict[str, Any] | None = None
-    library: str | None = None  # Its line in an installed package.
+    library: str | None = None  # Its line in an installed package,
+    function: str | None = None  # and the function there.
     via: str | None = None  # The function of PyTorch's that the user called.
     drew: dict[str, int] = field(default_factory=dict)
     generator: int | None = None  # The state of one that it was given.
@@ -105,6 +106,11 @@ class Statement:
     returns: list[tuple[int, int | None]] = field(default_factory=list)  # Of its calls.
     draws: list[Draw] = field(default_factory=list)
     is_unseeded: bool = False
+    is_cut_short: bool = False  # It stands for later runs too, which were not recorded.
+
+    @property
+    def origin(self) -> Origin:
+        return {"at": [(self.file, self.line, 0, 0, 0)], "statement": self.index}
 
     def guards(self) -> Iterator[int]:
         """Its own, and those of the statements that it was called from."""
@@ -209,6 +215,9 @@ class Trace:
         self.draws.append(draw := Draw(count=self._count, statement=own, **fields))
         if own:
             own.draws.append(draw)
+
+    def _on_cut_short(self, statement: int) -> None:
+        self.statements[statement].is_cut_short = True
 
     def _on_entropy(self, statement: int | None) -> None:
         if statement is not None:

@@ -252,7 +252,7 @@ def stale(case: Case, old: Operation, new: Operation) -> Cause:
 def _clearing(run: Run) -> Origin | None:
     for one in reversed(run.trace.statements):
         if any(call.endswith("zero_grad") for call in run.program.calls_in(one)):
-            return {"at": [(one.file, one.line, 0, 0, 0)], "statement": one.index}
+            return one.origin
     return None
 
 

@@ -24,6 +24,7 @@ class Log:
         self._folder = folder
         self.shield = Shield(self._give_up)
         self.has_failed = False
+        self._size = 0  # Of the trace. A parent may have written more since a fork.
         self.is_busy = False  # Whatever runs now is ours, or is recorded as a whole.
         self.restart()
 
@@ -36,7 +37,7 @@ class Log:
         if keeps_trace:
             self.append(TRACE, earlier[: self._size].decode())
         else:
-            self._size = 0  # Of the trace. The parent may have written more since the fork.
+            self._size = 0
 
     def write(self, kind: str, /, **fields: Any) -> None:
         line = json.dumps([kind, fields], separators=(",", ":")) + "\n"

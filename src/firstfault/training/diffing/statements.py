@@ -63,7 +63,7 @@ class Statements:
         """For one update. `from_here` leaves out the functions that are already running."""
         self._lines.clear()
         for unit in (unit for units in self._files.values() for unit in units.values()):
-            unit.runs = unit.work = 0
+            unit.runs, unit.work, unit.is_cut_short = 0, 0, False
         if self.is_on or sys.gettrace() is not None:  # A debugger's, or coverage's.
             return
         self.is_on, self._random = True, {**host_random(), **self.framework_random()}
@@ -145,6 +145,9 @@ class Statements:
         if self._is_recorded(unit) or unit.node is None:
             self.note_draws()
             self._record(frame, state, unit)
+        elif not unit.is_cut_short:
+            unit.is_cut_short = True
+            self._log.write("cut_short", statement=unit.node)
         self.current = unit.node
 
     def _is_recorded(self, unit: Unit) -> bool:

@@ -24,6 +24,7 @@ class Unit:
     mutates: set[str] = field(default_factory=set)  # As far as it has been seen to.
     runs: int = 0
     work: int = 0
+    is_cut_short: bool = False  # Its later runs in this update are not recorded.
     node: int | None = None  # Its latest run that was recorded.
 
 

@@ -34,23 +34,22 @@ class Modules:
 
     def context(self, frame: FrameType) -> dict[str, Any]:
         """For the record of an operation that this frame has called."""
-        calls, library, via, is_inside_users = list[nn.Module](), None, None, False
-        is_own = False
+        calls, found = list[nn.Module](), dict[str, Any](origin=self.here())
+        is_outside = is_own = False  # Whether the walk has left PyTorch; and for the user's layer.
         for each in sites.frames_from(frame):
-            code = each.f_code
+            code, owner = each.f_code, sites.owner(each.f_code.co_filename)
             if code is private.CALL_CODE:
                 calls.append(each.f_locals["self"])
-            elif is_inside_users:
-                continue
-            elif (owner := sites.owner(code.co_filename)) == sites.USER:
-                is_inside_users, is_own = True, not calls
-            elif owner == sites.LIBRARY and library is None:
-                library = sites.library_line(code.co_filename, each.f_lineno)
-            elif not code.co_filename.startswith(sites.OURS):
-                via = code.co_name
-        found: dict[str, Any] = {"origin": self.here(), "library": library}
+            elif owner == sites.PLUMBING:
+                is_in_place = code.co_name[-1] == "_" != code.co_name[0]  # As `xavier_normal_`.
+                found |= {"via": code.co_name} if is_in_place and not is_outside else {}
+            else:
+                if owner == sites.LIBRARY and not is_outside:
+                    line = sites.library_line(code.co_filename, each.f_lineno)
+                    found |= {"library": line, "function": code.co_name}
+                is_outside, is_own = True, is_own or (owner == sites.USER and not calls)
         if not calls:
-            return {**found, "via": via, "loader": self.loader}
+            return {**found, "loader": self.loader}
         if self._names.get(calls[0]) is None:
             self._learn_names(calls[-1])
         module = calls[0]
