@@ -29,7 +29,8 @@ def explain(case: Case, theirs: Sequence[Operation], new: Operation) -> Cause:
     """`theirs` are the earlier run's first operations whose results the later one lacks."""
     before, after = case.before, case.after
     given = {value for operand in new.operands for value in before.like(operand)}
-    sharing = [op for op in theirs if not given.isdisjoint(op.operands)]
+    near = [*theirs, *_in_its_turn(case, new)]
+    sharing = [op for op in near if not given.isdisjoint(op.operands)]
     old = next(iter(sharing or [op for op in theirs if op.key[0] == new.key[0]] or theirs), None)
     if old is None:
         return _extra(case, [new], None)
@@ -52,6 +53,16 @@ def explain(case: Case, theirs: Sequence[Operation], new: Operation) -> Cause:
         new,
         may_be_rounding=True,
     )
+
+
+def _in_its_turn(case: Case, new: Operation) -> list[Operation]:
+    """The earlier run's call at the same point. Its result may be one that both runs have."""
+    lag = case.after.count - new.count
+    theirs, ours = (
+        [op for op in run.operations if op.key[0] == new.key[0] and op.count == run.count - lag]
+        for run in (case.before, case.after)
+    )
+    return [theirs[ours.index(new)]] if len(theirs) == len(ours) else []
 
 
 def other_settings(
