@@ -122,7 +122,7 @@ class Elf:
         """Those that this file does not define. A definition with no version serves any."""
         if not symbols:
             return symbols
-        versions_of, names = self._symbols.versions_of, self.versions_defined
+        versions_of, names = self._symbols.finder(len(symbols)), self.versions_defined
         return [
             (name, version)
             for name, version in symbols

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 VERSION_MASK = 0x7FFF
@@ -25,6 +25,7 @@ class SymbolTable:
         self._strings, self._index = strings, index
         self._offsets, self._sections = rows.cast("I")[::6], rows.cast("H")[3::12]
         self._bindings = rows[4::24]
+        self._asked = 0
         self._versions = memoryview(versions or bytes(2 * len(self))).cast("H")
 
     def __len__(self) -> int:
@@ -47,6 +48,11 @@ class SymbolTable:
 
     def defined_names(self) -> Iterator[bytes]:
         return iter(self._by_name)
+
+    def finder(self, count: int) -> Callable[[bytes], list[int] | None]:
+        """For that many names. After more than it has, reading them all is cheaper."""
+        self._asked += count
+        return self._by_name.get if self._asked > len(self) else self.versions_of
 
     def versions_of(self, name: bytes) -> list[int]:
         """One for each definition. The loader's own index spares reading every name."""
