@@ -3,6 +3,7 @@
 import sys
 
 import pytest
+from support.harness import FIRSTFAULT
 from support.workshop import alarm, require, tool
 
 from firstfault.doctor.symptoms import recognise
@@ -23,17 +24,32 @@ if os.wait()[1]:
 KEEPS = "import os\nkept = [os.pipe() for _ in range(100)]"
 
 
-@pytest.mark.parametrize("command", [["doctor", "--", sys.executable], ["run"]], ids=str)
-def test_small_shared_memory_is_measured(shop, command):
+@pytest.fixture
+def cramped(shop):
+    """Starts a command that has a /dev/shm of its own, of 1 MiB."""
     apart = [tool("unshare"), "--map-root-user", "--mount", "sh", "-c"]
     apart += ['mount -t tmpfs -o size=1m tmpfs /dev/shm && exec "$@"', "sh"]
     require(shop.run(*apart, "true").status == 0, "a mount namespace")
+    return apart
+
+
+@pytest.mark.parametrize("command", [["doctor", "--", sys.executable], ["run"]], ids=str)
+def test_small_shared_memory_is_measured(shop, cramped, command):
     shop.write("train.py", FILLS)
     shop.venv()
 
-    finding = alarm(shop.inside(command[0], *command[1:], "train.py", under=apart))
+    finding = alarm(shop.inside(command[0], *command[1:], "train.py", under=cramped))
 
     assert "/dev/shm holds 1 MiB" in finding["cause"] and "--shm-size=8g" in finding["text"]
+
+
+def test_collate_function_is_not_blamed_for_a_small_shared_memory(shop, cramped):
+    loader = "torch.utils.data.DataLoader([torch.zeros(2**18)] * 4, batch_size=4, num_workers=1)"
+    shop.write("train.py", f"import torch\nfor batch in {loader}: pass")
+
+    run = shop.run(*cramped, *FIRSTFAULT, "run", "--out", "out", "train.py")
+
+    assert alarm(run)["rule"] == "limit/shared-memory"
 
 
 @pytest.mark.parametrize("command", [["doctor", "--", sys.executable], ["run"]], ids=str)

@@ -42,6 +42,8 @@ from firstfault.watched.endings import causes, message_of
 
 _BCE = "binary_cross_entropy"
 # These only say where to look. A finding needs the bad value or index itself.
+# No fault of the data set's. The launcher has doctor measure these.
+_OF_LIMITS = re.compile(r"file </torch_|Too many open files")
 _OF_INDEX = re.compile(
     r"index|indices|out of (range|bounds)|class values|must match|invalid for input of size", re.I
 )
@@ -138,6 +140,8 @@ class PostMortem:
 
     def _data(self, failure: Failure) -> bool:
         """A dropped column shows in a collator too, and is the earlier fault."""
+        if _OF_LIMITS.search(failure.message):
+            return False
         replayer, program, error = self._replayer, self._program, failure.error
         return self._say(
             columns.diagnose(replayer, error)
