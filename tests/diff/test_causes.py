@@ -60,6 +60,7 @@ ENCODED = {
     "batch": "x = x * torch.tensor(scales[-8:])",
     "prepare": "scales = [encode(n) for n in range(110)]",
 }
+THAWED = {"optimizer": "optimizer = torch.optim.AdamW(model.head.parameters())", "schedule": "pass"}
 TEACHER = {
     "prepare": "teacher = Net().eval().requires_grad_(False)",
     "loss": "loss = F.cross_entropy(model(x) + teacher(x), y)",
@@ -100,6 +101,10 @@ CHANGES = {
     "frozen later": Change("update", 6, "frozen", {"begin": "if epoch == 1:\n    model.first.weight.requires_grad = False  # <<"}),
     "left out": Change("update", 0, "not among the optimizer's", {"optimizer": "optimizer = torch.optim.AdamW(model.head.parameters(), lr=1e-2, weight_decay=0.0)  # <<"}),
     "accumulation": Change("update", 0, "2 backward passes", {"zero": "pass", "update": "if step % 2:  # <<\n    optimizer.step()\n    optimizer.zero_grad()"}),
+    "a new optimizer": Change("update", 6, "momentum is reset", {"begin": "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, weight_decay=0.0)  # <<", "schedule": "pass"}, {"schedule": "pass"}),
+    "thawed and left out": Change("update", 6, "not among the optimizer's", {**THAWED, "begin": "model.first.requires_grad_(epoch > 0)  # <<"}, {**THAWED, "begin": "model.first.requires_grad_(epoch > 0)\nif epoch == 1:\n    optimizer.add_param_group({'params': model.first.parameters()})"}),
+    "another loss's gradients": Change("gradient", 1, "not cleared", {"zero": "pass", "backward": "loss.backward()  # <<", "after": "optimizer.zero_grad()\nmodel(x).mean().backward()"}, {"after": "model(x).mean().backward()"}),
+    "beside a keyword": Change("data", 0, "ddof=1", {"scale": "mean = raw.mean(axis=0)\nspread = raw.std(axis=0, ddof=1)  # <<\nself.rows = ((raw - mean) / spread).astype(np.float32)"}, {"scale": "self.rows = ((raw - raw.mean(0)) / raw.std(0)).astype(np.float32)"}),
     "seed": Change("seed", 0, "another seed", {"seed": "torch.manual_seed(1)  # <<"}),
     "numpy seed": Change("seed", 0, "NumPy's global generator gets another seed", {"numpy_seed": "np.random.seed(1)  # <<"}),
     "late seed": Change("unseeded", 0, "not seeded before", {"seed": "pass", "prepare": "torch.manual_seed(0)  # <<"}),

@@ -172,7 +172,7 @@ def test_a_bad_program_is_no_pass(tmp_path, program, message):
         (["train.py", "absent.py"], "no such script: absent.py"),
         (["run-1", "run-2"], "no such script or folder: run-1"),
         ([".", "."], "report.json"),
-        ([".", "train.py"], "give one more"),
+        ([".", "train.py"], "for stored runs give two"),
         (["--python", "absent", "train.py"], "no such interpreter"),
         (["--python", sys.executable, "--", "sh", "x"], "there is no sh beside"),
         (["--rev", "absent", "train.py"], "absent is no commit"),

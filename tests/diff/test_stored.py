@@ -4,7 +4,7 @@ import json
 import shutil
 
 import pytest
-from support.harness import ROOT, firstfault, swapped, text_of, warm_watch
+from support.harness import ROOT, firstfault, swapped, warm_watch
 from support.pairs import PROGRAM
 
 from firstfault.diff import results, stored
@@ -54,15 +54,14 @@ def diff(before, after):
         ({"block": "h = h.detach() + F.gelu(self.inner(h))"}, "gradient", [0, 0], "The loss is the same"),
         ({"optimizer": "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)"}, "setting", [0, 0], "`weight_decay` of `AdamW` is 0.01"),
         ({"backward": "(loss * (3 if step >= 70 else 1)).backward()"}, "forward", [65, 70], "At update 70 the loss"),
+        ({"begin": "optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, weight_decay=0.0) if epoch == 1 else optimizer"}, "setting", [6, 6], "The scheduler is None; before it was `StepLR`"),
         ({"stem": "h = self.norm(self.first(x / 3 * 3))"}, "rounding", [0, 0], "within the noise floor"),
     ],
 )  # fmt: skip
 def test_what_differed_first_is_named(tmp_path, baseline, lines, rule, span, words):
     (finding,) = diff(baseline, store(tmp_path, swapped(LONG, **lines)))["findings"]
 
-    assert (finding["rule"], finding["evidence"]["span"]) == (f"difference/{rule}", span), text_of(
-        finding
-    )
+    assert (finding["rule"], finding["evidence"]["span"]) == (f"difference/{rule}", span), finding
     assert words in finding["cause"] and "the text of `train.py`" in finding["cause"]
 
 

@@ -51,7 +51,7 @@ def execute(options: argparse.Namespace) -> int:
         if not os.path.exists(path):
             raise UsageError(f"no such script or folder: {path}")
     if len(target) != 2 or _is_program(target[1]):
-        raise UsageError(f"{target[0]} is a stored run; give one more, and put options first")
+        raise UsageError(f"{target[0]} is no script; for stored runs give two, after any option")
     if options.rev or options.python or options.updates:
         raise UsageError("--rev, --python and --updates are for programs, not for stored runs")
     before, after = (stored.load(Path(path)) for path in target)

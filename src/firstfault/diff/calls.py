@@ -30,10 +30,8 @@ def explain(case: Case, old: Operation | None, new: Operation | None) -> Cause |
         return None
     if new.name == "step":
         return updating.other_step(case, old, new)
-    if new.name == "backward" and old.adds != new.adds:
-        return updating.stale(case, old, new)
     if new.name == "backward":
-        return updating.other_gradient(case, new)
+        return updating.stale(case) or updating.other_gradient(case, new)
     if cause := other_constants(case, old, new):
         return cause
     if old.generator == new.generator:
@@ -68,7 +66,7 @@ def other_constants(case: Case, old: Operation, new: Operation) -> Cause | None:
         changes = parting.changed("module", their_module["settings"], module["settings"])
         of_module = [c for c in changes if c.name in names or any(map(str.isdecimal, names))]
     change = (of_module or of_call)[0]
-    was, now = (text.replace("None", "not given") for text in both(change.before, change.after))
+    was, now = (text.replace("None", "left out") for text in both(change.before, change.after))
     name = "the argument" if change.name.isdecimal() else f"`{change.name}`"
     is_default = bool(of_module) and module["defaults"].get(change.name, ...) == change.after
     text = f"{called(case.after, new)} has {name} {now}{', its default' * is_default}; "
@@ -96,7 +94,7 @@ def _add_mode(case: Case, cause: Cause, old: Operation, new: Operation) -> None:
         ("training", "train", "eval") if is_training else ("evaluation", "eval", "train")
     )
     ours, theirs = new.module["switched"], old.module["switched"]
-    cause.title = f"`{new.module['name'] or new.module['class']}` runs in {mode} mode"
+    cause.title = f"`{new.module['class']}` runs in {mode} mode"
     cause.text += f" `.{call}()`{at(case.after, ours)} put it in {mode} mode." * bool(ours)
     cause.text += f" Before, `.{other}()`{at(case.before, theirs)} came last." * bool(theirs)
     switches = places_of(case.after, f"{mode} mode is set here", ours)

@@ -95,7 +95,7 @@ def gone(case: Case, *given: Origin | None) -> list[Place]:
         is_kept = own and after.program.is_like(own, statement, before.program)
         deciding = [one for place in around if is_kept for one in after.statements_at(place)]
         found += [(edit, EDITED) for _, edit in after.edits(after.upstream(deciding))]
-        role = "as in the earlier program" if is_kept else "the earlier program differs here"
+        role = "ran at this point before" if is_kept else "the earlier program has more near here"
         found.append((own and after.trace.side.locate(*own, None, None), role))
     return found
 

@@ -225,9 +225,9 @@ def _at_statement(
         )
         text += f"only `PYTHONHASHSEED` changed, this program's weights change. {effect}"
         later = [s for s in reached if s.index > statement.index and _uses_a_set(after, s)]
-        places = [(s.location, "in the order of a set") for s in (statement, *later)]
+        places = [(s.location, "depends on the hash seed") for s in (statement, *later)]
         fix = "Sort it first, with `sorted(...)`, or use a hash such as `zlib.crc32`."
-        return Cause("set-order", "the result depends on the order of a set", text, fix, [*places])
+        return Cause("set-order", "the result depends on how strings hash", text, fix, [*places])
     if statement.trace is not after.trace:
         return None
     uses = {draw.generator: draw for draw in reversed(statement.draws) if not draw.by}

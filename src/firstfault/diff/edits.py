@@ -22,6 +22,7 @@ from firstfault.watched.source_file import name_of
 
 _ANY = "_"
 _FUNCTIONS = (ast.FunctionDef, ast.AsyncFunctionDef)
+_DEFINITIONS = (*_FUNCTIONS, ast.ClassDef)
 _SHOWS = ("print", "info", "debug", "warning", "write", "log", "set_description", "add_scalar")
 
 
@@ -37,7 +38,11 @@ class Program:
             *map(name_of, stored),
             *(getattr(n, "arg", 0) for n in nodes if type(n) is ast.arg),
         }
-        self._own |= {n.name for n in nodes if isinstance(n, (*_FUNCTIONS, ast.ClassDef))}
+        self._callables = {n.name for n in nodes if isinstance(n, _DEFINITIONS)}
+        made = (n for n in nodes if isinstance(n, ast.Assign) and isinstance(n.value, ast.Call))
+        layers = (n.targets[0] for n in made if str(name_of(n.value))[0].isupper())
+        self._callables |= {layer.attr for layer in layers if isinstance(layer, ast.Attribute)}
+        self._own |= self._callables
         times = Counter(n.id for n in stored if isinstance(n, ast.Name))
         times.update(node.arg for node in nodes if isinstance(node, ast.arg))
         self.constants: dict[str, tuple[Any, Any]] = {}  # With the statement of each.
@@ -91,17 +96,23 @@ class Program:
         label: Any = type(node).__name__, type(getattr(node, "op", None)).__name__
         children = [n for n in ast.iter_child_nodes(node) if isinstance(n, ast.expr | ast.keyword)]
         if isinstance(node, ast.Call):
-            callee = _ANY if name_of(node) in self._own else name_of(node)
-            label = callee, *sorted(str(keyword.arg) for keyword in node.keywords)
-            children = [*node.args, *sorted(node.keywords, key=lambda keyword: str(keyword.arg))]
-        elif isinstance(node, ast.keyword | ast.Compare):
+            callee = self._callee(node)
+            # By position or by keyword, it is the same call.
+            given = [*node.args, *(keyword.value for keyword in node.keywords)]
+            forms = sorted((self._form(argument, depth - 1) for argument in given), key=str)
+            return _ANY if {callee, *forms} == {_ANY} else (callee, *forms)
+        if isinstance(node, ast.keyword | ast.Compare):
             label = getattr(node, "arg", None), *map(type, getattr(node, "ops", ()))
         elif isinstance(node, ast.Slice):
             label = tuple(part is None for part in (node.lower, node.upper, node.step))
         parts = tuple(self._form(child, depth - 1) for child in children)
         is_plain = isinstance(node, ast.Assign | ast.AnnAssign | ast.Tuple | ast.arguments)
-        is_plain |= isinstance(node, ast.Call) and label == (_ANY,)
         return _ANY if is_plain and set(parts) <= {_ANY} else (label, parts)
+
+    def _callee(self, call: ast.Call) -> str | None:
+        """A variable called `mean` does not make NumPy's method the program's own."""
+        own = self._callables if isinstance(call.func, ast.Attribute) else self._own
+        return _ANY if name_of(call) in own else name_of(call)
 
     @cached_property
     def forms(self) -> tuple[Counter[Any], Counter[Any]]:
@@ -131,12 +142,14 @@ class Program:
             own = ((n, value) for n, (value, where) in self.constants.items() if where is node)
             return [value for name, value in own if other._lacks(name, _literal(value))]
         (shallow, deep), (their_shallow, their_deep) = self.forms, other.forms
-        return [
+        new = [
             part
             for part in self._parts(node)
             if shallow[near := self._form(part, 1)] > their_shallow[near]
             and deep[whole := self._form(part, 99)] > their_deep[whole]
         ]
+        keywords = [k for call in new if isinstance(call, ast.Call) for k in call.keywords]
+        return [part for part in new if not isinstance(part, ast.keyword) or part in keywords]
 
     def _lacks(self, name: str, literal: str | None) -> bool:
         if name in self.constants:
@@ -149,7 +162,10 @@ class Program:
 
     def place_of(self, statement: Statement, other: Program) -> tuple[str, int] | None:
         """Here, the statement that follows where the other program's would be."""
-        theirs, ours = ([*program.statements.items()] for program in (other, self))
+        theirs, ours = (
+            [pair for pair in own.statements.items() if not isinstance(pair[1], _DEFINITIONS)]
+            for own in (other, self)
+        )
         keys = [key for key, _ in theirs]
         if (statement.file, statement.line) not in keys or not ours:
             return None
@@ -165,8 +181,8 @@ class Program:
         return self._outline(self.statements[place]) == other._outline(other.node_of(statement))
 
     def _outline(self, node: Any) -> tuple[object, ...]:
-        calls = (name_of(part) for part in head_of(node) if isinstance(part, ast.Call))
-        return type(node), *(name for name in calls if name not in self._own)
+        calls = (self._callee(part) for part in head_of(node) if isinstance(part, ast.Call))
+        return type(node), *(name for name in calls if name != _ANY)
 
 
 def _text(file: str) -> str:

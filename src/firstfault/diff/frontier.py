@@ -79,7 +79,9 @@ def _path(run: Run) -> list[Operation]:
     """The first few computations that differ, of those that a gradient flows through."""
     lost, found = dict.fromkeys(run.lost()), list[Operation]()
     value = next((v for v in lost if v.requires_grad and v.parents), None)
-    while value and value.maker and value.maker.name != "backward" and len(found) < _LONGEST_PATH:
+    while value and value.maker and len(found) < _LONGEST_PATH:
+        if value.maker.name in ("backward", "step"):
+            break
         found += [] if value.maker.only_moves else [value.maker]
         results = (result for user in value.users for result in user.results)
         value = next((r for r in results if r in lost and r.requires_grad), None)

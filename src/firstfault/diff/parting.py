@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from firstfault.rules import rounding
@@ -49,6 +50,32 @@ class Change(NamedTuple):
         """Whether it asks for other numbers, and not only for another way to compute them."""
         is_flag = self.owner in ("PyTorch", "Paddle")
         return not is_flag and self.name not in KERNEL_CHOICES
+
+
+def successions(order: Iterable[int]) -> dict[int, tuple[int, int]]:
+    """From the optimizer of each update: for each, the first of its line, and the updates so far.
+
+    One that is made for each epoch or at a resume carries on the training of the one before.
+    """
+    spans: dict[int, list[int]] = {}
+    for place, number in enumerate(order):
+        span = spans.setdefault(number, [place, place, 0])
+        span[1:] = place, span[2] + 1
+    found, ends = {}, dict[int, tuple[int, int]]()  # Of each line: its last place, and its length.
+    for number, (first, last, length) in spans.items():
+        line = next((line for line, (end, _) in ends.items() if end < first), number)
+        so_far = ends.get(line, (0, 0))[1]
+        found[number], ends[line] = (line, so_far), (last, so_far + length)
+    return found
+
+
+def joined(run: Fingerprints, lines: Mapping[int, tuple[int, int]] | None = None) -> Fingerprints:
+    lines = successions(row.optimizer for row in run.rows) if lines is None else lines
+    rows = []
+    for row in run.rows:
+        line, so_far = lines.get(row.optimizer, (row.optimizer, 0))
+        rows.append(replace(row, optimizer=line, step=row.step + so_far) if so_far else row)
+    return Fingerprints(run.facts, rows)
 
 
 def optimizers_paired(before: Fingerprints, after: Fingerprints) -> dict[int, int]:

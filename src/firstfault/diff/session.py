@@ -38,7 +38,7 @@ def diff(runner: Runner, most: int) -> Result:
         return _same(runner, first, most)
     session = _Session(runner, first)
     cause, case = session.explain(found)
-    curves = _curves(first, found.rank)
+    curves = _curves(first, found.rank, found.pairs[-1])
     if case is None or not cause.may_be_rounding:
         return Result([session.finding(cause, found)], curves)
     floor = _floor(case)
@@ -57,7 +57,7 @@ class _Session:
         self._runner, self._first = runner, first
         theirs, ours = (next(iter(outcome.ranks.values())).facts for outcome in first)
         self._around = surroundings.between(theirs, ours, *(side.command for side in runner.sides))
-        self._is_one_program = not self._around.is_any
+        self._is_one_program = not (self._around.is_any or runner.sides[0].changed)
         self._repeats = (True, True)
 
     def explain(self, found: Parting, tolerance: float = 0.0) -> tuple[Cause, Case | None]:
@@ -92,8 +92,14 @@ class _Session:
         same = sum(each.after.optimizer == pair.after.optimizer for each in found.pairs) - 1
         if same and not any(each.has_parted for each in found.pairs[:-1]):
             notes.append(f"The weights had the same bits for {words.count(same, 'update')}.")
-        if self._is_one_program:
+        if len({each.after.optimizer for each in found.pairs}) > 1:
+            notes.append(f"Each optimizer counts its own; all made {len(found.pairs) - 1} before.")
+        if changed := self._runner.sides[0].changed:
+            notes.append(f"The commit differs in {words.listed(changed)} too.")
+        if self._is_one_program and (cause.kind == "set-order" or not all(self._repeats)):
             notes.append("Both runs are of one program, so it is not reproducible.")
+        elif self._is_one_program:
+            notes.append("Both have the same code, and each repeats itself: check what they read.")
         elif not all(self._repeats):
             which = "earlier" if self._repeats[1] else "later"
             notes.append(f"The {which} program does not repeat itself: its two runs differ too.")
@@ -146,7 +152,7 @@ class _Session:
         severity = Severity.NOTE if is_expected else Severity.WARNING
         cause.kind = "kernel" if not all(repeats) else "rounding"
         findings.append(self.finding(cause, found, severity=severity))
-        return Result(findings, _curves(longer, rank))
+        return Result(findings, _curves(longer, rank, found.pairs[-1]))
 
 
 def _asks(cause: Cause) -> bool:
@@ -268,10 +274,13 @@ def _same(runner: Runner, outcomes: Sequence[Outcome], most: int) -> Result:
     return Result([], _curves(outcomes, min(ranks)), f"{text}.")
 
 
-def _curves(outcomes: Sequence[Outcome], rank: int) -> list[list[tuple[int, float]]]:
-    rows = (one.ranks[rank].rows for one in outcomes)
+def _curves(
+    outcomes: Sequence[Outcome], rank: int, pair: Pair | None = None
+) -> list[list[tuple[int, float]]]:
+    numbers = (pair.before.optimizer, pair.after.optimizer) if pair else (0, 0)
     return [
-        [(r.step, r.loss) for r in own if r.loss is not None and not r.optimizer] for own in rows
+        [(r.step, r.loss) for r in one.ranks[rank].rows if r.loss is not None and r.optimizer == n]
+        for one, n in zip(outcomes, numbers, strict=True)
     ]
 
 

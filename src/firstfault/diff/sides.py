@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import filecmp
 import os
 import shutil
 import subprocess
@@ -14,6 +15,7 @@ from firstfault.findings import Location
 from firstfault.watched import sites
 
 BEFORE, AFTER = "before", "after"
+_NOT_READ = (".py", ".md", ".rst", ".ipynb", ".gitignore")  # As settings or data.
 
 
 @dataclass(frozen=True)
@@ -24,6 +26,7 @@ class Side:
     revision: str = ""
     tree: str = ""  # The working tree, and
     checkout: str = ""  # the folder that stands in for it.
+    changed: Sequence[str] = ()  # Tracked files other than Python's.
 
     def locate(self, file: str, line: int, start: int | None, end: int | None) -> Location:
         found = sites.locate(file, line, start, end)
@@ -62,7 +65,16 @@ def at_revision(side: Side, revision: str, scratch: Path) -> Side:
         return moved(word) if is_named_in_full and os.path.exists(word) else word
 
     command = [side.command[0], *map(word_for, side.command[1:])]
-    return Side(BEFORE, command, cwd, revision, tree, checkout)
+    words = ["--no-optional-locks", "diff-index", "-z", "--name-only", commit, "--"]
+    names = filter(None, _git(tree, f"{tree} cannot be listed", *words).split("\0"))
+    changed = [n for n in names if not n.endswith(_NOT_READ) and _differs(tree, checkout, n)]
+    return Side(BEFORE, command, cwd, revision, tree, checkout, changed)
+
+
+def _differs(tree: str, checkout: str, name: str) -> bool:
+    """Git lists a file that has only been touched, too."""
+    ours, theirs = Path(tree, name), Path(checkout, name)
+    return not (ours.is_file() and theirs.is_file() and filecmp.cmp(ours, theirs, shallow=False))
 
 
 def _link_the_rest(tree: str, checkout: str) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Sequence
 
-from firstfault.diff import calls
+from firstfault.diff import calls, updating
 from firstfault.diff.causes import (
     Case,
     Cause,
@@ -163,7 +163,9 @@ def _missing(case: Case, steps: Sequence[Operation], new: Operation) -> Cause:
 
 
 def _other_operands(case: Case, old: Operation, new: Operation) -> Cause:
-    before, after = case.before, case.after
+    before, after, fix = case.before, case.after, "Pass them as the earlier program does."
+    if new.name == "step" and old.key[:3] == new.key[:3]:
+        return updating.other_state(case, old, new)
     places, subject = places_of(after, "given other operands", *origins(new)), _subject(after, new)
     pairs = zip(old.operands, new.operands, strict=False)
     was, now = next(((a, b) for a, b in pairs if a not in before.like(b)), (None, None))
@@ -172,14 +174,12 @@ def _other_operands(case: Case, old: Operation, new: Operation) -> Cause:
     elif was and now:
         text = f"{subject} gets {_source(after, now)}; before, it got {_source(before, was)}."
         places[1:1] = [(after.trace.line(now.maker.origin), "made here")] if now.maker else []
+        fix = f"Let it have {_source(before, was)} again, as in the earlier program."
         places[1:1] = gone(case, was.maker.origin) if was.maker else []
     else:
         text = f"{subject} gets {words.count(len(new.operands), 'tensor')}; "
         text += f"before, it got {len(old.operands)}."
-    if new.name == "step" and old.key[:3] == new.key[:3]:
-        places[:0] = places_of(after, "the optimizer", after.update["made"])
-        text = f"{subject} has the same weights and gradients, and another state of the optimizer."
-    title, fix = f"`{name_of(new)}` gets other operands", "Give it the operands that it had."
+    title = f"`{name_of(new)}` gets other operands"
     return Cause("operation", title, text, fix, places, earlier(before, *origins(old)), new)
 
 

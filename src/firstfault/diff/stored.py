@@ -27,6 +27,7 @@ from firstfault.storage.fingerprints import Fingerprints
 
 _COLUMNS = ("learning_rate", "loss", "gradient_norm")  # In the order in which they can differ.
 _NORM_SLACK = 1e-5  # The same gradients, summed in another order.
+_NOTHING_ELSE = "Python sources, arguments and packages are the same; no other file is compared."
 _RUN_BOTH = "To find the line, run both: `firstfault diff before.py after.py`, or with `--rev`."
 
 Series = dict[str, Sequence[float]]  # By column, a number for each step. NaN where there is none.
@@ -60,25 +61,35 @@ def load(path: Path) -> Stored:
         rank = number if isinstance(number := one.facts.get("rank"), int) else 0
         ranks[rank] = ranks[rank].followed_by(one) if rank in ranks else one
     names = {rank: f"metrics{f'-{rank + 1}' * bool(rank)}.csv" for rank in ranks or range(1)}
-    metrics = {rank: _metrics(folder / name) for rank, name in names.items()}
+    metrics = {}
+    for rank, name in names.items():
+        metrics[rank], lines = _metrics(folder / name)
+        if rank in ranks:
+            ranks[rank] = parting.joined(ranks[rank], lines)
     if not any(metrics.values()) and not any(one.rows for one in ranks.values()):
         raise UsageError(f"{path} holds no update to compare: it has no metrics or fingerprints")
     return Stored(report, ranks, metrics)
 
 
-def _metrics(file: Path) -> dict[int, Series]:
+def _metrics(file: Path) -> tuple[dict[int, Series], dict[int, tuple[int, int]]]:
+    """With `parting.successions`, by which they are joined."""
     found: dict[int, Any] = defaultdict(lambda: {name: array("d") for name in _COLUMNS})
-    rows = csv.DictReader(read_lines(file) if file.is_file() else ())
+    rows, order = csv.DictReader(read_lines(file) if file.is_file() else ()), array("q")
     try:
         for row in rows:
             if row.get("step") and row.get("gradient_norm") is not None:  # Not cut short.
-                series = found[int(float(row.get("optimizer") or 0))]
+                series = found[number := int(float(row.get("optimizer") or 0))]
                 if int(float(row["step"])) == len(series["loss"]):
+                    order.append(number)
                     for name in _COLUMNS:
                         series[name].append(float(row.get(name) or math.nan))
     except (ValueError, OverflowError, csv.Error) as error:
         raise UsageError(f"{file}, line {rows.line_num}: {error}") from None
-    return dict(found)
+    lines = parting.successions(order)
+    for number in (number for number, (line, _) in lines.items() if line != number):
+        for name, numbers in found.pop(number).items():
+            found[lines[number][0]][name] += numbers
+    return dict(found), lines
 
 
 @dataclass
@@ -197,8 +208,8 @@ def _findings(before: Stored, after: Stored, found: _Parting) -> list[Finding]:
     def finding(cause: Cause, at: _Parting, severity: Severity = Severity.WARNING) -> Finding:
         span = f"The first update that leaves other weights is one of {at.first} to {at.last}."
         explains = around.sentence(cause.kind, sources=True)
-        nothing = "Code, arguments and packages are the same." if _is_whole(facts) else None
-        commit = _commits(*commits) if around.sources or not _is_whole(facts) else None
+        nothing = _NOTHING_ELSE if _is_whole(facts) else None
+        commit = _commits(*commits)
         parts = (
             cause.text,
             span if at.first < at.last else None,
@@ -208,7 +219,9 @@ def _findings(before: Stored, after: Stored, found: _Parting) -> list[Finding]:
         cause.text = words.sentences(*parts)
         ranks = (rank,) if len(after.metrics) > 1 else None
         evidence = {"span": [at.first, at.last]}
-        return results.finding_of(cause, at.last, ranks=ranks, severity=severity, evidence=evidence)
+        made = results.finding_of(cause, at.last, ranks=ranks, severity=severity, evidence=evidence)
+        can_run = "torch" in (after.report.watched.framework or "")
+        return replace(made, fix=None, aftermath=_RUN_BOTH if can_run else None)
 
     cause = _first_difference(found, facts)
     floor = parting.floor_of(str(name) for own in facts for name in own.get("dtypes") or ())
@@ -248,7 +261,8 @@ def _commits(*commits: Any) -> str | None:
     was, now = (
         f"{str(one['commit'])[:10]}{' with changes' * bool(one.get('dirty'))}" for one in commits
     )
-    return f"The commit is {now}, and was {was}."
+    is_same = was == now and not commits[0].get("dirty")
+    return None if is_same else f"The commit is {now}, and was {was}."
 
 
 def _first_difference(
@@ -287,7 +301,9 @@ def _first_difference(
     if numeric and not (is_exact and is_forward):
         texts = (_setting(pair, change) for change in numeric[:4])
         was, now = both(numeric[0].before, numeric[0].after)
-        return _cause("setting", f"`{numeric[0].name}` is {now}, not {was}", " ".join(texts))
+        name, owner = numeric[0].name, numeric[0].owner.partition(" ")[0]
+        subject = f"the {owner}" if name == "class" else f"`{name}`"
+        return _cause("setting", f"{subject} is {now}, not {was}", " ".join(texts))
     flags = " ".join(f"`{c.name}` is {c.after}, and was {c.before}." for c in changes[:4])
     if found.figure and found.figure[1] == "learning_rate":
         return _cause("setting", "the learning rate differs", figures)
@@ -312,14 +328,16 @@ def _first_difference(
 
 
 def _cause(kind: str, title: str, text: str, may_be_rounding: bool = False) -> Cause:
-    return Cause(kind, title, text, _RUN_BOTH, may_be_rounding=may_be_rounding)
+    return Cause(kind, title, text, "", may_be_rounding=may_be_rounding)
 
 
 def _setting(pair: Pair | None, change: Change) -> str:
     kind = ((pair.after.settings or {}) if pair else {}).get(change.owner, {}).get("class")
     owner = f"`{kind}`" if kind else f"the {change.owner.partition(' ')[0]}"
     was, now = both(change.before, change.after)
-    return f"`{change.name}` of {owner} is {now}; before it was {was}."
+    is_class = change.name == "class"
+    subject = f"The {change.owner.partition(' ')[0]}" if is_class else f"`{change.name}` of {owner}"
+    return f"{subject} is {now}; before it was {was}."
 
 
 def _figures(found: _Parting) -> str:

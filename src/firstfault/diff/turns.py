@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
+from firstfault.diff import parting
 from firstfault.diff.sides import Side
 from firstfault.errors import UsageError
 from firstfault.files import decoded, left_behind
@@ -186,7 +187,8 @@ class Outcome:
     """Of a program that has ended, or waits."""
 
     def __init__(self, running: Running) -> None:
-        self.ranks, self.status, self.folder = running.ranks, running.status, running.folder
+        self.ranks = {rank: parting.joined(run) for rank, run in running.ranks.items()}
+        self.status, self.folder = running.status, running.folder
         self.failure = running.failure() if self.status else None
 
 

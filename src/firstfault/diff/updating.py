@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import ast
+import itertools
+import math
 from collections import Counter
 from typing import Any
 
@@ -25,6 +27,7 @@ from firstfault.diff.causes import (
 from firstfault.diff.parting import Change
 from firstfault.diff.runs import Run
 from firstfault.diff.traces import Operation, Origin, Statement, Value
+from firstfault.findings import Location
 from firstfault.rules import words
 from firstfault.training.diffing.units import head_of
 
@@ -96,7 +99,8 @@ def _left_alone(case: Case, trains: Run, rests: Run, alone: list[dict[str, Any]]
         if op.name.startswith("requires_grad") and op.operands and op.operands[0].checksum in starts
     ]
     used = [op for n in starts for v in rests.trace.by_checksum[n or 0] for op in v.users]
-    is_frozen = not all(w["requires_grad"] for w in held) if held else bool(setters)
+    is_set_off = bool(setters) and False in setters[-1].constants.values()
+    is_frozen = not all(w["requires_grad"] for w in held) if held else is_set_off
     if held and not is_frozen and (cause := other_gradient(case, None)):
         cause.text += f" So {title}."
         return cause
@@ -112,6 +116,9 @@ def _left_alone(case: Case, trains: Run, rests: Run, alone: list[dict[str, Any]]
     made = after.update["made"]
     if is_now:
         places = places_of(after, why.partition(":")[0], origin, made)
+        added = _calling(before, "add_param_group")[-1:] if not held else []
+        thawed = [(after.trace.line(op.origin), "`requires_grad` is set here") for op in setters]
+        places[1:1] = [*thawed[-1:], *gone(case, *(one.origin for one in added))]
         theirs = earlier(before, before.update["made"])
     else:
         places = [*gone(case, origin), *places_of(after, "the optimizer", made)]
@@ -227,33 +234,80 @@ def _other_schedule(case: Case, rate: Change) -> Cause | None:
     return Cause("setting", title, text, fix, places, earlier_at, op=kind)
 
 
-def stale(case: Case, old: Operation, new: Operation) -> Cause:
-    """One of the two passes adds to a gradient that was there."""
+def stale(case: Case) -> Cause | None:
+    """The gradient that the update uses is the sum of more passes, or of fewer."""
     before, after = case.before, case.after
-    clears = {run: _clearing(run) for run in (before, after)}
-    places: list[Place] = [(after.trace.line(clears[after]), "cleared here")]
-    passes = places_of(after, "backward", new.origin)
-    if new.adds:
+    theirs, ours = _summed(before), _summed(after)
+    if len(theirs) == len(ours) or not (theirs and ours):
+        return None
+    is_more = len(ours) > len(theirs)
+    run, first = (before, theirs[-1]) if is_more else (after, ours[-1])
+    clearing, last = _clearing(run, first.origin), ours[0].origin
+    passes, earlier_at = places_of(after, "backward", last), earlier(before, theirs[0].origin)
+    if is_more:
         title = "gradients accumulate: those of an earlier pass were not cleared"
-        text = f"`backward`{at(after, new.origin)} adds to the gradients of an earlier pass. "
-        text += f"Before, `zero_grad`{at(before, clears[before])} had cleared them."
-        places = [*passes[:1], *places, *gone(case, clears[before]), *passes[1:]]
+        text = f"`backward`{at(after, last)} adds to the gradients of an earlier pass"
+        text += f"{at(after, ours[len(theirs)].origin)}. "
+        text += f"Before, `zero_grad`{at(before, clearing)} had cleared them." * bool(clearing)
+        moved = [(line, "cleared here now") for line in _same_text(case, clearing)]
+        places = [*passes[:1], *moved, *gone(case, clearing), *passes[1:]]
         places.append((after.trace.line(after.update.get("origin")), "updated here"))
+        earlier_at[:0] = earlier(before, clearing)
     else:
         title = "gradients no longer accumulate"
-        text = f"`zero_grad`{at(after, clears[after])} clears the gradients before `backward`"
-        text += f"{at(after, new.origin)}. Before, that pass added to those of an earlier one."
-        places += passes
+        text = f"`zero_grad`{at(after, clearing)} clears the gradients before `backward`"
+        text += f"{at(after, first.origin)}. Before, that pass added to those of an earlier one."
+        places = [(after.trace.line(clearing), "cleared here"), *passes]
     fix = "Call `zero_grad` where the earlier program does."
-    theirs = earlier(before, clears[before], old.origin)
-    return Cause("gradient", title, text, fix, places, theirs, op="zero_grad")
+    return Cause("gradient", title, text, fix, places, earlier_at, op="zero_grad")
 
 
-def _clearing(run: Run) -> Origin | None:
-    for one in reversed(run.trace.statements):
-        if any(call.endswith("zero_grad") for call in run.program.calls_in(one)):
-            return one.origin
-    return None
+def _summed(run: Run) -> list[Operation]:
+    """The passes whose sum one of the update's gradients is, the last first."""
+    value, found = next((g for g in run.gradients() if not run.agrees(g)), None), []
+    value = value or next(iter(run.gradients()), None)
+    while value and (maker := value.maker):
+        if maker.name == "backward":
+            found.append(maker)
+            value = maker.operands[-1] if maker.adds else None
+        else:  # Clipped, or the like.
+            value = next((v for v in maker.operands if v.shape == value.shape), None)
+    return found
+
+
+def _calling(run: Run, name: str) -> list[Statement]:
+    calls_it = (
+        any(c.endswith(name) for c in run.program.calls_in(s)) for s in run.trace.statements
+    )
+    return list(itertools.compress(run.trace.statements, calls_it))
+
+
+def _clearing(run: Run, backward: Origin) -> Origin | None:
+    """The last before this pass."""
+    own = [s for s in _calling(run, "zero_grad") if s.index <= (backward["statement"] or math.inf)]
+    return own[-1].origin if own else None
+
+
+def _same_text(case: Case, theirs: Origin | None) -> list[Location]:
+    statement = case.before.trace.statement_of(theirs)
+    calls = case.before.program.calls_in(statement)
+    own = _calling(case.after, "zero_grad")
+    alike = [s for s in own if set(case.after.program.calls_in(s)) & set(calls)] or own
+    return [one.location for one in alike[-1:]]
+
+
+def other_state(case: Case, old: Operation, new: Operation) -> Cause:
+    """Of the optimizer, with the same weight and gradient."""
+    before, after, kind = case.before, case.after, new.constants["class"]
+    made, loads = after.update["made"], [s.origin for s in _calling(before, "load_state_dict")][-1:]
+    text = f"`{kind}`{at(after, made)} gets the same weights and gradients, and has another state."
+    fix = "Keep the optimizer's state as the earlier program does."
+    if len(new.operands) < len(old.operands):
+        text += " It has none yet, as a new optimizer has: its momentum is reset."
+        fix = "Keep one optimizer, or restore its state with `load_state_dict`."
+    places = [*places_of(after, "made here", made)[:2], *gone(case, *loads)]
+    title, theirs = f"`{kind}` has another state", earlier(before, *loads, before.update["made"])
+    return Cause("update", title, text, fix, places, theirs, op=kind)
 
 
 def other_gradient(case: Case, backward: Operation | None) -> Cause | None:
