@@ -369,6 +369,13 @@ def test_requirement_in_a_fix_is_not_taken_for_a_secret():
     assert "q9Zx" not in redact("conda install 'q9Zx7Lw2Pk4Rt8Vb==1'", [])
 
 
+def test_absent_module_names_the_interpreter_that_lacks_it(shop, site):
+    finding = alarm(shop.doctor("--", shop.python, "-c", "import rich"))
+
+    assert finding["title"].endswith("its Python has no module `rich`")
+    assert str(shop.python) in finding["cause"]
+
+
 def test_error_in_a_call_or_a_main_module_is_no_failed_import(shop, site):
     main = shop.write(site / "paint/__main__.py", "import paint; paint.draw()")
     package(shop, site, "paint", "0.3", "def draw(): raise KeyError('label')", main)

@@ -118,7 +118,9 @@ def _unexplained(
         yield from judge_packages([case])
         return
     status = traced.returncode
-    yield judge_exit(status, traced.signal, traced.last_words, is_python=bool(python))
+    yield judge_exit(
+        status, traced.signal, traced.last_words, python.interpreter if python else None
+    )
     remark = "Nothing ties it to the failure."
     for finding in judge_packages(Case(f) for _, f in (review.suspects if review else ())):
         yield from [_as_note(finding, remark)] if finding.severity is Severity.WARNING else []
