@@ -137,6 +137,17 @@ def test_neither_program_runs_far_past_the_update(tmp_path):
     )
 
 
+def test_a_program_that_cannot_run_twice_still_gets_its_update(tmp_path):
+    once = "import os\nos.mkdir(__file__ + '.out')\nrate = {}"
+
+    (finding,) = diff(tmp_path, *(swapped(SMALL, rate=once.format(r)) for r in (0.1, 0.2)))[
+        "findings"
+    ]
+
+    assert (finding["rule"], finding["step"]) == ("difference/unexplained", 0)
+    assert "when it was run again" in finding["cause"] and "FileExistsError" in finding["cause"]
+
+
 def test_updates_limits_a_program_that_never_ends(tmp_path):
     place(tmp_path, swapped(SMALL, loop="while True:"))
 

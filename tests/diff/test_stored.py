@@ -79,6 +79,8 @@ def test_a_jump_behind_rounding_comes_first(tmp_path, baseline):
 
 def test_a_paused_tape_leaves_the_fingerprints_of_a_full_one(tmp_path, baseline):
     other = store(tmp_path, swapped(LONG, end="print(epoch)"), "--record-all")
+    shifted = store(tmp_path / "shifted", swapped(LONG, backward="(loss + 1).backward()"))
+    assert diff(baseline, shifted)["findings"] == []  # Another loss, with the same gradients.
 
     run = firstfault(tmp_path, "diff", baseline, other)
 
@@ -195,10 +197,21 @@ def test_a_million_updates_leave_few_lines():
     assert steps[:9] == list(range(9)) and len(steps) < 90
 
 
-def test_the_file_holds_none_of_the_users_data(tmp_path):
+def test_the_file_holds_none_of_the_users_data_and_loads_no_module(tmp_path):
     secret = "self.head = nn.Linear(WIDTH, 3)\nself.patients, self.ward = [4711, 4712], 'maternity'"
 
-    text = (store(tmp_path, swapped(PROGRAM, head=secret)) / "fingerprints.jsonl").read_text()
+    lazy = """
+    import importlib.util, sys
+    open("slow.py", "w").write("raise SystemExit('loaded')")
+    spec = importlib.util.find_spec("slow")
+    sys.modules["slow"] = importlib.util.module_from_spec(spec)
+    model.register_forward_hook(lambda *_: None if step else importlib.util.LazyLoader(spec.loader).exec_module(sys.modules["slow"]))
+    """
+
+    text = (
+        store(tmp_path, swapped(PROGRAM, head=secret, batch="pass", prepare=lazy))
+        / "fingerprints.jsonl"
+    ).read_text()
 
     assert "maternity" not in text and "patients" not in text
     assert json.loads(text.splitlines()[1])["facts"]["modules"][1]["class"] == "Linear"

@@ -19,6 +19,8 @@ from firstfault.diff.turns import Outcome, Runner
 from firstfault.errors import UsageError
 from firstfault.findings import Finding, Severity
 from firstfault.rules import rounding, words
+from firstfault.storage.fingerprints import Fingerprints
+from firstfault.storage.loss_pairs import Points
 from firstfault.training.diffing.plan import Plan
 
 _DRIFT_MARGIN = 30  # Inner tensors drift further than the loss does.
@@ -36,9 +38,18 @@ def diff(runner: Runner, most: int) -> Result:
     found = _parting(*first)
     if found is None:
         return _same(runner, first, most)
-    session = _Session(runner, first)
+    session, curves = _Session(runner, first), _curves(first, found.rank, found.pairs[-1])
+    try:
+        return _diagnosed(session, found, curves, most)
+    except Exception as error:  # The update is known all the same.
+        cause, kind = _unexplained(None), type(error).__name__
+        problem = error if isinstance(error, UsageError) else f"firstfault failed, {kind}: {error}"
+        cause.text = f"They could not be traced: {problem}."
+        return Result([session.finding(cause, found)], curves)
+
+
+def _diagnosed(session: _Session, found: Parting, curves: Sequence[Points], most: int) -> Result:
     cause, case = session.explain(found)
-    curves = _curves(first, found.rank, found.pairs[-1])
     if case is None or not cause.may_be_rounding:
         return Result([session.finding(cause, found)], curves)
     floor = _floor(case)
@@ -66,6 +77,8 @@ class _Session:
             count = found.pairs[-1].counts[which]
             traced = sorted({count + 1, *(pair.counts[which] for pair in _to_trace(found.pairs))})
             again = self._runner.alone(which, count + 2, Plan(traced, found.rank))
+            if again.failure and len(again.ranks.get(found.rank, Fingerprints()).rows) <= count:
+                raise UsageError(f"when it was run again, {again.failure}")
             trace = read_trace(side, again.folder, found.rank)
             runs.append(Run(trace, count) if trace and count in trace.updates else None)
             is_compiled = bool(trace and trace.compiled)  # Then it ran eagerly where it was traced.

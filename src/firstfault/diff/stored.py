@@ -110,12 +110,15 @@ class _Training:
         is_unknown = column != "loss" and math.isnan(one + other)
         return 0.0 if is_unknown else parting.gap(one, other)
 
+    def differs(self, column: str, step: int) -> bool:
+        return self.gap(column, step) > _NORM_SLACK * (column == "gradient_norm")
+
     def first_figure(self, start: int, end: int) -> tuple[int, str] | None:
-        for step in range(start, min(end + 1, self.length)):
-            for column in _COLUMNS:
-                if self.gap(column, step) > _NORM_SLACK * (column == "gradient_norm"):
-                    return step, column
-        return None
+        """The weights are the same before `start`. A figure that differed there says nothing."""
+        before = range(min(start, self.length))
+        columns = [c for c in _COLUMNS if not any(self.differs(c, step) for step in before)]
+        steps = range(start, min(end + 1, self.length))
+        return next(((n, c) for n in steps for c in columns if self.differs(c, n)), None)
 
 
 @dataclass
@@ -185,7 +188,7 @@ def _same(trainings: Sequence[_Training]) -> str:
         for training in first
     ]
     proved = sum(pairs[-1].after.step + 1 for pairs in hashed if pairs)
-    figures = "the same loss, rate and gradient norm, as far as their stored digits go"
+    figures = "no sign of a difference in the loss, the rate or the gradient norm"
     text = f"the same bits for {words.count(proved, 'update')}"
     if not proved:
         text = f"{figures}, for {words.count(length, 'update')}. "

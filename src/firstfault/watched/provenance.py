@@ -8,6 +8,7 @@ import zlib
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import cache
+from typing import Any
 
 from firstfault.watched import sites
 from firstfault.watched.file_events import Ours
@@ -17,7 +18,7 @@ _MOST_FILES = 512  # A cap on time; a large research repository loads a few hund
 
 def version_of(name: str) -> str | None:
     """Of a package that has been imported. None of its code is run: it may be a lazy module."""
-    own = getattr(sys.modules.get(name), "__dict__", {})
+    own = _variables_of(sys.modules.get(name))
     version, file = own.get("__version__"), own.get("__file__")
     if isinstance(version, str):
         return str(version)
@@ -60,9 +61,12 @@ def _is_standard(name: str, file: str) -> bool:
 
 
 def _files() -> list[tuple[str, str]]:
-    found = []
-    for name, module in list(sys.modules.items()):
-        with suppress(AttributeError):  # Past a lazy module's own look-up, which would load it.
-            if isinstance(file := object.__getattribute__(module, "__dict__").get("__file__"), str):
-                found.append((name, file))
-    return found
+    named = ((name, _variables_of(one).get("__file__")) for name, one in list(sys.modules.items()))
+    return [(name, file) for name, file in named if isinstance(file, str)]
+
+
+def _variables_of(module: object) -> dict[str, Any]:
+    """Past a lazy module's own look-up, which would load it."""
+    with suppress(AttributeError):
+        return object.__getattribute__(module, "__dict__")  # type: ignore[no-any-return]
+    return {}

@@ -14,6 +14,7 @@ from firstfault.storage.fingerprints import Settings
 from firstfault.training import describing
 
 FLAGS = "PyTorch"
+_NO_SETTINGS = ("params", "param_names")
 
 
 def flags() -> Settings:
@@ -36,7 +37,7 @@ def flags() -> Settings:
 
 
 def of_group(optimizer: Any, group: dict[str, Any]) -> Settings:
-    given = {name: _number(value) for name, value in group.items() if "param" not in name}
+    given = {name: _number(value) for name, value in group.items() if name not in _NO_SETTINGS}
     found = describing.settings_in(given)
     return {"class": type(optimizer).__name__, **found}
 
