@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 import torch
 import transformers
-from support.comparing import assert_silent, replayed, the_fault
+from support.comparing import assert_silent, is_only_placed, replayed, the_fault
 from support.pages import assert_shows, examples
 from support.workshop import require, tool
 
@@ -103,7 +103,7 @@ def test_blas_agrees_with_the_cpu_and_is_kept_out_of_the_reference(small, monkey
 def test_padding_that_flash_attention_attends_to_is_blamed_on_it(small, tmp_path):
     finding = the_fault(small / "out/ggml-model.bin", "whisper.cpp:flash-attn", out=tmp_path)
 
-    assert finding.op == "FLASH_ATTN_EXT" and "Verified" in finding.cause
+    assert finding.op == "FLASH_ATTN_EXT" and is_only_placed(finding)
     assert replayed(tmp_path).evidence["replay"]["then"]["nmse"] > 1e-4
 
 

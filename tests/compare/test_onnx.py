@@ -5,7 +5,7 @@ import onnx
 import pytest
 import torch
 from onnx import TensorProto, helper, numpy_helper
-from support.comparing import assert_silent, subjects, the_fault
+from support.comparing import assert_silent, is_only_placed, subjects, the_fault
 
 import firstfault
 from firstfault.errors import UsageError
@@ -42,7 +42,7 @@ def decoder(tmp_path_factory):
 def test_size_that_tracing_froze_is_found(tmp_path):
     finding = the_fault(SPOTTER.build, spotter(tmp_path / "frozen.onnx", 40))
 
-    assert (finding.op, finding.module, finding.fix.verified) == ("Div", "clip_summary", True)
+    assert (finding.op, finding.module, is_only_placed(finding)) == ("Div", "clip_summary", True)
     assert "`Div(40)` and the reference `div(52)`" in finding.cause
     assert "holds 40 where the reference has 52" in finding.fix.text
     assert "x.sum(-1) / frames" in finding.location.source
@@ -81,7 +81,7 @@ def test_planted_fault_is_named(decoder, tmp_path):
 
     finding = the_fault(decoder, tmp_path / "faulty.onnx")
 
-    assert (finding.evidence["node"], finding.fix.verified) == (node.name, True)
+    assert (finding.evidence["node"], is_only_placed(finding)) == (node.name, True)
 
 
 def test_float16_is_silent_where_it_only_rounds(decoder):

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from support.comparing import SUBJECTS, assert_silent, replayed, subjects, the_fault
+from support.comparing import SUBJECTS, assert_silent, is_only_placed, replayed, subjects, the_fault
 
 import firstfault
 from firstfault.errors import UsageError
@@ -38,7 +38,7 @@ def test_sound_port_is_silent_in_either_role_and_on_any_input(scene, tmp_path):
 def test_mistake_in_the_port_is_found_at_its_line(scene, mistake, module, words):
     finding = the_fault(scene.original, scene.port(mistake))
 
-    assert (finding.module, finding.count, finding.fix.verified) == (module, scene.DEPTH, True)
+    assert (finding.module, finding.count, is_only_placed(finding)) == (module, scene.DEPTH, True)
     assert words in finding.title + finding.cause
     assert finding.location.file.endswith("paddle_port.py")
 

@@ -4,8 +4,9 @@ import operator
 
 import pytest
 import torch
-from support.comparing import assert_silent, subjects, the_fault
+from support.comparing import assert_silent, is_only_placed, subjects, the_fault
 from torch import nn
+from torch.nn import functional as F
 
 import firstfault
 from firstfault.compare import rerun
@@ -31,7 +32,7 @@ def test_sound_port_in_half_precision_is_silent():
     [
         ("eps", "layer_norm", "layers.0.before", "eps=0.1", "eps=1e-05)`, as the reference does"),
         ("order", "scaled_dot_product_attention", "layers.0", "`linear` in `layers.0.qkv`", None),
-        ("bias", "linear", "layers.0.shrink", "layers.0.shrink.bias", "Convert again"),
+        ("bias", "linear", "layers.0.shrink", "layers.0.shrink.bias", "Copy the reference's"),
         ("base", "pow", "layers.0", "500000", "Use `pow(10000)`"),
         ("heads", "reshape", "layers.0", "counterpart", None),
         (
@@ -52,7 +53,7 @@ def test_mistake_is_found_in_the_first_layer_and_counted_in_all(
 
     assert (finding.op, finding.module, finding.count) == (operation, module, PORTS.DEPTH)
     assert words in finding.title + finding.cause
-    assert "Verified" in (finding.fix.text if finding.fix else finding.cause)
+    assert finding.fix.verified if mistake == "bias" else is_only_placed(finding)
     assert advice in finding.fix.text if advice else finding.fix is None
 
 
@@ -84,6 +85,49 @@ def test_weight_that_a_fused_operation_does_without_is_named():
     assert finding.title == "`scaled_dot_product_attention` lacks the reference's `sink`"
 
 
+@pytest.mark.parametrize(("divisor", "scale"), [(1, "1.0"), (3, "0.333333")])
+def test_scale_that_fused_attention_needs_is_found_and_run(divisor, scale):
+    def fused(**options):
+        return CASES.around(lambda x: F.scaled_dot_product_attention(x, x, x, **options))
+
+    by_hand = CASES.around(lambda x: (x @ x.mT / divisor).softmax(-1) @ x)
+
+    finding = the_fault(by_hand, fused())
+
+    assert finding.fix.verified and f"Pass `scale={scale}`" in finding.fix.text
+    assert_silent(by_hand, fused(scale=float(scale)))
+
+
+def test_unbiased_deviation_is_named_on_either_side_and_a_plain_factor_is_not():
+    def by_hand(factor=1, **options):
+        return CASES.around(
+            lambda x: factor * (x - x.mean(-1, True)) / x.std(-1, keepdim=True, **options)
+        )
+
+    fused = CASES.around(lambda x: F.layer_norm(x, x.shape[-1:], eps=0))
+
+    theirs, ours = the_fault(by_hand(), fused), the_fault(fused, by_hand())
+
+    assert "The reference's `std` is unbiased" in theirs.cause and is_only_placed(theirs)
+    assert ours.fix.verified and "Pass `correction=0` to `std`" in ours.fix.text
+    assert "unbiased" not in the_fault(by_hand(0.9, correction=0), fused).cause
+    assert_silent(fused, by_hand(correction=0))
+
+
+def test_step_on_a_weight_is_missing_only_if_the_weights_are_equal():
+    def fused(w):
+        return CASES.around(lambda x, w: F.rms_norm(x, w.shape, w, 0), w=w)
+
+    w = torch.linspace(-0.5, 0.5, CASES.WIDTH)
+    gemma = CASES.around(lambda x, w: x * x.square().mean(-1, True).rsqrt() * (1 + w), w=w)
+
+    finding = the_fault(gemma, fused(w))
+
+    assert finding.fix.text == "Apply `add(1)` to `core.w` here." and is_only_placed(finding)
+    assert the_fault(gemma, fused(2 + w)).rule == "divergence/weight"
+    assert_silent(gemma, fused(1 + w))
+
+
 def test_long_list_of_steps_still_names_each_kind():
     def long_way(x):
         for _ in range(4):
@@ -112,7 +156,7 @@ def test_last_step_that_is_missing_is_called_that():
     finding = the_fault((nn.Sequential(model, nn.Sigmoid()), inputs), model)
 
     assert "`sigmoid` in `1` (Sigmoid) is missing after `linear` in `exit`" in finding.title
-    assert finding.fix.verified
+    assert is_only_placed(finding)
     assert_silent((nn.Sequential(model, nn.Dropout()).eval(), inputs), model)
 
 

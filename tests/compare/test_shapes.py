@@ -1,12 +1,14 @@
 """Other shapes with the same meaning: padding, a batch, a cache."""
 
+import csv
+
 import numpy as np
 import pytest
 import torch
 import transformers
 from hypothesis import given
 from hypothesis import strategies as st
-from support.comparing import assert_silent, subjects, the_fault
+from support.comparing import assert_silent, is_only_placed, subjects, the_fault
 from torch import nn
 from torch.nn import functional as F
 
@@ -63,15 +65,17 @@ def test_shifted_rotary_positions_are_not_blamed_beside_a_missing_mask(drive):
     finding = the_fault((alone, (TOKENS,)), Driven(model, drive))
 
     assert finding.op == "scaled_dot_product_attention" and "reads the padding" in finding.title
-    assert finding.fix.verified
+    assert is_only_placed(finding)
 
 
-def test_second_fault_behind_the_positions_is_found_too():
-    report = firstfault.compare_models(tiny("bert", "AutoModel"), "left-padded")
+def test_second_fault_behind_the_positions_is_found_too_and_the_chart_marks_both(tmp_path):
+    report = firstfault.compare_models(tiny("bert", "AutoModel"), "left-padded", out=tmp_path)
 
     positions, pooling = report.findings
-    assert positions.title.endswith("gives the wrong positions") and positions.fix.verified
+    assert positions.title.endswith("gives the wrong positions") and is_only_placed(positions)
     assert pooling.title == "`getitem` in `pooler` (BertPooler) picks the wrong position"
+    rows = csv.DictReader((tmp_path / "operations.csv").read_text().splitlines())
+    assert [row["op"] for row in rows if row["blamed"] == "1"] == [positions.op, pooling.op]
 
 
 def test_pooling_that_counts_on_right_padding_is_named():
@@ -101,7 +105,9 @@ def test_padded_sound_is_paired_at_the_rate_of_its_frames(norm):
 def test_window_that_a_step_of_decoding_forgets_is_named():
     finding = the_fault((SHAPES.Decoder(window=4), (TOKENS,)), SHAPES.Decoder(2, window=4))
 
-    assert finding.title.endswith("lacks a part of the reference's mask") and finding.fix.verified
+    assert finding.title.endswith("lacks a part of the reference's mask") and is_only_placed(
+        finding
+    )
     assert_silent((SHAPES.Decoder(window=7), (TOKENS,)), SHAPES.Decoder(2, window=7))
 
 
@@ -129,7 +135,7 @@ def test_cap_that_a_registered_attention_leaves_out_is_named():
     finding = the_fault(capped, "attention:uncapped")
 
     assert finding.title.endswith("lacks the reference's `tanh`")
-    assert "Add `div(2)`, `tanh`, `mul(2)`" in finding.fix.text
+    assert "Add `div(2)`, `tanh` and `mul(2)` before" in finding.fix.text
     assert_silent(tiny("gemma2", attn_logit_softcapping=None, **options), "attention:uncapped")
 
 
@@ -143,8 +149,25 @@ def test_cap_that_a_registered_attention_leaves_out_is_named():
 def test_mistake_in_a_cache_is_found_at_its_first_step_and_cured_in_all(mistake, operation, words):
     finding = the_fault((SHAPES.Decoder(), (TOKENS,)), SHAPES.Decoder(2, mistake))
 
-    assert (finding.op, finding.module, finding.fix.verified) == (operation, "blocks.0", True)
+    assert (finding.op, finding.module) == (operation, "blocks.0")
+    assert finding.fix.verified if mistake == "causal" else is_only_placed(finding)
     assert words in finding.fix.text
+
+
+def test_one_mistake_in_many_steps_is_one_finding_though_its_line_counts_twice():
+    def step(model, ids):
+        angles = torch.arange(ids.shape[1])[:, None] * 0.9 ** torch.arange(model.embedding_dim)
+        return (model(ids) * angles.cos()).tanh()
+
+    def decode(model, ids):
+        return torch.cat([step(model, part) for part in ids.split([2, 1, 1, 1, 1, 1], 1)], 1)
+
+    torch.manual_seed(0)
+    words = nn.Embedding(int(TOKENS.max()) + 1, 16)
+
+    finding = the_fault((Driven(words, step), (TOKENS,)), Driven(words, decode))
+
+    assert (finding.op, finding.count, is_only_placed(finding)) == ("arange", 5, True)
 
 
 def test_sound_cache_is_silent():
@@ -164,7 +187,7 @@ def test_operation_that_reads_the_padding_is_named(mistake, operation, words):
 
     finding = the_fault((model, (TOKENS,)), (model, (F.pad(TOKENS, (0, 4)),)))
 
-    assert (finding.op, finding.fix.verified) == (operation, True)
+    assert (finding.op, is_only_placed(finding)) == (operation, True)
     assert finding.title.endswith("reads the padding") and words in finding.fix.text
 
 
@@ -180,13 +203,17 @@ def test_padded_batch_is_held_against_each_sample_alone():
 
     finding = the_fault(*sides("mask"))
 
-    assert (finding.op, finding.fix.verified) == ("softmax", True)
+    assert (finding.op, is_only_placed(finding)) == ("softmax", True)
     assert_silent(*sides(None))
 
 
 @pytest.mark.parametrize(
     ("layer", "operation", "words"),
-    [(nn.BatchNorm1d(6), "batch_norm", "model.eval()"), (nn.Softmax(0), "softmax", "each sample")],
+    [
+        (nn.BatchNorm1d(6), "batch_norm", "model.eval()"),
+        (nn.BatchNorm1d(6, track_running_stats=False).eval(), "batch_norm", "track_running_stats"),
+        (nn.Softmax(0), "softmax", "each sample"),
+    ],
 )
 def test_operation_that_mixes_the_samples_of_a_batch_is_named(layer, operation, words):
     torch.manual_seed(0)

@@ -27,6 +27,12 @@ def the_fault(*arguments, **options):
     return report.findings[0]
 
 
+def is_only_placed(finding):
+    """The reference's tensor cured it, and no advice was run."""
+    is_untested = finding.fix is None or (finding.fix.verified, finding.fix.tried) == (None, ())
+    return "The place is proved" in finding.cause and is_untested
+
+
 def assert_silent(*arguments, **options):
     report = firstfault.compare_models(*arguments, **options)
     assert [finding.title for finding in report.findings] == []

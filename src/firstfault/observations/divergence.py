@@ -53,7 +53,9 @@ class Operation:
     @property
     def expression(self) -> object:
         """The same in two models that share their code."""
-        return self.name, self.inner or self.location, self.module_type, self.node
+        place = self.inner or self.location
+        columns = place and (place.column, place.end_column)  # A line may call one function twice.
+        return self.name, place, columns, self.module_type, self.node
 
 
 @dataclass(frozen=True)
@@ -82,6 +84,10 @@ class Remedy(str, Enum):
     PER_CHANNEL = "given a scale per channel"
     CALIBRATED = "calibrated on this input"
     LEFT_OUT = "left in float"
+    ARGUMENT = "given this argument"
+
+
+TAKEN = "taken from the reference"  # The remedy that proves a place.
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,6 +101,17 @@ class Proof:
     cured: bool
     code: tuple[str, ...] = ()  # Lines that cured it too.
     is_out_of_time: bool = False  # Fewer suspects might have done.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Argument:
+    """With this passed to one operation, the two sides agree."""
+
+    name: str
+    value: float
+    operation: Operation
+    is_in_reference: bool = False
+    after: Difference
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -143,11 +160,12 @@ class Fault:
     missing: tuple[Operation, ...] = ()  # Of the reference, that the candidate leaves out.
     lacked: tuple[Operation, ...] = ()  # Without these, the reference gives the candidate's result.
     extra: tuple[Operation, ...] = ()  # Without these, the candidate gives the reference's.
+    argument: Argument | None = None
     sliced: Slice | None = None
     loss: Loss | None = None
     share: float | None = None  # What it adds to the sum that overflows, as a part of that.
     scale: float | None = None  # The result is the reference's times this.
-    tensor: str | None = None  # The weight that is wrong or unused, or what was overwritten.
+    tensor: str | None = None  # The weight that is at issue, or what was overwritten.
     tensor_difference: Difference | None = None
     other_tensors: tuple[str, ...] = ()  # Weights that are wrong too.
     is_transposed: bool = False

@@ -35,7 +35,9 @@ def test_forcing_that_took_no_effect_proves_nothing():
     proof = Proof(remedy="in float32", suspects=(), after=OFF, calls_changed=0, cured=False)
     fault = Fault(kind=Kind.OPERATION, blamed=Measured(PRODUCT, OFF, OFF, 1e-3), proof=proof)
 
-    assert findings(faults=(fault,))[0].fix.verified is None
+    (finding,) = findings(faults=(fault,))
+
+    assert finding.fix is None and "suspect" not in finding.cause
 
 
 def test_what_was_not_measured_is_not_passed():

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from firstfault.compare import metrics
 from firstfault.compare.alignment.ablation import ignored, surplus
-from firstfault.compare.alignment.archive import Link
+from firstfault.compare.alignment.archive import Archive, Link
 from firstfault.compare.alignment.locating import Parting
 from firstfault.compare.alignment.passes import Pass, Runner
 from firstfault.compare.alignment.program import Node, Program
@@ -32,7 +32,10 @@ def fault_at(
     out: Path | None,
     reference: Program | None = None,
 ) -> Fault:
-    """With `reference`, both sides are run again to find a step that only one of them has."""
+    """With `reference`, both sides are run again to find a step that only one of them has.
+
+    The fault's `position` is the index of its node.
+    """
     nodes, archive = base.nodes, runner.archive
     source, source_link = parting.source or (parting.node, parting.counterpart)
     is_weight = nodes[source].operation.is_stored and not nodes[source].is_input
@@ -59,7 +62,7 @@ def fault_at(
     fault = Fault(
         kind=Kind.OPERATION if overflow is None else Kind.OVERFLOW,
         blamed=rows[blamed],
-        position=sum(map(is_listed, nodes[:blamed])),
+        position=blamed,
         symptom=rows[parting.node] if blamed != parting.node else None,
         candidate_steps=_operations(nodes, steps),
         reference_steps=_operations(archive.nodes, their_steps),
@@ -76,7 +79,9 @@ def fault_at(
         if reference and is_open and blamed in steps:
             both = (reference, their_steps), (runner.program, steps)
             fault = _with_surplus(fault, runner, nodes, link, arrays[blamed], *both)
-    if stored and arrays[source].size > 1:  # A scalar reads better as the operation's constant.
+    if stored and (skipped := _skipped(archive, source_link, arrays[source], runner.limit)):
+        fault = replace(fault, missing=skipped, tensor=stored.node)
+    elif stored and arrays[source].size > 1:  # A scalar reads better as the operation's constant.
         right, actual = archive.value(source_link, arrays[source].shape), arrays[source]
         fault = replace(
             fault,
@@ -97,6 +102,20 @@ def fault_at(
         excerpt = None
     operands = [arrays[p] for p in nodes[last].parents]
     return replace(fault, capsule=save_capsule(out, results, excerpt, operands))
+
+
+def _skipped(archive: Archive, link: Link, weight: Array, limit: float) -> tuple[Operation, ...]:
+    """The steps, such as `1 + w`, by which the reference makes `link` from this very weight."""
+    nodes = archive.nodes
+    steps = astray(nodes, [link.index], lambda _: False)
+    if any(nodes[n].is_input for n in steps):
+        return ()
+    stored = (archive.array(n) for n in steps if nodes[n].operation.is_stored)
+    is_shared = any(
+        other.shape == weight.shape and metrics.difference(other, weight).error <= limit
+        for other in stored
+    )
+    return _operations(nodes, steps) if is_shared else ()
 
 
 def _with_surplus(

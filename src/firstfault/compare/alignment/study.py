@@ -19,6 +19,7 @@ from firstfault.compare.alignment.slices import (
 )
 from firstfault.compare.job import Job, smallest
 from firstfault.observations.divergence import (
+    TAKEN,
     Comparison,
     Difference,
     Fault,
@@ -81,7 +82,9 @@ class _Study:
         cuts = {n: link for n, link in patches.items() if not base.nodes[n].operation.is_stored}
         for parting, count in partings:
             repeated = self._in_every_layer(base, parting.node, parting.counterpart)
-            cuts |= repeated if count > 1 else {parting.node: parting.counterpart}
+            # Each step of decoding is cut at its source already.
+            is_repeated = count > 1 and not (parting.source and parting.counterpart.window)
+            cuts |= repeated if is_repeated else {parting.node: parting.counterpart}
         alone = self._runner.run("measuring own errors", cuts, follow_reference=True)
         inherited = dict(base.differences)
         if unmeasured := {n: link for n, link in alone.links.items() if n not in inherited}:
@@ -95,7 +98,6 @@ class _Study:
             )
             for node in base.nodes
         }
-        listed = [n.index for n in base.nodes if is_listed(n)]
         faults: list[Fault] = []
         if partings and self._is_sudden(partings[0][0], base, rows):
             proof = self._proof(base, patches, output.difference)
@@ -107,11 +109,19 @@ class _Study:
                 faults.append(replace(fault, count=patched, proof=None if faults else proof))
         elif is_apart and self._is_beyond_rounding(output.difference):
             faults.append(Fault(kind=Kind.OUTPUT))
+        # A view has no row of its own, unless it is blamed.
+        blamed = {f.position: f.blamed for f in faults if f.blamed}
+        listed = {
+            n.index: rows[n.index] if is_listed(n) else blamed[n.index]
+            for n in base.nodes
+            if is_listed(n) or n.index in blamed
+        }
+        positions: dict[int | None, int] = {index: n for n, index in enumerate(listed)}
         return Comparison(
             output=output,
             limit=self._limit,
-            operations=tuple(rows[index] for index in listed),
-            faults=tuple(faults),
+            operations=tuple(listed.values()),
+            faults=tuple(replace(f, position=positions.get(f.position)) for f in faults),
             checked=_CHECKED,
         )
 
@@ -243,7 +253,7 @@ class _Study:
         done = rerun(needed)
         after = self._error(done)
         return Proof(
-            remedy="taken from the reference",
+            remedy=TAKEN,
             suspects=tuple(base.nodes[index].operation for index in done.replaced),
             after=after,
             calls_changed=len(done.replaced),
@@ -253,6 +263,9 @@ class _Study:
 
 def _is_repeat(base: Pass, earlier: Parting, later: Parting) -> bool:
     """The same call on the same line, or the same kind of node in a graph that has no modules."""
+    if earlier.source and later.source:
+        one, other = (base.nodes[n].operation for n, _ in (earlier.source, later.source))
+        return bool(one.location) and one.expression == other.expression
     if earlier.source or later.source:
         return False
     one, other = (base.nodes[parting.node].operation for parting in (earlier, later))

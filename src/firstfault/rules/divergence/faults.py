@@ -18,8 +18,9 @@ from firstfault.observations.divergence import (
 )
 from firstfault.rules import words
 from firstfault.rules.divergence import conditioning, quantisation, slices
-from firstfault.rules.divergence.fixes import fix_of, outcome
+from firstfault.rules.divergence.fixes import fix_of, place_proved
 from firstfault.rules.divergence.phrases import (
+    all_of,
     amount,
     at_output,
     listed,
@@ -62,8 +63,9 @@ def _of_fault(fault: Fault, results: Mapping[str, Comparison], name: str) -> Fin
     is_first = fault is comparison.faults[0]
     fix = fix_of(fault, comparison.output.difference)
     ruling = conditioning.against_the_candidate(comparison.ruling) if is_first else None
-    proved = outcome(fault.proof, comparison.output.difference) if fix is None else None
-    cause = sentences(cause, ruling, proved)
+    proved = None if fix and fix.tried else place_proved(fault, comparison.output.difference)
+    cause = sentences(cause, _argument(fault), ruling, proved)
+    suspects = fault.proof.suspects if fault.proof else ()
     others = [
         (operation.inner if operation else None, "inside that call"),
         (fault.symptom.operation.location if fault.symptom else None, "the error shows here"),
@@ -74,7 +76,7 @@ def _of_fault(fault: Fault, results: Mapping[str, Comparison], name: str) -> Fin
         ),
         *((step.location, "only in the candidate") for step in fault.extra),
         (fault.counterpart.location if fault.counterpart else None, "the reference's counterpart"),
-        *((s.location, "part of the fix") for s in (fault.proof.suspects if fault.proof else ())),
+        *((s.location, "also a suspect" if proved else "part of the fix") for s in suspects),
     ]
     output = asdict(comparison.output.difference)
     evidence: dict[str, Any] = {"input": name, "output": output, "tensor": fault.tensor}
@@ -239,7 +241,9 @@ def _of_missing(fault: Fault, blamed: Measured) -> tuple[str, str]:
     last, many = named(fault.missing[-1]), len(fault.missing) - 1
     more = f" and {words.count(many, 'step')} before it are" if many else " is"
     return f"the reference's {last}{more} missing {side} {named(blamed.operation)}", sentences(
-        f"The reference runs {listed(fault.missing)} here, and the candidate does not.",
+        fault.tensor and f"`{fault.tensor}` holds the same values on both sides.",
+        f"The reference runs {all_of(fault.missing)} {'on it' if fault.tensor else 'here'}, "
+        "and the candidate does not.",
         blamed.own and f"The candidate's result {amount(blamed.own)}.",
         "With the result of what is missing put in, the two agree again.",
     )
@@ -252,7 +256,7 @@ def _telling(steps: Sequence[Operation]) -> Sequence[Operation]:
 
 def _of_lacked(fault: Fault, blamed: Measured) -> tuple[str, str]:
     names = words.listed(list(dict.fromkeys(step.name for step in _telling(fault.lacked))), 5)
-    what, left_out = f"the reference's {names}", listed(fault.lacked)
+    what, left_out = f"the reference's {names}", all_of(fault.lacked)
     if fault.tensor:
         what = f"the reference's `{fault.tensor}`"
         left_out = f"`{fault.tensor}`, which {left_out} reads"
@@ -314,6 +318,20 @@ def _symptom(fault: Fault) -> str | None:
     operands = f" gets operands that are off by {percent(before)}, and its result" if before else ""
     return (
         f"Further on, {named(fault.symptom.operation)}{operands} {amount(fault.symptom.inherited)}."
+    )
+
+
+def _argument(fault: Fault) -> str | None:
+    if (argument := fault.argument) is None:
+        return None
+    if argument.name == "scale":
+        return f"The reference scales the attention scores by {argument.value:g}, unlike this call."
+    sides = ["candidate", "reference"]
+    unbiased, biased = reversed(sides) if argument.is_in_reference else sides
+    return (
+        f"The {unbiased}'s `{argument.operation.name}` is unbiased: it divides the variance by "
+        f"n - 1, and the {biased} by n. With `correction=0` there, the outputs differ by "
+        f"{percent(argument.after.error)}."
     )
 
 

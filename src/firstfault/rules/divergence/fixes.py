@@ -3,13 +3,22 @@
 from __future__ import annotations
 
 import math
+import re
 from collections.abc import Sequence
 
 from firstfault.findings import Attempt, Fix
-from firstfault.observations.divergence import Difference, Fault, Kind, Operation, Proof, Remedy
+from firstfault.observations.divergence import (
+    TAKEN,
+    Difference,
+    Fault,
+    Kind,
+    Operation,
+    Proof,
+    Remedy,
+)
 from firstfault.rules import words
 from firstfault.rules.divergence import quantisation, slices
-from firstfault.rules.divergence.phrases import MOST_LISTED, amount, listed
+from firstfault.rules.divergence.phrases import MOST_LISTED, all_of, amount, listed
 from firstfault.rules.words import percent
 
 
@@ -33,9 +42,9 @@ def fix_of(fault: Fault, before: Difference) -> Fix | None:
     proof, advice = fault.proof, _advice(fault)
     if advice is None:
         return None
-    if proof is None or not proof.calls_changed:
+    if proof is None or not proof.calls_changed or _is_of_the_place(fault, proof):
         return Fix(advice)
-    lines = [words.continued(advice, outcome(proof, before) or "")]
+    lines = [words.continued(advice, _outcome("Verified", proof, before))]
     if proof.is_out_of_time:
         lines[0] += " Fewer might do: the search for them ran out of time."
     if proof.code and not fault.loss:
@@ -44,11 +53,29 @@ def fix_of(fault: Fault, before: Difference) -> Fix | None:
     return Fix("\n".join(lines), proof.cured, tried=(attempt,))
 
 
-def outcome(proof: Proof | None, before: Difference) -> str | None:
-    if proof is None or not proof.calls_changed:
-        return None
+def place_proved(fault: Fault, before: Difference) -> str | None:
+    """For a rerun that tried no advice."""
+    proof = fault.proof
+    return _outcome("The place is proved", proof, before) if proof and proof.calls_changed else None
+
+
+def _is_of_the_place(fault: Fault, proof: Proof) -> bool:
+    """To put in the reference's tensors is the advice itself only for the weights that it names."""
+    if proof.remedy != TAKEN:
+        return False
+    if fault.kind is not Kind.WEIGHT or fault.is_transposed:
+        return True
+    named = set(map(_in_any_layer, (fault.tensor, *fault.other_tensors)))
+    return not all(s.is_stored and _in_any_layer(s.node) in named for s in proof.suspects)
+
+
+def _in_any_layer(name: str | None) -> str:
+    return re.sub(r"\d+", "*", name or "", count=1)
+
+
+def _outcome(success: str, proof: Proof, before: Difference) -> str:
     return (
-        f"{'Verified' if proof.cured else 'Tried'}: with {_remedy(proof)}, "
+        f"{success if proof.cured else 'Tried'}: with {_remedy(proof)}, "
         f"{_result(proof, before)}. "
         f"The change took effect in {words.count(proof.calls_changed, 'call')}."
     )
@@ -57,6 +84,8 @@ def outcome(proof: Proof | None, before: Difference) -> str | None:
 def _remedy(proof: Proof) -> str:
     if proof.remedy == Remedy.POSITION_IDS:
         return "these position ids"
+    if proof.remedy == Remedy.ARGUMENT:
+        return "this argument"
     if proof.remedy == Remedy.CALIBRATED:
         return "the ranges taken from this input"
     return f"{words.count(len(proof.suspects), 'suspect')} {proof.remedy}"
@@ -71,16 +100,26 @@ def _advice(fault: Fault) -> str | None:
         return "Use the form that does not work in place, or copy the tensor first."
     if fault.loss and proof:
         return quantisation.advice(fault, proof)
+    if argument := fault.argument:
+        name = argument.operation.name
+        if argument.is_in_reference:
+            return f"Divide the variance by n - 1: compute it with `{name}`, as the reference does."
+        return f"Pass `{argument.name}={argument.value}` to `{name}`."
+    if fault.sliced and proof and proof.remedy != TAKEN:  # The change that was run comes first.
+        return slices.advice(fault, fault.sliced)
     if fault.missing:
-        return f"Add {listed(fault.missing)} here{f', and in {later}' * (fault.count > 1)}."
+        steps = all_of(fault.missing)
+        change = f"Apply {steps} to `{fault.tensor}`" if fault.tensor else f"Add {steps}"
+        return f"{change} here{f', and in {later}' * (fault.count > 1)}."
     if fault.kind is Kind.WEIGHT:
-        verb = "Transpose" if fault.is_transposed else "Convert again"
         many = f" and its like in {later}" * (fault.count > 1)
         many = f" and {words.listed(fault.other_tensors)}" if fault.other_tensors else many
-        return f"{verb} `{fault.tensor}`{many}."
+        if fault.is_transposed:
+            return f"Transpose `{fault.tensor}`{many}."
+        return f"Copy the reference's values into `{fault.tensor}`{many}."
     if fault.sliced and (advice := slices.advice(fault, fault.sliced)):
         return advice
-    if proof is None or not proof.suspects or proof.remedy == "taken from the reference":
+    if proof is None or not proof.suspects or proof.remedy == TAKEN:
         if fault.kind is Kind.OVERFLOW:
             return "Keep it, and what follows until the values fit again, in float32."
         return _what_differs(fault)
@@ -103,7 +142,7 @@ def _what_differs(fault: Fault) -> str | None:
     if fault.lacked and fault.blamed:
         is_fused = fault.blamed.operation.name not in [step.name for step in theirs]
         is_fused = is_fused and len(ours) < len(theirs) - len(fault.lacked)
-        advice = f"Add {listed(fault.lacked)}{_between(fault.lacked, theirs)}."
+        advice = f"Add {all_of(fault.lacked)}{_between(fault.lacked, theirs)}."
         if fault.tensor:
             advice = f"Apply `{fault.tensor}`, as the reference does with {listed(fault.lacked)}."
         elif fault.lacked[-1].dtype == "bool":
@@ -115,7 +154,7 @@ def _what_differs(fault: Fault) -> str | None:
             * is_fused
         )
     if fault.extra:
-        return f"Remove {listed(fault.extra)}."
+        return f"Remove {all_of(fault.extra)}."
     if len(ours) == len(theirs) and fault.counterpart:
         pairs = [(a, b) for a, b in zip(ours, theirs, strict=True) if _call(a) != _call(b)]
         # Two frameworks spell one call in two ways, and that is not the difference.
@@ -141,7 +180,7 @@ def _call(operation: Operation) -> tuple[str, str]:
 def _between(part: Sequence[Operation], steps: Sequence[Operation]) -> str:
     after = steps[steps.index(part[-1]) + 1 :] if part[-1] in steps else ()
     reader = next((step for step in after if step.shape == part[-1].shape), None)
-    return f" where the reference has it, before `{reader.name}`" if reader else ""
+    return f" before `{reader.name}`, as the reference does" if reader else ""
 
 
 def _result(proof: Proof, before: Difference) -> str:

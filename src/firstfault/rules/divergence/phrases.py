@@ -50,6 +50,14 @@ def named(operation: Operation) -> str:
 
 
 def listed(steps: Sequence[Operation]) -> str:
+    return ", ".join(_calls(steps)) or "nothing"
+
+
+def all_of(steps: Sequence[Operation]) -> str:
+    return words.with_and(_calls(steps))
+
+
+def _calls(steps: Sequence[Operation]) -> list[str]:
     calls = [f"`{s.name}({s.constants})`" if s.constants else f"`{s.name}`" for s in steps]
     if len({step.module for step in steps}) > 1:
         calls = [call + words.inside(s.module) for call, s in zip(calls, steps, strict=True)]
@@ -57,7 +65,7 @@ def listed(steps: Sequence[Operation]) -> str:
         ends = MOST_LISTED // 2
         kinds = words.with_and(list(dict.fromkeys(f"`{s.name}`" for s in steps[ends:-ends])))
         calls[ends:-ends] = [f"{len(steps) - 2 * ends} steps of {kinds}"]
-    return ", ".join(calls) or "nothing"
+    return calls
 
 
 def sentences(*parts: object) -> str:

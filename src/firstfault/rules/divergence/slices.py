@@ -5,7 +5,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
-from firstfault.observations.divergence import Fault, Measured, Remedy, Slice
+from firstfault.observations.divergence import Fault, Measured, Operation, Remedy, Slice
 from firstfault.rules import words
 from firstfault.rules.divergence.phrases import amount, named, sentences, worst_element
 
@@ -50,6 +50,10 @@ def explanation(fault: Fault, blamed: Measured, sliced: Slice) -> tuple[str, str
             measured,
             f"Its operand agrees with the reference's in {sliced.leaks_from}. When the values "
             "outside that slice are changed, the result changes too.",
+            "It keeps no running statistics (`track_running_stats=False`), so it takes those of "
+            "the batch, in eval mode too."
+            if _is_untracked(operation)
+            else None,
         )
     if sliced.found:
         ours, theirs = _parts(*sliced.found)
@@ -92,12 +96,21 @@ def advice(fault: Fault, sliced: Slice) -> str | None:
         return "Count the positions from each sample's first real token."
     if not sliced.leaks_from:
         return None
+    if _is_untracked(operation):
+        return (
+            "Build the layer with `track_running_stats=True`, let it gather its statistics on "
+            "training data, and run it in eval mode."
+        )
     if "batch_norm" in operation.name and "training=True" in operation.constants:
         return "Use running statistics in place of the batch's: call `model.eval()`."
     if sliced.is_batch:
         return "Let it work within each sample, and not along the batch's axis."
     known = (text for names, text in _AGAINST_LEAKS.items() if re.search(names, operation.name))
     return next(known, None)
+
+
+def _is_untracked(operation: Operation) -> bool:
+    return "running_mean=None" in operation.constants
 
 
 def _parts(ours: str, theirs: str) -> tuple[str, str]:

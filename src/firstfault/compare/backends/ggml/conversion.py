@@ -29,7 +29,15 @@ from firstfault.compare.outputs_only import by_outputs
 from firstfault.compare.saving import save_capsule
 from firstfault.compare.targets import Comparer, Form, Target
 from firstfault.errors import UsageError
-from firstfault.observations.divergence import Comparison, Difference, Fault, Kind, Operation, Proof
+from firstfault.observations.divergence import (
+    TAKEN,
+    Comparison,
+    Difference,
+    Fault,
+    Kind,
+    Operation,
+    Proof,
+)
 
 CONVERTED = "ggml-model.bin"
 _SIZES = (
@@ -90,7 +98,7 @@ def comparer(subject: Target, candidate: Target, job: Job) -> Comparer:
                 still = _wrong_weights(repaired, entries, {name: weights[name] for name in wrong})
                 mended = [_stored(name, entries[name]) for name in wrong if name not in still]
                 proof = Proof(
-                    remedy="taken from the reference",
+                    remedy=TAKEN,
                     suspects=tuple(mended),
                     after=after,
                     calls_changed=len(mended),

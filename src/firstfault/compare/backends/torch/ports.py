@@ -98,6 +98,8 @@ def compare_sides(reference: Side, candidate: Side, job: Job) -> Comparison:
     theirs, ours = cuts_of(*both)
     return with_repair(
         compare_contenders(*both, job),
+        reference,
         candidate,
-        lambda got: metrics.output_change(theirs(both[0].outputs), ours(got)).difference,
+        (both[0].outputs, both[1].outputs),
+        lambda expected, got: metrics.output_change(theirs(expected), ours(got)).difference,
     )

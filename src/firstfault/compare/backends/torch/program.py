@@ -63,7 +63,7 @@ class _Observing(Tracer):
         parents = self._flow.sources(given)
         for tensor in written or [t for t in tensors_in(result) if not any(t is u for u in used)]:
             is_alias = not written and tracing.shares_memory(tensor, used)
-            operation = self.describe(function, tensor, constants_of(args, kwargs))
+            operation = self.describe(function, tensor, _constants(function, args, kwargs))
             node = Node(self._count, operation, parents, is_alias or operation.name in _COPIES)
             replacement = self._show(node, tensor)
             if replacement is not None and written:
@@ -112,6 +112,12 @@ class _Excerpting(_Observing):
         if node.index not in self._indices:
             self._recorder.take_as_given(tensor)
         return super()._show(node, tensor)
+
+
+def _constants(function: Function, args: Any, kwargs: dict[str, Any]) -> str:
+    """Without running statistics, a batch norm takes the batch's in eval mode too."""
+    is_untracked = function is nn.functional.batch_norm and args[1] is None
+    return "running_mean=None, " * is_untracked + constants_of(args, kwargs)
 
 
 def _swapped(result: Any, old: Tensor, new: Tensor) -> Any:
