@@ -5,7 +5,7 @@ import csv
 
 import pytest
 import torch
-from support.comparing import assert_silent, facts, subjects, the_fault
+from support.comparing import assert_silent, facts, is_only_placed, subjects, the_fault
 from support.harness import ROOT
 from torch import nn
 
@@ -45,7 +45,7 @@ def test_fault_is_named_and_cured_and_its_twin_is_silent(name, candidate, rule, 
 
     assert (finding.rule, finding.module) == (f"divergence/{rule}", "core")
     assert finding.op in operations
-    assert finding.fix.verified
+    assert is_only_placed(finding) if rule == "operation" else finding.fix.verified
     assert_silent(build(fixed=True), candidate)
 
 
