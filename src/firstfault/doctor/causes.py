@@ -45,6 +45,7 @@ class FailureSnapshot:
     observed: dict[str, Search] = field(default_factory=dict)
     imports: Sequence[str] = ()  # All that it did, if it only imported modules.
     limits: Limits | None = None
+    is_hearsay: bool = False  # The program printed it, and the loader's log has no such failure.
     may_probe: bool = True  # False where our CPU may not be that process's.
 
 
@@ -249,7 +250,7 @@ def _library(
     if not faults and symptom.missing and not (suspects and symptom.missing in named):
         user = symptom.file if symptom.file and symptom.file != symptom.missing else UNKNOWN_FILE
         faults = list(filter(None, [scanner.look_for(symptom.missing, user)]))
-    reproduced = True if snapshot.process else None
+    reproduced = True if snapshot.process and not snapshot.is_hearsay else None
     sightings = [Sighting(fault, reproduced=reproduced) for fault in faults]
     sightings[:1] = [_with_fix_tried(s, symptom, snapshot, examiner) for s in sightings[:1]]
     findings = examiner.judge(sightings, examiner.python)

@@ -69,17 +69,19 @@ def of_program(traced: Traced, examiner: Examiner, scratch: str) -> Examination:
 
 def _failures(traced: Traced, examiner: Examiner, scratch: str) -> Iterator[Finding]:
     known = [*traced.symptoms, *symptoms.recognise(traced.signal or "")]
+    known.sort(key=lambda symptom: symptom.is_survived)
+    remark = "The program still ended with status 0."
+    if traced.returncode:
+        remark = "The program went on after this, and nothing ties it to the failure."
     for symptom in known[:_MOST_SYMPTOMS]:
         diagnosis = causes.diagnose(
             symptom, _snapshot(symptom, traced, examiner), examiner, scratch
         )
-        is_certain = traced.returncode or (diagnosis.findings and symptom.topic is Topic.AES)
+        is_certain = (traced.returncode and not symptom.is_survived) or (
+            diagnosis.findings and symptom.topic is Topic.AES
+        )
         for finding in diagnosis.or_decoded:
-            yield (
-                finding
-                if is_certain
-                else _as_note(finding, "The program still ended with status 0.")
-            )
+            yield finding if is_certain else _as_note(finding, remark)
     last = traced.images[-1] if traced.images else None
     if traced.returncode and not known and last and last.requests[-1] in last.unmet:
         # Programs try optional libraries all the time, so this proves nothing.
@@ -145,7 +147,9 @@ def _snapshot(symptom: Symptom, traced: Traced, examiner: Examiner) -> FailureSn
 
     image = max(traced.images, key=fit, default=Image(""))
     loaded = [request.path for request in image.loaded if request.path and image.has_started]
+    unmet = {os.path.basename(r.name) for one in traced.images for r in one.unmet}
     return FailureSnapshot(
+        is_hearsay=bool(symptom.missing) and os.path.basename(symptom.missing or "") not in unmet,
         process=RealProcess(program=_program(image), loaded=loaded),
         suspects=failures(image),
         jars=traced.jars,

@@ -47,6 +47,14 @@ _NO_SYMBOL = _of_loader(
     "A library was built against another release, or another C++ ABI, of one that it uses.",
     "Rebuild it against what is installed, or install matching releases of the two.",
 )
+_OPTIONAL_OF_NCCL = Symptom(
+    source="the loader",
+    title="NCCL went on without {clue}, which is no error",
+    meaning="NCCL tries optional plug-ins as it starts, and logs each absent one as INFO.",
+    advice="Nothing is needed, unless your cluster's network calls for that plug-in. If the "
+    "program failed, the cause is in another line.",
+    is_harmless=True,
+)
 # Where a pattern has no `clue`, the loader has put the file's name just before it.
 _PATTERNS = {
     r": cannot open shared object file": _NOT_FOUND,
@@ -216,7 +224,10 @@ def _messages(text: str) -> Iterator[tuple[int, Symptom]]:
             clue = groups.get("clue") or os.path.basename(subject)
             files = [*reversed(earlier), subject] if template is _NOT_FOUND else [subject]
             file = groups.get("file") or next((name for name in files if "/" in name), None)
-            if clue:
+            if clue and template is _NOT_FOUND and "NCCL INFO" in before:
+                title = _OPTIONAL_OF_NCCL.title.format(clue=clue)
+                yield found.start(), replace(_OPTIONAL_OF_NCCL, title=title)
+            elif clue:
                 symptom = replace(template, title=template.title.format(clue=clue), clue=clue)
                 missing = groups.get("clue", subject) if template is _NOT_FOUND else None
                 yield found.start(), replace(symptom, file=file, missing=missing)
@@ -227,4 +238,5 @@ def _file_name(field: str) -> str:
     field = field.strip()
     if field.startswith(("/", "./", "../")) and os.path.exists(field):
         return field  # It may hold spaces.
-    return re.split(r"[\s'\"`(\[]", field)[-1]
+    word = re.split(r"[\s'\"`(\[]", field)[-1]
+    return re.sub(r"^\w+=", "", word)

@@ -34,6 +34,7 @@ def diagnose(files: Sequence[bytes], *, failed: bool, is_explained: bool) -> lis
                 "VSL_RNG_ERROR_ARS5_NOT_SUPPORTED" if snapshot["holds_status"] else snapshot["text"]
             )
             known = symptoms.recognise(text or "", mkl_is_loaded=has_mkl, raised=_raised(snapshot))
+            known = [symptom for symptom in known if not symptom.is_harmless]
             # A death or an exception that has its own finding says more than these would.
             known = [s for s in known if not (is_explained and s.topic in _WEAK)][:1]
             if known or snapshot["generators"]:

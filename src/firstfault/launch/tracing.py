@@ -14,7 +14,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from firstfault.doctor import symptoms, trace
+from firstfault.doctor import ending, symptoms, trace
 from firstfault.doctor.hindsight import Traced
 from firstfault.doctor.packages import listing
 from firstfault.launch.child import Child
@@ -63,7 +63,7 @@ def run_traced(command: Sequence[str], scratch: str) -> Traced:
         returncode=returncode,
         signal=signal_name(-returncode) if returncode < 0 else None,
         images=images,
-        symptoms=symptoms.recognise(output),
+        symptoms=ending.recognise([copy.text for copy in reversed(copies)]),
         limits=limits,
         last_words=redact({"message": last_words}, command)["message"],
         imports=_only_imports(command),

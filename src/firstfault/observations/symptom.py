@@ -43,3 +43,5 @@ class Symptom:
     file: str | None = None  # The file that was being loaded.
     rule: str = "library/vendor-error"  # Of the finding that only decodes it.
     failure: Failure | None = None  # The exception that it came with.
+    is_harmless: bool = False  # Healthy programs print it.
+    is_survived: bool = False  # The program went on, and ended with something else.
