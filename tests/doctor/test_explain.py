@@ -124,6 +124,23 @@ def test_ordinary_output_is_no_error(text):
         ("MKL_THREADING_LAYER=INTEL is incompatible with libgomp.so.1", "LAYER=GNU"),
         ("cusolver error: CUSOLVER_STATUS_INTERNAL_ERROR, when calling", "cuSOLVER error 7"),
         ("RuntimeError: cuFFT error: CUFFT_INTERNAL_ERROR", "CUDA 11.8"),
+        (
+            "libcusparse.so.12: undefined symbol: __nvJitLinkComplete_12_4, version "
+            "libnvJitLink.so.12",
+            "libcusparse.so.12 needs libnvJitLink.so.12 of CUDA 12.4 or later",
+        ),
+        ("liba.so.9: undefined symbol: f, version libb.so.9", "another release of libb.so.9"),
+        ("The NVIDIA driver on your system is too old (found version 11040)", "serves CUDA 11.4,"),
+        ("NVIDIA driver on your system is too old (found version 12020)", "release 580 or later"),
+        (
+            "/opt/miniconda3/envs/a/bin/../lib/libstdc++.so.6: version `GLIBCXX_3.4.29' not found",
+            "conda install --prefix /opt/miniconda3/envs/a 'conda-forge::libstdcxx-ng>=11'",
+        ),
+        (
+            "/lib/libstdc++.so.6: version `GLIBCXX_3.4.30' not found (required by "
+            "/opt/miniconda3/lib/python3.9/a.so)",
+            ">=12' && export LD_LIBRARY_PATH=/opt/miniconda3/lib",
+        ),
         ("cuFFT error(2)", "CUFFT_ALLOC_FAILED"),
         ("Library libcublas.so.12 is not found or cannot be loaded", "libcublas.so.12 was not"),
     ],

@@ -66,6 +66,17 @@ def test_limit_on_open_files_is_named(shop, command):
     assert cured.status == 0
 
 
+@pytest.mark.parametrize(("line", "ending"), [("exec {}", "is 64"), ("{}; exit 1", "open files")])
+def test_limit_that_the_command_sets_is_stated_only_if_it_was_read(shop, line, ending):
+    shop.write("train.py", KEEPS)
+
+    run = shop.doctor(
+        "--", "sh", "-c", "ulimit -n 64; " + line.format(f"{sys.executable} train.py")
+    )
+
+    assert alarm(run)["rule"] == "limit/open-files" and alarm(run)["title"].endswith(ending)
+
+
 @pytest.mark.parametrize(
     ("text", "low", "roomy", "fix"),
     [

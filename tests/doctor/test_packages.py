@@ -330,6 +330,7 @@ def test_import_that_fails_though_the_records_agree(shop, site, source, title, f
 
     assert finding["rule"] == "package/import" and title in finding["title"]
     assert command_of(finding["fix"]["text"]).endswith(fix)
+    assert "before 2.0" not in finding["text"]
 
 
 def test_well_known_package_is_imported_though_nothing_speaks_against_it(shop, site):
@@ -367,13 +368,6 @@ def test_requirement_in_a_fix_is_not_taken_for_a_secret():
 
     assert redact(command, []) == command
     assert "q9Zx" not in redact("conda install 'q9Zx7Lw2Pk4Rt8Vb==1'", [])
-
-
-def test_absent_module_names_the_interpreter_that_lacks_it(shop, site):
-    finding = alarm(shop.doctor("--", shop.python, "-c", "import rich"))
-
-    assert finding["title"].endswith("its Python has no module `rich`")
-    assert str(shop.python) in finding["cause"]
 
 
 def test_error_in_a_call_or_a_main_module_is_no_failed_import(shop, site):

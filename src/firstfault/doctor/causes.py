@@ -45,6 +45,7 @@ class FailureSnapshot:
     observed: dict[str, Search] = field(default_factory=dict)
     imports: Sequence[str] = ()  # All that it did, if it only imported modules.
     limits: Limits | None = None
+    has_own_limits: bool = False  # Otherwise `ulimit` may have been another for it.
     is_hearsay: bool = False  # The program printed it, and the loader's log has no such failure.
     may_probe: bool = True  # False where our CPU may not be that process's.
 
@@ -73,7 +74,8 @@ def diagnose(
     if symptom.topic is Topic.CPU:
         return _cpu(symptom, snapshot, examiner)
     if symptom.topic in LIMITS:
-        finding, state = judge_limit(symptom, snapshot.limits or these_limits())
+        limits = snapshot.limits or these_limits()
+        finding, state = judge_limit(symptom, limits, are_its_own=snapshot.has_own_limits)
         return Diagnosis(symptom, [finding] if finding else [], state)
     if symptom.topic in _OF_PACKAGES:
         return _package(symptom, snapshot, examiner, scratch)

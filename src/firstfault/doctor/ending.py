@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from firstfault.doctor import symptoms, tracebacks
+from firstfault.observations.package import Failure
 from firstfault.observations.symptom import Symptom, Topic
 
 _LAST_LINES = 50  # mpirun's and make's closing words take about 20.
@@ -42,6 +43,13 @@ def recognise(streams: Sequence[str]) -> list[Symptom]:
     # A long log's earlier errors may have crowded the last ones out.
     fatal = [symptom for symptom in found if not symptom.is_survived] or final
     return [*fatal, *(symptom for symptom in found if symptom.is_survived)]
+
+
+def exception(streams: Sequence[str]) -> Failure | None:
+    root = tracebacks.root_failure(
+        [one for one in tracebacks.find(_ending(streams)) if not _OF_CHILD.search(one.message)]
+    )
+    return root[1] if root else None
 
 
 def _ending(streams: Sequence[str]) -> str:

@@ -8,7 +8,7 @@ import shutil
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 
-from firstfault.doctor import causes, symptoms, tracebacks
+from firstfault.doctor import causes, modules, symptoms, tracebacks
 from firstfault.doctor.causes import FailureSnapshot
 from firstfault.doctor.examination import Examination
 from firstfault.doctor.examiner import Examiner
@@ -39,6 +39,8 @@ class Traced:
     symptoms: Sequence[Symptom]
     jars: Sequence[str]
     limits: Limits | None = None
+    has_own_limits: bool = False  # Otherwise they are those that it was started with.
+    failure: Failure | None = None  # The exception that it ended with.
     last_words: str = ""  # Its exception, or else its last line.
     imports: Sequence[str] = ()  # All that it did, if it only imported modules.
     gaps: Sequence[str] = ()
@@ -58,7 +60,14 @@ def of_program(traced: Traced, examiner: Examiner, scratch: str) -> Examination:
     if python := _python_of(traced, examiner):
         examiner.adopt(python)
         examination.python = python
-    findings = list(_failures(traced, examiner, scratch))
+    findings = []
+    if traced.returncode and traced.failure and python:
+        findings = list(filter(None, [modules.judge(traced.failure, python)]))
+    if findings:  # The package whose import it broke is not at fault.
+        traced = replace(
+            traced, symptoms=[s for s in traced.symptoms if s.topic is not Topic.IMPORT]
+        )
+    findings += _failures(traced, examiner, scratch, is_explained=bool(findings))
     if not examiner.unsupported:
         findings += examiner.judge(list(_conflicts(traced, examiner, scratch)), python)
     if traced.returncode and all(finding.severity is not Severity.ERROR for finding in findings):
@@ -67,7 +76,9 @@ def of_program(traced: Traced, examiner: Examiner, scratch: str) -> Examination:
     return examination
 
 
-def _failures(traced: Traced, examiner: Examiner, scratch: str) -> Iterator[Finding]:
+def _failures(
+    traced: Traced, examiner: Examiner, scratch: str, *, is_explained: bool
+) -> Iterator[Finding]:
     known = [*traced.symptoms, *symptoms.recognise(traced.signal or "")]
     known.sort(key=lambda symptom: symptom.is_survived)
     remark = "The program still ended with status 0."
@@ -83,7 +94,12 @@ def _failures(traced: Traced, examiner: Examiner, scratch: str) -> Iterator[Find
         for finding in diagnosis.or_decoded:
             yield finding if is_certain else _as_note(finding, remark)
     last = traced.images[-1] if traced.images else None
-    if traced.returncode and not known and last and last.requests[-1] in last.unmet:
+    if (
+        traced.returncode
+        and not (known or is_explained)
+        and last
+        and last.requests[-1] in last.unmet
+    ):
         # Programs try optional libraries all the time, so this proves nothing.
         for symptom in symptoms.recognise(
             f"{last.requests[-1].name}: cannot open shared object file"
@@ -120,9 +136,7 @@ def _unexplained(
         yield from judge_packages([case])
         return
     status = traced.returncode
-    yield judge_exit(
-        status, traced.signal, traced.last_words, python.interpreter if python else None
-    )
+    yield judge_exit(status, traced.signal, traced.last_words, is_python=bool(python))
     remark = "Nothing ties it to the failure."
     for finding in judge_packages(Case(f) for _, f in (review.suspects if review else ())):
         yield from [_as_note(finding, remark)] if finding.severity is Severity.WARNING else []
@@ -155,6 +169,7 @@ def _snapshot(symptom: Symptom, traced: Traced, examiner: Examiner) -> FailureSn
         jars=traced.jars,
         imports=traced.imports,
         limits=traced.limits,
+        has_own_limits=traced.has_own_limits,
         variables=_variables(image, examiner),
         observed=_observed(image, examiner),
     )

@@ -26,6 +26,7 @@ from firstfault.observations.library import Sighting
 from firstfault.observations.package import Case, Failure, Package
 from firstfault.rules import providers, releases
 from firstfault.rules.library import judge_libraries
+from firstfault.rules.modules import DISTRIBUTIONS, distribution_of
 from firstfault.rules.package import judge_packages
 
 _ASKED_FOR = (
@@ -36,17 +37,6 @@ _ASKED_FOR = (
 )
 _NAMED = re.compile(r"([A-Za-z][\w-]*)[`'\"]?(?=[ (]{0,2}(?:[Vv]ersion|[<>=~]=? ?\d|v?\d+\.\d))")
 _PROTOBUF_3 = SpecifierSet("<3.21")
-# Modules that are not named as the distributions that have them.
-_DISTRIBUTIONS = {
-    "cv2": "opencv-python-headless",
-    "PIL": "pillow",
-    "sklearn": "scikit-learn",
-    "skimage": "scikit-image",
-    "yaml": "pyyaml",
-    "paddle": "paddlepaddle",
-    "distutils": "setuptools",
-    "pkg_resources": "setuptools<81",
-}
 
 
 class Suspect(NamedTuple):
@@ -144,7 +134,7 @@ class Review:
         said: set[str] = {
             canonicalize_name(word) for word in re.findall(r"\w[\w-]*", failure.message)
         }
-        said |= {re.split("[<>=]", name)[0] for m, name in _DISTRIBUTIONS.items() if m == module}
+        said |= {re.split("[<>=]", name)[0] for m, name in DISTRIBUTIONS.items() if m == module}
 
         def fitting() -> Iterator[seen.PackageFault]:
             for parties, fault in self.suspects:
@@ -185,14 +175,13 @@ class Review:
             installed = filter(None, map(records.by_name.get, companions))
             fault = replace(fault, name=asked or None, provider=records.package(provider))
             fault = replace(fault, companions=tuple(map(records.package, installed)))
-        elif top in sys.stdlib_module_names and top not in _DISTRIBUTIONS:
+        elif top in sys.stdlib_module_names and top not in DISTRIBUTIONS:
             python = Package(name="Python", version=records.python.version or "here")
             fault = replace(fault, name=asked, provider=python)
         elif module and not (provider or name):
             listed = (r.name for r in culprit.requirements(with_extras=True))
             known = (one for one in listed if canonicalize_name(one) == canonicalize_name(top))
-            of_frameworks = top if is_of_frameworks(top) else None
-            to_install = _DISTRIBUTIONS.get(top) or next(known, of_frameworks)
+            to_install = distribution_of(top) or next(known, None)
             fault = replace(fault, name=top, to_install=to_install)
         return Case(fault, error=failure.message or None, has_failed=True)
 

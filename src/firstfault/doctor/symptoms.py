@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
-from firstfault.doctor import known_messages, tracebacks, vendor_codes
+from firstfault.doctor import known_messages, specifics, tracebacks, vendor_codes
 from firstfault.doctor.tracebacks import Raised
 from firstfault.observations.package import Failure
 from firstfault.observations.symptom import Symptom, Topic
@@ -173,7 +173,9 @@ def recognise(
         what = str(symptom.number) if symptom.code else symptom.title
         if (symptom.source, what) not in first:
             failure = tracebacks.failure_at(place, raised)
-            first[symptom.source, what] = replace(symptom, failure=failure)
+            first[symptom.source, what] = replace(
+                specifics.of_driver(symptom, text), failure=failure
+            )
     start, failure = tracebacks.root_failure(raised) or (0, None)
     is_known = any(place >= start for place, _ in placed) or any(
         re.search(pattern, failure.message if failure else "")
@@ -230,7 +232,13 @@ def _messages(text: str) -> Iterator[tuple[int, Symptom]]:
             elif clue:
                 symptom = replace(template, title=template.title.format(clue=clue), clue=clue)
                 missing = groups.get("clue", subject) if template is _NOT_FOUND else None
-                yield found.start(), replace(symptom, file=file, missing=missing)
+                symptom = replace(symptom, file=file, missing=missing)
+                if template is _NO_SYMBOL:
+                    rest = text[found.end("clue") : found.end("clue") + _LOOK_BACK]
+                    symptom = specifics.of_symbol(symptom, subject, rest)
+                elif template is _NO_VERSION:
+                    symptom = specifics.of_version(symptom, subject)
+                yield found.start(), symptom
 
 
 def _file_name(field: str) -> str:

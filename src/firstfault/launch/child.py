@@ -8,7 +8,7 @@ import subprocess
 import sys
 import time
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import NamedTuple
 
@@ -91,8 +91,9 @@ class Child:
             self._witness.also_got(number)
             self.send(number)
 
-    def wait(self) -> Ending:
-        while self._witness and not self._has_ended():
+    def wait(self, last_look: Callable[[int], None] | None = None) -> Ending:
+        """On Linux, `last_look` gets the program's id while the kernel still has its records."""
+        while self._witness and not self._has_ended(last_look):
             if self._held and self._held[0].due <= time.monotonic():
                 self._pass_on(self._held.popleft(), self._witness)
             elif self._stopped_by and self._asked_to_stop and not self._held:
@@ -123,7 +124,12 @@ class Child:
         ):
             os.waitpid(ended.si_pid, 0)
 
-    def _has_ended(self) -> bool:
+    def _has_ended(self, last_look: Callable[[int], None] | None) -> bool:
+        if last_look and sys.platform == "linux":
+            changes = os.WEXITED | os.WSTOPPED | os.WCONTINUED
+            if not os.waitid(os.P_PID, self.pid, changes | os.WNOHANG | os.WNOWAIT):
+                return False
+            last_look(self.pid)
         pid, status = os.waitpid(self.pid, os.WNOHANG | os.WUNTRACED | os.WCONTINUED)
         if pid:
             self._stopped_by = os.WSTOPSIG(status) if os.WIFSTOPPED(status) else None

@@ -9,7 +9,8 @@ from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
-from firstfault.doctor import symptoms
+from firstfault.doctor import modules, symptoms, tracebacks
+from firstfault.doctor.packages import running_environment
 from firstfault.doctor.tracebacks import Raised
 from firstfault.findings import Finding, Location, Severity
 from firstfault.launch import output_folder
@@ -26,9 +27,13 @@ _WEAK = (Topic.SHARED_MEMORY, Topic.IMPORT)
 def diagnose(files: Sequence[bytes], *, failed: bool, is_explained: bool) -> list[Finding]:
     """`is_explained`: the run has its cause already, so a code that is merely decoded adds none."""
     snapshots: dict[tuple[str, ...], tuple[dict[str, Any], list[Symptom]]] = {}
+    findings: dict[tuple[str, str | None], Finding] = {}
     for line in (line for file in files for line in file.splitlines()):
         with suppress(ValueError):  # A line that a full disk cut short.
             snapshot = json.loads(line)
+            if failed and not is_explained and (of_module := _of_module(snapshot)):
+                findings.setdefault((of_module.rule, of_module.module), of_module)
+                continue
             has_mkl = any("/libmkl_" in path for path in snapshot["loaded"])
             text = (
                 "VSL_RNG_ERROR_ARS5_NOT_SUPPORTED" if snapshot["holds_status"] else snapshot["text"]
@@ -39,7 +44,6 @@ def diagnose(files: Sequence[bytes], *, failed: bool, is_explained: bool) -> lis
             known = [s for s in known if not (is_explained and s.topic in _WEAK)][:1]
             if known or snapshot["generators"]:
                 snapshots.setdefault(tuple(symptom.title for symptom in known), (snapshot, known))
-    findings: dict[tuple[str, str | None], Finding] = {}
     for snapshot, known in sorted(snapshots.values(), key=lambda pair: not pair[1])[
         :_MOST_SNAPSHOTS
     ]:
@@ -47,6 +51,22 @@ def diagnose(files: Sequence[bytes], *, failed: bool, is_explained: bool) -> lis
             shown = finding if failed else replace(finding, severity=Severity.NOTE)
             findings.setdefault((finding.rule, finding.op), shown)
     return list(findings.values())
+
+
+def _of_module(snapshot: dict[str, Any]) -> Finding | None:
+    if not (root := tracebacks.root_failure(_raised(snapshot))):
+        return None
+    prefix, interpreter, version = snapshot["python"]
+    python = running_environment(prefix, interpreter, version, snapshot["import_path"])
+    finding = modules.judge(root[1], python)
+    return finding and _placed(finding, snapshot)
+
+
+def _placed(finding: Finding, snapshot: dict[str, Any]) -> Finding:
+    places = [Location.from_json(place) for place in snapshot["places"]]
+    place = places[0] if places else None
+    related = words.related(place, words.called_from(places[1:]))
+    return replace(finding, location=place, label="the error came here", related=related)
 
 
 def _raised(snapshot: dict[str, Any]) -> list[Raised]:
@@ -65,7 +85,6 @@ def _look_into(
     from firstfault.doctor import causes
     from firstfault.doctor.examiner import Examiner
     from firstfault.doctor.names import Labels
-    from firstfault.doctor.packages import running_environment
     from firstfault.doctor.probing import Ending, as_probe
     from firstfault.doctor.scan import RealProcess
     from firstfault.observations.cpu import Cpu
@@ -97,12 +116,10 @@ def _look_into(
         process=RealProcess(program=interpreter, loaded=snapshot["loaded"]),
         suspects=[path for path in snapshot["files"] if os.path.isfile(path)],
         limits=Limits(**snapshot["limits"]),
+        has_own_limits=True,
         may_probe=False,
     )
     with output_folder.scratch() as scratch:
         diagnosis = causes.diagnose(known[0], setting, examiner, scratch)
-    places = [Location.from_json(place) for place in snapshot["places"]]
-    place = places[0] if places else None
-    related = words.related(place, words.called_from(places[1:]))
     for finding in diagnosis.findings if is_explained else diagnosis.or_decoded:
-        yield replace(finding, location=place, label="the error came here", related=related)
+        yield _placed(finding, snapshot)

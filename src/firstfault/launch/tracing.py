@@ -21,6 +21,7 @@ from firstfault.launch.child import Child
 from firstfault.launch.redaction import redact
 from firstfault.native.crash_files import signal_name
 from firstfault.native.limits import shared_memory, these_limits
+from firstfault.observations.limits import Limits
 
 MOST_LOGS = 2000
 _MOST_LOG_BYTES = 256 * 2**20
@@ -48,23 +49,35 @@ def run_traced(command: Sequence[str], scratch: str) -> Traced:
             if free is not None and free < (limits.shared_free_bytes or 0):
                 limits = replace(limits, shared_free_bytes=free)
 
+    at_end: list[Limits] = []
+
+    def read_limits(pid: int) -> None:
+        with suppress(OSError):  # It is another user's.
+            at_end.append(these_limits(pid))
+
     threads = [threading.Thread(target=copy.follow, args=[finished]) for copy in copies]
     threads.append(threading.Thread(target=watch))
     for thread in threads:
         thread.start()
-    returncode = child.wait().returncode
+    returncode = child.wait(read_limits).returncode
     finished.set()
     for thread in threads:
         thread.join()
     images, gaps = _read(logs)
-    output = "\n".join(copy.text for copy in reversed(copies))
-    last_words = symptoms.last_words(copies[1].text.strip() or output)
+    # Of several processes, any may have failed, under limits of its own.
+    has_own_limits = bool(at_end) and listing(str(logs)) == [f"log.{child.pid}"]
+    if has_own_limits:
+        limits = replace(at_end[-1], shared_free_bytes=limits.shared_free_bytes)
+    streams = [copy.text for copy in reversed(copies)]
+    last_words = symptoms.last_words(streams[0].strip() or streams[1])
     return Traced(
         returncode=returncode,
         signal=signal_name(-returncode) if returncode < 0 else None,
         images=images,
-        symptoms=ending.recognise([copy.text for copy in reversed(copies)]),
+        symptoms=ending.recognise(streams),
         limits=limits,
+        has_own_limits=has_own_limits,
+        failure=ending.exception(streams),
         last_words=redact({"message": last_words}, command)["message"],
         imports=_only_imports(command),
         jars=list(dict.fromkeys(map(os.path.realpath, jars))),

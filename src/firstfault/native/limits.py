@@ -1,8 +1,9 @@
-"""Read this process's limits. It opens no file, as there may be no descriptor left."""
+"""Read a process's limits. It opens no file, as there may be no descriptor left."""
 
 from __future__ import annotations
 
 import os
+from functools import partial
 
 from firstfault.observations.limits import Limits
 
@@ -22,12 +23,14 @@ def shared_memory() -> tuple[int | None, int | None]:
     return (size, state.f_bavail * state.f_frsize) if size else (None, None)
 
 
-def these_limits() -> Limits:
+def these_limits(pid: int | None = None) -> Limits:
+    """Another process's can be read on Linux only."""
     if resource is None:
         return Limits()
+    read = partial(resource.prlimit, pid) if pid else resource.getrlimit
     size, free = shared_memory()
     files, locked = (
-        [None if limit == resource.RLIM_INFINITY else limit for limit in resource.getrlimit(kind)]
+        [None if limit == resource.RLIM_INFINITY else limit for limit in read(kind)]
         for kind in (resource.RLIMIT_NOFILE, resource.RLIMIT_MEMLOCK)
     )
     return Limits(

@@ -95,6 +95,17 @@ class FailedImport(PackageFault):
     companions: tuple[Package, ...] = ()
 
 
+@dataclass(frozen=True, kw_only=True)
+class HiddenModule:
+    """A file beside the program, which is imported in place of a module of the same name."""
+
+    name: str
+    asked: str  # What it lacks.
+    file: str
+    hidden: str
+    is_standard: bool
+
+
 @dataclass(frozen=True)
 class Case:
     """A fault, and how much is known of whether it matters."""

@@ -16,10 +16,14 @@ _GROWTH = 4  # Of /dev/shm, in the fix.
 _LEAST_ADVISED_GIB = 8
 
 
-def judge_limit(symptom: Symptom, limits: Limits) -> tuple[Finding | None, str]:
+def judge_limit(
+    symptom: Symptom, limits: Limits, *, are_its_own: bool = True
+) -> tuple[Finding | None, str]:
     """The finding, if this limit is low enough to be the cause; and what the limit is."""
     if symptom.topic is Topic.SHARED_MEMORY:
         title, state, fix = _shared_memory(limits)
+    elif not are_its_own:
+        return None, _of_another_process(symptom, limits)
     elif symptom.topic is Topic.OPEN_FILES:
         title, state, fix = _open_files(limits)
     else:
@@ -44,6 +48,17 @@ def enlarge_shared_memory(whole: int) -> str:
         f"    --shm-size={gib}g\n"
         "In Kubernetes, mount an `emptyDir` with `medium: Memory` there. On a host, run "
         f"`mount -o remount,size={gib}G /dev/shm`."
+    )
+
+
+def _of_another_process(symptom: Symptom, limits: Limits) -> str:
+    if symptom.topic is Topic.OPEN_FILES:
+        option, value = "-n", None if limits.open_files is None else f"{limits.open_files:,}"
+    else:
+        option, value = "-l", None if limits.locked_bytes is None else size(limits.locked_bytes)
+    return (
+        f"The limit of the process that failed is not known. Where firstfault was started, "
+        f"`ulimit {option}` is {value or 'unlimited'}."
     )
 
 

@@ -279,8 +279,8 @@ def _import(fault: seen.FailedImport) -> _Verdict:
             f"Upgrade {words.with_and([*names])}",
             [install(installer, *names, upgrade=True)],
             installer,
-            f"If there is nothing newer, {package.name} needs a release of {provider.name} before "
-            f"{provider.version}.",
+            f"If there is nothing newer, find the release of {provider.name} that {package.name} "
+            "was written for. Which one that is, is not known here.",
         ),
     )
 

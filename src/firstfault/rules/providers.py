@@ -57,6 +57,12 @@ def wheel_of(library: str) -> str | None:
     return names and f"nvidia-{names[0]}"
 
 
+def gcc_of(version: str) -> int | None:
+    """The first whose libstdc++ has this symbol version."""
+    found = re.fullmatch(r"GLIBCXX_3\.4\.(\d+)", version)
+    return _GCC_OF_GLIBCXX.get(int(found[1])) if found else None
+
+
 def package_fix(sighting: Sighting) -> str | None:
     fault, owners = sighting.fault, dict(sighting.owners)
     owner = owners.get(fault.file) or owners.get(fault.loaded_by or "")
@@ -139,9 +145,8 @@ def _for_symbols(
 def _for_versions(
     fault: seen.MissingVersions, owner: Package | None, provider: Package | None
 ) -> str | None:
-    wanted = re.fullmatch(r"GLIBCXX_3\.4\.(\d+)", fault.versions[-1])
     if provider and provider.installer.is_conda and fault.name.startswith("libstdc++"):
-        gcc = wanted and _GCC_OF_GLIBCXX.get(int(wanted[1]))
+        gcc = gcc_of(fault.versions[-1])
         newer = f">={gcc}" if gcc else f">{provider.version}"
         command = install(provider.installer, f"conda-forge::libstdcxx-ng{newer}")
         return installing.fix("Upgrade the environment's libstdc++", [command], provider.installer)

@@ -71,11 +71,16 @@ RULES = (
     ),
     _rule(
         id="package/import",
-        summary="an installed package that fails as it is imported",
+        summary="a package that fails as it is imported, or a module that is absent or hidden",
         details=(
-            "Its requirements are met, and yet it raises. The finding names the package, what it "
-            "asked for, and the release of the other package that lacks it."
+            "If a package raises though its requirements are met, the finding names it, what it "
+            "asked for, and the release of the other package that lacks it. It also names a module "
+            "that the program's interpreter does not have, and a file beside the program, such as "
+            "random.py, that is imported in place of a standard or installed module."
         ),
-        limits="Which release would have it is not known, as no index is asked.",
+        limits=(
+            "No index is asked, so which release would have a name is not known, and the package "
+            "to install is named only for well-known modules."
+        ),
     ),
 )
