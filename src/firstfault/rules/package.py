@@ -280,7 +280,7 @@ def _import(fault: seen.FailedImport) -> _Verdict:
             [install(installer, *names, upgrade=True)],
             installer,
             f"If there is nothing newer, find the release of {provider.name} that {package.name} "
-            "was written for. Which one that is, is not known here.",
+            "was written for. No index was asked.",
         ),
     )
 
