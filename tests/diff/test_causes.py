@@ -92,6 +92,7 @@ CHANGES = {
     "other operand": Change("operation", 0, "other operands", {"stem": "z = self.first(x)\nh = self.norm(z)", "block": "h = z + F.gelu(self.inner(h))  # <<"}),
     "initialisation": Change("operation", 0, "zeros_", {"prepare": "nn.init.zeros_(model.head.bias)  # <<"}),
     "late clip": Change("operation", 0, "too late", {"clip": "pass", "after": "nn.utils.clip_grad_norm_(model.parameters(), 0.1)  # <<"}, {"clip": "nn.utils.clip_grad_norm_(model.parameters(), 0.1)"}),
+    "decay by hand": Change("operation", 0, "`mul_`", {"clip": "model.head.weight.data.mul_(0.9999)  # <<"}),
     "no clip": Change("operation", 0, "`clip_grad_norm_` is missing", {"clip": "pass", "update": "optimizer.step()  # <<"}, {"clip": "nn.utils.clip_grad_norm_(model.parameters(), 0.1)"}),
     "no zero_grad": Change("gradient", 1, "not cleared", {"zero": "pass", "backward": "loss.backward()  # <<"}),
     "detach": Change("gradient", 0, "`detach` stops the gradient", {"block": "h = h.detach() + F.gelu(self.inner(h))  # <<"}),

@@ -7,7 +7,7 @@ import pytest
 from support.harness import ROOT, firstfault, swapped, warm_watch
 from support.pairs import PROGRAM
 
-from firstfault.diff import results, stored
+from firstfault.diff import folders, results, stored
 from firstfault.errors import UsageError
 from firstfault.storage import fingerprints
 from firstfault.training.fingerprints import next_sampled
@@ -39,7 +39,7 @@ def baseline(tmp_path_factory):
 
 
 def diff(before, after):
-    return results.report_of(stored.diff(stored.load(before), stored.load(after)), {}).to_json()
+    return results.report_of(stored.diff(folders.load(before), folders.load(after)), {}).to_json()
 
 
 @pytest.mark.parametrize(

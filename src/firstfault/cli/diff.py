@@ -42,7 +42,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def execute(options: argparse.Namespace) -> int:
-    from firstfault.diff import stored
+    from firstfault.diff import folders, stored
 
     target = options.target
     if options.module or not target or target[0] == "--" or _is_program(target[0]):
@@ -54,7 +54,7 @@ def execute(options: argparse.Namespace) -> int:
         raise UsageError(f"{target[0]} is no script; for stored runs give two, after any option")
     if options.rev or options.python or options.updates:
         raise UsageError("--rev, --python and --updates are for programs, not for stored runs")
-    before, after = (stored.load(Path(path)) for path in target)
+    before, after = (folders.load(Path(path)) for path in target)
     result = stored.diff(before, after)
     named = {"before": before.command, "after": after.command}
     return _report(lambda: result, named, output_folder.prepare(options.out))

@@ -3,18 +3,17 @@
 from __future__ import annotations
 
 import functools
-import math
 import os
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from firstfault.diff import frontier, parting, results, surroundings, updating
+from firstfault.diff import noise, parting, results, surroundings
 from firstfault.diff.causes import Case, Cause, places_of
 from firstfault.diff.parting import Drift, Pair
 from firstfault.diff.results import Result
 from firstfault.diff.runs import Run, facing
-from firstfault.diff.traces import Operation, read_trace
+from firstfault.diff.traces import read_trace
 from firstfault.diff.turns import Outcome, Runner
 from firstfault.errors import UsageError
 from firstfault.findings import Finding, Severity
@@ -52,13 +51,13 @@ def _diagnosed(session: _Session, found: Parting, curves: Sequence[Points], most
     cause, case = session.explain(found)
     if case is None or not cause.may_be_rounding:
         return Result([session.finding(cause, found)], curves)
-    floor = _floor(case)
+    floor = noise.floor_of(case)
     limit = rounding.own_limit(floor) if floor <= rounding.SINGLE else rounding.output_limit(floor)
-    error = _gradient_error(case)
+    error = noise.error_of(case)
     if error > limit:
-        real = _within(case, limit)
+        real = noise.cause_within(case, limit)
         is_other = real and (real.kind, real.places[:1]) != (cause.kind, cause.places[:1])
-        chosen = real if real and is_other and _asks(real) else cause
+        chosen = real if real and is_other and noise.asks_for_more(real) else cause
         return Result([session.finding(chosen, found)], curves)
     return session.after_rounding(cause, found, error, floor, most)
 
@@ -91,7 +90,7 @@ class _Session:
         case = Case(
             *facing(before, after), found.pairs, self._is_one_program, repeats[1], hash_order
         )
-        return _within(case, tolerance) or _unexplained(case), case
+        return noise.cause_within(case, tolerance) or _unexplained(case), case
 
     def _depends_on_hash_seed(self, found: Parting) -> bool:
         if not self._repeats[1] or len(set(self._runner.hash_seeds)) == 1:
@@ -149,42 +148,20 @@ class _Session:
             later, self._first = Parting(rank, pairs[: place + 1]), longer
             tolerance = max(rounding.own_limit(floor), _DRIFT_MARGIN * drift.so_far)
             real, _ = self.explain(later, min(tolerance, 0.1))
-            if _asks(real):
+            if noise.asks_for_more(real):
                 real.text += " Until here, the runs differ by rounding alone (see the note)."
                 findings.append(self.finding(real, later))
         self._repeats = repeats
-        cause.text += (
-            f" That is rounding: the gradients differ by {error:.1g} of their size, within "
-        )
-        cause.text += "the noise floor of their type."
+        cause.text += f" That is rounding: an error of {error:.1g} is within the noise floor."
         if not findings:
             cause.text += results.after_rounding(
                 pairs[place if place else -1].after.step, drift, place
             )
         is_expected = findings or (all(repeats) and self._around.is_only_the_stack)
         severity = Severity.NOTE if is_expected else Severity.WARNING
-        cause.kind = "kernel" if not all(repeats) else "rounding"
+        cause.kind = "rounding" if all(repeats) else cause.kind
         findings.append(self.finding(cause, found, severity=severity))
         return Result(findings, _curves(longer, rank, found.pairs[-1]))
-
-
-def _asks(cause: Cause) -> bool:
-    """Whether the programs ask for different things, as far as that can be told from drift."""
-    return cause.kind not in ("kernel", "unexplained") and "gradient through" not in cause.title
-
-
-def _within(case: Case, tolerance: float) -> Cause | None:
-    case.before.tolerance = case.after.tolerance = tolerance
-    if tolerance:  # A setting of the optimizer may move the weights by less.
-        steps = [_steps(run) for run in (case.before, case.after)]
-        for old, new in zip(*steps, strict=False):
-            if any(c.is_numeric for c in parting.changed("", old.constants, new.constants)):
-                return updating.other_step(case, old, new)
-    return frontier.explain(case)
-
-
-def _steps(run: Run) -> list[Operation]:
-    return [op for op in run.operations if op.name == "step" and op.count == run.count]
 
 
 def _unexplained(case: Case | None) -> Cause:
@@ -295,24 +272,3 @@ def _curves(
         [(r.step, r.loss) for r in one.ranks[rank].rows if r.loss is not None and r.optimizer == n]
         for one, n in zip(outcomes, numbers, strict=True)
     ]
-
-
-def _floor(case: Case) -> float:
-    values = (value for run in (case.before, case.after) for value in run.lost())
-    return parting.floor_of(value.dtype for value in values if value.sample)
-
-
-def _gradient_error(case: Case) -> float:
-    """Of all together: the gradient of a bias before a norm layer is nothing but rounding."""
-    theirs, ours = (
-        sorted((v for v in run.gradients() if v.sample), key=lambda v: (v.shape, v.sample[-1]))
-        for run in (case.before, case.after)
-    )
-    if [v.shape for v in theirs] != [v.shape for v in ours]:
-        return math.inf
-    errors = [
-        min(own.error(other) for other in theirs if other.shape == own.shape) * own.sample[-1]
-        for own in ours
-    ]
-    error = math.hypot(*errors) / (math.hypot(*(own.sample[-1] for own in ours)) or 1)
-    return error if math.isfinite(error) else math.inf

@@ -71,6 +71,8 @@ def other_weights_trained(case: Case) -> Cause | None:
         return None
     for trains, rests in ((before, after), (after, before)):
         moved = Counter(_start(rests, w) for w in rests.update["weights"] if w["has_grad"])
+        if moved.total() == sum(weight["has_grad"] for weight in trains.update["weights"]):
+            continue  # As many are trained, so the values have changed, and not the set.
         alone = []
         for weight in (w for w in trains.update["weights"] if w["has_grad"] and "before" in w):
             moved[start := _start(trains, weight)] -= 1
