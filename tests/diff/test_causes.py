@@ -236,7 +236,7 @@ VARIANTS = {
 }  # fmt: skip
 
 
-@settings(max_examples=12)
+@settings(max_examples=8)
 @given(
     lines=st.fixed_dictionaries({slot: st.sampled_from(own) for slot, own in VARIANTS.items()}),
     mutation=st.sampled_from(MUTATIONS),

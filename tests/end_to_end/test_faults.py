@@ -9,13 +9,13 @@ from support.harness import PROGRAMS, STOPPED, text_of, warm_watch, watch
 
 from firstfault.findings.catalogue import RULES, Needs
 
-# The other rules have their subjects in tests/doctor, tests/compare, tests/ranks and
+# The other rules have their subjects in tests/doctor, tests/compare, tests/diff, tests/ranks and
 # tests/paddle_adapter.
 AS_SCENES = ("exception", "memory", "learning")  # Their programs and twins stand in tables.
 RULE_OF_FOLDER = {
     r.id.partition("/")[2]: r.id
     for r in RULES.values()
-    if r.needs not in (Needs.DOCTOR, Needs.COMPARE)
+    if r.needs not in (Needs.DOCTOR, Needs.COMPARE, Needs.DIFF)
     and r.family not in ("distributed", *AS_SCENES)
     and r.id != "ineffective/setting"
 }

@@ -8,7 +8,7 @@ from support.harness import PROGRAMS, text_of, warm_plain, warm_watch
 from firstfault.findings.catalogue import RULES
 
 MARK = "# expect: "
-RULE_OF_FOLDER = {rule.partition("/")[2]: rule for rule in RULES}
+RULE_OF_FOLDER = {rule.partition("/")[2]: rule for rule in RULES if "difference" not in rule}
 FAULTY = sorted(
     f"{path.parent.name}/{path.stem}"
     for path in PROGRAMS.glob("*/*.py")
