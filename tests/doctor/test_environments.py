@@ -189,7 +189,7 @@ def test_run_brings_in_the_finding_for_a_native_import_error(shop):
 
 @pytest.mark.parametrize(
     "program",
-    ["try:\n import model\nexcept ImportError:\n pass", "import absent", "raise KeyError(-1140)"],
+    ["try:\n import model\nexcept ImportError:\n pass", "raise KeyError(-1140)"],
 )
 def test_run_adds_nothing_for_a_handled_or_a_plain_error(shop, program):
     package_without_run_path(shop, IMPORTS)

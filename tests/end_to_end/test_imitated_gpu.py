@@ -366,7 +366,8 @@ COSTS = """
 """
 
 
-STEADY, AUDITED = slice(9, 16), slice(1, 18)
+# The updates between the steady ones get fingerprints, which take kernels and no wait.
+STEADY, UNAUDITED, AUDITED = slice(9, 16, 2), slice(9, 16), slice(1, 18)
 
 
 @pytest.fixture(scope="module")
@@ -386,7 +387,7 @@ def test_step_costs_the_same_whatever_the_number_of_tensors(
     shallow, deep = added[:, 0], added[:, 1]
     assert shallow[:, STEADY].tolist() == deep[:, STEADY].tolist()
     assert 0 < deep[:, STEADY, 0].min() <= deep[:, STEADY, 0].max() <= launches
-    assert [set(kind) for kind in deep[:, STEADY, 1].tolist()] == [{1}, {fused_waits}] * 2
+    assert [set(kind) for kind in deep[:, UNAUDITED, 1].tolist()] == [{1}, {fused_waits}] * 2
     assert shallow[:, AUDITED, 1].tolist() == deep[:, AUDITED, 1].tolist()
     assert deep[:, AUDITED, 1].max() <= 12
 

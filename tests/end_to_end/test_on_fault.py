@@ -226,5 +226,6 @@ def test_healthy_program_keeps_its_bits_under_repair(tmp_path, name):
     assert {path.name for path in (run.folder / "out").iterdir()} == {
         "report.json",
         "metrics.csv",
+        "fingerprints.jsonl",
         "firstfault.html",
     }

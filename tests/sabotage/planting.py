@@ -32,20 +32,26 @@ def in_fork(work, carriers, planted=None):
             told = pipe.read()
         os.waitpid(child, 0)
         return json.loads(told)
-    seen, within = {}, set()
+    seen, within = {}, []  # No frame is kept: with its tensors, that would look like a leak.
+
+    def leave(frame, event, _):
+        if event == "return":
+            within.clear()
+        return leave
 
     def trace(frame, event, _):
+        if within or not (name := name_of(frame.f_code)) or name in carriers:
+            return None
         caller = frame.f_back
-        if caller in within:
-            within.add(frame)
-        elif (name := name_of(frame.f_code)) and name not in carriers:
-            within.add(frame)
-            by = name_of(caller.f_code) if caller else None
-            call = f"{by}:{caller.f_lineno} {name}" if by else name
-            if name not in SHIELD:
-                seen[call] = None
-            if call == planted:
-                raise ZeroDivisionError("planted")
+        by = name_of(caller.f_code) if caller else None
+        call = f"{by}:{caller.f_lineno} {name}" if by else name
+        if name not in SHIELD:
+            seen[call] = None
+        if call == planted:
+            raise ZeroDivisionError("planted")
+        within.append(call)
+        frame.f_trace_lines = False
+        return leave
 
     try:
         sys.settrace(trace)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+import sys
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -72,6 +73,9 @@ class Source(ABC):
     def latest_batch(self) -> tuple[Sequence[Any] | None, Sequence[Any]]:
         """A loader's: its indices, and its tensors if all are alive."""
 
+    def abandon(self, *held: object) -> None:  # noqa: B027
+        """In a fork, before checksums that may be on their way are let go of."""
+
 
 @dataclass
 class _Draft:
@@ -101,7 +105,11 @@ class Fingerprinter:
     def __init__(self, run: Run, source: Source) -> None:
         self._run, self._source = run, source
         self._start()
-        run.process.on_fork.append(self._start)
+        run.process.on_fork.append(self._after_fork)
+
+    def _after_fork(self) -> None:
+        self._source.abandon(self._begun, self._drafts, self._batch)
+        self._start()
 
     def _start(self) -> None:
         process = self._run.process
@@ -110,6 +118,7 @@ class Fingerprinter:
         self._numbers: dict[int, int] = {}  # Of each optimizer, by the time of its creation.
         self._settings: dict[int, dict[str, Settings]] = {}
         self._loaded: dict[str, Any] = {}
+        self._modules = 0  # How many were loaded then.
         self._begun: dict[Attempt, _Draft] = {}
         self._drafts: deque[_Draft] = deque()
         self._batch: tuple[int | None, dict[str, Checksums | None]] = (None, {})
@@ -162,7 +171,7 @@ class Fingerprinter:
         while self._drafts:
             with suppress(RuntimeError):  # The device has failed.
                 self._write(self._drafts.popleft().line())
-        if self._path:
+        if self._path and len(sys.modules) != self._modules:
             self._write_loaded()
 
     def forget_tensors(self) -> None:
@@ -192,6 +201,7 @@ class Fingerprinter:
 
     def _write_loaded(self) -> None:
         """A file keeps its first checksum: it may be edited for the next run meanwhile."""
+        self._modules = len(sys.modules)
         sources = provenance.sources() | self._loaded.get("sources", {})
         if (loaded := {"packages": provenance.packages(), "sources": sources}) != self._loaded:
             self._loaded = loaded

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from firstfault.frameworks.torch.audit.auditor import Auditor
-from firstfault.frameworks.torch.base import checksums, private, settings, structure, values
+from firstfault.frameworks.torch.base import checksums, device, private, settings, structure, values
 from firstfault.frameworks.torch.program.optimizers import Update
 from firstfault.frameworks.torch.program.records import Program
 from firstfault.frameworks.torch.record.recorders import Recorders
@@ -55,6 +55,9 @@ class TorchSource(Source):
             "dtypes": sorted({values.dtype_name(weight.dtype) for weight in weights}),
             "modules": describing.of_models(structure.TorchStructure(), models),
         }
+
+    def abandon(self, *held: object) -> None:
+        device.abandon(*held)
 
     def listen(self, on_inputs: Callable[[Any], None] | None) -> None:
         RecordedStep.on_inputs = on_inputs
