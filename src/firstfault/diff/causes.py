@@ -27,7 +27,6 @@ class Cause:
     operation: Operation | None = None
     op: str | None = None
     may_be_rounding: bool = False  # It asks for the same numbers, or may.
-    verified: bool | None = None
 
 
 @dataclass
@@ -37,7 +36,6 @@ class Case:
     before: Run
     after: Run
     pairs: Sequence[Pair]  # Up to the one at which they part.
-    is_one_program: bool
     repeats: bool  # The later program gave the same weights in both of its runs.
     depends_on_hash_seed: Callable[[], bool]
 

@@ -36,7 +36,7 @@ def diff(runner: Runner, most: int) -> Result:
     _check(runner, first)
     found = _parting(*first)
     if found is None:
-        return _same(runner, first, most)
+        return _same(runner, first)
     session, curves = _Session(runner, first), _curves(first, found.rank, found.pairs[-1])
     try:
         return _diagnosed(session, found, curves, most)
@@ -87,9 +87,7 @@ class _Session:
         if before is None or after is None:
             return _unexplained(None), None
         hash_order = functools.cache(functools.partial(self._depends_on_hash_seed, found))
-        case = Case(
-            *facing(before, after), found.pairs, self._is_one_program, repeats[1], hash_order
-        )
+        case = Case(*facing(before, after), found.pairs, repeats[1], hash_order)
         return noise.cause_within(case, tolerance) or _unexplained(case), case
 
     def _depends_on_hash_seed(self, found: Parting) -> bool:
@@ -242,7 +240,7 @@ def _from_the_tree(tree: str, checkout: str, files: Sequence[str]) -> str | None
     return None
 
 
-def _same(runner: Runner, outcomes: Sequence[Outcome], most: int) -> Result:
+def _same(runner: Runner, outcomes: Sequence[Outcome]) -> Result:
     before, after = outcomes
     if (
         not (ranks := before.ranks.keys() & after.ranks.keys())
